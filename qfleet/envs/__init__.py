@@ -1,0 +1,1 @@
+"""Turns Gymnasium and dm-env environments into one batched form."""

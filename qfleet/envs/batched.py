@@ -1,0 +1,147 @@
+"""Many environments stepped together, with each way of resetting brought to one form."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from qfleet.envs.dm import DISCOUNT, DmAsGymnasium
+from qfleet.envs.spec import MASK, Observation, Spec, SpecError
+from qfleet.seeds import derive_seed
+
+
+class Step(NamedTuple):
+    """The outcome of one action in each environment."""
+
+    observation: Observation  # What to act on next.
+    first: np.ndarray  # That observation begins an episode.
+    taken: np.ndarray  # False where the environment ignored the action and only reset.
+    reward: np.ndarray
+    discount: np.ndarray  # 0 on termination; a time limit leaves it at 1.
+    ended: np.ndarray  # Terminated or truncated.
+    final_observation: Observation | None  # One row for each environment that ended.
+
+
+class BatchedEnv(Protocol):
+    count: int
+
+    def reset(self, seed: int) -> Observation: ...
+
+    def step(self, actions: np.ndarray) -> Step: ...
+
+    def close(self) -> None: ...
+
+
+class SyncEnvs:
+    """Steps environments one after another, and resets each as soon as it ends."""
+
+    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], spec: Spec) -> None:
+        self._envs = envs
+        self._spec = spec
+        self._has_discounts = isinstance(envs[0], DmAsGymnasium)
+        self.count = len(envs)
+        self._all_taken = np.ones(self.count, bool)
+
+    def reset(self, seed: int) -> Observation:
+        return self._stack(
+            [env.reset(seed=derive_seed(seed, "env", i)) for i, env in enumerate(self._envs)]
+        )
+
+    def step(self, actions: np.ndarray) -> Step:
+        values = self._spec.actions.values[actions]
+        own_actions = values if self._spec.actions.shape else values.tolist()
+        results = [env.step(action) for env, action in zip(self._envs, own_actions, strict=True)]
+        if len(results[0]) != 5:
+            raise SpecError("step must return observation, reward, terminated, truncated, info.")
+        nests, rewards, terminations, truncations, infos = zip(*results, strict=True)
+        terminated = np.array(terminations, bool)
+        ended = terminated | np.array(truncations, bool)
+        observation = self._spec.stack(nests, infos)
+        final = None
+        if (finished := ended.nonzero()[0]).size:
+            final = _rows(observation, finished)
+            _put(observation, finished, self._stack([self._envs[i].reset() for i in finished]))
+        discount = [info[DISCOUNT] for info in infos] if self._has_discounts else ~terminated
+        reward, discount = numbers(rewards, "reward"), np.array(discount, np.float64)
+        return Step(observation, ended, self._all_taken, reward, discount, ended, final)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _stack(self, resets: Sequence[tuple[Any, dict[str, Any]]]) -> Observation:
+        return self._spec.stack(*zip(*resets, strict=True))
+
+
+class GymnasiumVectorEnvs:
+    """A Gymnasium vector environment in any of its three autoreset modes."""
+
+    def __init__(self, env: VectorEnv, spec: Spec) -> None:
+        self._env = env
+        self._spec = spec
+        # Gymnasium's own classes share one metadata dict between instances; ask them directly.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self.count = env.num_envs
+        self._resetting = np.zeros(self.count, bool)
+
+    def reset(self, seed: int) -> Observation:
+        self._resetting = np.zeros(self.count, bool)
+        return self._spec.flatten(*self._env.reset(seed=seed))
+
+    def step(self, actions: np.ndarray) -> Step:
+        nest, reward, terminated, truncated, info = self._env.step(
+            self._spec.actions.values[actions]
+        )
+        observation = self._spec.flatten(nest, info)
+        terminated = np.array(terminated, bool)
+        ended = terminated | np.array(truncated, bool)
+        first, taken = ended, ~self._resetting
+        if self._mode == AutoresetMode.NEXT_STEP:
+            first, self._resetting = self._resetting, ended
+
+        final = None
+        if (finished := ended.nonzero()[0]).size:
+            final = _rows(observation, finished)
+            if self._mode == AutoresetMode.SAME_STEP:
+                final = self._final_from(info, finished)
+            elif self._mode == AutoresetMode.DISABLED:
+                fresh = self._spec.flatten(*self._env.reset(options={"reset_mask": ended.copy()}))
+                _put(observation, finished, _rows(fresh, finished))
+        reward = np.where(taken, numbers(reward, "reward"), 0.0)
+        discount = np.array(info.get(DISCOUNT, ~terminated), np.float64)
+        return Step(observation, first, taken, reward, discount, ended, final)
+
+    def close(self) -> None:
+        # A subprocess may be in the middle of a step that never ends.
+        is_async = isinstance(self._env, gymnasium.vector.AsyncVectorEnv)
+        self._env.close(**({"timeout": 2} if is_async else {}))
+
+    def _final_from(self, info: dict[str, Any], finished: np.ndarray) -> Observation:
+        if "final_obs" not in info:
+            raise SpecError("info['final_obs'] is missing, though an episode ended.")
+        masks = info.get("final_info", {}).get(MASK)
+        infos = [{} if masks is None else {MASK: masks[i]} for i in finished]
+        return self._spec.stack([info["final_obs"][i] for i in finished], infos)
+
+
+def numbers(values: Any, name: str) -> np.ndarray:
+    """One finite number per environment."""
+    try:
+        array = np.array(values, np.float64).reshape(len(values))
+    except (TypeError, ValueError):
+        raise SpecError(f"{name} is not a single number: {values[0]!r}.") from None
+    if not np.isfinite(array).all():
+        raise SpecError(f"{name} is {values[np.isfinite(array).argmin()]}, not a finite number.")
+    return array
+
+
+def _rows(observation: Observation, rows: np.ndarray) -> Observation:
+    return {name: array[rows] for name, array in observation.items()}
+
+
+def _put(observation: Observation, rows: np.ndarray, values: Observation) -> None:
+    for name, array in observation.items():
+        array[rows] = values[name]

@@ -1,0 +1,29 @@
+"""How qfleet tells the user that something is wrong."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or environment was refused. The command exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run failed after it had started. The command exits with status 1."""
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> InputError:
+    """An error that offers the nearest valid name, or else the hint, or else all the names."""
+    by_lower_case = {option.lower(): option for option in valid}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    if nearest:
+        remedy = f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    else:
+        remedy = hint or f"Choose from: {', '.join(by_lower_case.values())}."
+    return InputError(f"Unknown {kind} {name!r}. {remedy}")
+
+
+def notify(text: str) -> None:
+    """Says one line that the user should see but that stops nothing."""
+    print(f"qfleet: {text}", file=sys.stderr, flush=True)

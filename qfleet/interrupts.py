@@ -1,0 +1,58 @@
+"""Turns SIGINT and SIGTERM into a KeyboardInterrupt, raised only where it can do no harm."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class _State(threading.local):
+    """Handlers run in the main thread, so other threads never see a pending signal."""
+
+    pending = False
+    allowed = False
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Holds signals back until `check` or `allowed`, then gives the caller its handlers back."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    originals = {kind: signal.signal(kind, _handle) for kind in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+        check()
+    except Exception:
+        check()  # An import that is interrupted can report it as some other error.
+        raise
+    finally:
+        _state.pending = False
+        for kind, handler in originals.items():
+            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
+
+
+@contextlib.contextmanager
+def allowed() -> Iterator[None]:
+    """Marks work that may take long, and whose half-done state is thrown away."""
+    was_allowed, _state.allowed = _state.allowed, True
+    try:
+        check()
+        yield
+    finally:
+        _state.allowed = was_allowed
+
+
+def check() -> None:
+    if _state.pending:
+        raise KeyboardInterrupt
+
+
+def _handle(kind: int, frame: Any) -> None:
+    _state.pending = True
+    if _state.allowed:
+        raise KeyboardInterrupt

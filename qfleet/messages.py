@@ -1,0 +1,62 @@
+"""What the roles say to each other. Plain tuples, so that any transport can carry them."""
+
+from typing import Any, NamedTuple, Protocol
+
+Params = Any  # A nest of arrays.
+
+
+class Snapshot(NamedTuple):
+    version: int  # The number of learner steps behind these parameters.
+    params: Params
+
+
+class Seat(NamedTuple):
+    slot: int  # Fixes the actor's rungs on the epsilon ladder.
+    incarnation: int  # Differs for each start of a run, so that no seed is used twice.
+
+
+class Permit(NamedTuple):
+    """Leave to collect one block."""
+
+    env_steps: int
+    steps_left: int
+    version: int
+
+
+class BlockReport(NamedTuple):
+    """What an actor did with a permit."""
+
+    env_steps: int
+    items: int
+    episode_returns: list[float]
+    epsilon: float
+    policy_lag: int
+    busy_seconds: float
+
+
+class EvaluationJob(NamedTuple):
+    seed: int
+    snapshot: Snapshot
+
+
+class VariableSource(Protocol):
+    def fetch(self, held_version: int) -> Snapshot | None:
+        """The newest parameters, or None if the caller already holds them."""
+
+
+class ActorLink(VariableSource, Protocol):
+    """The coordinator, as an actor sees it."""
+
+    def join(self) -> Seat: ...
+
+    def request_permit(self, timeout: float) -> Permit | None: ...
+
+    def report_block(self, report: BlockReport) -> None: ...
+
+
+class EvaluatorLink(Protocol):
+    """The queue of evaluations, as the evaluator sees it."""
+
+    def take_job(self, timeout: float) -> EvaluationJob | None: ...
+
+    def report_returns(self, returns: list[float], busy_seconds: float) -> None: ...

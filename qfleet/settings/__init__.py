@@ -1,0 +1,1 @@
+"""Every setting, declared once. Imports nothing heavy, so that `--help` answers at once."""

@@ -1,0 +1,103 @@
+"""The complete description of a run."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+from qfleet.errors import InputError
+from qfleet.settings.declare import Settings, setting
+from qfleet.settings.learning import LearningSettings, NetworkSettings
+
+# The tables that each launcher can use, its default first.
+TABLES = {"local": ("embedded", "reverb"), "launchpad": ("reverb",)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """Run"""
+
+    env: str | Callable[..., Any] | None = setting(
+        None, "A Gymnasium id, or module:callable that returns an environment."
+    )
+    env_kwargs: dict[str, Any] = setting({}, "Keywords for the environment: key=value ...")
+    agent: Literal["dqn", "rainbow", "c51"] = setting("dqn", "The algorithm.", fixed=True)
+    steps: int = setting(200_000, "The budget, in environment steps over all actors.", at_least=1)
+    run_dir: str | None = setting(None, "Where the run is kept; none is a new folder in runs/.")
+    launch: Literal["local", "launchpad"] = setting("local", "Where the roles run.")
+    private_network: bool = setting(
+        False, "Runs a Launchpad program in a network namespace of its own."
+    )
+    torso: str | Callable[..., Any] | None = setting(
+        None, "module:callable, a Haiku function from observations to features."
+    )
+    init_from: str | None = setting(
+        None, "A run directory or policy file whose parameters start this run.", fixed=True
+    )
+    eval_every: int = setting(
+        10_000, "Environment steps between evaluations; 0 is only at the end.", at_least=0
+    )
+    eval_episodes: int = setting(10, "Episodes per evaluation.", at_least=1)
+    eval_max_steps: int = setting(
+        10_000, "Steps after which an evaluation episode is cut off.", at_least=1
+    )
+    checkpoint_every: float = setting(
+        60.0, "Seconds between checkpoints; 0 is only at the start and the end.", at_least=0
+    )
+    checkpoint_replay: bool = setting(True, "Saves replay too, when it fits the disk.")
+    progress: bool = setting(True, "Shows progress.")
+    on_metrics: str | Callable[..., Any] | None = setting(
+        None, "module:callable, called with each row of metrics."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActingSettings(Settings):
+    """Acting"""
+
+    actors: int = setting(1, "The number of actors.", at_least=1)
+    envs_per_actor: int = setting(16, "Environments that each actor steps together.", at_least=1)
+    vectorization: Literal["auto", "sync", "subprocess"] = setting(
+        "auto", "How they are stepped; auto takes a native vector form if there is one."
+    )
+    exploration: Literal["schedule", "ladder"] = setting(
+        "schedule", "One falling epsilon, or Ape-X's ladder (the default with several actors)."
+    )
+    epsilon: float | None = setting(
+        None,
+        "A constant epsilon, which wins over exploration. Noisy agents default to 0.",
+        at_least=0,
+        at_most=1,
+    )
+    epsilon_start: float = setting(1.0, "The schedule's first epsilon.", at_least=0, at_most=1)
+    epsilon_end: float = setting(0.05, "The schedule's last epsilon.", at_least=0, at_most=1)
+    epsilon_decay_steps: int = setting(
+        40_000, "Environment steps between the two; by default a fifth of the budget.", at_least=1
+    )
+    frame_stack: int = setting(1, "Observations shown together.", at_least=1, fixed=True)
+    normalize_observations: bool = setting(
+        False, "Standardises vector observations by their running mean and variance.", fixed=True
+    )
+    reward_scale: float = setting(
+        1.0, "Multiplies rewards for learning; reported returns stay raw.", above=0, fixed=True
+    )
+
+
+GROUPS = (RunSettings, ActingSettings, LearningSettings, NetworkSettings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(NetworkSettings, LearningSettings, ActingSettings, RunSettings):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.env is None:
+            raise InputError(
+                "Nothing to train on. Name a preset (`qfleet train cartpole`), a config file "
+                "or an environment (`qfleet train --env CartPole-v1`)."
+            )
+        if self.replay not in TABLES[self.launch]:
+            raise InputError(
+                f"launch={self.launch} cannot use replay={self.replay}. "
+                f"Use replay={' or '.join(TABLES[self.launch])}, or leave it out."
+            )
+        if self.private_network and self.launch != "launchpad":
+            raise InputError("private_network needs launch=launchpad. Add that, or leave it out.")

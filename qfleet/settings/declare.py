@@ -1,0 +1,163 @@
+"""Declares settings as dataclass fields, and checks values against their declarations."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from qfleet.errors import InputError, unknown_name
+
+
+class Declaration(NamedTuple):
+    kinds: tuple[Any, ...]  # The members of the field's union type.
+    help: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    fixed: bool = False  # Stored networks or transitions depend on it, so a resume keeps it.
+
+
+def setting(default: Any, help: str, **limits: Any) -> Any:
+    metadata = {"help": help, **limits}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@functools.cache
+def declarations(cls: type) -> dict[str, Declaration]:
+    """Each setting of a class. A subclass that only changes a default keeps the rest."""
+    hints = typing.get_type_hints(cls)
+    found = {}
+    for base in reversed(cls.__mro__):
+        for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
+            if field.metadata:
+                hint = hints[field.name]
+                is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+                kinds = typing.get_args(hint) if is_union else (hint,)
+                found[field.name] = Declaration(kinds, **field.metadata)
+    return found
+
+
+def checked(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values in their declared types, whether they came from Python, TOML or a flag."""
+    declared = declarations(cls)
+    for name in values:
+        if name not in declared:
+            raise unknown_name("setting", name, declared, "`qfleet train --help` lists them.")
+    return {name: _checked_value(name, value, declared[name]) for name, value in values.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A dataclass that checks its fields."""
+
+    def __post_init__(self) -> None:
+        for name, value in checked(type(self), vars(self)).items():
+            object.__setattr__(self, name, value)
+
+
+def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
+    # Acme lifts a limit with infinity.
+    spellings = ("none", "inf") if declared.above is not None else ("none",)
+    if type(None) in declared.kinds and str(value).lower() in spellings:
+        return None
+    for kind in declared.kinds:
+        if typing.get_origin(kind) is Literal:
+            if value not in typing.get_args(kind):
+                raise unknown_name(name, str(value), typing.get_args(kind))
+            return value
+        if kind is type(None):
+            continue
+        try:
+            converted = _READERS[typing.get_origin(kind) or kind].convert(value)
+        except (TypeError, ValueError, OverflowError):
+            continue
+        for number in converted if isinstance(converted, tuple) else (converted,):
+            _check_range(name, number, declared)
+        return converted
+    raise InputError(f"{name} must be {describe(declared)}, not {value!r}.")
+
+
+def describe(declared: Declaration) -> str:
+    """The values that a setting takes, in words."""
+    words: list[str] = []
+    for kind in declared.kinds:
+        if typing.get_origin(kind) is Literal:
+            words.extend(typing.get_args(kind))
+        elif kind is type(None):
+            words.append("none")
+        else:
+            words.append(_READERS[typing.get_origin(kind) or kind].words)
+    return " or ".join(words)
+
+
+def _check_range(name: str, value: Any, declared: Declaration) -> None:
+    if declared.at_least is not None and value < declared.at_least:
+        raise InputError(f"{name} must be at least {declared.at_least}, not {value}.")
+    if declared.above is not None and value <= declared.above:
+        raise InputError(f"{name} must be above {declared.above}, not {value}.")
+    if declared.at_most is not None and value > declared.at_most:
+        raise InputError(f"{name} must be at most {declared.at_most}, not {value}.")
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(number := float(value)):
+        raise ValueError
+    return number
+
+
+def _whole_number(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError
+    # Going through a float, as `1e6` must, would round a large seed.
+    exact = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.isdigit())
+    return int(value if exact else float(value))
+
+
+def _whole_numbers(value: Any) -> tuple[int, ...]:
+    is_many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    return tuple(map(_whole_number, value if is_many else [value]))
+
+
+def _switch(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError
+    return str(value).lower() == "true"
+
+
+def _text(value: Any) -> str:
+    if not isinstance(text := os.fspath(value), str) or not text:
+        raise ValueError
+    return text
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return {**value}
+
+
+def _function(value: Any) -> Any:
+    if not callable(value):
+        raise TypeError
+    return value
+
+
+class _Reader(NamedTuple):
+    words: str
+    convert: Callable[[Any], Any]
+
+
+_READERS: dict[Any, _Reader] = {
+    float: _Reader("a number", _number),
+    int: _Reader("a whole number", _whole_number),
+    tuple: _Reader("whole numbers", _whole_numbers),
+    bool: _Reader("true or false", _switch),
+    str: _Reader("text", _text),
+    dict: _Reader("a table", _table),
+    Callable: _Reader("a function", _function),
+}

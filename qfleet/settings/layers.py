@@ -1,0 +1,99 @@
+"""Lays what the user gave over a preset, a file or a stored run, to make one Config."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qfleet.errors import InputError, unknown_name
+from qfleet.settings.config import TABLES, Config
+from qfleet.settings.declare import checked, declarations
+from qfleet.settings.files import read_config
+from qfleet.settings.presets import AGENTS, PRESETS, Preset
+
+_SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
+
+
+def new_config(
+    base: str | os.PathLike[str] | None,
+    given: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+    inherited: Mapping[str, Any] | None = None,
+) -> Config:
+    """From weakest to strongest: `defaults` or a preset, the agent's parts, the settings
+    `inherited` from a starting policy, a file, and `given`.
+    """
+    given = checked(Config, given)
+    preset = Preset({**(defaults or {})}, {})
+    if base in PRESETS:
+        preset = PRESETS[str(base)]
+    elif base is not None:
+        if Path(base).suffix.lower() != ".toml" and not Path(base).is_file():
+            hint = f"Choose from {', '.join(PRESETS)}, or name an environment with --env."
+            raise unknown_name("preset", str(base), PRESETS, hint)
+        given = _override(read_config(Path(base)), given)
+
+    given = {**(inherited or {}), **given}
+    chosen = {**AGENTS[given.get("agent", Config.agent)].parts, **given}
+    changes = preset.distributional if chosen.get("distributional") else {}
+    values = {**preset.settings, **changes, **chosen}
+    return Config(**{**_implied(values, given), **values})
+
+
+def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
+    """A stored run's settings with the user's changes, if the run can go on under them."""
+    given = checked(Config, given)
+    for name, value in given.items():
+        if declarations(Config)[name].fixed and value != stored.get(name, getattr(Config, name)):
+            raise InputError(
+                f"{name} cannot change on resume: what the run has stored depends on it. "
+                "Leave it out, or start a new run (init_from can carry the policy over)."
+            )
+    values = _override(stored, given)
+    values.setdefault("replay", TABLES[values.get("launch", Config.launch)][0])
+    return Config(**values)
+
+
+def _override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays `given` over a file, less what the file only says because of what `given` replaces."""
+    stale: set[str] = set()
+    launch = given.get("launch", stored.get("launch"))
+    if launch != stored.get("launch"):
+        stale.add("private_network")
+        if stored.get("replay") not in TABLES[launch]:
+            stale.add("replay")
+    if "exploration" in given or given.keys() & _SCHEDULE:
+        stale.add("epsilon")
+    old_agent = stored.get("agent", Config.agent)
+    if given.get("agent", old_agent) != old_agent:
+        old, new = (
+            dataclasses.asdict(new_config(None, {**_basics(stored), "agent": agent}))
+            for agent in (old_agent, given["agent"])
+        )
+        stale.update(name for name in stored if stored[name] == old[name] != new[name])
+    return {**{name: stored[name] for name in stored if name not in stale}, **given}
+
+
+def _basics(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {"env": "any", "steps": stored.get("steps", Config.steps)}
+
+
+def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults that depend on other settings. Schedules become absolute steps here."""
+    steps = values.get("steps", Config.steps)
+    implied = {
+        "replay": TABLES[values.get("launch", Config.launch)][0],
+        "epsilon_decay_steps": max(1, steps // 5),
+        "min_replay_size": min(
+            Config.min_replay_size, values.get("max_replay_size", Config.max_replay_size)
+        ),
+    }
+    if values.get("agent") == "rainbow":
+        implied["importance_sampling_anneal_steps"] = steps
+    if "exploration" not in given and not given.keys() & _SCHEDULE:
+        if values.get("noisy"):
+            implied["epsilon"] = 0.0
+        if values.get("actors", Config.actors) > 1:
+            implied["exploration"] = "ladder"
+    return implied

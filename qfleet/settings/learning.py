@@ -1,0 +1,112 @@
+"""The settings that runs and local agents share."""
+
+import dataclasses
+from typing import Literal
+
+from qfleet.errors import InputError
+from qfleet.settings.declare import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LearningSettings(Settings):
+    """Replay and learning"""
+
+    seed: int = setting(0, "Seeds every random stream.", at_least=0, fixed=True)
+    replay: Literal["embedded", "reverb"] = setting(
+        "embedded", "The kind of replay table. Launchpad always uses Reverb."
+    )
+    min_replay_size: int = setting(1000, "Transitions stored before learning starts.", at_least=1)
+    max_replay_size: int = setting(
+        100_000, "Transitions kept; the oldest go first.", at_least=1, at_most=10**9
+    )
+    samples_per_insert: float | None = setting(
+        16.0, "Transitions sampled per transition inserted; none lifts the limit.", above=0
+    )
+    priority_exponent: float = setting(
+        0.6, "How strongly priorities shape sampling; 0 is uniform replay.", at_least=0
+    )
+    importance_sampling_exponent: float = setting(
+        0.4, "How fully the loss undoes the bias of prioritised sampling.", at_least=0, at_most=1
+    )
+    importance_sampling_anneal_steps: int | None = setting(
+        None,
+        "Environment steps over which that exponent rises to 1; none keeps it fixed. "
+        "In a rainbow run it defaults to the budget.",
+        at_least=1,
+    )
+    n_step: int = setting(3, "Rewards summed before bootstrapping.", at_least=1, fixed=True)
+    discount: float = setting(0.99, "Gamma.", at_least=0, at_most=1, fixed=True)
+    double: bool = setting(True, "Double Q-learning: the online network picks the next action.")
+    huber_loss_parameter: float = setting(
+        1.0, "The TD error beyond which the loss is linear. C51 has no use for it.", above=0
+    )
+    batch_size: int = setting(128, "Transitions per learner step.", at_least=1)
+    learning_rate: float = setting(1e-3, "Adam's step size.", at_least=0)
+    adam_epsilon: float = setting(1e-8, "The constant in Adam's denominator.", above=0)
+    max_gradient_norm: float | None = setting(
+        10.0, "Gradients are scaled down to this global norm; none never clips.", above=0
+    )
+    target_update_period: int = setting(
+        100, "Learner steps between updates of the target network.", at_least=1
+    )
+    target_update_rate: float = setting(
+        1.0,
+        "How far each such update moves the target: 1 copies; less is a soft update.",
+        above=0,
+        at_most=1,
+    )
+    block_steps: int = setting(8, "Steps that each environment takes per block.", at_least=1)
+    updates_per_call: int | None = setting(
+        None,
+        "Learner steps per dispatch; none is as many as a block pays for, up to 64.",
+        at_least=1,
+    )
+    prefetch_size: int = setting(
+        1, "Dispatches whose batches are sampled and put on the device ahead of need.", at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_replay_size > self.max_replay_size:
+            raise InputError(
+                f"min_replay_size ({self.min_replay_size}) is above max_replay_size "
+                f"({self.max_replay_size}), so learning could never start. Lower the first or "
+                "raise the second."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkSettings(Settings):
+    """Network"""
+
+    hidden_sizes: tuple[int, ...] = setting(
+        (128, 128),
+        "Widths of the hidden layers. The last belongs to the head: it is doubled when "
+        "dueling, and noisy when noisy.",
+        at_least=1,
+        fixed=True,
+    )
+    activation: Literal["relu", "tanh", "elu", "gelu", "silu"] = setting(
+        "relu", "Follows each hidden layer.", fixed=True
+    )
+    layer_norm: bool = setting(False, "Normalises each hidden layer.", fixed=True)
+    orthogonal_init: bool = setting(False, "Starts from orthogonal weights.", fixed=True)
+    dueling: bool = setting(False, "Separate streams for value and advantage.", fixed=True)
+    noisy: bool = setting(False, "Explores by learned noise on the head's weights.", fixed=True)
+    noise: Literal["factorised", "independent"] = setting(
+        "factorised", "Gaussian noise per input and output, or per weight.", fixed=True
+    )
+    sigma_zero: float = setting(
+        0.5, "The noise's first scale, before division by sqrt(inputs).", at_least=0, fixed=True
+    )
+    distributional: bool = setting(False, "C51: learns a distribution of returns.", fixed=True)
+    num_atoms: int = setting(51, "Points in C51's support.", at_least=2, fixed=True)
+    v_min: float | None = setting(
+        None, "C51's lowest return; none fits it to the rewards of random play.", fixed=True
+    )
+    v_max: float | None = setting(None, "C51's highest return; likewise.", fixed=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
+            raise InputError(f"v_min ({self.v_min}) must be below v_max ({self.v_max}).")
