@@ -1,0 +1,1 @@
+"""Prioritised replay: one interface, an embedded table and a Reverb table."""

@@ -1,0 +1,55 @@
+"""Holds the ratio of samples to inserts, whatever the speeds of actors and learner."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass
+class RateLimiter:
+    """Counts in the learner's process, so it serves every kind of table alike.
+
+    Each insert beyond the minimum size earns the learner `samples_per_insert` samples. It may
+    take `samples_per_call` when it has earned them, and actors must wait only once it has earned
+    that much and `slack` more. So whenever actors wait the learner may go on: there is no deadlock.
+    """
+
+    samples_per_insert: float | None
+    min_size: int
+    samples_per_call: int
+    slack: float
+    size: int = 0  # Items in the table, but for removals, which never take it below `min_size`.
+    credit: float = 0.0
+    counted_inserts: int = 0  # Those beyond the minimum size.
+    samples: int = 0
+
+    def can_insert(self) -> bool:
+        return self.size < self.min_size or self.credit < self.samples_per_call + self.slack
+
+    def can_sample(self) -> bool:
+        earned = self.samples_per_insert is None or self.credit >= self.samples_per_call
+        return self.size >= self.min_size and earned
+
+    def record_inserts(self, count: int) -> None:
+        self.size += count
+        counted = max(0, min(count, self.size - self.min_size))
+        self.counted_inserts += counted
+        self.credit += counted * (self.samples_per_insert or 0)
+
+    def record_call(self) -> None:
+        self.samples += self.samples_per_call
+        self.credit = max(0.0, self.credit - self.samples_per_call)
+
+    def save(self) -> dict[str, Any]:
+        names = ("samples_per_insert", "credit", "counted_inserts", "samples")
+        return {name: getattr(self, name) for name in names}
+
+    def restore(self, saved: dict[str, Any], size: int) -> None:
+        """`size` is what the table holds now. Counts made under another ratio are dropped."""
+        self.size = size
+        if saved["samples_per_insert"] == self.samples_per_insert:
+            self.credit, self.samples = saved["credit"], saved["samples"]
+            self.counted_inserts = saved["counted_inserts"]
+
+    @property
+    def achieved_ratio(self) -> float:
+        return self.samples / max(1, self.counted_inserts)

@@ -1,0 +1,113 @@
+"""What a replay table is, and what goes in and out of one."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from qfleet.envs.spec import Observation
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The arrays of an observation and of an item."""
+
+    observation: dict[str, tuple[str, tuple[int, ...]]]  # Each array's dtype and shape.
+    pointers: dict[str, int]  # How many observations each pointer gathers.
+    fields: dict[str, str]  # The dtype of each of the item's own numbers.
+
+    @property
+    def observation_dtype(self) -> np.dtype[Any]:
+        return np.dtype([(name, *array) for name, array in self.observation.items()])
+
+
+class Block(NamedTuple):
+    """Consecutive steps of one writer's environments.
+
+    A writer numbers its observations from 0 and sends each once. Items point at them by number,
+    also at those of earlier blocks, as far back as the last block's `keep_from`.
+    """
+
+    writer: int
+    start: int  # The number of the first observation here.
+    keep_from: int  # No later block points at a lower number.
+    observations: Observation
+    pointers: dict[str, np.ndarray]  # [items, observations gathered]
+    fields: dict[str, np.ndarray]  # [items]
+    priorities: np.ndarray | None  # None stands for the largest priority seen so far.
+
+    @property
+    def items(self) -> int:
+        return len(next(iter(self.pointers.values())))
+
+
+class Sample(NamedTuple):
+    keys: np.ndarray  # uint64. They stay on the host: JAX would cut them to 32 bits.
+    probabilities: np.ndarray
+    data: dict[str, Any]  # An observation for each pointer, an array for each field.
+
+
+class Table(Protocol):
+    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
+
+    def __len__(self) -> int: ...
+
+    def insert(self, block: Block) -> None:
+        """Stores the block's items, unless this block was inserted before."""
+
+    def sample(self, count: int) -> Sample:
+        """Draws independently, with replacement."""
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        """Keys of items that have since been removed are passed over."""
+
+    def size_on_disk(self) -> int:
+        """At most how many bytes `save` would write."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class PriorityGate:
+    """Refuses priorities that would corrupt sampling, and remembers the largest."""
+
+    def __init__(self) -> None:
+        self.largest = 1.0
+
+    def check(self, priorities: np.ndarray) -> np.ndarray:
+        priorities = np.asarray(priorities, np.float64)
+        if priorities.size:
+            lowest, highest = priorities.min(), priorities.max()
+            if not (lowest >= 0 and highest < np.inf):  # NaN fails both.
+                raise ValueError("Priorities must be finite and not negative.")
+            self.largest = max(self.largest, float(highest))
+        return priorities
+
+    def of_block(self, block: Block) -> np.ndarray:
+        if block.priorities is None:
+            return np.full(block.items, self.largest)
+        return self.check(block.priorities)
+
+
+class RecentObservations:
+    """For each writer, one entry per observation that its later blocks may still point at."""
+
+    def __init__(self) -> None:
+        self._windows: dict[int, tuple[int, np.ndarray]] = {}
+
+    def is_repeat(self, block: Block) -> bool:
+        oldest, entries = self._windows.get(block.writer, (0, np.empty(0)))
+        if block.start > oldest + len(entries):
+            raise ValueError(f"An earlier block of writer {block.writer} never arrived.")
+        return block.start < oldest + len(entries)
+
+    def resolve(self, block: Block, new: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The entries that each pointer means, and those that no later block can point at."""
+        oldest, entries = self._windows.get(block.writer, (0, new[:0]))
+        entries = np.concatenate([entries, new])
+        retired = block.keep_from - oldest
+        self._windows[block.writer] = (block.keep_from, entries[retired:])
+        pointed_at = {name: entries[numbers - oldest] for name, numbers in block.pointers.items()}
+        return pointed_at, entries[:retired]
