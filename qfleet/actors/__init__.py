@@ -1,0 +1,1 @@
+"""The roles that step environments: actors and the evaluator."""

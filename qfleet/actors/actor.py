@@ -1,0 +1,91 @@
+"""The actor: steps a batch of environments and writes blocks to replay."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from qfleet import interrupts
+from qfleet.actors.acting import Behaviour, NoisyForward
+from qfleet.actors.blocks import BlockBuilder
+from qfleet.actors.episodes import Episodes
+from qfleet.actors.exploration import epsilon_greedy, epsilons
+from qfleet.actors.variable_client import VariableClient
+from qfleet.envs.batched import BatchedEnv
+from qfleet.messages import ActorLink, BlockReport
+from qfleet.replay.table import Block, Table
+from qfleet.seeds import derive_seed
+from qfleet.settings.config import Config
+
+
+class Actor:
+    def __init__(
+        self,
+        config: Config,
+        behaviour: Behaviour,
+        make_envs: Callable[[int], BatchedEnv],
+        table: Table,
+        coordinator: ActorLink,
+        remote: bool,
+    ) -> None:
+        self._config = config
+        self._behaviour = behaviour
+        self._table = table
+        self._coordinator = coordinator
+        # A lone actor beside the table can leave new items at the largest priority so far.
+        self._sets_priorities = remote or config.actors > 1
+        self._slot, incarnation = coordinator.join()
+        seed = derive_seed(config.seed, "actor", self._slot, incarnation)
+        self._random = np.random.default_rng(seed)
+        self._forward = NoisyForward(behaviour, seed)
+        self._variables = VariableClient(coordinator, background=remote)
+        self._envs = make_envs(seed)
+        self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {self._slot}")
+        self._blocks = BlockBuilder(
+            self._slot,
+            self._episodes.first_observation,
+            n_step=config.n_step,
+            discount=config.discount,
+            frame_stack=config.frame_stack,
+            reward_scale=config.reward_scale,
+        )
+        self._q_values = self._forward(self._variables.params, self._episodes.stack.frames)
+
+    def step(self, timeout: float) -> bool:
+        """Writes one block, if the coordinator permits one within the time-out."""
+        permit = self._coordinator.request_permit(timeout)
+        if permit is None:
+            return False
+        started = time.perf_counter()
+        self._variables.announce(permit.version)
+        epsilon = epsilons(self._config, self._slot, permit.env_steps)
+        length = min(self._config.block_steps, math.ceil(permit.steps_left / self._envs.count))
+        lag = self._variables.lag
+        with interrupts.allowed():
+            block, env_steps, returns = self._collect(length, epsilon)
+        self._table.insert(block)
+        busy = time.perf_counter() - started
+        self._coordinator.report_block(
+            BlockReport(env_steps, block.items, returns, float(epsilon.mean()), lag, busy)
+        )
+        return True
+
+    def close(self) -> None:
+        self._variables.close()
+        self._envs.close()
+
+    def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
+        q_values, env_steps, returns = [self._q_values], 0, []
+        for _ in range(length):
+            actions = epsilon_greedy(q_values[-1], epsilon, self._random)
+            step, ended_returns = self._episodes.step(actions)
+            self._blocks.add(actions, step)
+            q_values.append(self._forward(self._variables.params, self._episodes.stack.frames))
+            env_steps += int(np.count_nonzero(step.taken))
+            returns += ended_returns
+        self._q_values = q_values[-1]
+        block = self._blocks.build(np.array(q_values) if self._sets_priorities else None)
+        if block.priorities is not None:
+            block = block._replace(priorities=self._behaviour.first_priorities(block.priorities))
+        return block, env_steps, returns

@@ -1,0 +1,140 @@
+"""Turns the steps of many environments into blocks of n-step transitions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qfleet.envs.batched import Step
+from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.stacking import FrameStack
+from qfleet.losses.returns import n_step_return
+from qfleet.replay.table import Block, Layout
+
+
+def transition_layout(spec: Spec, frame_stack: int) -> Layout:
+    return Layout(
+        spec.arrays(),
+        pointers={"s_tm1": frame_stack, "s_t": frame_stack},
+        fields={"a_tm1": "int32", "r_t": "float32", "discount_t": "float32"},
+    )
+
+
+class _Rows(NamedTuple):
+    """One-step transitions, [time, environments], with observations given by number."""
+
+    s_tm1: np.ndarray
+    a_tm1: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    s_t: np.ndarray
+    ended: np.ndarray
+    unsent: np.ndarray
+    q_tm1: np.ndarray
+    v_t: np.ndarray
+
+
+class BlockBuilder:
+    """Steps whose n-step window is still open are carried over to the next block."""
+
+    def __init__(
+        self,
+        writer: int,
+        first: Observation,
+        *,
+        n_step: int,
+        discount: float,
+        frame_stack: int = 1,
+        reward_scale: float = 1.0,
+    ) -> None:
+        self._writer = writer
+        self._n_step = n_step
+        self._discount = discount
+        self._reward_scale = reward_scale
+        self._observations: list[Observation] = []
+        self._next_number = self._block_start = 0
+        # Stacking the numbers just as the actor stacks the frames keeps the two alike.
+        self._numbers = FrameStack({"": self._number(first)}, frame_stack)
+        self._steps: list[tuple[np.ndarray, ...]] = []
+        self._carried: _Rows | None = None
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def add(self, actions: np.ndarray, step: Step) -> None:
+        s_tm1 = self._numbers.frames[""]
+        s_t = self._numbers.push({"": self._number(step.observation)}, step.first)[""]
+        if step.final_observation is not None:
+            s_t = s_t.copy()
+            s_t[step.ended, :-1] = s_tm1[step.ended, 1:]
+            s_t[step.ended, -1] = self._number(step.final_observation)
+        row = (s_tm1, actions, step.reward, step.discount, s_t, step.ended, step.taken)
+        self._steps.append(row)
+
+    def restart(self, first: Observation) -> None:
+        """Begins new episodes from outside. Any that were under way count as truncated."""
+        count = len(self._numbers.frames[""])
+        if self._steps:
+            *before, _, taken = self._steps[-1]
+            self._steps[-1] = (*before, np.ones(count, bool), taken)
+        elif self._carried is not None:
+            self._carried.ended[-1:] = True
+        self._numbers.push({"": self._number(first)}, np.ones(count, bool))
+
+    def build(self, q_values: np.ndarray | None = None) -> Block:
+        """The transitions completed since the last block.
+
+        `q_values` holds the actor's values before each step added and after the last. With it,
+        each item's priority is its absolute TD error.
+        """
+        rows = self._rows(q_values)
+        length = len(rows.ended)
+        starts = np.arange(length)[:, None]
+        window = np.minimum(starts + np.arange(self._n_step), length - 1)
+        reward, discount, ended = (
+            column[window].swapaxes(1, 2) for column in (rows.reward, rows.discount, rows.ended)
+        )
+        returns = n_step_return(reward * self._reward_scale, discount * self._discount, ended)
+        closed = ended.any(axis=-1) | (starts + self._n_step <= length)
+
+        time, env = items = (closed & rows.unsent).nonzero()
+        last = (time + returns.steps[items] - 1, env)
+        r_t, discount_t = returns.r_t[items], returns.discount_t[items]
+        errors = np.abs(r_t + discount_t * rows.v_t[last] - rows.q_tm1[items])
+
+        rows = rows._replace(unsent=rows.unsent & ~closed)
+        self._carried = _Rows(*(column[max(0, length - self._n_step + 1) :] for column in rows))
+        block = Block(
+            self._writer,
+            self._block_start,
+            keep_from=int(self._carried.s_tm1.min(initial=self._numbers.frames[""].min())),
+            observations={
+                name: np.concatenate([part[name] for part in self._observations])
+                for name in self._observations[0]
+            },
+            pointers={"s_tm1": rows.s_tm1[items], "s_t": rows.s_t[last]},
+            fields={"a_tm1": rows.a_tm1[items], "r_t": r_t, "discount_t": discount_t},
+            priorities=None if q_values is None else errors,
+        )
+        self._observations, self._steps, self._block_start = [], [], self._next_number
+        return block
+
+    def _rows(self, q_values: np.ndarray | None) -> _Rows:
+        s_tm1, a_tm1, reward, discount, s_t, ended, taken = map(
+            np.array, zip(*self._steps, strict=True)
+        )
+        q_tm1 = v_t = np.zeros(reward.shape)
+        if q_values is not None:
+            q_tm1 = np.take_along_axis(q_values[:-1], a_tm1[..., None], axis=-1)[..., 0]
+            values = q_values.max(axis=-1)
+            # No forward pass saw a final observation; the one before it stands in.
+            v_t = np.where(ended, values[:-1], values[1:])
+        rows = _Rows(s_tm1, a_tm1, reward, discount, s_t, ended, taken, q_tm1, v_t)
+        if self._carried is None:
+            return rows
+        return _Rows(*map(np.concatenate, zip(self._carried, rows, strict=True)))
+
+    def _number(self, observation: Observation) -> np.ndarray:
+        self._observations.append(observation)
+        start = self._next_number
+        self._next_number += len(next(iter(observation.values())))
+        return np.arange(start, self._next_number)

@@ -1,0 +1,38 @@
+"""Follows the episodes of a batch of environments."""
+
+import numpy as np
+
+from qfleet.envs.batched import BatchedEnv, Step
+from qfleet.envs.spec import SpecError
+from qfleet.envs.stacking import FrameStack
+
+
+class Episodes:
+    """Steps the environments, and keeps their frame stacks and their raw returns."""
+
+    def __init__(self, envs: BatchedEnv, seed: int, frame_stack: int, owner: str) -> None:
+        self._envs = envs
+        self._owner = owner
+        try:
+            self.first_observation = envs.reset(seed)
+        except SpecError as error:
+            raise self._blame(error) from None
+        self.stack = FrameStack(self.first_observation, frame_stack)
+        self.returns_so_far = np.zeros(envs.count)
+
+    def step(self, actions: np.ndarray) -> tuple[Step, list[float]]:
+        """Also gives the return of each episode that this step ended."""
+        try:
+            step = self._envs.step(actions)
+        except SpecError as error:
+            raise self._blame(error) from None
+        self.stack.push(step.observation, step.first)
+        self.returns_so_far += step.reward
+        if step.final_observation is None:
+            return step, []
+        returns = self.returns_so_far[step.ended].tolist()
+        self.returns_so_far[step.ended] = 0
+        return step, returns
+
+    def _blame(self, error: SpecError) -> SpecError:
+        return SpecError(f"An environment of {self._owner} broke its spec: {error}")

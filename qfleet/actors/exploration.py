@@ -1,0 +1,32 @@
+"""Epsilon-greedy acting: a constant, a schedule, or Ape-X's ladder."""
+
+import numpy as np
+
+from qfleet.settings.config import ActingSettings
+
+
+def ladder(rungs: int) -> np.ndarray:
+    """0.4 ** (1 + 7i / (N - 1)) (Horgan et al., 2018)."""
+    return 0.4 ** (1 + 7 * np.arange(rungs) / max(1, rungs - 1))
+
+
+def epsilons(settings: ActingSettings, slot: int, env_steps: int) -> np.ndarray:
+    """One for each environment of the actor in this slot."""
+    count = settings.envs_per_actor
+    if settings.epsilon is not None:
+        return np.full(count, settings.epsilon)
+    if settings.exploration == "ladder":
+        # Interleaved, so that a fast or slow actor does not tilt the mix in replay.
+        return ladder(settings.actors * count)[slot :: settings.actors]
+    done = min(1.0, env_steps / settings.epsilon_decay_steps)
+    return np.full(count, (1 - done) * settings.epsilon_start + done * settings.epsilon_end)
+
+
+def epsilon_greedy(
+    q_values: np.ndarray, epsilon: np.ndarray | float, random: np.random.Generator
+) -> np.ndarray:
+    """A masked action has the value minus infinity, and is not explored either."""
+    draws = random.random((len(q_values), q_values.shape[1] + 1))
+    explores = draws[:, -1] < epsilon
+    random_scores = draws[:, :-1] - (q_values == -np.inf)
+    return np.where(explores[:, None], random_scores, q_values).argmax(axis=-1)

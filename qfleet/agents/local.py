@@ -1,0 +1,205 @@
+"""An actor, a table and a learner in one object, for the user's own loop."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dm_env
+import jax
+import numpy as np
+
+from qfleet.actors.acting import NoisyForward, greedy_forward
+from qfleet.actors.blocks import BlockBuilder, transition_layout
+from qfleet.actors.exploration import epsilon_greedy
+from qfleet.actors.variable_client import on_cpu
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import make_head, make_top, on_nests
+from qfleet.agents.heads import Head, ScalarHead
+from qfleet.agents.local_config import DQNConfig, RainbowConfig
+from qfleet.agents.tables import open_table
+from qfleet.envs.batched import Step, numbers
+from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
+from qfleet.envs.spaces import make_spec
+from qfleet.envs.spec import Observation, Spec
+from qfleet.errors import InputError
+from qfleet.learners.learner import Learner, make_limiter
+from qfleet.learners.update import LearnerState
+from qfleet.messages import Params
+from qfleet.networks.network import Network, as_network
+from qfleet.seeds import derive_seed
+from qfleet.settings.declare import checked
+
+
+class AgentState(NamedTuple):
+    learner: LearnerState
+    env_steps: int
+
+
+class _LocalAgent:
+    """Follows Acme's `Actor`, `VariableSource` and `Saveable` interfaces."""
+
+    def __init__(self, environment_spec: EnvironmentSpec, network: Any, config: DQNConfig) -> None:
+        self._config = config
+        observations = environment_spec.observations
+        spec = make_spec(space_of(observations), action_space_of(environment_spec.actions), {})
+        self._spec = spec
+        self._action_dtype = environment_spec.actions.dtype
+        torso = on_nests(as_network(network), lambda flat: nest_like(observations, flat))
+        algorithm = Algorithm(spec, torso, *self._top_and_head(spec), config.double)
+        self._limiter = make_limiter(config, config.block_steps)
+        self._table = open_table(config, transition_layout(spec, frame_stack=1))
+        self._learner = Learner(algorithm, self._table, config, self._limiter.samples_per_call)
+        self._params = on_cpu(self._learner.snapshot.params)
+        seed = derive_seed(config.seed, "actor")
+        self._random = np.random.default_rng(seed)
+        self._noisy_forward = NoisyForward(algorithm, seed)
+        self._greedy_forward = greedy_forward(algorithm)
+        self._blocks: BlockBuilder | None = None
+        self._env_steps = 0
+
+    def select_action(self, observation: Any, *, greedy: bool = False) -> Any:
+        """An exploring action, or with `greedy` the best one, free of noise."""
+        forward = self._greedy_forward if greedy else self._noisy_forward
+        q_values = forward(self._params, self._stack_of_one(observation))
+        if greedy:
+            index = q_values.argmax()
+        else:
+            index = epsilon_greedy(q_values, self._config.epsilon, self._random)[0]
+        return self._spec.actions.values[index].astype(self._action_dtype)
+
+    def q_values(self, observation: Any) -> np.ndarray:
+        """The value of each action, free of noise."""
+        return self._greedy_forward(self._params, self._stack_of_one(observation))[0]
+
+    def observe_first(self, timestep: dm_env.TimeStep) -> None:
+        first = self._flat(timestep.observation)
+        if self._blocks is None:
+            config = self._config
+            self._blocks = BlockBuilder(0, first, n_step=config.n_step, discount=config.discount)
+        else:
+            self._blocks.restart(first)
+
+    def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
+        if self._blocks is None:
+            raise InputError("Call observe_first before observe.")
+        step = Step(
+            self._flat(next_timestep.observation),
+            first=np.array([False]),
+            taken=np.array([True]),
+            reward=numbers([next_timestep.reward], "reward"),
+            discount=numbers([next_timestep.discount], "discount"),
+            ended=np.array([next_timestep.last()]),
+            final_observation=None,  # It is the observation itself: nothing resets here.
+        )
+        self._blocks.add(np.array([self._spec.actions.index(action)]), step)
+        self._env_steps += 1
+        if next_timestep.last() or len(self._blocks) >= self._config.block_steps:
+            block = self._blocks.build()
+            self._table.insert(block)
+            self._limiter.record_inserts(block.items)
+
+    def update(self, wait: bool = False) -> None:
+        """Starts the learner steps that are due; one call's worth if the ratio has no limit.
+
+        They run beside acting, which takes their result one call later. `wait` takes it now.
+        """
+        version = self._learner.snapshot.version
+        while self._limiter.can_sample():
+            self._limiter.record_call()
+            self._learner.step(self._env_steps)
+            if self._config.samples_per_insert is None:
+                break
+        if wait:
+            self._learner.finish()
+        if self._learner.snapshot.version != version:
+            self._params = on_cpu(self._learner.snapshot.params)
+
+    def get_variables(self, names: Sequence[str] = ()) -> list[Params]:
+        """The newest parameters, once for each name."""
+        return [self._own_params(self._learner.save().params)] * max(1, len(names))
+
+    def save(self) -> AgentState:
+        """The networks, the optimiser and the counters, as NumPy arrays. Replay is left out."""
+        return AgentState(self._learner.save(), self._env_steps)
+
+    def restore(self, state: AgentState) -> None:
+        shapes = [jax.tree.map(np.shape, each) for each in (state.learner, self._learner.save())]
+        if shapes[0] != shapes[1]:
+            raise InputError("This state was saved by an agent with another network.")
+        self._learner.restore(state.learner)
+        self._env_steps = state.env_steps
+        self._params = on_cpu(self._learner.snapshot.params)
+
+    @property
+    def learner_steps(self) -> int:
+        """The number of SGD steps behind the parameters that act."""
+        return self._learner.snapshot.version
+
+    def close(self) -> None:
+        """Ends the learner's thread, and the Reverb server if there is one."""
+        self._learner.close()
+        self._table.close()
+
+    def _top_and_head(self, spec: Spec) -> tuple[Network, Head]:
+        raise NotImplementedError
+
+    def _own_params(self, params: Params) -> Params:
+        raise NotImplementedError
+
+    def _flat(self, observation: Any) -> Observation:
+        return self._spec.stack([observation], [{}])
+
+    def _stack_of_one(self, observation: Any) -> Observation:
+        return {name: x[:, None] for name, x in self._flat(observation).items()}
+
+
+class DQNFromConfig(_LocalAgent):
+    """DQN. `network` maps a batch of observations to action values."""
+
+    def _top_and_head(self, spec: Spec) -> tuple[Network, Head]:
+        def check(_: jax.Array, values: jax.Array) -> Params:
+            if values.shape[1:] != (spec.actions.count,):
+                raise InputError(
+                    f"The network gives shape {values.shape[1:]} for each observation, but "
+                    f"there are {spec.actions.count} actions."
+                )
+            return {}
+
+        top = Network(check, lambda params, key, values: values[..., None])
+        return top, ScalarHead(self._config.huber_loss_parameter)
+
+    def _own_params(self, params: Params) -> Params:
+        return params["torso"]
+
+
+class RainbowFromConfig(_LocalAgent):
+    """Rainbow. `network` maps a batch of observations to features; the agent adds the head."""
+
+    def __init__(
+        self, environment_spec: EnvironmentSpec, network: Any, config: RainbowConfig
+    ) -> None:
+        if not isinstance(config, RainbowConfig):
+            raise InputError(f"Rainbow needs a RainbowConfig, not {type(config).__name__}.")
+        self._network_settings = config
+        super().__init__(environment_spec, network, config)
+
+    def _top_and_head(self, spec: Spec) -> tuple[Network, Head]:
+        head = make_head(self._network_settings, self._config.huber_loss_parameter)
+        return make_top(self._network_settings, spec, head), head
+
+    def _own_params(self, params: Params) -> Params:
+        return {"torso": params["torso"], "head": params["head"]}
+
+
+class DQN(DQNFromConfig):
+    """DQN, with the fields of `DQNConfig` as keywords."""
+
+    def __init__(self, environment_spec: EnvironmentSpec, network: Any, **settings: Any) -> None:
+        super().__init__(environment_spec, network, DQNConfig(**checked(DQNConfig, settings)))
+
+
+class Rainbow(RainbowFromConfig):
+    """Rainbow, with the fields of `RainbowConfig` as keywords."""
+
+    def __init__(self, environment_spec: EnvironmentSpec, network: Any, **settings: Any) -> None:
+        config = RainbowConfig(**checked(RainbowConfig, settings))
+        super().__init__(environment_spec, network, config)

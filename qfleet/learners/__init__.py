@@ -1,0 +1,1 @@
+"""The learner, and the coordinator that sits beside it."""

@@ -1,0 +1,101 @@
+"""One SGD step, the same for every algorithm."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from qfleet.messages import Params
+from qfleet.settings.learning import LearningSettings
+
+# Keeps an item that is predicted perfectly now from never being seen again.
+PRIORITY_FLOOR = 1e-6
+
+
+class Transitions(NamedTuple):
+    s_tm1: Any
+    a_tm1: jax.Array
+    r_t: jax.Array
+    discount_t: jax.Array
+    s_t: Any
+
+
+class LossOutput(NamedTuple):
+    """Every array is [batch]."""
+
+    loss: jax.Array
+    priority: jax.Array
+    metrics: dict[str, jax.Array]
+
+
+class Objective(Protocol):
+    """What the learner needs from an algorithm."""
+
+    @property
+    def may_convolve(self) -> bool: ...
+
+    def init(self, key: jax.Array) -> Params: ...
+
+    def observe(self, params: Params, observations: Any) -> Params:
+        """Updates the parts of the parameters that gradients do not train."""
+
+    def loss(
+        self, params: Params, target_params: Params, batch: Transitions, key: jax.Array
+    ) -> LossOutput: ...
+
+
+class LearnerState(NamedTuple):
+    params: Params
+    target_params: Params
+    optimizer: optax.OptState
+    steps: jax.Array
+    key: jax.Array  # Raw key data; each step folds its number in.
+
+
+def importance_weights(probabilities: jax.Array, exponent: jax.Array) -> jax.Array:
+    """Each batch's weights, scaled by its largest (Schaul et al., 2016)."""
+    probabilities = jnp.maximum(probabilities, jnp.finfo(jnp.float32).tiny)
+    return (probabilities.min(axis=-1, keepdims=True) / probabilities) ** exponent
+
+
+class Update:
+    """Adds importance weights, clipping, Adam and the target network to an algorithm's loss."""
+
+    def __init__(self, objective: Objective, settings: LearningSettings) -> None:
+        self._objective = objective
+        self._settings = settings
+        limit = settings.max_gradient_norm
+        self._optimizer = optax.named_chain(
+            ("clip", optax.clip_by_global_norm(limit) if limit else optax.identity()),
+            ("adam", optax.scale_by_adam(eps=settings.adam_epsilon)),
+            ("descend", optax.scale(-settings.learning_rate)),
+        )
+
+    def init(self, key: jax.Array) -> LearnerState:
+        init_key, noise_key = jax.random.split(key)
+        params = self._objective.init(init_key)
+        optimizer = self._optimizer.init(params)
+        return LearnerState(params, params, optimizer, jnp.int32(0), jax.random.key_data(noise_key))
+
+    def __call__(
+        self, state: LearnerState, batch: Transitions, weights: jax.Array
+    ) -> tuple[LearnerState, LossOutput]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.steps)
+
+        def weighted_loss(params: Params) -> tuple[jax.Array, LossOutput]:
+            output = self._objective.loss(params, state.target_params, batch, key)
+            return jnp.mean(weights * output.loss), output
+
+        gradients, output = jax.grad(weighted_loss, has_aux=True)(state.params)
+        changes, optimizer = self._optimizer.update(gradients, state.optimizer)
+        params = optax.apply_updates(state.params, changes)
+        steps = state.steps + 1
+        target_params = jax.lax.cond(
+            steps % self._settings.target_update_period == 0,
+            lambda: optax.incremental_update(
+                params, state.target_params, self._settings.target_update_rate
+            ),
+            lambda: state.target_params,
+        )
+        return LearnerState(params, target_params, optimizer, steps, state.key), output
