@@ -1,0 +1,42 @@
+"""Fast actor-learner DQN and Rainbow in JAX, in one process or many.
+
+The public interface is what this module and `qfleet.agents` list in `__all__`.
+"""
+
+from typing import TYPE_CHECKING
+
+from qfleet.errors import InputError, RunError
+from qfleet.lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from qfleet import agents
+    from qfleet.agents.loop import EnvironmentLoop
+    from qfleet.envs.dm import make_environment_spec
+    from qfleet.runs.policy import Policy, load
+    from qfleet.training import Result, make_program, resume, train
+else:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "agents": "qfleet.agents",
+            "EnvironmentLoop": "qfleet.agents.loop",
+            "make_environment_spec": "qfleet.envs.dm",
+            **dict.fromkeys(["Policy", "load"], "qfleet.runs.policy"),
+            **dict.fromkeys(["Result", "make_program", "resume", "train"], "qfleet.training"),
+        },
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "EnvironmentLoop",
+    "InputError",
+    "Policy",
+    "Result",
+    "RunError",
+    "agents",
+    "load",
+    "make_environment_spec",
+    "make_program",
+    "resume",
+    "train",
+]

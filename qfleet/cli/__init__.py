@@ -1,0 +1,23 @@
+"""The `qfleet` command."""
+
+import sys
+from collections.abc import Sequence
+
+from qfleet.cli.parser import parse
+from qfleet.errors import InputError, RunError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.
+
+    Other exceptions, such as those of the user's own code, keep their traceback.
+    """
+    try:
+        command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        command(**arguments)
+    except (InputError, RunError) as error:
+        print(f"qfleet: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,101 @@
+"""What each command does. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json as json_module
+import statistics
+from pathlib import Path
+from typing import Any
+
+import qfleet
+from qfleet.errors import InputError
+from qfleet.runs.directory import RunDirectory
+from qfleet.settings.config import Config
+from qfleet.settings.declare import checked
+from qfleet.settings.layers import new_config
+from qfleet.settings.presets import AGENTS, PRESETS
+
+
+def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
+    """Train an agent."""
+    config = new_config(preset, settings)  # Refuses a typo before the slow imports.
+    if seeds is None:
+        qfleet.train(preset, **settings)
+        return
+    if "seed" in settings:
+        raise InputError("Give --seed or --seeds, not both.")
+    numbers = dict.fromkeys(checked(Config, {"seed": seed})["seed"] for seed in seeds)
+    group = RunDirectory.of_config(config).path
+    run_dirs = {seed: group / f"seed-{seed}" for seed in numbers}
+    for run_dir in run_dirs.values():
+        RunDirectory(run_dir).require_unused()
+    scores = [
+        qfleet.train(preset, **settings | {"seed": seed, "run_dir": run_dir}).summary["eval_return"]
+        for seed, run_dir in run_dirs.items()
+    ]
+    each = ", ".join(f"{score:.4g}" for score in scores)
+    print(f"Mean over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")
+
+
+def resume(directory: str, **settings: Any) -> None:
+    """Go on with a run from its last checkpoint."""
+    if "run_dir" in settings:
+        raise InputError("A run resumes where it is. To move it, move its directory first.")
+    qfleet.resume(directory, **settings)
+
+
+def evaluate(
+    directory: str, episodes: str | None, json: bool, last: bool, video: str | None, **changes: Any
+) -> None:
+    """Play greedy episodes with a run's policy."""
+    from qfleet.runs.evaluate import Trial
+
+    if episodes is not None:
+        changes["eval_episodes"] = episodes
+    trial = Trial.of_run(RunDirectory(directory), changes, last)
+    if video:
+        from qfleet.runs.video import film_episode
+
+        film_episode(trial, Path(video))
+    returns = trial.returns()
+    mean = statistics.fmean(returns)
+    if json:
+        print(json_module.dumps({"mean_return": mean, "returns": returns}))
+    else:
+        print(
+            f"Mean return {mean:.4g} over {len(returns)} episodes "
+            f"(lowest {min(returns):.4g}, highest {max(returns):.4g})"
+        )
+
+
+def plot(directories: list[str], x: str, metric: str, output: str | None) -> None:
+    """Draw learning curves. Runs that differ only in their seed share a band."""
+    from qfleet.runs.plot import plot_runs
+
+    path = Path(output) if output else Path(directories[0]) / "curve.png"
+    plot_runs([Path(directory) for directory in directories], x, metric, path)
+    print(f"Wrote {path}")
+
+
+def export(directory: str, output: str | None, last: bool, torso: str | None = None) -> None:
+    """Write a run's policy as ONNX."""
+    from qfleet.runs.export import export_policy
+
+    path = Path(output) if output else Path(directory) / "policy.onnx"
+    export_policy(Path(directory), path, last, torso)
+    print(f"Wrote {path}")
+
+
+def list_names() -> None:
+    """Show the agents and presets."""
+    print("Agents (--agent NAME)")
+    for name, agent in AGENTS.items():
+        print(f"  {name:14}{agent.about}")
+    print("\nPresets (qfleet train NAME)")
+    for name, preset in PRESETS.items():
+        print(f"  {name:14}{preset.settings['env']}, {preset.settings['steps']:,} steps")
+
+
+def doctor() -> None:
+    """Report devices and extras, and what to install for what is missing."""
+    from qfleet.cli.doctor import report
+
+    print(report())

@@ -1,0 +1,56 @@
+"""A flag for each setting, made from its declaration."""
+
+import argparse
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from qfleet.settings.config import GROUPS, Config
+from qfleet.settings.declare import declarations
+from qfleet.settings.files import parse_value
+
+
+def add_all_settings(parser: argparse.ArgumentParser) -> None:
+    for group in GROUPS:
+        add_settings(parser.add_argument_group(group.__doc__), declarations(group))
+
+
+def add_settings(parser: Any, names: Iterable[str]) -> None:
+    """Values stay text here. They are checked in one place, like those of Python and TOML."""
+    for name in names:
+        declared, flag = declarations(Config)[name], name.replace("_", "-")
+        kind = typing.get_origin(declared.kinds[0]) or declared.kinds[0]
+        options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+        if kind is Literal:
+            options = {"metavar": "|".join(typing.get_args(declared.kinds[0]))}
+        elif kind is tuple:
+            options = {"metavar": "N", "nargs": "*"}
+        elif kind is dict:
+            options = {"metavar": "KEY=VALUE", "nargs": "+", "action": _Keywords}
+        elif kind is bool:
+            options = {"metavar": "true|false", "nargs": "?", "const": True}
+            parser.add_argument(
+                f"--no-{flag}",
+                dest=name,
+                action="store_false",
+                default=argparse.SUPPRESS,
+                help=argparse.SUPPRESS,
+            )
+        text = f"{declared.help} [{default_text(name)}]".replace("%", "%%")
+        parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help=text, **options)
+
+
+def default_text(name: str) -> str:
+    default = getattr(Config, name, None)
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+
+
+class _Keywords(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        keywords = getattr(namespace, self.dest, {})
+        for pair in values:
+            key, equals, text = pair.partition("=")
+            if not (key.isidentifier() and equals):
+                parser.error(f"{flag} takes key=value pairs, not {pair!r}")
+            keywords[key] = parse_value(text)
+        setattr(namespace, self.dest, keywords)

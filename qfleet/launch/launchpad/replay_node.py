@@ -1,0 +1,37 @@
+"""The Reverb node. It has a module of its own so that its process never imports JAX."""
+
+import time
+from pathlib import Path
+
+from qfleet.launch.launchpad.lifetime import Lifeline, lp
+from qfleet.replay.reverb import server_checkpointer, server_tables
+from qfleet.runs.directory import RunDirectory
+
+
+class ReplayNode(lp.ReverbNode):  # type: ignore[name-defined]
+    def __init__(
+        self,
+        capacity: int,
+        priority_exponent: float,
+        saved: Path | None,
+        directory: RunDirectory,
+        lifeline: Lifeline,
+    ) -> None:
+        super().__init__(
+            lambda: server_tables(capacity, priority_exponent),
+            lambda: server_checkpointer(directory.reverb_staging, saved),
+        )
+        self._directory = directory
+        self._lifeline = lifeline
+
+    def run(self) -> None:
+        self._lifeline.attach()
+        try:
+            super().run()
+        except Exception as error:
+            self._lifeline.report("replay", error)
+            self._lifeline.stop_program()
+            return
+        # All nodes are told to stop at once, but the learner has still to save this table.
+        while self._directory.is_locked():
+            time.sleep(0.1)

@@ -1,0 +1,44 @@
+"""Every role in one process, taking turns in a fixed order so that a run repeats."""
+
+import collections
+import contextlib
+
+from qfleet import interrupts
+from qfleet.agents.tables import open_table
+from qfleet.errors import notify
+from qfleet.replay.reverb_import import import_from_extra
+from qfleet.replay.table import Table
+from qfleet.runs.plan import Plan
+from qfleet.runs.progress import Listener
+from qfleet.runs.roles import make_actor, make_evaluator
+from qfleet.runs.trainer import Trainer
+
+
+def run(plan: Plan, listener: Listener) -> None:
+    if plan.config.replay == "reverb":
+        with interrupts.allowed():
+            import_from_extra("reverb")
+        notify("Reverb's port has no authentication and listens on every interface.")
+
+    def table() -> Table:
+        staging = plan.directory.reverb_staging
+        return open_table(plan.config, plan.layout, plan.saved_replay, staging)
+
+    with contextlib.ExitStack() as stack:
+        trainer = Trainer(plan, table, listener)
+        stack.callback(trainer.close)
+        with interrupts.allowed():
+            evaluator = make_evaluator(plan, trainer.selection.queue)
+            stack.callback(evaluator.close)
+            actors = collections.deque(
+                stack.enter_context(
+                    contextlib.closing(make_actor(plan, trainer.table, trainer.coordinator, False))
+                )
+                for _ in range(plan.config.actors)
+            )
+        while not trainer.is_done:
+            interrupts.check()
+            if actors[0].step(timeout=0):
+                actors.rotate(-1)
+            trainer.step(timeout=0)
+            evaluator.step(timeout=0)

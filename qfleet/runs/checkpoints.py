@@ -1,0 +1,65 @@
+"""Checkpoints of the learner: numbered files, of which the last two are kept."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from qfleet.errors import InputError, notify
+from qfleet.learners.update import LearnerState
+from qfleet.runs.directory import RunDirectory, writing
+from qfleet.runs.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
+
+
+@dataclasses.dataclass
+class Counters:
+    """How far a run has come. Schedules are functions of these, so they need no state."""
+
+    env_steps: int = 0
+    episodes: int = 0
+    wall_seconds: float = 0.0
+    incarnation: int = 0
+    next_evaluation: int = 0
+    metrics_bytes: int = 0
+    limiter: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def save_checkpoint(
+    directory: RunDirectory, state: LearnerState, counters: Counters, about: dict[str, Any]
+) -> None:
+    with writing(directory.checkpoints):
+        directory.checkpoints.mkdir(exist_ok=True)
+    older = _oldest_first(directory)
+    number = _number(older[-1]) + 1 if older else 0
+    path = directory.checkpoints / f"learner-{number:06d}.safetensors"
+    write_tensors(path, state, about | {"counters": dataclasses.asdict(counters)})
+    for old in older[:-1]:
+        old.unlink()
+
+
+def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:
+    """Falls back on an older checkpoint, and says so. None only if there never was one."""
+    faults: list[str] = []
+    for path in reversed(_oldest_first(directory)):
+        try:
+            checkpoint = read_tensors(path)
+        except DamagedFile as error:
+            faults.append(str(error))
+            continue
+        if faults:
+            notify(f"{' '.join(faults)} Using the older checkpoint {path.name}.")
+        return checkpoint
+    has_trained = directory.metrics.exists() and directory.metrics.stat().st_size
+    if faults or has_trained:
+        raise InputError(
+            f"{directory.checkpoints} holds no whole checkpoint. {' '.join(faults)} Restore one "
+            "from a backup, or start a new run from the saved policy with init_from."
+        )
+    return None
+
+
+def _oldest_first(directory: RunDirectory) -> list[Path]:
+    return sorted(directory.checkpoints.glob("learner-[0-9]*[0-9].safetensors"), key=_number)
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])

@@ -1,0 +1,157 @@
+"""The files of a run, and the lock that keeps two processes from sharing them."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from qfleet.errors import InputError, RunError
+from qfleet.settings.config import Config
+from qfleet.settings.files import FORMAT_VERSION, check_format_version, read_config
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.toml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.out.tfevents.qfleet"
+        self.checkpoints = self.path / "checkpoints"
+        self.policy = self.path / "policy.safetensors"
+        self.summary = self.path / "summary.json"
+        self.reverb_staging = self.path / ".reverb.partial"
+
+    @classmethod
+    def of_config(cls, config: Config) -> "RunDirectory":
+        """The config's `run_dir`, or else a new name under runs/."""
+        if config.run_dir:
+            return cls(config.run_dir)
+        env = config.env if isinstance(config.env, str) else getattr(config.env, "__name__", "env")
+        # The random part keeps runs that start in the same second apart.
+        name = f"{env}-{config.agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        return cls(Path("runs") / re.sub(r"[^\w.-]+", "-", name).strip(".-"))
+
+    def require_unused(self) -> None:
+        self.require_unlocked()
+        self._require_no_files()
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} holds no run: there is no {self.config.name} in it.")
+        return read_config(self.config)
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        try:
+            summary = json.loads(self.summary.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        check_format_version(summary.pop("format_version"), self.summary)
+        return summary
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)
+        write_atomically(self.summary, f"{text}\n".encode())
+
+    def is_locked(self) -> bool:
+        if not self.path.is_dir():
+            return False
+        with self._lock(fcntl.LOCK_SH) as is_held:
+            return not is_held
+
+    def require_unlocked(self) -> None:
+        if self.is_locked():
+            raise self._in_use()
+
+    @contextlib.contextmanager
+    def claimed(self, config_toml: str, is_resumed: bool) -> Iterator[None]:
+        """Makes the directory this process's alone, and marks the run in it as under way."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot make the run directory {self.path}: {error.strerror}. "
+                "Choose another run_dir."
+            ) from None
+        with self._lock(fcntl.LOCK_EX) as is_held:
+            if not is_held:
+                raise self._in_use()
+            if not is_resumed:
+                self._require_no_files()
+            self.summary.unlink(missing_ok=True)
+            write_atomically(self.config, config_toml.encode())
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.reverb_staging, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _lock(self, kind: int) -> Iterator[bool]:
+        """The system drops the lock when its process dies, so none is ever left stale."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            is_held = True
+            try:
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            except OSError as error:
+                # Some network file systems have no locks on directories; go on without.
+                is_held = not isinstance(error, BlockingIOError)
+            yield is_held
+        finally:
+            os.close(descriptor)
+
+    def _in_use(self) -> InputError:
+        return InputError(
+            f"Another process is running in {self.path}. Stop it first, or choose another run_dir."
+        )
+
+    def _require_no_files(self) -> None:
+        for file in (self.config, self.metrics, self.checkpoints, self.policy, self.summary):
+            if file.exists():
+                raise InputError(
+                    f"{self.path} already holds a run ({file.name} is there). Go on with it by "
+                    "`qfleet resume`, or choose another run_dir."
+                )
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains a write that fails."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "the disk is full" if is_full else error.strerror or error
+        raise RunError(
+            f"Cannot write {path}: {cause}. What was saved before is whole. "
+            "Mend that, then go on with `qfleet resume`."
+        ) from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader finds the old file or the new one, even after a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            partial.write_bytes(data)
+            flush_to_disk(partial)
+            partial.replace(path)
+            flush_to_disk(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,87 @@
+"""What a saved policy holds: parameters, the spec, and the settings that shape the network."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import run_algorithm
+from qfleet.envs.spec import Spec
+from qfleet.errors import InputError
+from qfleet.messages import Params
+from qfleet.runs.checkpoints import newest_checkpoint
+from qfleet.runs.directory import RunDirectory
+from qfleet.runs.tensors import TensorFile, read_tensors
+from qfleet.settings.config import Config
+from qfleet.settings.declare import declarations
+from qfleet.settings.learning import NetworkSettings
+
+POLICY_SETTINGS = (
+    *declarations(NetworkSettings),
+    "agent",
+    "frame_stack",
+    "normalize_observations",
+    "reward_scale",
+)
+
+
+def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
+    return {
+        "spec": dataclasses.asdict(spec),
+        "settings": {name: getattr(config, name) for name in POLICY_SETTINGS},
+        "own_torso": config.torso is not None,
+    }
+
+
+class SavedPolicy(NamedTuple):
+    """A policy file, or a checkpoint: both keep the parameters under `params/`."""
+
+    file: TensorFile
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], last: bool = False) -> "SavedPolicy":
+        """`path` is a run directory or a file."""
+        directory = RunDirectory(path)
+        if directory.path.is_file():
+            return cls(read_tensors(directory.path))
+        if last and (checkpoint := newest_checkpoint(directory)):
+            return cls(checkpoint)
+        if not directory.policy.is_file():
+            raise InputError(f"{Path(path)} holds no run: there is no policy.safetensors in it.")
+        return cls(read_tensors(directory.policy))
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.from_json(self.file.about["spec"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Only names that we know, so that a file cannot slip in a setting that imports code."""
+        stored = self.file.about["settings"]
+        return {name: stored[name] for name in POLICY_SETTINGS if name in stored}
+
+    def algorithm(self, torso: str | Callable[..., Any] | None) -> Algorithm:
+        if self.file.about["own_torso"] and torso is None:
+            raise InputError(
+                "This policy was trained with a torso of your own, and loading never runs code "
+                "that a file names. Pass it in: torso=my_torso, or --torso module:callable."
+            )
+        return run_algorithm(Config(env="unused", torso=torso, **self.settings), self.spec)
+
+    def params(self, algorithm: Algorithm) -> Params:
+        return self.file.as_nest(algorithm.param_shapes(), "params/")
+
+    def require_spec(self, spec: Spec) -> None:
+        """Refuses an environment that this policy cannot act in."""
+        saved = self.spec
+        if saved.actions != spec.actions:
+            difference = f"its actions are {spec.actions}, not {saved.actions}"
+        elif different := set(saved.fields) ^ set(spec.fields):
+            difference = f"{min(field.name for field in different)} differs"
+        elif saved.mask_source != spec.mask_source:
+            difference = "one has action masks and the other has not"
+        else:
+            return
+        raise InputError(f"The environment is not the one of {self.file.path}: {difference}.")

@@ -1,0 +1,103 @@
+"""Replay on disk: one folder beside the learner's checkpoints, replaced as a whole."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+from qfleet.errors import InputError, notify
+from qfleet.replay.table import Table
+from qfleet.runs.directory import RunDirectory, flush_to_disk
+from qfleet.settings.config import Config
+from qfleet.settings.files import FORMAT_VERSION, check_format_version
+
+_MANIFEST = "manifest.json"
+_BUILT_INTO_REVERB = ("max_replay_size", "priority_exponent")
+_SHARE_OF_TIME = 0.02
+_SPARE_BYTES = 64 * 2**20  # Left free, so that replay never crowds out a learner's checkpoint.
+
+
+class ReplaySaver:
+    def __init__(self, directory: RunDirectory, config: Config, table: Table) -> None:
+        self._root = directory.checkpoints
+        self._config = config
+        self._table = table
+        self._not_before = 0.0
+        self._has_warned = False
+
+    def save(self, urgent: bool) -> None:
+        """Unless urgent, saves only as often as fits in a small share of the run's time."""
+        started = time.monotonic()
+        if not self._config.checkpoint_replay or (started < self._not_before and not urgent):
+            return
+        partial = self._root / ".replay.partial"
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            self._write(partial)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            if not self._has_warned:
+                notify(f"Replay was not saved ({error}). The learner's checkpoint is whole.")
+            self._has_warned = True
+        self._not_before = started + (time.monotonic() - started) / _SHARE_OF_TIME
+
+    def _write(self, partial: Path) -> None:
+        needed, free = self._table.size_on_disk(), shutil.disk_usage(self._root).free
+        if not needed:
+            return
+        if needed + _SPARE_BYTES > free:
+            raise OSError(f"it needs {needed / 1e6:.0f} MB, and the disk has {free / 1e6:.0f} free")
+        partial.mkdir()
+        self._table.save(partial)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
+            "sizes": _file_sizes(partial),
+        }
+        (partial / _MANIFEST).write_text(json.dumps(manifest))
+        for path in (*partial.rglob("*"), partial):
+            flush_to_disk(path)
+        older = _oldest_first(self._root)
+        number = int(older[-1].name.rpartition("-")[2]) + 1 if older else 0
+        partial.rename(self._root / f"replay-{number:06d}")
+        flush_to_disk(self._root)
+        for old in older:
+            shutil.rmtree(old)
+
+
+def usable_replay(directory: RunDirectory, config: Config) -> Path | None:
+    """The saved replay that a resumed run can start from. If there is none, says why."""
+    refills = "The learner is kept; the table refills before learning goes on."
+    folders = _oldest_first(directory.checkpoints)
+    if not folders:
+        notify(f"No replay was saved. {refills}")
+        return None
+    folder = folders[-1]
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        check_format_version(manifest["format_version"], folder)
+        is_whole = manifest["sizes"].items() <= _file_sizes(folder).items()
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError):
+        is_whole = False
+    if not is_whole:
+        notify(f"{folder} is damaged or cut off. {refills}")
+        return None
+    if manifest["replay"] != config.replay:
+        notify(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
+        return None
+    for name in _BUILT_INTO_REVERB if config.replay == "reverb" else ():
+        if manifest[name] != getattr(config, name):
+            raise InputError(
+                f"Reverb restores a table only with the {name} it was saved with "
+                f"({manifest[name]}). Keep that, or move {folder} away so that the table refills."
+            )
+    return folder
+
+
+def _oldest_first(root: Path) -> list[Path]:
+    return sorted(root.glob("replay-" + "[0-9]" * 6))
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != _MANIFEST)
+    return {str(path.relative_to(folder)): path.stat().st_size for path in files}

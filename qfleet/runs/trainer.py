@@ -1,0 +1,184 @@
+"""The learner's role: learns when the limiter allows, and keeps the run's records."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from qfleet.agents.assemble import run_algorithm
+from qfleet.errors import notify
+from qfleet.learners.coordinator import Coordinator
+from qfleet.learners.learner import Learner, make_limiter
+from qfleet.messages import Snapshot
+from qfleet.replay.table import Table
+from qfleet.runs.checkpoints import Counters, save_checkpoint
+from qfleet.runs.meter import Meter
+from qfleet.runs.metrics import MetricsLog, Row
+from qfleet.runs.plan import Plan
+from qfleet.runs.policy_file import SavedPolicy, describe_policy
+from qfleet.runs.progress import Listener
+from qfleet.runs.saved_replay import ReplaySaver
+from qfleet.runs.selection import PolicySelection
+from qfleet.runs.tensors import read_tensors
+
+_SECONDS_BETWEEN_ROWS = 1.0
+_FEWEST_ROWS = 100
+_WORRYING_EDGE_MASS = 0.1
+
+
+class Trainer:
+    """Owns the run directory from construction until `close`."""
+
+    def __init__(self, plan: Plan, open_table: Callable[[], Table], listener: Listener) -> None:
+        config, directory = self._config, self._directory = plan.config, plan.directory
+        self._listener = listener
+        self._about = describe_policy(config, plan.spec)
+        self._limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
+        self._unlogged: Row = {}
+        self._has_warned_of_edges = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(directory.claimed(plan.config_toml, plan.is_resumed))
+            self.table = stack.enter_context(contextlib.closing(open_table()))
+            self._learner, counters = self._start_learner(plan)
+            stack.callback(self._learner.close)
+            snapshot = self._learner.snapshot
+            self.coordinator = Coordinator(
+                budget=config.steps,
+                actors=config.actors,
+                limiter=self._limiter,
+                snapshot=snapshot,
+                env_steps=counters.env_steps,
+                incarnation=counters.incarnation,
+            )
+            self.selection = PolicySelection(
+                config, directory.policy, self._about, snapshot, counters.env_steps
+            )
+            self._meter = Meter(config, counters, plan.started)
+            self._replay_saver = ReplaySaver(directory, config, self.table)
+            self._log = MetricsLog(directory, counters.metrics_bytes)
+            stack.callback(self._log.close)
+            self._save_learner()
+            self._resources = stack.pop_all()
+
+    @property
+    def is_done(self) -> bool:
+        return self.selection.fresh_score is not None
+
+    def step(self, timeout: float) -> None:
+        """Makes at most one learner call, and does whatever else is due."""
+        if self.coordinator.claim_call(timeout):
+            self._learner.step(self.coordinator.env_steps)
+            self.coordinator.publish(self._learner.snapshot)
+        is_finished = self.coordinator.is_finished()
+        if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
+            self._unlogged["eval_return"] = score
+        self._measure()
+        if is_finished:
+            self._learner.finish()
+            self._meter.mark_end()
+            self.selection.wind_up(self._learner.snapshot, self._meter.env_steps)
+        elif self._meter.env_steps < self._config.steps:  # The last row waits for the last score.
+            self._do_periodic_work()
+
+    def close(self) -> None:
+        """Takes a last checkpoint, unless learning has diverged."""
+        self.coordinator.close()
+        with self._resources:
+            if self._learner.has_diverged:
+                return
+            self._measure()
+            self._checkpoint(is_last=True)
+            if self.selection.fresh_score is not None:
+                self._directory.write_summary(
+                    self._totals()
+                    | self._meter.steady_rates()
+                    # An actor that fails ends the run, so none is ever restarted.
+                    | {"eval_return": self.selection.fresh_score, "actor_restarts": 0}
+                )
+
+    def _start_learner(self, plan: Plan) -> tuple[Learner, Counters]:
+        algorithm = run_algorithm(plan.config, plan.spec)
+        learner = Learner(algorithm, self.table, plan.config, self._limiter.samples_per_call)
+        if plan.checkpoint:
+            checkpoint = read_tensors(plan.checkpoint)
+            learner.restore(checkpoint.as_nest(learner.save()))
+            counters = Counters(**checkpoint.about["counters"])
+            counters.incarnation += 1
+            self._limiter.restore(counters.limiter, size=len(self.table))
+            return learner, counters
+        if plan.config.init_from:
+            params = SavedPolicy.read(plan.config.init_from).params(algorithm)
+            learner.restore(learner.save()._replace(params=params, target_params=params))
+        return learner, Counters()
+
+    def _measure(self) -> None:
+        reports = self.coordinator.take_reports()
+        self._meter.add(reports, self._learner.busy_seconds, self.selection.busy_seconds)
+        if self._learner.metrics:
+            self._meter.mark_learning()
+
+    def _do_periodic_work(self) -> None:
+        self.selection.ask_if_due(self._learner.snapshot, self._meter.env_steps)
+        steps_since_row = self._meter.env_steps - self._log.last_env_steps
+        if (
+            self._unlogged
+            or self._meter.seconds_since_row >= _SECONDS_BETWEEN_ROWS
+            or steps_since_row >= self._config.steps / _FEWEST_ROWS
+        ):
+            self._log_row()
+        if 0 < self._config.checkpoint_every <= time.monotonic() - self._last_checkpoint:
+            self._checkpoint(is_last=False)
+
+    def _log_row(self) -> None:
+        if self._meter.env_steps <= self._log.last_env_steps:
+            return
+        row = {
+            **self._totals(),
+            **self._meter.take_row(),
+            "replay_size": min(self._limiter.size, self._config.max_replay_size),
+            "importance_exponent": self._learner.importance_exponent(self._meter.env_steps),
+            **self._learner.metrics,
+            **self._unlogged,
+        }
+        self._unlogged = {}
+        self._log.write(row)
+        if row.get("edge_mass", 0) > _WORRYING_EDGE_MASS and not self._has_warned_of_edges:
+            self._has_warned_of_edges = True
+            notify(
+                f"{row['edge_mass']:.0%} of C51's mass is piling up at the edges of its support "
+                f"({self._config.v_min:g} to {self._config.v_max:g}), so values are clipped. "
+                "Start again with v_min and v_max further apart."
+            )
+        self._listener(row)
+
+    def _checkpoint(self, is_last: bool) -> None:
+        started = time.monotonic()
+        try:
+            self._log_row()
+        finally:  # The user's callback may raise.
+            self._save_learner()
+            self._replay_saver.save(urgent=is_last)
+        self._meter.checkpoint_seconds += time.monotonic() - started
+
+    def _save_learner(self) -> None:
+        state = self._learner.save()
+        counters = Counters(
+            env_steps=self._meter.env_steps,
+            episodes=self._meter.episodes,
+            wall_seconds=self._meter.wall_seconds,
+            incarnation=self.coordinator.incarnation,
+            metrics_bytes=self._log.durable_bytes(),
+            limiter=self._limiter.save(),
+        )
+        save_checkpoint(self._directory, state, counters, self._about)
+        self.selection.offer(Snapshot(int(state.steps), state.params), score=None)
+        self._last_checkpoint = time.monotonic()
+
+    def _totals(self) -> Row:
+        return {
+            "env_steps": self._meter.env_steps,
+            "learner_steps": self._learner.snapshot.version,
+            "episodes": self._meter.episodes,
+            "wall_seconds": self._meter.wall_seconds,
+            "checkpoint_seconds": self._meter.checkpoint_seconds,
+            "samples_per_insert": self._limiter.achieved_ratio,
+        }
