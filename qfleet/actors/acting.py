@@ -8,6 +8,7 @@ import numpy as np
 
 from qfleet.envs.spec import Observation
 from qfleet.messages import Params
+from qfleet.xla import jit_for_one_thread
 
 
 class Behaviour(Protocol):
@@ -22,7 +23,9 @@ Forward = Callable[[Params, Observation], np.ndarray]
 
 
 def greedy_forward(behaviour: Behaviour) -> Forward:
-    jitted = jax.jit(lambda params, observation: behaviour.q_values(params, None, observation))
+    jitted = jit_for_one_thread(
+        lambda params, observation: behaviour.q_values(params, None, observation)
+    )
     return lambda params, observation: np.asarray(jitted(params, observation))
 
 
@@ -34,7 +37,7 @@ class NoisyForward:
             key = jax.random.wrap_key_data(words, impl="threefry2x32")
             return behaviour.q_values(params, key, observation)
 
-        self._jitted = jax.jit(forward)
+        self._jitted = jit_for_one_thread(forward)
         self._seed = seed
         self._calls = 0
 

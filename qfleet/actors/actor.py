@@ -10,7 +10,7 @@ from qfleet import interrupts
 from qfleet.actors.acting import Behaviour, NoisyForward
 from qfleet.actors.blocks import BlockBuilder
 from qfleet.actors.episodes import Episodes
-from qfleet.actors.exploration import epsilon_greedy, epsilons
+from qfleet.actors.exploration import epsilons, exploration_bonus
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
 from qfleet.messages import ActorLink, BlockReport
@@ -77,8 +77,8 @@ class Actor:
 
     def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
         q_values, env_steps, returns = [self._q_values], 0, []
-        for _ in range(length):
-            actions = epsilon_greedy(q_values[-1], epsilon, self._random)
+        for bonus in exploration_bonus(epsilon, (length, *self._q_values.shape), self._random):
+            actions = (q_values[-1] + bonus).argmax(axis=-1)
             step, ended_returns = self._episodes.step(actions)
             self._blocks.add(actions, step)
             q_values.append(self._forward(self._variables.params, self._episodes.stack.frames))

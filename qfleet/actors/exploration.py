@@ -22,11 +22,13 @@ def epsilons(settings: ActingSettings, slot: int, env_steps: int) -> np.ndarray:
     return np.full(count, (1 - done) * settings.epsilon_start + done * settings.epsilon_end)
 
 
-def epsilon_greedy(
-    q_values: np.ndarray, epsilon: np.ndarray | float, random: np.random.Generator
+def exploration_bonus(
+    epsilon: np.ndarray | float, shape: tuple[int, ...], random: np.random.Generator
 ) -> np.ndarray:
-    """A masked action has the value minus infinity, and is not explored either."""
-    draws = random.random((len(q_values), q_values.shape[1] + 1))
-    explores = draws[:, -1] < epsilon
-    random_scores = draws[:, :-1] - (q_values == -np.inf)
-    return np.where(explores[:, None], random_scores, q_values).argmax(axis=-1)
+    """Makes the best of `q_values + bonus` epsilon-greedy. `shape` is [..., environments, actions].
+
+    Where an environment explores, random numbers drown its values, though not a mask's minus
+    infinity. A whole block's bonus is drawn at once, which leaves one addition per step.
+    """
+    explores = random.random(shape[:-1]) < epsilon
+    return random.random(shape) * explores[..., None] * 1e100

@@ -9,6 +9,10 @@ from qfleet.messages import Params, Snapshot, VariableSource
 
 def on_cpu(params: Params) -> Params:
     """Computation follows its parameters, so acting on these never touches an accelerator."""
+    if jax.default_backend() == "cpu" and isinstance(
+        next(iter(jax.tree.leaves(params))), jax.Array
+    ):
+        return params
     return jax.device_put(params, jax.devices("cpu")[0])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from qfleet.actors.acting import NoisyForward, greedy_forward
 from qfleet.actors.blocks import BlockBuilder, transition_layout
-from qfleet.actors.exploration import epsilon_greedy
+from qfleet.actors.exploration import exploration_bonus
 from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_head, make_top, on_nests
@@ -59,11 +59,10 @@ class _LocalAgent:
     def select_action(self, observation: Any, *, greedy: bool = False) -> Any:
         """An exploring action, or with `greedy` the best one, free of noise."""
         forward = self._greedy_forward if greedy else self._noisy_forward
-        q_values = forward(self._params, self._stack_of_one(observation))
-        if greedy:
-            index = q_values.argmax()
-        else:
-            index = epsilon_greedy(q_values, self._config.epsilon, self._random)[0]
+        scores = forward(self._params, self._stack_of_one(observation))
+        if not greedy:
+            scores = scores + exploration_bonus(self._config.epsilon, scores.shape, self._random)
+        index = scores.argmax()
         return self._spec.actions.values[index].astype(self._action_dtype)
 
     def q_values(self, observation: Any) -> np.ndarray:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from qfleet.actors.episodes import Episodes
-from qfleet.actors.exploration import epsilon_greedy
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import MASK, Spec
 from qfleet.seeds import derive_seed
@@ -43,7 +42,7 @@ def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[np.nd
     steps = []
     for _ in range(max(1, min(_STEPS_OF_RANDOM_PLAY, config.steps) // envs.count)):
         masks = episodes.stack.frames.get(MASK, np.ones((envs.count, 1, spec.actions.count), bool))
-        actions = epsilon_greedy(np.where(masks[:, 0], 0.0, -np.inf), 1.0, random)
+        actions = (masks[:, 0] * random.random(masks[:, 0].shape)).argmax(axis=-1)
         steps.append(episodes.step(actions)[0])
     returns = [np.zeros(envs.count)]
     for step in reversed(steps):

@@ -12,6 +12,7 @@ from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
 from qfleet.runs.roles import make_actor, make_evaluator
 from qfleet.runs.trainer import Trainer
+from qfleet.xla import start_without_async_dispatch
 
 
 def run(plan: Plan, listener: Listener) -> None:
@@ -19,6 +20,8 @@ def run(plan: Plan, listener: Listener) -> None:
         with interrupts.allowed():
             import_from_extra("reverb")
         notify("Reverb's port has no authentication and listens on every interface.")
+
+    start_without_async_dispatch()
 
     def table() -> Table:
         staging = plan.directory.reverb_staging

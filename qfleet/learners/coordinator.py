@@ -2,8 +2,6 @@
 
 import threading
 
-import jax
-
 from qfleet.messages import BlockReport, Permit, Seat, Snapshot
 from qfleet.replay.limiter import RateLimiter
 
@@ -55,11 +53,8 @@ class Coordinator:
             self._changed.notify_all()
 
     def fetch(self, held_version: int) -> Snapshot | None:
-        """Copies off the device in the caller's thread, so the learner never waits for that."""
         snapshot = self._snapshot
-        if snapshot.version == held_version:
-            return None
-        return Snapshot(snapshot.version, jax.device_get(snapshot.params))
+        return None if snapshot.version == held_version else snapshot
 
     def publish(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot

@@ -16,6 +16,9 @@ from qfleet.learners.update import (
     importance_weights,
 )
 from qfleet.messages import Params
+from qfleet.xla import jit_for_one_thread
+
+_WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
 
 class CallOutput(NamedTuple):
@@ -28,7 +31,7 @@ class CallOutput(NamedTuple):
 Call = Callable[[LearnerState, Transitions, Any, float], tuple[LearnerState, CallOutput]]
 
 
-def compile_call(objective: Objective, update: Update) -> Call:
+def compile_call(objective: Objective, update: Update, weights_times_batch: int) -> Call:
     def begin(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
         state = state._replace(params=objective.observe(state.params, batches.s_tm1))
         return state, importance_weights(probabilities, exponent)
@@ -45,8 +48,11 @@ def compile_call(objective: Objective, update: Update) -> Call:
         state, outputs = jax.lax.scan(lambda s, x: update(s, *x), state, (batches, weights))
         return state, end(state.params, outputs)
 
-    if not (objective.may_convolve and jax.default_backend() == "cpu"):
+    if jax.default_backend() != "cpu":
         return jax.jit(fused, donate_argnums=0)
+    if not objective.may_convolve:
+        is_small = weights_times_batch < _WORTH_MANY_THREADS
+        return (jit_for_one_thread if is_small else jax.jit)(fused, donate_argnums=0)
 
     # On a CPU, XLA runs a convolution inside a loop many times slower than outside one.
     jitted_begin = jax.jit(begin, donate_argnums=0)

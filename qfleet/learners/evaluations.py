@@ -3,8 +3,6 @@
 import queue
 from typing import NamedTuple
 
-import jax
-
 from qfleet.messages import EvaluationJob, Snapshot
 
 
@@ -30,11 +28,9 @@ class EvaluationQueue:
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         try:
-            job = self._jobs.get(timeout=timeout)
+            return self._jobs.get(timeout=timeout)
         except queue.Empty:
             return None
-        version, params = job.snapshot
-        return EvaluationJob(job.seed, Snapshot(version, jax.device_get(params)))
 
     def report_returns(self, returns: list[float], busy_seconds: float) -> None:
         self._results.put((returns, busy_seconds))

@@ -51,7 +51,6 @@ class Learner:
         self._settings = settings
         self._shape = (samples_per_call // settings.batch_size, settings.batch_size)
         update = Update(objective, settings)
-        self._call = compile_call(objective, update)
         self._thread = ThreadPoolExecutor(1, "learner")
         self._prefetched: collections.deque[_Batches] = collections.deque()
         self._running: tuple[np.ndarray, Future[CallOutput]] | None = None
@@ -61,6 +60,8 @@ class Learner:
         self.snapshot: Snapshot
         seed = derive_seed(settings.seed, "learner")
         self.restore(jax.jit(lambda seed: update.init(jax.random.key(seed)))(seed))
+        weights = sum(leaf.size for leaf in jax.tree.leaves(self.snapshot.params))
+        self._call = compile_call(objective, update, weights * settings.batch_size)
 
     @property
     def busy_seconds(self) -> float:
@@ -117,7 +118,8 @@ class Learner:
             lambda x: x.reshape(*self._shape, *x.shape[1:]),
             (Transitions(**sample.data), sample.probabilities.astype(np.float32)),
         )
-        return _Batches(sample.keys, *jax.device_put(arrays))
+        is_cpu = jax.default_backend() == "cpu"  # There the call reads NumPy arrays in place.
+        return _Batches(sample.keys, *(arrays if is_cpu else jax.device_put(arrays)))
 
     def _compute(self, batches: _Batches, exponent: float) -> CallOutput:
         started = time.perf_counter()

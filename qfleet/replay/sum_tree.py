@@ -55,20 +55,21 @@ def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, weights: np.n
 
 @numba.njit(cache=True, nogil=True)
 def _find(nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    # Level by level and without branches, so that the processor overlaps the draws' cache misses.
+    # Level by level, and counting instead of branching, so that the processor overlaps draws.
     indices = np.zeros(len(targets), np.int64)
+    sums = np.zeros(_WIDTH + 1)
     for level in range(len(starts) - 2, -1, -1):
         for i in range(len(targets)):
-            first_child = starts[level] + indices[i] * _WIDTH
-            chosen, before, running = 0, 0.0, 0.0
+            first_child = np.uint64(starts[level] + indices[i] * _WIDTH)
+            target, running, chosen = targets[i], 0.0, 0
             for child in range(_WIDTH):
-                weight = nodes[first_child + child]
-                # The last child with weight that starts at or before the target: rounding can
-                # push a target past the end, but never into an empty slot.
-                fits = (weight > 0.0) & (running <= targets[i])
-                chosen = child if fits else chosen
-                before = running if fits else before
-                running += weight
-            targets[i] -= before
+                running += nodes[first_child + np.uint64(child)]
+                sums[child + 1] = running
+                chosen += running <= target
+            if chosen == _WIDTH:  # Rounding took the target past the end.
+                chosen -= 1
+                while nodes[first_child + np.uint64(chosen)] == 0.0:
+                    chosen -= 1
+            targets[i] = target - sums[chosen]
             indices[i] = indices[i] * _WIDTH + chosen
     return indices

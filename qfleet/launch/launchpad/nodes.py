@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from qfleet.launch.launchpad.lifetime import Lifeline, lp
 from qfleet.replay.reverb import ReverbTable
@@ -14,6 +15,7 @@ from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener, listening
 from qfleet.runs.roles import make_actor, make_evaluator
 from qfleet.runs.trainer import Trainer
+from qfleet.xla import start_without_async_dispatch
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_END_A_STEP = 5
@@ -68,6 +70,7 @@ class LearnerNode(_Node):
 
     def run(self) -> None:
         with self._ending_program(), self._listening() as listener:
+            start_without_async_dispatch()
             trainer = Trainer(
                 self._plan, lambda: ReverbTable(self._plan.layout, self._replay), listener
             )
@@ -77,7 +80,7 @@ class LearnerNode(_Node):
                     *(coordinator.join, coordinator.request_permit, coordinator.report_block),
                     *(coordinator.fetch, queue.take_job, queue.report_returns),
                 ):
-                    self._server.Bind(method.__name__, method)
+                    self._server.Bind(method.__name__, _answering_from_host(method))
                 self._server.Start()
                 self._repeat(trainer.step, until=lambda: trainer.is_done)
         self._stop.wait(_SECONDS_TO_END_A_STEP)
@@ -126,9 +129,16 @@ class EvaluatorNode(_Node):
                 self._repeat(evaluator.step)
 
 
+def _answering_from_host(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Parameters leave the device in Courier's thread, so the learner never waits for that."""
+    return lambda *arguments: jax.tree.map(
+        lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, method(*arguments)
+    )
+
+
 def _keep_to_one_cpu_thread(lifeline: Lifeline) -> None:
     """Must come before JAX's first computation, which would claim most of a GPU's memory."""
     if lifeline.has_own_process:
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
         os.environ["PJRT_NPROC"] = "1"
+        start_without_async_dispatch()

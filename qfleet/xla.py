@@ -1,0 +1,47 @@
+"""Tunes XLA for small networks on a CPU, where handing work between threads costs more than the
+work itself.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
+    # Reusing buffers chains the operations, so XLA stops spreading them over its pool.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+if jax.__version_info__ < (0, 7):  # Its newer runtime is a third slower on small loops.
+    _ONE_THREAD["xla_cpu_use_thunk_runtime"] = False
+
+
+def jit_for_one_thread(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=_accepted_options(), **options)
+
+
+def start_without_async_dispatch() -> None:
+    """Makes CPU computations run in the thread that asks for them.
+
+    JAX reads this setting when it starts, so this does nothing if it already has.
+    """
+    name = "jax_cpu_enable_async_dispatch"
+    original = jax.config.values[name]
+    jax.config.update(name, False)
+    try:
+        jax.devices()
+    finally:
+        jax.config.update(name, original)
+
+
+@functools.cache
+def _accepted_options() -> dict[str, Any]:
+    """XLA's options come and go between versions, and it refuses those that it does not know."""
+    accepted = {}
+    for name, value in _ONE_THREAD.items():
+        with contextlib.suppress(Exception):
+            jax.jit(lambda: ()).lower().compile({name: value})
+            accepted[name] = value
+    return accepted
