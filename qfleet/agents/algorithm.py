@@ -50,7 +50,8 @@ class Algorithm:
         return params | {"normalizer": statistics}
 
     def q_values(self, params: Params, key: jax.Array | None, observation: Any) -> jax.Array:
-        return _masked(self.head.values(self._outputs(params, key, observation)), observation)
+        keys = (None, None) if key is None else jax.random.split(key)
+        return _masked(self.head.values(self._outputs(params, keys, observation)), observation)
 
     def first_priorities(self, td_errors: np.ndarray) -> np.ndarray:
         # If the network has diverged, it is for the learner to say so.
@@ -60,18 +61,18 @@ class Algorithm:
     def loss(
         self, params: Params, target_params: Params, batch: Transitions, key: jax.Array
     ) -> LossOutput:
-        online_key, target_key, selector_key = jax.random.split(key, 3)
+        online_keys, target_keys, selector_keys = jax.random.split(key, (3, 2))
         # Statistics are not learned, so the target has no reason to lag behind them.
         target_params = target_params | {"normalizer": params["normalizer"]}
-        online_tm1 = self._outputs(params, online_key, batch.s_tm1)
-        target_t = jax.lax.stop_gradient(self._outputs(target_params, target_key, batch.s_t))
-        selecting = self._outputs(params, selector_key, batch.s_t) if self.double else target_t
+        online_tm1 = self._outputs(params, online_keys, batch.s_tm1)
+        target_t = jax.lax.stop_gradient(self._outputs(target_params, target_keys, batch.s_t))
+        selecting = self._outputs(params, selector_keys, batch.s_t) if self.double else target_t
         selector_t = jax.lax.stop_gradient(_masked(self.head.values(selecting), batch.s_t))
         output = self.head.loss(online_tm1, target_t, selector_t, batch)
         return output._replace(metrics={"value": selector_t.max(axis=-1), **output.metrics})
 
-    def _outputs(self, params: Params, key: jax.Array | None, observation: Any) -> jax.Array:
-        torso_key, top_key = (None, None) if key is None else jax.random.split(key)
+    def _outputs(self, params: Params, keys: Any, observation: Any) -> jax.Array:
+        torso_key, top_key = keys
         observation = normalizer.normalize(params["normalizer"], observation)
         features = self.torso.apply(params["torso"], torso_key, observation)
         return self.top.apply(params["head"], top_key, features)

@@ -36,4 +36,6 @@ def categorical_q_learning(
 
 
 def _of_action(logits: jax.Array, action: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(logits, action[..., None, None], axis=-2)[..., 0, :]
+    # Not a gather, whose gradient is a scatter: that is slow on a CPU.
+    chosen = action[..., None, None] == jnp.arange(logits.shape[-2])[:, None]
+    return jnp.where(chosen, logits, 0).sum(axis=-2)

@@ -1,8 +1,10 @@
 """From features to a few outputs per action."""
 
+import itertools
+
 import jax
 
-from qfleet.networks.layers import hidden_layer, linear
+from qfleet.networks.layers import Dense, Noise, hidden_layer
 from qfleet.settings.learning import NetworkSettings
 
 
@@ -14,14 +16,19 @@ def action_head(
     for index, size in enumerate(settings.hidden_sizes[:-1]):
         x = hidden_layer(x, size, settings, f"hidden_{index}")
 
-    def stream(name: str, rows: int) -> jax.Array:
+    streams = {"advantage": actions, "value": 1} if settings.dueling else {"q": actions}
+    widths = (x.shape[-1], *settings.hidden_sizes[-1:])
+    shapes = [s for n in streams.values() for s in itertools.pairwise((*widths, n * outputs))]
+    noise = Noise(shapes, settings.noise == "factorised") if settings.noisy else None
+
+    def stream(name: str) -> jax.Array:
         y = x
-        for size in settings.hidden_sizes[-1:]:
-            y = hidden_layer(y, size, settings, f"{name}_hidden", settings.noisy)
-        y = linear(y, rows * outputs, settings, name, settings.noisy)
-        return y.reshape(len(y), rows, outputs)
+        for size in widths[1:]:
+            y = hidden_layer(y, size, settings, f"{name}_hidden", noise)
+        y = Dense(streams[name] * outputs, settings, name)(y, noise)
+        return y.reshape(len(y), streams[name], outputs)
 
     if not settings.dueling:
-        return stream("q", actions)
-    advantage = stream("advantage", actions)
-    return stream("value", 1) + advantage - advantage.mean(axis=1, keepdims=True)
+        return stream("q")
+    advantage = stream("advantage")
+    return stream("value") + advantage - advantage.mean(axis=1, keepdims=True)

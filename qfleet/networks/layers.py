@@ -9,11 +9,38 @@ import jax.numpy as jnp
 from qfleet.settings.learning import NetworkSettings
 
 
-class NoisyLinear(hk.Module):
-    """A linear layer with learned Gaussian noise on its weights (Fortunato et al., 2018).
+class Noise:
+    """One forward pass's Gaussian noise for all its layers (Fortunato et al., 2018).
 
-    Each call draws new noise. Applied without a random key, it uses the mean weights.
+    It is drawn at once and then handed out: on a CPU each draw costs as much as a small layer.
     """
+
+    def __init__(self, shapes: list[tuple[int, int]], factorised: bool) -> None:
+        self._factorised = factorised
+        self._unused = None
+        if (key := hk.maybe_next_rng_key()) is not None:
+            noise = jax.random.normal(key, (sum(self._size(*shape) for shape in shapes),))
+            noise = jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)) if factorised else noise
+            # The branch is never taken. It stops XLA from fusing the draw into the outer product
+            # and redoing it for every weight; older versions ignore `optimization_barrier`.
+            self._unused = jax.lax.cond(jnp.isnan(noise[0]), jnp.zeros_like, jnp.copy, noise)
+
+    def take(self, inputs: int, outputs: int) -> tuple[jax.Array, jax.Array] | None:
+        """Noise for a layer's weights and biases, or None if the pass has no random key."""
+        if self._unused is None:
+            return None
+        noise, self._unused = jnp.split(self._unused, [self._size(inputs, outputs)])
+        rest, per_output = noise[:-outputs], noise[-outputs:]
+        if self._factorised:
+            return jnp.outer(rest, per_output), per_output
+        return rest.reshape(inputs, outputs), per_output
+
+    def _size(self, inputs: int, outputs: int) -> int:
+        return outputs + (inputs if self._factorised else inputs * outputs)
+
+
+class Dense(hk.Module):
+    """A linear layer. Given `noise`, it learns how much of it to add to each weight."""
 
     def __init__(self, size: int, settings: NetworkSettings, name: str, gain: float = 1.0) -> None:
         super().__init__(name=name)
@@ -21,40 +48,24 @@ class NoisyLinear(hk.Module):
         self._settings = settings
         self._gain = gain
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, noise: Noise | None) -> jax.Array:
         inputs, outputs = x.shape[-1], self._size
-        sigma = hk.initializers.Constant(self._settings.sigma_zero / math.sqrt(inputs))
         w_init, b_init = _initializers(self._settings, inputs, self._gain)
         w = hk.get_parameter("w", (inputs, outputs), init=w_init)
         b = hk.get_parameter("b", (outputs,), init=b_init)
-        w_sigma = hk.get_parameter("w_sigma", (inputs, outputs), init=sigma)
-        b_sigma = hk.get_parameter("b_sigma", (outputs,), init=sigma)
-        key = hk.maybe_next_rng_key()
-        if key is None:
-            return x @ w + b
-        if self._settings.noise == "factorised":
-            noise = jax.random.normal(key, (inputs + outputs,))
-            noise = jnp.sign(noise) * jnp.sqrt(jnp.abs(noise))
-            w_noise, b_noise = jnp.outer(noise[:inputs], noise[inputs:]), noise[inputs:]
-        else:
-            noise = jax.random.normal(key, (inputs + 1, outputs))
-            w_noise, b_noise = noise[:-1], noise[-1]
-        return x @ (w + w_sigma * w_noise) + (b + b_sigma * b_noise)
-
-
-def linear(
-    x: jax.Array, size: int, settings: NetworkSettings, name: str, noisy: bool, gain: float = 1.0
-) -> jax.Array:
-    if noisy:
-        return NoisyLinear(size, settings, name, gain)(x)
-    w_init, b_init = _initializers(settings, x.shape[-1], gain)
-    return hk.Linear(size, w_init=w_init, b_init=b_init, name=name)(x)
+        if noise:
+            sigma = hk.initializers.Constant(self._settings.sigma_zero / math.sqrt(inputs))
+            w_sigma = hk.get_parameter("w_sigma", (inputs, outputs), init=sigma)
+            b_sigma = hk.get_parameter("b_sigma", (outputs,), init=sigma)
+            if drawn := noise.take(inputs, outputs):
+                w, b = w + w_sigma * drawn[0], b + b_sigma * drawn[1]
+        return x @ w + b
 
 
 def hidden_layer(
-    x: jax.Array, size: int, settings: NetworkSettings, name: str, noisy: bool = False
+    x: jax.Array, size: int, settings: NetworkSettings, name: str, noise: Noise | None = None
 ) -> jax.Array:
-    x = linear(x, size, settings, name, noisy, gain=math.sqrt(2))
+    x = Dense(size, settings, name, gain=math.sqrt(2))(x, noise)
     if settings.layer_norm:
         x = hk.LayerNorm(-1, create_scale=True, create_offset=True, name=f"{name}_norm")(x)
     return getattr(jax.nn, settings.activation)(x)
