@@ -1,0 +1,25 @@
+"""Writes a saved policy as ONNX."""
+
+from pathlib import Path
+
+from qfleet.errors import InputError
+from qfleet.runs.directory import write_atomically
+from qfleet.runs.output import prepare_output
+from qfleet.runs.policy_file import SavedPolicy
+
+
+def export_policy(run_dir: Path, output: Path, last: bool, torso: str | None) -> None:
+    """Like loading, this runs no code that the files name: a custom torso is passed in."""
+    try:
+        import onnx  # noqa: F401
+    except Exception as error:  # A clash with protobuf is not an ImportError.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"Exporting needs the onnx package, which does not import ({cause}). "
+            'Install it with: pip install ".[onnx]" in a checkout of qfleet.'
+        ) from None
+    from qfleet.runs.export.model import policy_model
+
+    saved = SavedPolicy.read(run_dir, last)
+    prepare_output(output, [".onnx"])
+    write_atomically(output, policy_model(saved, torso).SerializeToString())

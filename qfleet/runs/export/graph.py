@@ -1,0 +1,96 @@
+"""An ONNX graph under construction, in which sizes may depend on the batch size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.export
+import numpy as np
+import onnx.helper
+import onnx.numpy_helper
+
+from qfleet.errors import InputError
+
+Value = Any  # The name of a tensor in the graph, or else a constant array.
+Shape = Sequence[Any]  # Each size is an int, or one of JAX's expressions in the batch size.
+
+
+def unsupported(what: str) -> InputError:
+    return InputError(
+        f"The network uses {what}, which qfleet cannot write as ONNX. Build the torso without "
+        "it, or run the policy with qfleet.load."
+    )
+
+
+def is_constant(value: Value) -> bool:
+    return not isinstance(value, str)
+
+
+def is_fixed(size: Any) -> bool:
+    return not jax.export.is_symbolic_dim(size)
+
+
+def integers(values: Any) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def tensor_info(name: str, dtype: Any, shape: Shape) -> onnx.ValueInfoProto:
+    sizes = [size if is_fixed(size) else str(size) for size in shape]
+    return onnx.helper.make_tensor_value_info(name, _element_type(dtype), sizes)
+
+
+class Graph:
+    def __init__(self, batch: Any, batched_input: str) -> None:
+        self._batch = batch
+        self._batched_input = batched_input
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def add(self, operator: str, *inputs: Value, output: str = "", **attributes: Any) -> str:
+        names = [self._name(value) for value in inputs]
+        output = output or f"{operator}_{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(operator, names, [output], **attributes))
+        return output
+
+    def cast(self, x: Value, dtype: Any) -> Value:
+        to = _element_type(dtype)
+        return np.asarray(x).astype(dtype) if is_constant(x) else self.add("Cast", x, to=to)
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        if list(order) == sorted(order):
+            return x
+        if is_constant(x):
+            return np.transpose(x, order)
+        return self.add("Transpose", x, perm=[int(axis) for axis in order])
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        if sum(not is_fixed(size) for size in shape) == 1:
+            # A constant shape keeps the graph simple for other runtimes to compile.
+            shape = [size if is_fixed(size) else -1 for size in shape]
+        return self.add("Reshape", x, self.sizes(shape))
+
+    def slice(self, x: Value, starts: Shape, ends: Shape, steps: Sequence[int] = ()) -> Value:
+        axes, steps = integers(range(len(starts))), steps or [1] * len(starts)
+        return self.add("Slice", x, self.sizes(starts), self.sizes(ends), axes, integers(steps))
+
+    def sizes(self, shape: Shape) -> Value:
+        """The sizes as a vector, worked out from the batch size when the model runs."""
+        if all(map(is_fixed, shape)):
+            return integers(shape)
+        terms = [(0, size) if is_fixed(size) else divmod(size, self._batch) for size in shape]
+        slopes, offsets = integers(terms).T
+        batch_size = self.add("Shape", self._batched_input, end=1)
+        return self.add("Add", self.add("Mul", batch_size, slopes), offsets)
+
+    def _name(self, value: Value) -> str:
+        if not is_constant(value):
+            return value
+        _element_type(value.dtype)
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+
+def _element_type(dtype: Any) -> int:
+    if np.dtype(dtype).kind not in "biuf" or np.dtype(dtype).isbuiltin != 1:
+        raise unsupported(f"the type {np.dtype(dtype)}")
+    return onnx.numpy_helper.from_array(np.zeros((), dtype)).data_type
