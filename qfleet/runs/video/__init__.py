@@ -1,0 +1,81 @@
+"""Films one greedy episode."""
+
+import contextlib
+import errno
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from qfleet.envs.batched import GymnasiumVectorEnvs
+from qfleet.envs.source import EnvSource
+from qfleet.envs.spec import Observation
+from qfleet.envs.stacking import FrameStack
+from qfleet.errors import RunError, notify
+from qfleet.runs.evaluate import Trial
+from qfleet.runs.output import prepare_output
+from qfleet.runs.video.camera import Camera
+from qfleet.runs.video.encoders import ENCODERS
+from qfleet.seeds import derive_seed
+
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def film_episode(trial: Trial, path: Path) -> None:
+    """Writes each frame as it comes, so a long episode takes no more memory than a short one."""
+    prepare_output(path, ENCODERS)
+    config, seed = trial.config, derive_seed(trial.config.seed, "video")
+    partial = path.with_name(f".{path.name}.partial")
+    source = EnvSource(config.env, config.env_kwargs)
+    with contextlib.closing(Camera(source, trial.spec, seed)) as camera:
+        play = _play_vector if isinstance(camera.env, VectorEnv) else _play_single
+        moments = play(trial, camera.env, seed)
+        frames = map(camera.shoot, itertools.islice(moments, config.eval_max_steps + 1))
+        try:
+            ENCODERS[path.suffix.lower()](frames, camera.fps, partial)
+            partial.replace(path)
+        except OSError as error:
+            if error.errno not in _WRITE_ERRORS:  # It came from the environment.
+                raise
+            raise RunError(f"Cannot write {path}: {error.strerror}.") from None
+        finally:
+            partial.unlink(missing_ok=True)
+    notify(f"Wrote {path}")
+
+
+def _play_single(trial: Trial, env: gymnasium.Env[Any, Any], seed: int) -> Iterator[Observation]:
+    """Steps it directly: `SyncEnvs` would reset it before its last state could be drawn."""
+    nest, info = env.reset(seed=seed)
+    observation = trial.spec.stack([nest], [info])
+    stack = FrameStack(observation, trial.config.frame_stack)
+    yield observation
+    terminated = truncated = False
+    while not (terminated or truncated):
+        action = trial.spec.actions.values[_best(trial, stack)[0]]
+        nest, _, terminated, truncated, info = env.step(action if action.ndim else int(action))
+        observation = trial.spec.stack([nest], [info])
+        stack.push(observation, np.zeros(1, bool))
+        yield observation
+
+
+def _play_vector(trial: Trial, env: VectorEnv, seed: int) -> Iterator[Observation]:
+    """Plays one episode of the environment at index 0."""
+    envs = GymnasiumVectorEnvs(env, trial.spec)
+    observation = envs.reset(seed)
+    stack = FrameStack(observation, trial.config.frame_stack)
+    yield observation
+    while True:
+        step = envs.step(_best(trial, stack))
+        stack.push(step.observation, step.first)
+        if not step.first[0]:  # Or else it has been reset, and shows the next episode.
+            yield step.observation
+        if step.ended[0]:
+            return
+
+
+def _best(trial: Trial, stack: FrameStack) -> np.ndarray:
+    return trial.forward(trial.params, stack.frames).argmax(axis=-1)
