@@ -9,9 +9,8 @@ from qfleet.messages import Params, Snapshot, VariableSource
 
 def on_cpu(params: Params) -> Params:
     """Computation follows its parameters, so acting on these never touches an accelerator."""
-    if jax.default_backend() == "cpu" and isinstance(
-        next(iter(jax.tree.leaves(params))), jax.Array
-    ):
+    is_on_device = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
+    if is_on_device and jax.default_backend() == "cpu":
         return params
     return jax.device_put(params, jax.devices("cpu")[0])
 

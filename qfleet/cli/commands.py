@@ -27,10 +27,12 @@ def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
     run_dirs = {seed: group / f"seed-{seed}" for seed in numbers}
     for run_dir in run_dirs.values():
         RunDirectory(run_dir).require_unused()
-    scores = [
-        qfleet.train(preset, **settings | {"seed": seed, "run_dir": run_dir}).summary["eval_return"]
-        for seed, run_dir in run_dirs.items()
-    ]
+    scores = []
+    for seed, run_dir in run_dirs.items():
+        result = qfleet.train(preset, **settings | {"seed": seed, "run_dir": run_dir})
+        scores.append(result.summary["eval_return"])
+        used = RunDirectory(run_dir).read_config()
+        settings |= {edge: used[edge] for edge in ("v_min", "v_max")}  # One fit serves every seed.
     each = ", ".join(f"{score:.4g}" for score in scores)
     print(f"Mean over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")
 
@@ -79,7 +81,8 @@ def export(directory: str, output: str | None, last: bool, torso: str | None = N
     """Write a run's policy as ONNX."""
     from qfleet.runs.export import export_policy
 
-    path = Path(output) if output else Path(directory) / "policy.onnx"
+    folder = Path(directory).parent if Path(directory).is_file() else Path(directory)
+    path = Path(output) if output else folder / "policy.onnx"
     export_policy(Path(directory), path, last, torso)
     print(f"Wrote {path}")
 

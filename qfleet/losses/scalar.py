@@ -24,4 +24,6 @@ def double_q_error(
 
 def huber(error: jax.Array, delta: float) -> jax.Array:
     """Half the square within `delta` of zero, and linear beyond."""
-    return import_rlax().huber_loss(error, delta)
+    # The same function, but RLax's gradient adds and subtracts delta, which drowns a small error.
+    delta_near_error = jnp.minimum(delta, 2 * jnp.abs(jax.lax.stop_gradient(error)))
+    return import_rlax().huber_loss(error, delta_near_error)

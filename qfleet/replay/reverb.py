@@ -117,6 +117,8 @@ class ReverbTable:
         for row, priority in zip(rows, priorities.tolist(), strict=True):
             self._writer.append(row)
             self._writer.create_item(_TABLE, 1, priority)
+        # The first flush only sends what is pending; the second waits until the server has it.
+        self._writer.flush()
         self._writer.flush()
 
     def _make_sampler(self, count: int) -> Callable[[], Any]:

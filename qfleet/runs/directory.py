@@ -131,8 +131,7 @@ def writing(path: Path) -> Iterator[None]:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full" if is_full else error.strerror or error
         raise RunError(
-            f"Cannot write {path}: {cause}. What was saved before is whole. "
-            "Mend that, then go on with `qfleet resume`."
+            f"Cannot write {path}: {cause}. What was saved before is whole; mend that and go on."
         ) from None
 
 

@@ -68,6 +68,7 @@ class Trainer:
         if self.coordinator.claim_call(timeout):
             self._learner.step(self.coordinator.env_steps)
             self.coordinator.publish(self._learner.snapshot)
+            self._unlogged |= self._learner.metrics
         is_finished = self.coordinator.is_finished()
         if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
             self._unlogged["eval_return"] = score
@@ -120,7 +121,7 @@ class Trainer:
         self.selection.ask_if_due(self._learner.snapshot, self._meter.env_steps)
         steps_since_row = self._meter.env_steps - self._log.last_env_steps
         if (
-            self._unlogged
+            "eval_return" in self._unlogged
             or self._meter.seconds_since_row >= _SECONDS_BETWEEN_ROWS
             or steps_since_row >= self._config.steps / _FEWEST_ROWS
         ):
@@ -136,7 +137,6 @@ class Trainer:
             **self._meter.take_row(),
             "replay_size": min(self._limiter.size, self._config.max_replay_size),
             "importance_exponent": self._learner.importance_exponent(self._meter.env_steps),
-            **self._learner.metrics,
             **self._unlogged,
         }
         self._unlogged = {}

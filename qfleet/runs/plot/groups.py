@@ -1,7 +1,5 @@
 """Sorts runs into groups that differ only in their seed, and labels the groups."""
 
-import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.errors import notify
@@ -21,10 +19,10 @@ _NO_EFFECT_ON_LEARNING = {
     "seed",
     "steps",
 }
-_SUPPORT = ("v_min", "v_max")
 _SET_BY_AGENT = {
     *(name for agent in AGENTS.values() for name in agent.parts),
-    *_SUPPORT,
+    "v_min",
+    "v_max",
     "epsilon",
     "importance_sampling_anneal_steps",
 }
@@ -40,7 +38,8 @@ class Group(NamedTuple):
 def group_runs(records: list[Record]) -> list[Group]:
     recipes: list[Recipe] = []
     members: list[list[Record]] = []
-    for record, recipe in zip(records, _recipes(records), strict=True):
+    for record in records:
+        recipe = _recipe(record.settings)
         if recipe not in recipes:
             recipes.append(recipe)
             members.append([])
@@ -54,21 +53,6 @@ def group_runs(records: list[Record]) -> list[Group]:
         if len({record.settings.get("seed") for record in group.records}) < len(group.records):
             notify(f"Runs with {group.label} share a seed, so their band may be too narrow.")
     return groups
-
-
-def _recipes(records: list[Record]) -> list[Recipe]:
-    recipes = [_recipe(record.settings) for record in records]
-    # Each run of `train --seeds` fits C51's support to its own random play.
-    siblings: dict[tuple[Path, str], list[Recipe]] = {}
-    for record, recipe in zip(records, recipes, strict=True):
-        if re.fullmatch(r"seed-\d+", record.path.name):
-            others = {name: text for name, text in recipe.items() if name not in _SUPPORT}
-            siblings.setdefault((record.path.parent, str(others)), []).append(recipe)
-    for family in siblings.values():
-        if len({tuple(map(recipe.get, _SUPPORT)) for recipe in family}) > 1:
-            for recipe in family:
-                recipe.update(dict.fromkeys(_SUPPORT, "fitted"))
-    return recipes
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:

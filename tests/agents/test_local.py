@@ -1,0 +1,196 @@
+import collections
+import contextlib
+import dataclasses
+
+import dm_env
+import gymnasium
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from dm_env import specs
+
+import qfleet
+from qfleet.agents import DQN, DQNConfig, DQNFromConfig, Rainbow, RainbowConfig, RainbowFromConfig
+from tests.support import TABLES
+from tests.toy_envs import Fading, Fork
+
+SPEC = qfleet.make_environment_spec(Fork())
+QUICK = {
+    "discount": Fork.DISCOUNT,
+    "n_step": 2,
+    "epsilon": 0.5,
+    "batch_size": 32,
+    "samples_per_insert": 16,
+    "min_replay_size": 50,
+    "target_update_period": 20,
+    "learning_rate": 0.02,
+}
+
+
+def table_of_values(observation):
+    return hk.Linear(2)(jax.nn.one_hot(observation, 5))
+
+
+def features(observation):
+    return jax.nn.one_hot(observation, 5)
+
+
+class Plain:
+    def init(self, key):
+        return jnp.zeros((5, 2))
+
+    def apply(self, params, observation):
+        return params[observation]
+
+
+def values_of(agent):
+    return np.array([agent.q_values(state) for state in range(5)])
+
+
+def trained(agent, steps=2500):
+    qfleet.EnvironmentLoop(Fork(), agent).run(num_steps=steps)
+    agent.update(wait=True)
+    return agent
+
+
+def test_defaults_are_acmes():
+    acme = {
+        "batch_size": 256,
+        "prefetch_size": 4,
+        "target_update_period": 100,
+        "samples_per_insert": 0.5,
+        "min_replay_size": 1000,
+        "max_replay_size": 1_000_000,
+        "importance_sampling_exponent": 0.2,
+        "priority_exponent": 0.6,
+        "n_step": 5,
+        "epsilon": 0.05,
+        "learning_rate": 1e-3,
+        "discount": 0.99,
+        "seed": 1,
+        "max_gradient_norm": None,
+    }
+    assert dataclasses.asdict(DQNConfig()).items() >= acme.items()
+    assert DQNConfig(max_gradient_norm=np.inf) == DQNConfig()
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        table_of_values,
+        hk.transform(table_of_values),
+        hk.without_apply_rng(hk.transform(table_of_values)),
+        Plain(),
+    ],
+    ids=["function", "transformed", "without-rng", "init-and-apply"],
+)
+def test_dqn_learns_the_true_values_with_any_form_of_network(network):
+    agent = trained(DQN(SPEC, network, **QUICK))
+    np.testing.assert_allclose(values_of(agent), Fork.VALUES, atol=0.1)
+    assert agent.select_action(0, greedy=True) == 1
+
+
+@pytest.mark.parametrize("replay", TABLES)
+def test_rainbow_learns_the_true_values(replay):
+    config = RainbowConfig(**QUICK, v_min=0, v_max=8, hidden_sizes=[16], replay=replay)
+    with contextlib.closing(RainbowFromConfig(SPEC, features, config)) as agent:
+        np.testing.assert_allclose(values_of(trained(agent)), Fork.VALUES, atol=0.2)
+
+
+def test_the_same_seed_and_settings_give_the_same_parameters():
+    first = trained(DQN(SPEC, Plain(), **QUICK), 300).get_variables(["policy"])
+    again = trained(DQNFromConfig(SPEC, Plain(), DQNConfig(**QUICK)), 300).get_variables([""])
+    other = trained(DQN(SPEC, Plain(), **QUICK, seed=2), 300).get_variables(["policy"])
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+def test_saved_state_restores_into_a_new_agent_and_is_not_changed_by_later_learning():
+    agent = trained(DQN(SPEC, table_of_values, **QUICK), 300)
+    state, values, steps = agent.save(), values_of(agent), agent.learner_steps
+    assert steps == pytest.approx((300 - 50) * 16 / 32, abs=4)
+    fresh = DQN(SPEC, table_of_values, **QUICK)
+    for learning in (agent, fresh):
+        learning.restore(state)
+        trained(learning, 100)
+    fresh.restore(state)
+    np.testing.assert_array_equal(values_of(fresh), values)
+    assert fresh.learner_steps == steps
+    with pytest.raises(qfleet.InputError, match="another network"):
+        DQN(SPEC, Plain()).restore(state)
+
+
+def test_an_abandoned_episode_is_not_joined_to_the_next():
+    settings = QUICK | {"n_step": 3, "epsilon": 1, "block_steps": 1}
+    agent = DQN(SPEC, Plain(), **settings)
+    for _ in range(500):
+        agent.observe_first(dm_env.restart(0))
+        agent.observe(0, dm_env.transition(1.0, 1))
+        agent.update()
+    assert agent.q_values(0)[0] == pytest.approx(1, abs=0.1)
+
+
+def test_the_environments_own_discounts_count():
+    def network(observation):
+        return hk.Linear(2)(observation["x"])
+
+    agent = DQN(qfleet.make_environment_spec(Fading()), network, **QUICK | {"discount": 1})
+    qfleet.EnvironmentLoop(Fading(), agent).run(num_episodes=300)
+    np.testing.assert_allclose(agent.q_values({"x": np.ones(1)}), 2, atol=0.05)
+
+
+def test_the_network_gets_named_tuples_and_actions_keep_their_range_and_type():
+    pair = collections.namedtuple("Pair", "left right")
+    spec = SPEC._replace(
+        observations=pair(specs.Array((1,), np.float32), specs.Array((1,), np.float32)),
+        actions=specs.BoundedArray((), np.int32, 4, 5),
+    )
+    agent = DQN(spec, lambda x: jnp.hstack([x.left, x.right]), epsilon=0)
+    action = agent.select_action(pair(np.zeros(1), np.ones(1)))
+    assert (action, action.dtype) == (5, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DQN(SPEC, table_of_values, nstep=3), "Did you mean 'n_step'"),
+        (lambda: DQN(SPEC, features), "there are 2 actions"),
+        (lambda: DQN(SPEC, "mlp"), "Haiku function"),
+        (lambda: DQNConfig(epsilon=2), "at most 1"),
+        (lambda: Rainbow(SPEC, features, v_min=20), "must be below v_max"),
+        (lambda: DQN(SPEC, Plain()).observe(0, dm_env.transition(0.0, 0)), "observe_first"),
+        (
+            lambda: DQN(qfleet.make_environment_spec(gymnasium.make("Pendulum-v1")), features),
+            "continuous",
+        ),
+    ],
+)
+def test_bad_input_is_named(make, message):
+    with pytest.raises(qfleet.InputError, match=message):
+        make()
+
+
+@pytest.mark.launchpad
+@pytest.mark.parametrize("kind", ["dqn", "rainbow"])
+def test_agents_learn_inside_acmes_own_loop_on_reverb(kind):
+    import acme
+    from acme.utils import loggers
+    from acme.wrappers import single_precision, step_limit
+
+    from qfleet.envs.dm import as_dm_env
+
+    env = single_precision.SinglePrecisionWrapper(step_limit.StepLimitWrapper(as_dm_env(Fork()), 4))
+    spec = acme.make_environment_spec(env)
+    if kind == "dqn":
+        agent = DQN(spec, table_of_values, **QUICK, replay="reverb")
+    else:
+        agent = Rainbow(spec, features, **QUICK, v_min=0, v_max=8, replay="reverb")
+    for interface in (acme.Actor, acme.VariableSource, acme.Saveable):
+        assert all(callable(getattr(agent, name)) for name in interface.__abstractmethods__)
+    logger = loggers.InMemoryLogger()
+    with contextlib.closing(agent):
+        acme.EnvironmentLoop(env, agent, logger=logger).run(num_episodes=700)
+        np.testing.assert_allclose(values_of(agent), Fork.VALUES, atol=0.25)
+    assert logger.data[-1]["steps"] == 2800

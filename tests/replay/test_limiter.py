@@ -1,0 +1,31 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qfleet.learners.learner import make_limiter
+from qfleet.settings.learning import LearningSettings
+
+
+@given(
+    batch_size=st.sampled_from([1, 32, 256]),
+    ratio=st.sampled_from([0.25, 1, 32]),
+    min_size=st.sampled_from([1, 100]),
+    block=st.sampled_from([1, 8, 64]),
+    turns=st.lists(st.booleans(), min_size=200, max_size=400),
+)
+def test_someone_can_always_go_on_and_the_learner_is_never_ahead_or_far_behind(
+    batch_size, ratio, min_size, block, turns
+):
+    settings = LearningSettings(
+        batch_size=batch_size, samples_per_insert=ratio, min_replay_size=min_size
+    )
+    limiter, inserts, samples = make_limiter(settings, block), 0, 0
+    for is_actors_turn in turns:
+        assert limiter.can_insert() or limiter.can_sample()
+        if is_actors_turn and limiter.can_insert():
+            limiter.record_inserts(block)
+            inserts += block
+        elif limiter.can_sample():
+            limiter.record_call()
+            samples += limiter.samples_per_call
+        earned = ratio * max(0, inserts - min_size)
+        assert 0 <= earned - samples <= 2 * (limiter.samples_per_call + ratio * block)
