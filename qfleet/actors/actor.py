@@ -10,7 +10,7 @@ from qfleet import interrupts
 from qfleet.actors.acting import Behaviour, NoisyForward
 from qfleet.actors.blocks import BlockBuilder
 from qfleet.actors.episodes import Episodes
-from qfleet.actors.exploration import epsilons, exploration_bonus
+from qfleet.actors.exploration import HeldExploration, epsilons
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
 from qfleet.messages import ActorLink, BlockReport
@@ -37,7 +37,6 @@ class Actor:
         self._sets_priorities = remote or config.actors > 1
         self._slot, incarnation = coordinator.join()
         seed = derive_seed(config.seed, "actor", self._slot, incarnation)
-        self._random = np.random.default_rng(seed)
         self._forward = NoisyForward(behaviour, seed)
         self._variables = VariableClient(coordinator, background=remote)
         self._envs = make_envs(seed)
@@ -51,6 +50,9 @@ class Actor:
             reward_scale=config.reward_scale,
         )
         self._q_values = self._forward(self._variables.params, self._episodes.stack.frames)
+        self._exploration = HeldExploration(
+            config.exploration_hold, self._q_values.shape, np.random.default_rng(seed)
+        )
 
     def step(self, timeout: float) -> bool:
         """Writes one block, if the coordinator permits one within the time-out."""
@@ -77,7 +79,7 @@ class Actor:
 
     def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
         q_values, env_steps, returns = [self._q_values], 0, []
-        for bonus in exploration_bonus(epsilon, (length, *self._q_values.shape), self._random):
+        for bonus in self._exploration.bonuses(epsilon, length):
             actions = (q_values[-1] + bonus).argmax(axis=-1)
             step, ended_returns = self._episodes.step(actions)
             self._blocks.add(actions, step)

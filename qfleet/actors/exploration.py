@@ -32,3 +32,21 @@ def exploration_bonus(
     """
     explores = random.random(shape[:-1]) < epsilon
     return random.random(shape) * explores[..., None] * 1e100
+
+
+class HeldExploration:
+    """Keeps each choice to explore, and its action, for `hold` steps, across blocks too.
+
+    Where progress needs a sustained push, dithering never finds it (Dabney et al., 2021).
+    """
+
+    def __init__(self, hold: int, shape: tuple[int, ...], random: np.random.Generator) -> None:
+        self._hold, self._shape, self._random = hold, shape, random
+        self._unused = np.empty((0, *shape))
+
+    def bonuses(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
+        draws = max(0, -(-(steps - len(self._unused)) // self._hold))
+        fresh = exploration_bonus(epsilon, (draws, *self._shape), self._random)
+        bonuses = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
+        self._unused = bonuses[steps:]
+        return bonuses[:steps]

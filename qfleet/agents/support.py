@@ -3,7 +3,7 @@
 import numpy as np
 
 from qfleet.actors.episodes import Episodes
-from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.batched import BatchedEnv, Step
 from qfleet.envs.spec import MASK, Spec
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
@@ -15,19 +15,22 @@ _LONGEST_HORIZON = 1000
 def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, float]:
     """`v_min` and `v_max`, each the given one or else a guess from random play.
 
-    Good play earns more than random play, and for longer. So each edge allows for twice the most
-    extreme return seen, and for the usual reward of its sign going on for ever.
+    Each edge allows for twice the most extreme return or reward seen. Good play may also make
+    episodes last, so unless their length is fixed the top allows for the usual gain going on.
     """
-    rewards, returns = _play_at_random(config, spec, envs)
-    horizon = 1 / max(1 - config.discount, 1 / _LONGEST_HORIZON)
-    # Random play may never find the reward of the other sign, so leave it some room.
-    least = 2 * np.abs(rewards).max() or config.reward_scale
-
-    def reach(sign: int) -> float:
-        steady = np.maximum(sign * rewards, 0).mean() * horizon
-        return float(f"{max(least, steady, 2 * (sign * returns).max()):.3g}")
-
-    low, high = -reach(-1), reach(1)
+    steps = _play_at_random(config, spec, envs)
+    rewards = np.concatenate([step.reward[step.taken] for step in steps])
+    returns = [np.zeros(envs.count)]
+    for step in reversed(steps):
+        returns.append(step.reward + config.discount * ~step.ended * returns[-1])
+    terminations = np.flatnonzero([step.discount[0] == 0 for step in steps])
+    has_fixed_length = len(terminations) > 2 and np.ptp(np.diff(terminations)) == 0
+    horizon = 1 if has_fixed_length else 1 / max(1 - config.discount, 1 / _LONGEST_HORIZON)
+    # Random play may never find a reward of the other sign, so both sides get some room.
+    least = 2 * np.abs(rewards).max() or 1.0
+    below = max(least, -2 * np.min(returns))
+    above = max(least, 2 * np.max(returns), rewards.clip(min=0).mean() * horizon)
+    low, high = (float(f"{edge * config.reward_scale:.3g}") for edge in (-below, above))
     if config.v_min is not None:
         return config.v_min, high if high > config.v_min else config.v_min + high - low
     if config.v_max is not None:
@@ -35,17 +38,13 @@ def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, fl
     return low, high
 
 
-def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[np.ndarray, np.ndarray]:
+def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> list[Step]:
     seed = derive_seed(config.seed, "support")
     random = np.random.default_rng(seed)
     episodes = Episodes(envs, seed, 1, "the trial that fits C51's support")
     steps = []
-    for _ in range(max(1, min(_STEPS_OF_RANDOM_PLAY, config.steps) // envs.count)):
+    for _ in range(min(_STEPS_OF_RANDOM_PLAY, max(2, config.steps // envs.count))):
         masks = episodes.stack.frames.get(MASK, np.ones((envs.count, 1, spec.actions.count), bool))
         actions = (masks[:, 0] * random.random(masks[:, 0].shape)).argmax(axis=-1)
         steps.append(episodes.step(actions)[0])
-    returns = [np.zeros(envs.count)]
-    for step in reversed(steps):
-        returns.append(step.reward + config.discount * ~step.ended * returns[-1])
-    rewards = np.concatenate([step.reward[step.taken] for step in steps])
-    return rewards * config.reward_scale, np.array(returns) * config.reward_scale
+    return steps

@@ -73,6 +73,9 @@ class ActingSettings(Settings):
     epsilon_decay_steps: int = setting(
         40_000, "Environment steps between the two; by default a fifth of the budget.", at_least=1
     )
+    exploration_hold: int = setting(
+        1, "Steps for which a random action is repeated.", at_least=1, at_most=1000
+    )
     frame_stack: int = setting(1, "Observations shown together.", at_least=1, fixed=True)
     normalize_observations: bool = setting(
         False, "Standardises vector observations by their running mean and variance.", fixed=True

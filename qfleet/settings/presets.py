@@ -21,24 +21,77 @@ AGENTS = {
     ),
     "c51": Agent(
         "rainbow with every part but C51 switched off",
-        {"distributional": True, "double": False, "n_step": 1, "priority_exponent": 0.0},
+        {"distributional": True, "double": False, "dueling": False}
+        | {"n_step": 1, "priority_exponent": 0.0},
     ),
 }
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
 
+_CLASSIC = {
+    "block_steps": 4,
+    "n_step": 5,
+    "target_update_period": 50,
+    "normalize_observations": True,
+    "eval_episodes": 16,
+}
+# Dueling, noisy and C51 layers cost several times as much per update, so they get fewer units.
+_LIGHT = {"hidden_sizes": (64, 64), "num_atoms": 31}
+
 PRESETS = {
     "cartpole": Preset(
-        {"env": "CartPole-v1", "steps": 100_000, "eval_every": 5000, "eval_episodes": 20},
-        {"v_min": 0.0, "v_max": 100.0},
+        _CLASSIC
+        | {
+            "env": "CartPole-v1",
+            "steps": 80_000,
+            "envs_per_actor": 32,
+            "eval_episodes": 32,
+            "eval_every": 5000,
+            "epsilon_end": 0.02,
+            "epsilon_decay_steps": 10_000,
+        },
+        _LIGHT
+        | {
+            "v_min": 0.0,
+            "v_max": 100.0,
+            "num_atoms": 21,
+            "learning_rate": 2e-3,
+            "samples_per_insert": 12.0,
+            "target_update_period": 25,
+        },
     ),
-    "acrobot": Preset({"env": "Acrobot-v1", "steps": 150_000}, {"v_min": -100.0, "v_max": 0.0}),
+    "acrobot": Preset(
+        _CLASSIC | {"env": "Acrobot-v1", "steps": 150_000},
+        _LIGHT | {"v_min": -100.0, "v_max": 0.0},
+    ),
     "mountain-car": Preset(
-        {"env": "MountainCar-v0", "steps": 300_000, "normalize_observations": True},
-        {"v_min": -100.0, "v_max": 0.0},
+        _CLASSIC
+        | {
+            "env": "MountainCar-v0",
+            "steps": 200_000,
+            "hidden_sizes": (64, 64),
+            "learning_rate": 2e-3,
+            "n_step": 3,
+            # Only a sustained push finds the goal, so even noisy agents follow the schedule.
+            "exploration_hold": 20,
+            "epsilon": None,
+        },
+        _LIGHT | {"v_min": -100.0, "v_max": 0.0},
     ),
     "lunar-lander": Preset(
-        {"env": "LunarLander-v3", "steps": 400_000}, {"v_min": -200.0, "v_max": 200.0}
+        _CLASSIC
+        | {
+            "env": "LunarLander-v3",
+            "steps": 400_000,
+            "eval_every": 20_000,
+            "n_step": 3,
+            "discount": 0.995,
+            "normalize_observations": False,
+            "dueling": True,
+            "epsilon_end": 0.1,
+            "epsilon_decay_steps": 50_000,
+        },
+        {"v_min": -250.0, "v_max": 250.0, "n_step": 5},
     ),
 }

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.blocks import transition_layout
-from qfleet.actors.exploration import epsilons, exploration_bonus
+from qfleet.actors.exploration import HeldExploration, epsilons, exploration_bonus
 from qfleet.agents.assemble import run_algorithm
 from qfleet.agents.tables import open_table
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
@@ -146,3 +146,11 @@ def test_exploration_is_uniform_over_the_allowed_actions():
     assert (greedy == 1).all()
     np.testing.assert_allclose(np.bincount(exploring) / 20_000, [0, 0.6, 0.2, 0.2], atol=0.01)
     assert 0 not in exploring
+
+
+def test_a_held_action_outlasts_its_block():
+    exploration = HeldExploration(3, (1, 1000), np.random.default_rng(0))
+    blocks = [exploration.bonuses(np.ones(1), steps) for steps in (2, 2, 1, 7)]
+    actions = np.concatenate(blocks).argmax(axis=-1).reshape(4, 3)
+    assert (actions == actions[:, :1]).all()
+    assert len(set(actions[:, 0])) == 4

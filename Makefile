@@ -1,0 +1,58 @@
+UV := .venvs/uv/bin/uv
+PEERS := benchmarks/peers
+
+.PHONY: install demo test test-full benchmark gpu-check gpu-wheels constraints
+
+install: $(UV)  ## Makes .venv, with qfleet in it.
+	@python=$$(scripts/find-python 3.12 3.13 3.11 3.10 || scripts/find-python --fetch 3.12) \
+	  || { echo "qfleet needs Python 3.10 to 3.13, and none was found." >&2; exit 1; }; \
+	scripts/install .venv "$$python" --editable .
+
+demo: install  ## Trains CartPole to a solved policy.
+	.venv/bin/qfleet train cartpole
+
+test: $(UV)  ## Lints and tests.
+	@scripts/test "not full"
+
+test-full: $(UV)  ## Adds the whole matrix and the long runs.
+	@scripts/test "full or not full"
+
+benchmark: install .venvs/baselines/installed .venvs/acme/installed  ## Beside the peers.
+	scripts/install .venv .venv/bin/python --editable ".[box2d]"
+	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" --editable ".[launchpad]"
+	.venv/bin/python -m benchmarks.w1
+	.venv/bin/python -m benchmarks.scores
+
+gpu-check: install  ## Checks and times the learner on an NVIDIA GPU.
+	scripts/install .venv .venv/bin/python --editable ".[cuda]"
+	.venv/bin/python -m benchmarks.gpu_check
+
+gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no network.
+	.venvs/uv/bin/pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+	  --constraint constraints/python-3.11-and-later.txt --dest .wheels \
+	  dm-env dm-haiku dm-tree farama-notifications gymnasium jmp rlax tensorboardX tomli-w wrapt
+
+# Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.
+COMPILE := $(UV) pip compile pyproject.toml --quiet --no-config --upgrade --universal --no-header \
+  --no-annotate --no-emit-package tfp-nightly \
+  --group test --group lint --extra box2d --extra onnx --extra video
+
+constraints: $(UV)  ## Pins the newest versions that fit together.
+	$(COMPILE) --python-version 3.11 --output-file constraints/python-3.11-and-later.txt
+	$(subst --universal,--python-platform linux,$(COMPILE)) --python-version 3.10 \
+	  --extra launchpad --output-file constraints/python-3.10.txt
+
+$(UV):
+	python3 -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv
+
+.venvs/baselines/installed: $(PEERS)/baselines.txt | $(UV)
+	"$$(scripts/find-python --fetch 3.11)" -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venvs/acme/installed: $(PEERS)/acme.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$(scripts/find-python --fetch 3.10)" $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) --requirement $<
+	touch $@

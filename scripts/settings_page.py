@@ -1,0 +1,60 @@
+"""Writes docs/settings.md from the settings' declarations."""
+
+from pathlib import Path
+
+from qfleet.cli.flags import default_text
+from qfleet.settings.config import GROUPS
+from qfleet.settings.declare import declarations, describe
+from qfleet.settings.presets import AGENTS, IMAGE_DEFAULTS, PRESETS
+
+INTRODUCTION = """\
+<!-- Written by `python -m scripts.settings_page`. -->
+# Settings
+
+A setting has one name: `n_step` in Python and TOML, `--n-step` on the command line. Flags beat a
+file or preset. `none` stands for Python's `None`. A switch is `--noisy`, `--no-noisy` or
+`--noisy false`. Unknown names are errors.
+
+```toml
+env = "my_simulator:make"
+agent = "rainbow"
+steps = 1e6
+hidden_sizes = [256, 256]
+samples_per_insert = "none"
+
+[env_kwargs]
+difficulty = 3
+```
+
+Run that with `qfleet train FILE.toml`. Settings marked † cannot change on `resume`.
+"""
+
+
+def listed(settings: dict[str, object]) -> str:
+    return ", ".join(f"`{name}={value}`" for name, value in settings.items())
+
+
+def render() -> str:
+    lines = [INTRODUCTION]
+    for group in GROUPS:
+        lines += [f"## {group.__doc__}\n", "| Setting | Takes | Default | Meaning |", "|-|-|-|-|"]
+        for name, declared in declarations(group).items():
+            cells = (f"`{name}`{' †' * declared.fixed}", describe(declared), default_text(name))
+            lines.append(f"| {' | '.join(cells)} | {declared.help} |")
+        lines.append("")
+    lines += ["## Agents\n", "| Agent | What it is | Sets |", "|-|-|-|"]
+    lines += [f"| `{name}` | {a.about} | {listed(a.parts)} |" for name, a in AGENTS.items()]
+    lines += [
+        "\nTo switch off one of Rainbow's six parts: `--no-double`, `--no-dueling`,",
+        "`--priority-exponent 0`, `--n-step 1`, `--no-distributional` or `--no-noisy`.\n",
+        "## Presets\n",
+        "| Preset | Sets | With C51, also |",
+        "|-|-|-|",
+        *(f"| `{name}` | {' | '.join(map(listed, preset))} |" for name, preset in PRESETS.items()),
+        f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.\n",
+    ]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    (Path(__file__).parent.parent / "docs/settings.md").write_text(render())

@@ -1,0 +1,103 @@
+import contextlib
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+
+from qfleet.cli import main
+from qfleet.runs.directory import RunDirectory
+from tests.support import ROOT, TINY, Command, flags, toy
+
+pytestmark = pytest.mark.slow
+
+BANDIT = TINY | {"env": toy("Bandit"), "learning_rate": 0.02, "progress": True}
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "--help"], ["list"], ["train", "cart"]]
+)
+def test_help_and_typos_import_nothing_slow(tmp_path, arguments):
+    with Command(tmp_path, "-X", "importtime", "-m", "qfleet", *arguments) as command:
+        assert command.finish() == (2 if "cart" in arguments else 0)
+        assert re.search("usage: qfleet|cartpole", command.output)
+        assert not re.search(r"\| +(jax|numpy|gymnasium)$", command.output, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trian", "Did you mean 'train'"),
+        ("train cartpol", "Did you mean 'cartpole'"),
+        ("train cartpole --nstep 3", "Did you mean '--n-step'"),
+        ("train cartpole --n_step=3", "Did you mean '--n-step'"),
+        ("train cartpole --steps many", "steps must be a whole number, not 'many'"),
+        ("train cartpole --discount -1e-3", "at least 0"),
+        ("train cartpole --env-kwargs 3", "key=value"),
+        ("train cartpole --seed 1 --seeds 2 3", "not both"),
+        ("train missing.toml", "Cannot read the config file"),
+        ("train --env Pendulum-v1", "continuous"),
+        ("train", "Nothing to train on"),
+        ("eval nowhere", "holds no run"),
+        ("resume", "RUN_DIR"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(words.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not any(tmp_path.iterdir())
+
+
+def test_train_then_eval(tmp_path, capsys):
+    run_dir = tmp_path / "a [bold]$run"
+    words = flags(**BANDIT, env_kwargs={"best": 2, "pays": 0.5}, run_dir=run_dir)
+    assert main(["train", *words, "--max-gradient-norm", "None", "--no-double", "--dueling"]) == 0
+    output = capsys.readouterr()
+    assert re.search(
+        r"step 600/600 .* steps/s .*return .*replay 600 .*ratio 1.9.* left", output.err
+    )
+    assert "\x1b" not in output.err
+    assert re.search(r"Bottleneck: the \w+, busy \d+%", output.out)
+    assert str(run_dir) in output.out
+    stored = RunDirectory(run_dir).read_config()
+    assert (stored["max_gradient_norm"], stored["double"], stored["dueling"]) == (None, False, True)
+
+    assert main(["eval", str(run_dir), "--episodes", "5", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"mean_return": 0.5, "returns": [0.5] * 5}
+    assert main(["resume", str(run_dir), "--steps", "700", "--no-progress"]) == 0
+    assert "steps/s" not in "".join(capsys.readouterr())
+
+
+def test_seeds_share_a_folder_and_one_fitted_support(tmp_path):
+    words = flags(**BANDIT | {"steps": 200}, agent="c51", run_dir=tmp_path, seeds=(3, 4))
+    assert main(["train", *words]) == 0
+    first, second = (RunDirectory(tmp_path / f"seed-{seed}").read_config() for seed in (3, 4))
+    assert first | {"seed": 4} == second != first
+
+
+def test_an_environment_is_found_in_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "my_simulator.py").write_text("from tests.toy_envs import Bandit as make")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    assert main(["train", *flags(**BANDIT | {"env": "my_simulator:make"})]) == 0
+    assert len(list(tmp_path.glob("runs/*/summary.json"))) == 1
+
+
+def test_a_terminal_gets_a_live_bar(run_dir):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "qfleet", "train", *flags(**BANDIT, run_dir=run_dir)]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    shown = b""
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # How Linux says that the terminal has closed.
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert process.returncode == 0
+    assert re.search(r"━.*100%.*steps/s.*left", shown.decode())

@@ -1,0 +1,80 @@
+"""Whole runs on tasks whose true action values are known."""
+
+import numpy as np
+import pytest
+
+import qfleet
+from tests.support import (
+    LAUNCHPAD,
+    LOCAL,
+    PAIRINGS,
+    REVERB,
+    in_full_only,
+    rows_of,
+    toy,
+    train_tiny,
+)
+from tests.toy_envs import Chain, Fork
+
+SETTINGS = {
+    "steps": 8000,
+    "batch_size": 64,
+    "samples_per_insert": 16,
+    "hidden_sizes": (32,),
+    "learning_rate": 3e-3,
+    "target_update_period": 25,
+    "epsilon": 0.5,
+    "v_min": 0,
+    "num_atoms": 41,
+}
+FILES = {"checkpoints", "config.toml", "metrics.jsonl", "policy.safetensors", "summary.json"}
+FILES.add("events.out.tfevents.qfleet")
+
+
+def check_values(result, env, tolerance):
+    values = qfleet.load(result.run_dir).q_values(np.arange(len(env.VALUES)))
+    np.testing.assert_allclose(values, env.VALUES, atol=tolerance)
+
+
+def check_fork(run_dir, **settings):
+    result = train_tiny(run_dir, toy("Fork"), discount=0.8, v_max=8, **SETTINGS | settings)
+    check_values(result, Fork, 0.15)
+    assert result.summary["eval_return"] == 4
+    assert result.summary["samples_per_insert"] == pytest.approx(16, rel=0.02)
+    assert {path.name for path in run_dir.iterdir()} == FILES
+    return result
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(run_dir, pairing):
+    result = check_fork(run_dir, actors=2, **pairing)
+    assert 8000 <= result.summary["env_steps"] <= 8000 + 2 * 32
+    assert all("policy_lag" in row for row in rows_of(run_dir)[:-1])
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD])
+def test_rainbow_learns_them_too(run_dir, pairing):
+    check_fork(run_dir, agent="rainbow", **pairing)
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), in_full_only(LAUNCHPAD)])
+@pytest.mark.parametrize("agent", ["dqn", "c51"])
+def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, agent, pairing):
+    settings = SETTINGS | {"epsilon": 1, "n_step": 1, "discount": 0.5, "v_max": 1}
+    check_values(train_tiny(run_dir, toy("Chain"), agent=agent, **settings, **pairing), Chain, 0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["dqn", pytest.param("rainbow", marks=pytest.mark.full)])
+@pytest.mark.parametrize("preset", ["cartpole", "acrobot", "mountain-car", "lunar-lander"])
+def test_each_preset_runs_with_either_agent(run_dir, preset, agent):
+    result = qfleet.train(
+        preset, agent=agent, run_dir=run_dir, steps=3000, eval_episodes=1, progress=False
+    )
+    assert result.summary["learner_steps"] > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("agent", ["dqn", "rainbow"])
+def test_cartpole_is_solved(run_dir, agent):
+    assert qfleet.train("cartpole", agent=agent, run_dir=run_dir).summary["eval_return"] >= 475

@@ -1,0 +1,203 @@
+"""Signals, crashes and what a run leaves behind."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+
+import qfleet
+from tests.conftest import HAS_LAUNCHPAD
+from tests.support import (
+    LAUNCHPAD,
+    LOCAL,
+    PAIRINGS,
+    REVERB,
+    TINY,
+    Command,
+    checkpoints_of,
+    in_full_only,
+    last_state,
+    qfleet_command,
+    rows_of,
+    toy,
+    train_tiny,
+    wait_for,
+)
+
+ENDLESS = TINY | {"env": "CartPole-v1", "steps": 10**9}
+
+
+def is_learning(run_dir):
+    return any(row["learner_steps"] for row in rows_of(run_dir))
+
+
+def listening_ports(processes):
+    return {c.laddr.port for p in processes for c in p.net_connections() if c.status == "LISTEN"}
+
+
+def nodes_of(command, label):
+    """Launchpad wraps each node's Python in a shell whose arguments hold the node's title."""
+    for process in command.descendants():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name().startswith("python") and f"{label}/0" in process.parent().cmdline():
+                yield process
+
+
+@pytest.mark.skipif(HAS_LAUNCHPAD, reason="needs the launchpad extra to be missing")
+@pytest.mark.parametrize("settings", [{"launch": "launchpad"}, {"replay": "reverb"}])
+def test_d1_a_missing_extra_gets_its_remedy(run_dir, settings):
+    with pytest.raises(qfleet.InputError, match=r"is not installed.*Python 3.10.*\[launchpad\]"):
+        train_tiny(run_dir, **settings)
+    assert not run_dir.exists()
+
+
+@pytest.mark.parametrize("pairing", [REVERB, LAUNCHPAD])
+def test_d1_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairing):
+    (tmp_path / "reverb.py").write_text("raise OSError('libreverb.so is gone')")
+    with qfleet_command(tmp_path, "train", "cartpole", run_dir=run_dir, **pairing) as command:
+        assert command.finish() == 2
+        assert "libreverb.so is gone" in command.output
+        assert "Traceback" not in command.output
+        assert len(command.descendants()) <= 2  # At most a host, and one helper of an import.
+    assert not run_dir.exists()
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD])
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_d2_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir, pairing, kind):
+    settings = ENDLESS | pairing | {"samples_per_insert": 100_000}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
+        command.wait_until(lambda: any(row["replay_size"] > 100 for row in rows_of(run_dir)))
+        os.killpg(command.process.pid, kind)
+        assert command.finish() == 130
+        assert "qfleet resume" in command.output
+        assert "Traceback" not in command.output
+        assert not command.survivors()
+    assert last_state(run_dir)["steps"] > 0
+    assert any(run_dir.glob("checkpoints/replay-*"))
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD])
+def test_d2_ctrl_c_during_start_up(tmp_path, run_dir, pairing):
+    settings = ENDLESS | pairing | {"progress": True}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
+        command.wait_until(lambda: "Training dqn" in command.output)
+        command.process.send_signal(signal.SIGINT)
+        assert command.finish() == 130
+        assert "Traceback" not in command.output
+        assert not command.survivors()
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD)])
+def test_d2_ctrl_c_during_a_stuck_evaluation_gives_the_handlers_back(tmp_path, run_dir, pairing):
+    # Nine steps of training leave it to the evaluator to reach the hang at the tenth.
+    marker = tmp_path / "stuck"
+    settings = TINY | pairing | {"env": toy("Faulty"), "steps": 9, "envs_per_actor": 1}
+    settings |= {"env_kwargs": {"fault": "hang", "marker": str(marker)}, "run_dir": str(run_dir)}
+    script = f"""
+import signal, qfleet
+def mine(*_): pass
+for kind in signal.SIGINT, signal.SIGTERM:
+    signal.signal(kind, mine)
+try:
+    qfleet.train(**{settings!r})
+except KeyboardInterrupt:
+    assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGTERM) is mine
+    raise SystemExit(42)
+"""
+    with Command(tmp_path, "-c", script) as command:
+        command.wait_until(marker.exists)
+        command.process.send_signal(signal.SIGINT)
+        assert command.finish() == 42, command.output
+    assert rows_of(run_dir)[-1]["env_steps"] == 9
+
+
+@pytest.mark.parametrize("pairing", [*PAIRINGS, pytest.param({"vectorization": "subprocess"})])
+def test_d3_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
+    me = psutil.Process()
+
+    def footprint():
+        handlers = [signal.getsignal(kind) for kind in (signal.SIGINT, signal.SIGTERM)]
+        return listening_ports([me]), me.children(recursive=True), handlers
+
+    before, seen = footprint(), set()
+    for name in "ab":
+        result = train_tiny(
+            tmp_path / name, on_metrics=lambda _: seen.update(me.children(True)), **pairing
+        )
+        assert result.summary["env_steps"] >= 600
+        assert footprint() == before
+    assert not [p for p in seen if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize("settings", [LAUNCHPAD, pytest.param({"vectorization": "subprocess"})])
+def test_d4_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings):
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **ENDLESS | settings) as command:
+        command.wait_until(lambda: is_learning(run_dir))
+        assert len(command.survivors()) >= 4
+        command.process.kill()
+        wait_for(lambda: not command.survivors(), seconds=60)
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD])
+def test_a_fault_in_the_environment_ends_the_run_with_its_traceback(tmp_path, run_dir, pairing):
+    settings = ENDLESS | pairing | {"env": toy("Faulty"), "env_kwargs": {"fault": "raise"}}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
+        assert command.finish() == 1
+        assert "toy_envs.py" in command.output
+        assert command.output.count("ZeroDivisionError: the simulator broke") == 1
+        assert not command.survivors()
+
+
+@pytest.mark.launchpad
+@pytest.mark.parametrize(
+    "label",
+    [
+        "replay",
+        *(pytest.param(n, marks=pytest.mark.full) for n in ("learner", "actor", "evaluator")),
+    ],
+)
+def test_a_killed_node_ends_the_run_by_name(tmp_path, run_dir, label):
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, launch="launchpad", **ENDLESS) as run:
+        run.wait_until(lambda: is_learning(run_dir))
+        [actor], [learner] = nodes_of(run, "actor"), nodes_of(run, "learner")
+        assert actor.environ()["JAX_PLATFORMS"] == "cpu"
+        assert learner.environ().get("JAX_PLATFORMS") == os.environ.get("JAX_PLATFORMS")
+        next(nodes_of(run, label)).kill()
+        assert run.finish() == 1
+        assert f"The {label}/0 node died" in run.output
+        assert run.output.count("no authentication") == 1
+        assert not run.survivors()
+    assert len(checkpoints_of(run_dir)) == (1 if label == "learner" else 2)
+
+
+@pytest.mark.launchpad
+def test_a_private_network_has_only_a_loopback(tmp_path, run_dir):
+    settings = ENDLESS | {"launch": "launchpad", "private_network": True}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
+        command.wait_until(lambda: is_learning(run_dir))
+        networks = {os.readlink(f"/proc/{node.pid}/ns/net") for node in command.survivors()}
+        assert len(networks) == 1
+        assert os.readlink("/proc/self/ns/net") not in networks
+        assert "no authentication" not in command.output
+
+
+@pytest.mark.launchpad
+@pytest.mark.parametrize("kind", ["local_mp", pytest.param("local_mt", marks=pytest.mark.full)])
+def test_users_can_launch_the_program_themselves(tmp_path, run_dir, kind):
+    script = f"""
+import qfleet
+program = qfleet.make_program(env="CartPole-v1", run_dir={str(run_dir)!r}, **{TINY!r})
+import launchpad as lp
+assert isinstance(program, lp.Program)
+kinds = [lp.ReverbNode, lp.CourierNode, lp.CourierNode, lp.CourierNode]
+assert all(map(isinstance, program.get_all_nodes(), kinds))
+lp.launch(program, {kind!r}, terminal="current_terminal").wait()
+"""
+    with Command(tmp_path, "-c", script) as command:
+        assert command.finish() == 0, command.output
+        assert "Traceback" not in command.output
+        wait_for(lambda: not command.survivors(), seconds=60)
+    assert qfleet.resume(run_dir).summary["env_steps"] >= 600

@@ -1,0 +1,246 @@
+import random
+import shutil
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import qfleet
+from tests.support import (
+    LAUNCHPAD,
+    LOCAL,
+    REVERB,
+    ROOT,
+    TINY,
+    Command,
+    checkpoints_of,
+    in_full_only,
+    last_state,
+    qfleet_command,
+    rows_of,
+    same_arrays,
+    toy,
+    train_tiny,
+)
+from tests.toy_envs import Bandit, Fork
+
+ONE_ENV = {"env": toy("Bandit"), "envs_per_actor": 1, "epsilon_end": 0, "epsilon_decay_steps": 1000}
+ONE_ENV |= {"importance_sampling_exponent": 0, "importance_sampling_anneal_steps": 1000}
+
+
+def check_metrics_are_whole(run_dir, budget):
+    steps = [row["env_steps"] for row in rows_of(run_dir)]
+    gaps = np.diff([0, *steps])
+    assert (gaps > 0).all()
+    assert gaps.max() <= budget / 100 + 1000
+    assert steps[-1] >= budget
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return train_tiny(tmp_path_factory.mktemp("stored"), checkpoint_every=1e-9, **ONE_ENV).run_dir
+
+
+@pytest.fixture
+def copy(stored, run_dir):
+    return shutil.copytree(stored, run_dir)
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, REVERB, LAUNCHPAD])
+def test_c4_everything_carries_on(run_dir, pairing):
+    first = train_tiny(run_dir, **ONE_ENV | pairing).summary
+    assert first["env_steps"] == 600
+    state, rows = last_state(run_dir), rows_of(run_dir)
+    summary = qfleet.resume(run_dir, steps=1000).summary
+    assert (summary["env_steps"], summary["episodes"]) == (1000, 1000)
+    assert summary["learner_steps"] == (1000 - 100) * 2 // 16
+    # Resuming saves what it restored before it takes a step.
+    shutil.move(checkpoints_of(run_dir)[-1], run_dir / "set-aside")
+    assert same_arrays(last_state(run_dir), state)
+    assert rows_of(run_dir)[: len(rows)] == rows
+    row = rows_of(run_dir)[len(rows)]
+    assert row["replay_size"] >= row["env_steps"] > 600
+    assert row["epsilon"] == pytest.approx(0.4, abs=0.02)
+    assert row["importance_exponent"] == pytest.approx(row["env_steps"] / 1000)
+    check_metrics_are_whole(run_dir, 1000)
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, REVERB, in_full_only(LAUNCHPAD)])
+def test_c5_a_new_ratio_or_capacity_is_applied_or_refused(run_dir, pairing):
+    def interrupt_once_blocked(row):
+        if row["replay_size"] > 100:
+            raise KeyboardInterrupt
+
+    settings = ONE_ENV | pairing | {"samples_per_insert": 10_000}
+    with pytest.raises(KeyboardInterrupt):
+        train_tiny(run_dir, on_metrics=interrupt_once_blocked, **settings)
+    changes = {"samples_per_insert": 4, "max_replay_size": 100}
+    if pairing:
+        with pytest.raises(qfleet.InputError, match="only with the max_replay_size"):
+            qfleet.resume(run_dir, **changes)
+        del changes["max_replay_size"]
+    assert qfleet.resume(run_dir, **changes).summary["samples_per_insert"] == pytest.approx(4, 0.02)
+    if not pairing:
+        assert len(np.load(next(run_dir.glob("checkpoints/replay-*/priorities.npy")))) == 100
+
+
+def test_c6_a_wrong_path_is_an_error(tmp_path):
+    with pytest.raises(qfleet.InputError, match="holds no run"):
+        qfleet.resume(tmp_path / "typo")
+    assert not any(tmp_path.iterdir())
+
+
+def cut_off(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-9] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [cut_off, flip_a_bit])
+def test_c6_a_damaged_checkpoint_gives_way_to_the_older_by_name(copy, capsys, damage):
+    older, newest = checkpoints_of(copy)
+    damage(newest)
+    assert qfleet.resume(copy, steps=700).summary["env_steps"] == 700
+    assert f"Using the older checkpoint {older.name}" in capsys.readouterr().err
+    check_metrics_are_whole(copy, 700)
+
+
+@pytest.mark.parametrize("damage", [cut_off, lambda path: path.unlink()])
+def test_c6_with_no_whole_checkpoint_there_is_no_fresh_start(copy, damage):
+    rows = rows_of(copy)
+    for path in checkpoints_of(copy):
+        damage(path)
+    with pytest.raises(qfleet.InputError, match="no whole checkpoint"):
+        qfleet.resume(copy, steps=700)
+    assert rows_of(copy) == rows
+
+
+def test_damaged_replay_refills_and_says_so(copy, capsys):
+    cut_off(next(copy.glob("checkpoints/replay-*/r_t.npy")))
+    qfleet.resume(copy, steps=800)
+    assert "the table refills" in capsys.readouterr().err
+    assert rows_of(copy)[-1]["replay_size"] == 200
+
+
+def test_a_finished_run_and_a_smaller_budget_change_nothing(copy):
+    before = checkpoints_of(copy)
+    assert qfleet.resume(copy).summary["env_steps"] == 600
+    with pytest.raises(qfleet.InputError, match="budget for the whole run"):
+        qfleet.resume(copy, steps=500)
+    assert checkpoints_of(copy) == before
+
+
+@pytest.mark.launchpad
+def test_a_run_moves_between_launchers_and_actor_counts(copy, capsys):
+    steps_before = last_state(copy)["steps"]
+    summary = qfleet.resume(copy, steps=1000, launch="launchpad", actors=2).summary
+    assert "the table refills" in capsys.readouterr().err
+    assert summary["learner_steps"] > steps_before
+    qfleet.resume(copy, steps=1200, launch="local", actors=3)
+    assert rows_of(copy)[-1]["replay_size"] >= 600
+
+
+def test_an_environment_that_a_file_cannot_name_is_asked_for(run_dir):
+    train_tiny(run_dir, lambda: Bandit())
+    with pytest.raises(qfleet.InputError, match="env=make_env"):
+        qfleet.resume(run_dir, steps=700)
+    with pytest.raises(qfleet.InputError, match="not the one of"):
+        qfleet.resume(run_dir, steps=700, env=Fork)
+    assert qfleet.resume(run_dir, steps=700, env=lambda: Bandit()).summary["env_steps"] == 700
+
+
+def test_a_second_process_is_kept_out(tmp_path, run_dir):
+    settings = TINY | {"env": "CartPole-v1", "steps": 10**9, "run_dir": run_dir}
+    with qfleet_command(tmp_path, "train", **settings) as command:
+        command.wait_until(lambda: rows_of(run_dir))
+        for intrude in (qfleet.resume, train_tiny):
+            with pytest.raises(qfleet.InputError, match="Another process"):
+                intrude(run_dir)
+        assert command.process.poll() is None
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, run_dir):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs a mount namespace for a small disk")
+    (disk := tmp_path / "disk").mkdir()
+    settings = TINY | {"env": "CartPole-v1", "run_dir": "disk/run", "checkpoint_every": 1e-9}
+    inner = f"""
+import contextlib, shutil, subprocess, qfleet
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", {str(disk)!r}], check=True)
+def fill(row):
+    with contextlib.suppress(OSError), open("disk/filler", "ab", buffering=0) as file:
+        while row["env_steps"] > 300:
+            file.write(bytes(4096))
+try:
+    qfleet.train(on_metrics=fill, **{settings!r})
+except qfleet.RunError as error:
+    print(error)
+shutil.copytree("disk/run", "run")
+"""
+    outer = (
+        f"import os, sys; os.execvp('unshare', ['unshare', '-rm', sys.executable, '-c', {inner!r}])"
+    )
+    with Command(tmp_path, "-c", outer) as command:
+        assert command.finish() == 0, command.output
+        assert "the disk is full" in command.output
+        assert "Replay was not saved" in command.output
+    assert last_state(run_dir)["steps"] > 0
+    qfleet.resume(run_dir)
+    check_metrics_are_whole(run_dir, 600)
+
+
+def kill_and_resume(tmp_path, run_dir, kills, *arguments, **settings):
+    """Some kills land in start-up, and the rest soon after the run has logged a new row."""
+    chance = random.Random(0)
+    command = qfleet_command(tmp_path, "train", *arguments, run_dir=run_dir, **settings)
+    for kill in range(kills):
+        with command:
+            if kill % 4 == 3:
+                time.sleep(chance.uniform(0, 4))
+            else:
+                rows = rows_of(run_dir)
+                command.wait_until(lambda rows=rows: rows_of(run_dir)[-1:] not in ([], rows[-1:]))
+                if kill % 4:
+                    known = max((row["learner_steps"] for row in rows_of(run_dir)), default=0)
+                    command.wait_until(lambda n=known: rows_of(run_dir)[-1]["learner_steps"] > n)
+                time.sleep(chance.uniform(0, 0.2))
+            assert command.process.poll() is None, command.output
+        command = qfleet_command(tmp_path, "resume", run_dir)
+    with command:
+        assert command.finish() == 0, command.output
+    return qfleet.resume(run_dir).summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), in_full_only(LAUNCHPAD)])
+def test_sigkill_loses_nothing_that_was_saved(tmp_path, run_dir, pairing):
+    settings = TINY | {"env": "CartPole-v1", "steps": 30_000, "checkpoint_every": 0.05}
+    summary = kill_and_resume(tmp_path, run_dir, 3, **settings | pairing)
+    assert summary["samples_per_insert"] == pytest.approx(2, rel=0.02)
+    check_metrics_are_whole(run_dir, 30_000)
+
+
+@pytest.mark.full
+def test_twenty_sigkills_still_end_with_the_full_budget_and_a_solved_policy(tmp_path, run_dir):
+    settings = {"steps": 150_000, "checkpoint_every": 0.1}
+    assert kill_and_resume(tmp_path, run_dir, 20, "cartpole", **settings)["eval_return"] >= 475
+    check_metrics_are_whole(run_dir, 150_000)
+
+
+@pytest.mark.parametrize("table", ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)])
+def test_a_run_stored_in_format_1_opens_whole(run_dir, table):
+    shutil.copytree(ROOT / "tests/data/format-1" / table, run_dir)
+    for last in (False, True):
+        values = qfleet.load(run_dir, last=last).q_values(np.arange(5))
+        np.testing.assert_allclose(values, Fork.VALUES, atol=0.3)
+    rows = rows_of(run_dir)
+    qfleet.resume(run_dir, steps=rows[-1]["env_steps"] + 100)
+    assert rows_of(run_dir)[: len(rows)] == rows
+    assert rows_of(run_dir)[len(rows)]["replay_size"] == 200
+    values = qfleet.load(run_dir, last=True).q_values(np.arange(5))
+    np.testing.assert_allclose(values, Fork.VALUES, atol=0.4)

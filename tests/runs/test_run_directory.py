@@ -1,0 +1,108 @@
+import json
+import struct
+
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import qfleet
+from tests.support import Command, last_state, rows_of, same_arrays, toy, train_tiny
+
+SETTINGS = {"agent": "rainbow", "actors": 2, "eval_every": 200, "steps": 1000}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    seen = []
+    result = train_tiny(tmp_path_factory.mktemp("run"), on_metrics=seen.append, **SETTINGS)
+    return result, seen
+
+
+def test_the_config_file_repeats_the_run_exactly_in_another_process(run, tmp_path):
+    arguments = ["train", run[0].run_dir / "config.toml", "--checkpoint-every", "0.01"]
+    with Command(tmp_path, "-m", "qfleet", *arguments) as command:
+        assert command.finish() == 0, command.output
+    [repeat] = (tmp_path / "runs").iterdir()
+    assert same_arrays(last_state(repeat), last_state(run[0].run_dir))
+
+
+def test_the_summary_and_the_metrics_hold_what_is_promised(run):
+    result, seen = run
+    stored = json.loads((result.run_dir / "summary.json").read_text())
+    assert stored == result.summary | {"format_version": 1}
+    promised = {"env_steps", "learner_steps", "samples_per_insert", "steps_per_second"}
+    assert stored.keys() >= promised | {"wall_seconds", "eval_return", "actor_restarts"}
+    rows = rows_of(result.run_dir)
+    assert rows == [row | {"format_version": 1} for row in seen]
+    assert (np.diff([row["env_steps"] for row in rows]) > 0).all()
+    assert rows[-1]["env_steps"] == stored["env_steps"]
+    assert (
+        rows[-1]["learner_steps"] == stored["learner_steps"] == last_state(result.run_dir)["steps"]
+    )
+    assert set().union(*rows) >= {
+        *("episode_return", "eval_return", "loss", "value", "priority", "policy_lag"),
+        *("actors_waiting", "learner_waiting", "evaluator_waiting"),
+    }
+
+
+def test_tensorboard_events_match_the_rows(run):
+    data, events = next(run[0].run_dir.glob("events.out.tfevents.*")).read_bytes(), []
+    while data:  # A record is a length, its checksum, the bytes and theirs.
+        [length] = struct.unpack("<Q", data[:8])
+        events.append(Event.FromString(data[12 : 12 + length]))
+        data = data[16 + length :]
+    for event, row in zip(events[1:], run[1], strict=True):
+        values = {value.tag: value.simple_value for value in event.summary.value}
+        assert values | {"env_steps": event.step} == pytest.approx(row, rel=1e-6)
+
+
+def test_c7_a_policy_gives_the_same_values_in_a_new_process(run, tmp_path):
+    observations = np.linspace(-1, 1, 12).reshape(3, 4)
+    script = f"""
+import sys, qfleet
+policy = qfleet.load({str(run[0].run_dir / "policy.safetensors")!r})
+print([policy.q_values(row).tolist() for row in {observations.tolist()}])
+assert not {{"rlax", "tensorflow"}} & sys.modules.keys()
+"""
+    with Command(tmp_path, "-c", script) as command:
+        assert command.finish() == 0, command.output
+        values = json.loads(command.output.splitlines()[-1])
+    np.testing.assert_allclose(values, qfleet.load(run[0].run_dir).q_values(observations), 1e-5)
+
+
+def test_an_observation_of_the_wrong_shape_is_named(run):
+    with pytest.raises(qfleet.InputError, match=r"shape \(3,\), but its space says \(4,\)"):
+        qfleet.load(run[0].run_dir)(np.zeros(3))
+
+
+def test_train_leaves_a_directory_that_holds_a_run_alone(run):
+    before = {path: path.stat().st_mtime_ns for path in run[0].run_dir.rglob("*")}
+    with pytest.raises(qfleet.InputError, match="already holds a run"):
+        train_tiny(run[0].run_dir)
+    assert {path: path.stat().st_mtime_ns for path in run[0].run_dir.rglob("*")} == before
+
+
+def test_init_from_brings_the_network_and_its_parameters(run, tmp_path):
+    result = train_tiny(tmp_path / "a", init_from=run[0].run_dir, learning_rate=0, seed=5)
+    values = [qfleet.load(each.run_dir).q_values(np.ones(4)) for each in (result, run[0])]
+    np.testing.assert_array_equal(*values)
+    with pytest.raises(qfleet.InputError, match="another network"):
+        train_tiny(tmp_path / "b", init_from=run[0].run_dir, hidden_sizes=[5])
+    with pytest.raises(qfleet.InputError, match="not the one of"):
+        train_tiny(tmp_path / "b", "Acrobot-v1", init_from=run[0].run_dir)
+
+
+def test_the_best_policy_is_kept_when_later_ones_are_worse(run_dir):
+    settings = {"steps": 1000, "learning_rate": 0.01, "epsilon": 1, "eval_every": 200}
+    train_tiny(run_dir, toy("Bandit"), env_kwargs={"best": 1}, **settings)
+    # Now nothing can score 1, and action 1 is worth least.
+    result = qfleet.resume(run_dir, steps=4000, env_kwargs={"best": 1, "pays": -9})
+    assert qfleet.load(run_dir)(np.ones(1)) == 1 != qfleet.load(run_dir, last=True)(np.ones(1))
+    assert result.summary["eval_return"] == -9
+
+
+def test_divergence_stops_the_run_before_it_is_saved(run_dir):
+    with pytest.raises(qfleet.RunError, match="diverged"):
+        train_tiny(run_dir, learning_rate=1e30, checkpoint_every=1e-9, eval_every=1)
+    assert all(np.isfinite(array).all() for array in last_state(run_dir).values())
+    assert last_state(run_dir)["steps"] < 10

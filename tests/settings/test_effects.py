@@ -1,0 +1,109 @@
+"""B6: every setting, changed, changes something that can be seen."""
+
+import functools
+
+import pytest
+
+from qfleet.settings.config import Config
+from qfleet.settings.declare import declarations
+from tests.support import checkpoints_of, last_state, rows_of, same_arrays, toy, train_tiny
+
+pytestmark = pytest.mark.slow
+
+DQN = {"target_update_period": 5, "epsilon_decay_steps": 400, "learning_rate": 0.05}
+BASES = {
+    "dqn": DQN,
+    "noisy": DQN | {"noisy": True},
+    "c51": DQN | {"distributional": True, "v_min": 0, "v_max": 10, "num_atoms": 5},
+}
+CHANGES_TO_LEARNING = {
+    "dqn": {
+        "env": "Acrobot-v1",
+        "env_kwargs": {"sutton_barto_reward": True},
+        "agent": "rainbow",
+        "steps": 700,
+        "torso": toy("own_torso"),
+        "actors": 2,
+        "envs_per_actor": 5,
+        "vectorization": "sync",
+        "exploration": "ladder",
+        "epsilon": 0,
+        "epsilon_start": 0.5,
+        "epsilon_end": 0.5,
+        "epsilon_decay_steps": 100,
+        "exploration_hold": 3,
+        "frame_stack": 2,
+        "normalize_observations": True,
+        "reward_scale": 0.1,
+        "seed": 1,
+        "min_replay_size": 200,
+        "max_replay_size": 150,
+        "samples_per_insert": 3,
+        "priority_exponent": 0,
+        "importance_sampling_exponent": 0,
+        "importance_sampling_anneal_steps": 500,
+        "n_step": 1,
+        "discount": 0.5,
+        "double": False,
+        "huber_loss_parameter": 10,
+        "batch_size": 8,
+        "learning_rate": 0.01,
+        "adam_epsilon": 0.01,
+        "max_gradient_norm": 0.01,
+        "target_update_period": 6,
+        "target_update_rate": 0.5,
+        "block_steps": 4,
+        "updates_per_call": 2,
+        "prefetch_size": 0,
+        "hidden_sizes": (8, 8),
+        "activation": "tanh",
+        "layer_norm": True,
+        "orthogonal_init": True,
+        "dueling": True,
+        "noisy": True,
+        "distributional": True,
+    },
+    "noisy": {"noise": "independent", "sigma_zero": 0.1},
+    "c51": {"num_atoms": 7, "v_min": -5, "v_max": 20},
+}
+
+
+def evaluations(result):
+    return sum("eval_return" in row for row in rows_of(result.run_dir))
+
+
+CHANGES_TO_RECORDS = {
+    "eval_every": (200, evaluations),
+    "eval_episodes": (7, lambda result: result.summary["eval_return"]),
+    "eval_max_steps": (3, lambda result: result.summary["eval_return"]),
+    "checkpoint_every": (1e-9, lambda result: checkpoints_of(result.run_dir)[-1].name),
+    "checkpoint_replay": (False, lambda result: any(result.run_dir.glob("checkpoints/replay-*"))),
+}
+# These have tests of their own, which need more than a second run to compare with.
+TESTED_APART = {"run_dir", "launch", "replay", "private_network", "init_from"}
+TESTED_APART |= {"progress", "on_metrics"}
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    return functools.cache(lambda base: train_tiny(tmp_path_factory.mktemp(base), **BASES[base]))
+
+
+def test_b6_no_setting_is_left_out():
+    learning = {name for changes in CHANGES_TO_LEARNING.values() for name in changes}
+    assert learning | CHANGES_TO_RECORDS.keys() | TESTED_APART == declarations(Config).keys()
+
+
+@pytest.mark.parametrize(
+    ("base", "name"), [(base, name) for base in BASES for name in CHANGES_TO_LEARNING[base]]
+)
+def test_b6_the_parameters_change(baseline, run_dir, base, name):
+    train_tiny(run_dir, **BASES[base] | {name: CHANGES_TO_LEARNING[base][name]})
+    assert not same_arrays(last_state(run_dir), last_state(baseline(base).run_dir))
+
+
+@pytest.mark.parametrize("name", CHANGES_TO_RECORDS)
+def test_b6_the_records_change_and_the_parameters_do_not(baseline, run_dir, name):
+    value, observe = CHANGES_TO_RECORDS[name]
+    assert observe(train_tiny(run_dir, **DQN | {name: value})) != observe(baseline("dqn"))
+    assert same_arrays(last_state(run_dir), last_state(baseline("dqn").run_dir))

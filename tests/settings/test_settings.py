@@ -1,0 +1,120 @@
+import dataclasses
+
+import pytest
+
+from qfleet import InputError
+from qfleet.settings.config import Config
+from qfleet.settings.files import config_text, read_config
+from qfleet.settings.layers import new_config, resumed_config
+from qfleet.settings.presets import AGENTS, PRESETS
+
+CLEAN = 'env = "CartPole-v1"\nsteps = 1000000\nn_step = 5\nsamples_per_insert = "none"\n'
+
+
+def from_file(tmp_path, data, **given):
+    path = tmp_path / "run.toml"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return new_config(path, given)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("1000000", "1e6"),
+        CLEAN.replace("1000000", "1_000_000"),
+        CLEAN.replace("n_step", "n-step"),
+        CLEAN.replace("none", "None"),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_run(tmp_path, data):
+    config = from_file(tmp_path, data)
+    assert config == from_file(tmp_path, CLEAN)
+    assert (config.steps, config.n_step, config.samples_per_insert) == (10**6, 5, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bach_size = 3", "line 5: Unknown setting 'bach_size'. Did you mean 'batch_size'"),
+        ("batch_size = 2.5", "line 5: batch_size must be a whole number"),
+        ("batch_size = true", "line 5: batch_size must be a whole number"),
+        ("discount = nan", "line 5: discount must be a number"),
+        ("discount = 0,9", "line 5"),
+        ("n-step = 4", "line 5: n_step is set twice"),
+        ("[learner]", "line 5: Unknown setting 'learner'"),
+        ("format_version = 2", "Upgrade qfleet"),
+    ],
+)
+def test_a_bad_file_is_refused_by_line(tmp_path, line, message):
+    with pytest.raises(InputError, match=message):
+        from_file(tmp_path, f"{CLEAN}{line}\n")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"agent": "rainbw"}, "Did you mean 'rainbow'"),
+        ({"steps": 0}, "at least 1"),
+        ({"hidden_sizes": [64, 0]}, "at least 1"),
+        ({"samples_per_insert": 0}, "above 0"),
+        ({"launch": "launchpad", "replay": "embedded"}, "Use replay=reverb"),
+        ({"private_network": True}, "needs launch=launchpad"),
+        ({"min_replay_size": 10, "max_replay_size": 9}, "could never start"),
+    ],
+)
+def test_impossible_settings_are_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        new_config("cartpole", given)
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_written_config_is_complete_and_reads_back_the_same(tmp_path, preset, agent):
+    kwargs = {"name": 'a "b"\n[c]', "sizes": [1, 2]}
+    config = new_config(preset, {"agent": agent, "env_kwargs": kwargs, "seed": 2**60 + 1})
+    assert from_file(tmp_path, config_text(config)) == config
+    written = read_config(tmp_path / "run.toml").keys() | {"run_dir"}
+    assert written == {field.name for field in dataclasses.fields(Config)}
+
+
+def test_flags_beat_the_file_and_another_agent_brings_its_own_parts(tmp_path):
+    text = config_text(new_config("cartpole", {"batch_size": 7}))
+    config = from_file(tmp_path, text, agent="rainbow", launch="launchpad", noisy=False)
+    assert (config.batch_size, config.replay) == (7, "reverb")
+    assert (config.dueling, config.distributional, config.noisy) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("given", "exploration", "epsilon"),
+    [
+        ({}, "schedule", None),
+        ({"actors": 2}, "ladder", None),
+        ({"actors": 2, "epsilon_end": 0.1}, "schedule", None),
+        ({"agent": "rainbow"}, "schedule", 0),
+        ({"agent": "rainbow", "epsilon": 0.1}, "schedule", 0.1),
+        ({"agent": "rainbow", "exploration": "ladder"}, "ladder", None),
+        ({"agent": "rainbow", "noisy": False}, "schedule", None),
+        ({"epsilon": 0}, "schedule", 0),
+    ],
+)
+def test_which_exploration_holds(given, exploration, epsilon):
+    config = new_config("cartpole", given)
+    assert (config.exploration, config.epsilon) == (exploration, epsilon)
+
+
+def test_c51_is_rainbow_with_the_other_parts_off():
+    off = {"double": False, "dueling": False, "noisy": False, "n_step": 1, "priority_exponent": 0}
+    off["importance_sampling_anneal_steps"] = None
+    rainbow = new_config("cartpole", {"agent": "rainbow"} | off)
+    assert dataclasses.replace(rainbow, agent="c51") == new_config("cartpole", {"agent": "c51"})
+
+
+def test_a_larger_budget_does_not_rewind_schedules_and_the_network_cannot_change():
+    stored = dataclasses.asdict(new_config(None, {"env": "x", "steps": 1000, "agent": "rainbow"}))
+    config = resumed_config(stored, {"steps": 9000})
+    assert (config.epsilon_decay_steps, config.importance_sampling_anneal_steps) == (200, 1000)
+    with pytest.raises(InputError, match="hidden_sizes cannot change"):
+        resumed_config(stored, {"hidden_sizes": [3]})

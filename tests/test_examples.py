@@ -1,0 +1,78 @@
+"""What the docs show, run as a user would run it."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from scripts.settings_page import render
+from tests.support import ROOT, Command
+
+pytestmark = pytest.mark.slow
+
+CHECKS = {
+    "own_environment.py": lambda output: "Arrived after 3 steps." in output,
+    "own_loop.py": lambda output: float(output.split()[-1]) > 50,  # Random play scores about 22.
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_example(tmp_path, name):
+    with Command(tmp_path, ROOT / "examples" / name) as command:
+        assert command.finish() == 0, command.output
+        assert CHECKS[name](command.output), command.output
+
+
+def test_the_readme_trains_and_plays(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    with Command(tmp_path, "-c", code) as command:
+        assert command.finish() == 0, command.output
+        assert float(command.output.split()[-1]) > 200
+
+
+def test_the_settings_page_is_current():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == render(), "run: python -m scripts.settings_page"
+
+
+@pytest.mark.full
+def test_the_gpu_check_can_be_rehearsed(tmp_path):
+    with Command(tmp_path, "-m", "benchmarks.gpu_check", "--rehearse") as command:
+        assert command.finish() == 0, command.output
+        assert "rainbow, 128x128" in command.output
+
+
+@pytest.mark.parametrize(
+    "way", ["wheel", *(pytest.param(way, marks=pytest.mark.full) for way in ("git", "uv run"))]
+)
+def test_the_package_runs_outside_the_checkout(tmp_path, way):
+    def run(*command, cwd=tmp_path):
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    source, uv = tmp_path / "source", (sys.executable, "-m", "uv")
+    shutil.copytree(
+        ROOT / "qfleet", source / "qfleet", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    if way == "uv run":
+        qfleet = (*uv, "run", "--python", sys.executable, "--project", source, "qfleet")
+    else:
+        if way == "wheel":
+            run(*uv, "build", "--wheel", source)
+            [package] = source.glob("dist/*.whl")
+        else:
+            author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+            for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+                run("git", *words, cwd=source)
+            package = f"git+{source.as_uri()}"
+        run(*uv, "venv", "--python", sys.executable, "venv")
+        pins = [f"--constraint={ROOT}/constraints/python-3.11-and-later.txt"]
+        run(*uv, "pip", "install", "--python", "venv", package, *pins * (sys.version_info[1] > 10))
+        assert list(tmp_path.glob("venv/lib/*/site-packages/qfleet/py.typed"))
+        qfleet = (tmp_path / "venv/bin/qfleet",)
+    assert "Trained 2,0" in run(*qfleet, "train", "cartpole", "--steps", "2000")
