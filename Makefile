@@ -34,9 +34,9 @@ gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no netw
 	  dm-env dm-haiku dm-tree farama-notifications gymnasium jmp rlax tensorboardX tomli-w wrapt
 
 # Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.
-COMPILE := $(UV) pip compile pyproject.toml --quiet --no-config --upgrade --universal --no-header \
-  --no-annotate --no-emit-package tfp-nightly \
-  --group test --group lint --extra box2d --extra onnx --extra video
+COMPILE := $(UV) pip compile pyproject.toml tests/requirements.txt --quiet --no-config --upgrade \
+  --universal --no-header --no-annotate --no-emit-package tfp-nightly \
+  --extra box2d --extra onnx --extra video
 
 constraints: $(UV)  ## Pins the newest versions that fit together.
 	$(COMPILE) --python-version 3.11 --output-file constraints/python-3.11-and-later.txt

@@ -41,7 +41,10 @@ def nodes_of(command, label):
     """Launchpad wraps each node's Python in a shell whose arguments hold the node's title."""
     for process in command.descendants():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process.name().startswith("python") and f"{label}/0" in process.parent().cmdline():
+            if (
+                "python" in "".join(process.cmdline()[:1])
+                and f"{label}/0" in process.parent().cmdline()
+            ):
                 yield process
 
 
