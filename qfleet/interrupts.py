@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from qfleet.errors import RunError
+
 
 class _State(threading.local):
     """Handlers run in the main thread, so other threads never see a pending signal."""
@@ -27,6 +29,8 @@ def held() -> Iterator[None]:
     try:
         yield
         check()
+    except RunError:
+        raise  # It may say that the last checkpoint failed.
     except Exception:
         check()  # An import that is interrupted can report it as some other error.
         raise
@@ -45,6 +49,10 @@ def allowed() -> Iterator[None]:
         yield
     finally:
         _state.allowed = was_allowed
+
+
+def is_pending() -> bool:
+    return _state.pending
 
 
 def check() -> None:

@@ -15,6 +15,7 @@ from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_head, make_top, on_nests
 from qfleet.agents.heads import Head, ScalarHead
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
+from qfleet.agents.support import EdgeWatch
 from qfleet.agents.tables import open_table
 from qfleet.envs.batched import Step, numbers
 from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
@@ -55,13 +56,16 @@ class _LocalAgent:
         self._greedy_forward = greedy_forward(algorithm)
         self._blocks: BlockBuilder | None = None
         self._env_steps = 0
+        usual_epsilon = 0.0 if getattr(config, "noisy", False) else 0.05
+        self._epsilon = usual_epsilon if config.epsilon is None else config.epsilon
+        self._edge_watch = EdgeWatch()
 
     def select_action(self, observation: Any, *, greedy: bool = False) -> Any:
         """An exploring action, or with `greedy` the best one, free of noise."""
         forward = self._greedy_forward if greedy else self._noisy_forward
         scores = forward(self._params, self._stack_of_one(observation))
         if not greedy:
-            scores = scores + exploration_bonus(self._config.epsilon, scores.shape, self._random)
+            scores = scores + exploration_bonus(self._epsilon, scores.shape, self._random)
         index = scores.argmax()
         return self._spec.actions.values[index].astype(self._action_dtype)
 
@@ -110,6 +114,7 @@ class _LocalAgent:
         if wait:
             self._learner.finish()
         if self._learner.snapshot.version != version:
+            self._edge_watch.check(self._learner.metrics)
             self._params = on_cpu(self._learner.snapshot.params)
 
     def get_variables(self, names: Sequence[str] = ()) -> list[Params]:

@@ -10,7 +10,9 @@ from qfleet.settings.learning import LearningSettings, NetworkSettings
 class DQNConfig(LearningSettings):
     """The defaults are those of Acme's DQN."""
 
-    epsilon: float = setting(0.05, "The chance of a random action.", at_least=0, at_most=1)
+    epsilon: float | None = setting(
+        0.05, "The chance of a random action; none is 0 if noisy, else 0.05.", at_least=0, at_most=1
+    )
     seed: int = 1
     batch_size: int = 256
     prefetch_size: int = 4
@@ -30,7 +32,7 @@ class DQNConfig(LearningSettings):
 class RainbowConfig(NetworkSettings, DQNConfig):
     """The six parts are on. Set `v_min` and `v_max` to span your discounted returns."""
 
-    epsilon: float = 0.0
+    epsilon: float | None = None
     batch_size: int = 32
     samples_per_insert: float | None = 8.0
     importance_sampling_exponent: float = 0.4

@@ -1,15 +1,32 @@
-"""Fits C51's support to an environment whose scale of rewards is unknown."""
+"""Fits C51's support to an unknown scale of rewards, and watches whether it holds."""
 
 import numpy as np
 
 from qfleet.actors.episodes import Episodes
 from qfleet.envs.batched import BatchedEnv, Step
 from qfleet.envs.spec import MASK, Spec
+from qfleet.errors import notify
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
 _STEPS_OF_RANDOM_PLAY = 1000
 _LONGEST_HORIZON = 1000
+_WORRYING_EDGE_MASS = 0.1
+
+
+class EdgeWatch:
+    """Warns, once, if the learner's metrics show that the support is too narrow."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def check(self, metrics: dict[str, float]) -> None:
+        if metrics.get("edge_mass", 0) > _WORRYING_EDGE_MASS and not self._has_warned:
+            self._has_warned = True
+            notify(
+                f"{metrics['edge_mass']:.0%} of C51's mass is piling up at the edges of its "
+                "support, so values are clipped. Start again with v_min and v_max further apart."
+            )
 
 
 def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, float]:

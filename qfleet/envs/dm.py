@@ -1,5 +1,6 @@
 """Adapters between dm-env and Gymnasium, one for each direction."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -103,7 +104,13 @@ class _GymnasiumAsDm(dm_env.Environment):
         self._env = env
 
     def reset(self) -> dm_env.TimeStep:
-        return dm_env.restart(self._env.reset()[0])
+        observation, info = self._env.reset()
+        if MASK in info:
+            warnings.warn(
+                f"A local agent never sees info[{MASK!r}]. Put the mask in a Dict observation.",
+                stacklevel=2,
+            )
+        return dm_env.restart(observation)
 
     def step(self, action: Any) -> dm_env.TimeStep:
         observation, reward, terminated, truncated, _ = self._env.step(action)

@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import inspect
+import os
 import signal
+import threading
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs, numbers
@@ -31,17 +35,18 @@ class EnvSource:
                 "Give it again: env=make_env in Python, or --env module:callable."
             )
         self._kwargs = restored_keywords(kwargs)
-        self._id = _registered_id(env) if isinstance(env, str) else None
+        # The registration itself, since another process's registry may lack the user's ids.
+        self._registration = _registration_of(env) if isinstance(env, str) else None
         self._factory: Callable[..., Any] = (
-            functools.partial(gymnasium.make, self._id, disable_env_checker=True)
-            if self._id
+            functools.partial(gymnasium.make, self._registration, disable_env_checker=True)
+            if self._registration
             else references.resolve(env, "env")
         )
 
     def make(self, seed: int, **extra: Any) -> Any:
         """One Gymnasium environment, or the vector environment that the callable returns."""
         kwargs = self._kwargs | extra
-        if not self._id:
+        if not self._registration:
             signature = _signature(self._factory)
             if signature and "seed" in signature.parameters:  # dm-env has no other way to seed.
                 kwargs = {"seed": seed} | kwargs
@@ -90,7 +95,7 @@ class EnvSource:
         if vectorization != "subprocess":
             return SyncEnvs([first, *map(self.make, seeds[1:])], spec)
         first.close()
-        makers = [functools.partial(_Checked, self, spec, seed) for seed in seeds]
+        makers = [functools.partial(_Checked, self, spec, seed, os.getpid()) for seed in seeds]
         with warnings.catch_warnings():
             # JAX warns of any fork, but these children only step environments.
             warnings.filterwarnings("ignore", message=".*fork.*")
@@ -98,13 +103,11 @@ class EnvSource:
         return GymnasiumVectorEnvs(vector, spec)
 
     def _native(self, count: int) -> VectorEnv | None:
-        if not self._id:
-            return None
-        registered = gymnasium.spec(self._id)
-        if not registered.vector_entry_point or registered.additional_wrappers:
+        registered = self._registration
+        if not registered or not registered.vector_entry_point or registered.additional_wrappers:
             return None
         try:
-            return gymnasium.make_vec(self._id, count, "vector_entry_point", **self._kwargs)
+            return gymnasium.make_vec(registered, count, "vector_entry_point", **self._kwargs)
         except TypeError:  # The vector form takes fewer keywords than the single one.
             return None
 
@@ -112,15 +115,14 @@ class EnvSource:
 class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Checks steps inside a subprocess, before shared memory hides which field was wrong."""
 
-    def __init__(self, source: EnvSource, spec: Spec, seed: int) -> None:
+    def __init__(self, source: EnvSource, spec: Spec, seed: int, run_pid: int) -> None:
+        if os.getpid() != run_pid:  # Gymnasium also makes one in the parent, for its spaces.
+            # Ctrl-C reaches the whole process group; the parent decides when this child ends.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
         super().__init__(source.make(seed))
         self._checks = spec
-
-    def reset(self, **kwargs: Any) -> Any:
-        # Ctrl-C reaches the whole process group; the parent decides when this child ends.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
@@ -129,17 +131,24 @@ class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
 
-def _registered_id(env: str) -> str | None:
-    """The Gymnasium id that `env` is, or None if it is module:callable."""
+def _registration_of(env: str) -> EnvSpec | None:
+    """What Gymnasium has registered as `env`, or None if it is module:callable."""
     module_name, colon, name = env.rpartition(":")
     if colon:  # Gymnasium's own `module:Id-v0` form imports the module to register the id.
         module = references.import_module(module_name)
-        return name if name in gymnasium.registry and not hasattr(module, name) else None
+        return None if hasattr(module, name) else gymnasium.registry.get(name)
     if env not in gymnasium.registry:
-        hint = "Give a registered Gymnasium id, or module:callable."
         family = [name for name in gymnasium.registry if name.split("-v")[0] == env.split("-v")[0]]
-        raise unknown_name("environment", env, family[-1:] or gymnasium.registry, hint)
-    return env
+        error = unknown_name("environment", env, family[-1:] or gymnasium.registry, "Check the id.")
+        raise InputError(f"{error} If a module registers it, give env as module:{env}.")
+    return gymnasium.registry[env]
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A stuck simulator would otherwise outlive a killed run, and hold its directory's lock."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:

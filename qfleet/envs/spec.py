@@ -17,6 +17,7 @@ from qfleet.errors import RunError
 
 Observation = dict[str, np.ndarray]
 MASK = "action_mask"
+_LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
 
 
 class SpecError(RunError):
@@ -122,6 +123,8 @@ class Spec:
         if self.mask_source:
             holders = infos if self.mask_source == "info" else nests
             flat[MASK] = self.actions.masks([self._mask_in(holder) for holder in holders])
+        elif MASK in infos[0]:
+            raise SpecError(_LATE_MASK)
         return flat
 
     def flatten(self, nest: Any, info: dict[str, Any]) -> Observation:
@@ -132,6 +135,8 @@ class Spec:
             is_per_dimension = isinstance(masks, tuple)
             rows = list(zip(*masks, strict=True)) if is_per_dimension else masks
             flat[MASK] = self.actions.masks(rows)
+        elif MASK in info:
+            raise SpecError(_LATE_MASK)
         return flat
 
     def nest(self, flat: dict[str, Any]) -> Any:

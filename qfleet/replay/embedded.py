@@ -20,7 +20,7 @@ class EmbeddedTable:
         self._capacity = capacity
         self._exponent = priority_exponent
         self._random = np.random.default_rng(seed)
-        self._store = ObservationStore(layout, capacity)
+        self._store = ObservationStore(layout)
         self._recent = RecentObservations()
         self._gate = PriorityGate()
         self._tree = SumTree(capacity)

@@ -11,11 +11,11 @@ class ObservationStore:
     """Reference-counted slots.
 
     A ring would be simpler, but it would overwrite what a slow actor's next block points at.
-    The system gives an array memory only where it is written, and freed slots are used before
-    new ones, so memory follows what is stored.
+    Freed slots are used before new ones, so memory follows what is stored.
     """
 
-    def __init__(self, layout: Layout, slots: int) -> None:
+    def __init__(self, layout: Layout) -> None:
+        slots = 64
         self._arrays = {
             name: np.empty((slots, *shape), dtype)
             for name, (dtype, shape) in layout.observation.items()
@@ -54,7 +54,7 @@ class ObservationStore:
 
     def _grow_to(self, needed: int) -> None:
         if needed > len(self._references):
-            slots = needed + needed // 16
+            slots = needed + needed // 32
             for array in (*self._arrays.values(), self._references, self._free):
                 # In place: a copy would need twice the table's memory for a moment.
                 array.resize((slots, *array.shape[1:]), refcheck=False)

@@ -1,7 +1,6 @@
 """Evaluates a saved policy in its run's environment."""
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.roles import evaluation_envs
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
+from qfleet.settings.layers import override
 
 
 class Trial(NamedTuple):
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
     @classmethod
     def of_run(cls, directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> "Trial":
-        config = dataclasses.replace(Config(**directory.read_config()), **changes)
+        config = Config(**override(directory.read_config(), changes))
         saved = SavedPolicy.read(directory.path, last)
         spec, _ = EnvSource(config.env, config.env_kwargs).inspect()
         saved.require_spec(spec)
@@ -37,5 +37,6 @@ class Trial(NamedTuple):
 
     def returns(self) -> list[float]:
         seed = derive_seed(self.config.seed, "trial")
-        with contextlib.closing(evaluation_envs(self.config, self.spec)) as envs:
+        source = EnvSource(self.config.env, self.config.env_kwargs)
+        with contextlib.closing(evaluation_envs(self.config, source, self.spec)) as envs:
             return greedy_returns(self.forward, self.params, envs, self.config, seed)

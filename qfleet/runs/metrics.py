@@ -9,6 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from qfleet.errors import notify
 from qfleet.runs.directory import RunDirectory, writing
 from qfleet.settings.files import FORMAT_VERSION
 
@@ -17,7 +18,13 @@ Row = dict[str, float]
 
 def read_rows(path: Path) -> list[Row]:
     """Every whole line: the last may be cut off, or still being written."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            notify(f"{path}, line {number}, is damaged, and is passed over.")
+    return rows
 
 
 class MetricsLog:

@@ -26,7 +26,7 @@ from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.saved_replay import usable_replay
 from qfleet.settings import references
 from qfleet.settings.config import Config
-from qfleet.settings.files import config_text
+from qfleet.settings.files import config_text, stored_form
 from qfleet.settings.layers import new_config
 from qfleet.settings.presets import IMAGE_DEFAULTS
 
@@ -37,9 +37,11 @@ class Plan:
 
     config: Config
     config_toml: str
+    source: EnvSource
     spec: Spec
     directory: RunDirectory
     is_resumed: bool = False
+    has_new_task: bool = False
     checkpoint: Path | None = None
     saved_replay: Path | None = None
     started: float = dataclasses.field(default_factory=time.time)
@@ -49,12 +51,8 @@ class Plan:
         return transition_layout(self.spec, self.config.frame_stack)
 
     def make_envs(self, seed: int) -> BatchedEnv:
-        return make_envs(self.config, self.spec, self.config.envs_per_actor, seed)
-
-
-def make_envs(config: Config, spec: Spec, count: int, seed: int) -> BatchedEnv:
-    source = EnvSource(config.env, config.env_kwargs)
-    return source.make_batched(spec, count, config.vectorization, seed)
+        count = self.config.envs_per_actor
+        return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
 
 
 def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Plan:
@@ -62,39 +60,47 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     directory = RunDirectory.of_config(config)
     directory.require_unused()
     start = SavedPolicy.read(config.init_from) if config.init_from else None
-    spec, own_count = EnvSource(config.env, config.env_kwargs).inspect()
+    source = EnvSource(config.env, config.env_kwargs)
+    spec, own_count = source.inspect()
     defaults = IMAGE_DEFAULTS if any(field.is_image for field in spec.fields) else {}
     inherited = start.settings if start else {}
     config = _with_count(new_config(base, given, defaults, inherited), own_count)
     if config.distributional and None in (config.v_min, config.v_max):
-        with contextlib.closing(make_envs(config, spec, 1, config.seed)) as envs:
+        with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
         notify(f"C51's support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
     _check(config, spec, start)
     if config.steps <= config.min_replay_size:
         notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
-    return Plan(config, config_text(config), spec, directory)
+    return Plan(config, config_text(config), source, spec, directory)
 
 
 def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     checkpoint = newest_checkpoint(directory)
-    spec, own_count = EnvSource(config.env, config.env_kwargs).inspect()
+    source = EnvSource(config.env, config.env_kwargs)
+    spec, own_count = source.inspect()
     config = _with_count(config, own_count)
     _check(config, spec, SavedPolicy(checkpoint) if checkpoint else None)
-    plan = Plan(config, config_text(config), spec, directory, is_resumed=True)
+    plan = Plan(config, config_text(config), source, spec, directory, is_resumed=True)
     if checkpoint is None:
         notify("The run was stopped before its first checkpoint, so it starts from step 0.")
         return plan
     env_steps = checkpoint.about["counters"]["env_steps"]
-    if config.steps < min(env_steps, directory.read_config()["steps"]):
+    stored = directory.read_config()
+    if config.steps < min(env_steps, stored["steps"]):
         raise InputError(
             f"The run has taken {env_steps} steps, more than steps={config.steps}. "
             "steps is the budget for the whole run, not for what is left of it."
         )
     notify(f"Resuming at step {env_steps:,} from {checkpoint.path.name}.")
-    saved_replay = usable_replay(directory, config) if env_steps else None
-    return dataclasses.replace(plan, checkpoint=checkpoint.path, saved_replay=saved_replay)
+    task = ("env", "env_kwargs", "eval_max_steps")
+    return dataclasses.replace(
+        plan,
+        checkpoint=checkpoint.path,
+        saved_replay=usable_replay(directory, config) if env_steps else None,
+        has_new_task=any(stored_form(config)[name] != stored.get(name) for name in task),
+    )
 
 
 def _with_count(config: Config, own_count: int | None) -> Config:

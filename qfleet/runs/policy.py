@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,8 @@ def load(
 class Policy:
     """Acts greedily, on the CPU. Get one from `qfleet.load`.
 
-    It takes one observation as the environment gives it, or a batch with one more leading axis.
+    It takes one observation as the environment gives it, or a batch: a list of them, or one with
+    a leading axis on each array.
     """
 
     def __init__(self, saved: SavedPolicy, torso: Callable[..., Any] | None) -> None:
@@ -42,11 +43,12 @@ class Policy:
         self._params = on_cpu(saved.params(algorithm))
         self._forward = greedy_forward(algorithm)
         self._history: FrameStack | None = None
+        self._acted_on: Any = None
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
         """The best action, in the environment's own form. A frame stack moves on by one."""
         flat, is_batch = self._flatten(observation, action_mask)
-        self._history = self._with(flat)
+        self._history, self._acted_on = self._with(flat), observation
         best = self._forward(self._params, self._history.frames).argmax(axis=-1)
         actions = self._spec.actions.values[best]
         if is_batch:
@@ -56,7 +58,15 @@ class Policy:
     def q_values(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """Each action's expected discounted return; minus infinity where it is masked."""
         flat, is_batch = self._flatten(observation, action_mask)
-        values = self._forward(self._params, self._with(flat).frames) / self._reward_scale
+        stack = self._history
+        was_just_acted_on = (
+            stack is not None
+            and observation is self._acted_on
+            and all(np.array_equal(x[:, -1], flat[name]) for name, x in stack.frames.items())
+        )
+        if stack is None or not was_just_acted_on:
+            stack = self._with(flat)
+        values = self._forward(self._params, stack.frames) / self._reward_scale
         return values if is_batch else values[0]
 
     def reset(self) -> None:
@@ -73,10 +83,13 @@ class Policy:
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[Observation, bool]:
         spec, field = self._spec, self._spec.fields[0]
-        if mask is not None and not spec.mask_source:
-            raise InputError("This policy was trained without action masks, so it takes none.")
+        if mask is not None and spec.mask_source != "info":
+            raise InputError("This policy was not trained with masks in info, so it takes none.")
         try:
-            leaf = np.asarray(field.pick(observation))
+            is_list = self._is_list_of_nests(observation)
+            leaf = np.asarray(
+                [field.pick(nest) for nest in observation] if is_list else field.pick(observation)
+            )
             is_batch = leaf.ndim == len(field.shape) + 1
             if mask is None and spec.mask_source == "info":
                 warnings.warn(
@@ -85,8 +98,19 @@ class Policy:
                     stacklevel=3,
                 )
                 mask = np.ones((*leaf.shape[:is_batch], spec.actions.count))
+            info = {} if mask is None else {MASK: mask}
+            if is_list:
+                infos = [{MASK: row} for row in info.get(MASK, ())] or [{}]
+                return spec.stack(observation, infos), True
             if is_batch:
-                return spec.flatten(observation, {MASK: mask}), True
-            return spec.stack([observation], [{MASK: mask}]), False
+                return spec.flatten(observation, info), True
+            return spec.stack([observation], [info]), False
         except SpecError as error:
             raise InputError(f"The policy cannot take this observation: {error}") from None
+
+    def _is_list_of_nests(self, observation: Any) -> bool:
+        field = self._spec.fields[0]
+        if not (field.path and isinstance(observation, list) and observation):
+            return False
+        is_nest = isinstance(observation[0], tuple | Mapping)
+        return is_nest and np.shape(field.pick(observation[0])) == field.shape

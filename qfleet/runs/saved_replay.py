@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+import zlib
 from pathlib import Path
 
 from qfleet.errors import InputError, notify
@@ -52,7 +53,7 @@ class ReplaySaver:
         manifest = {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
-            "sizes": _file_sizes(partial),
+            "crc32": _checksums(partial),
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest))
         for path in (*partial.rglob("*"), partial):
@@ -76,7 +77,7 @@ def usable_replay(directory: RunDirectory, config: Config) -> Path | None:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         check_format_version(manifest["format_version"], folder)
-        is_whole = manifest["sizes"].items() <= _file_sizes(folder).items()
+        is_whole = manifest["crc32"].items() <= _checksums(folder).items()
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError):
         is_whole = False
     if not is_whole:
@@ -98,6 +99,14 @@ def _oldest_first(root: Path) -> list[Path]:
     return sorted(root.glob("replay-" + "[0-9]" * 6))
 
 
-def _file_sizes(folder: Path) -> dict[str, int]:
+def _checksums(folder: Path) -> dict[str, int]:
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != _MANIFEST)
-    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
+    return {str(path.relative_to(folder)): _checksum(path) for path in files}
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

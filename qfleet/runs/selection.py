@@ -1,6 +1,7 @@
 """Has the policy evaluated as it learns, and keeps the best in `policy.safetensors`."""
 
 import enum
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,12 @@ class PolicySelection:
         if period and env_steps // period > self._last_asked // period and self.queue.is_idle:
             self._ask(newest, env_steps)
 
+    def rescore_best(self, env_steps: int) -> None:
+        """For when the environment has changed, so that the old score is no bar to go by."""
+        if self._best_score is not None:
+            self._best_score = -math.inf
+            self._ask(self._best, env_steps)
+
     def wind_up(self, last: Snapshot, env_steps: int) -> None:
         """Call until there is a `fresh_score`."""
         if self.queue.is_idle and self._stage is _Stage.TRAINING:
@@ -58,8 +65,9 @@ class PolicySelection:
         if self._stage is _Stage.EVALUATING_BEST:
             self.fresh_score = score
             return None
+        was_rescoring = self._best_score == -math.inf
         self.offer(evaluation.snapshot, score)
-        return score
+        return None if was_rescoring else score
 
     def offer(self, snapshot: Snapshot, score: float | None) -> None:
         """A tie goes to the later policy. One with no score is kept only until one has."""

@@ -1,11 +1,12 @@
 """The learner's role: learns when the limiter allows, and keeps the run's records."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
 
 from qfleet.agents.assemble import run_algorithm
-from qfleet.errors import notify
+from qfleet.agents.support import EdgeWatch
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Snapshot
@@ -22,7 +23,6 @@ from qfleet.runs.tensors import read_tensors
 
 _SECONDS_BETWEEN_ROWS = 1.0
 _FEWEST_ROWS = 100
-_WORRYING_EDGE_MASS = 0.1
 
 
 class Trainer:
@@ -34,7 +34,8 @@ class Trainer:
         self._about = describe_policy(config, plan.spec)
         self._limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
         self._unlogged: Row = {}
-        self._has_warned_of_edges = False
+        self._edge_watch = EdgeWatch()
+        self._checkpointing = threading.Lock()  # `close` may come from another thread.
         with contextlib.ExitStack() as stack:
             stack.enter_context(directory.claimed(plan.config_toml, plan.is_resumed))
             self.table = stack.enter_context(contextlib.closing(open_table()))
@@ -52,6 +53,8 @@ class Trainer:
             self.selection = PolicySelection(
                 config, directory.policy, self._about, snapshot, counters.env_steps
             )
+            if plan.has_new_task:
+                self.selection.rescore_best(counters.env_steps)
             self._meter = Meter(config, counters, plan.started)
             self._replay_saver = ReplaySaver(directory, config, self.table)
             self._log = MetricsLog(directory, counters.metrics_bytes)
@@ -141,22 +144,17 @@ class Trainer:
         }
         self._unlogged = {}
         self._log.write(row)
-        if row.get("edge_mass", 0) > _WORRYING_EDGE_MASS and not self._has_warned_of_edges:
-            self._has_warned_of_edges = True
-            notify(
-                f"{row['edge_mass']:.0%} of C51's mass is piling up at the edges of its support "
-                f"({self._config.v_min:g} to {self._config.v_max:g}), so values are clipped. "
-                "Start again with v_min and v_max further apart."
-            )
+        self._edge_watch.check(row)
         self._listener(row)
 
     def _checkpoint(self, is_last: bool) -> None:
         started = time.monotonic()
-        try:
-            self._log_row()
-        finally:  # The user's callback may raise.
-            self._save_learner()
-            self._replay_saver.save(urgent=is_last)
+        with self._checkpointing:
+            try:
+                self._log_row()
+            finally:  # The user's callback may raise.
+                self._save_learner()
+                self._replay_saver.save(urgent=is_last)
         self._meter.checkpoint_seconds += time.monotonic() - started
 
     def _save_learner(self) -> None:

@@ -1,7 +1,6 @@
 """Config files: reads TOML as people save it, and writes a run's settings in full."""
 
 import codecs
-import json
 import re
 import sys
 from collections.abc import Mapping
@@ -53,31 +52,23 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-def config_text(config: Config) -> str:
+def stored_form(config: Config) -> dict[str, Any]:
     """Every setting but `run_dir`, so that training from the file starts a new run."""
-    table: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for name in declarations(Config):
-        value = getattr(config, name)
+    table = {name: getattr(config, name) for name in declarations(Config) if name != "run_dir"}
+    for name, value in table.items():
         if callable(value):
-            value = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
-        table[name] = "none" if value is None else value
-    table["env_kwargs"] = {key: _storable(value) for key, value in config.env_kwargs.items()}
-    del table["run_dir"]
-    return tomli_w.dumps(table)
+            table[name] = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
+    return table | {"env_kwargs": _encoded(config.env_kwargs)}
+
+
+def config_text(config: Config) -> str:
+    table = {name: "none" if x is None else x for name, x in stored_form(config).items()}
+    return tomli_w.dumps({"format_version": FORMAT_VERSION} | table)
 
 
 def restored_keywords(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """An environment's keywords as it should get them: TOML has no None, so text stands in."""
-    for key, value in env_kwargs.items():
-        if isinstance(value, str) and value == GIVEN_IN_PYTHON:
-            raise InputError(
-                f"env_kwargs[{key!r}] was a Python object that a config file cannot hold. "
-                "Pass env_kwargs again."
-            )
-    return {
-        key: None if isinstance(value, str) and value == "<None>" else value
-        for key, value in env_kwargs.items()
-    }
+    """An environment's keywords as it should get them."""
+    return {key: _decoded(value, key) for key, value in env_kwargs.items()}
 
 
 def parse_value(text: str) -> Any:
@@ -90,15 +81,29 @@ def parse_value(text: str) -> Any:
         return text
 
 
-def _storable(value: Any) -> Any:
+def _encoded(value: Any) -> Any:
+    """TOML has no None and no tuples, so marks stand in for them."""
     if value is None:
         return "<None>"
-    try:
-        json.dumps(value)  # Refuses dates and the like, which would come back as other types.
-        tomli_w.dumps({"value": value})
-    except (TypeError, ValueError):
-        return GIVEN_IN_PYTHON
-    return value
+    if type(value) in (list, tuple):
+        items = [_encoded(item) for item in value]
+        return items if isinstance(value, list) else {"<tuple>": items}
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {key: _encoded(item) for key, item in value.items()}
+    return value if type(value) in (bool, int, float, str) else GIVEN_IN_PYTHON
+
+
+def _decoded(value: Any, key: str) -> Any:
+    if type(value) is list:
+        return [_decoded(item, key) for item in value]
+    if type(value) is dict:
+        table = {name: _decoded(item, key) for name, item in value.items()}
+        return tuple(table["<tuple>"]) if list(table) == ["<tuple>"] else table
+    if isinstance(value, str) and value == GIVEN_IN_PYTHON:
+        raise InputError(
+            f"env_kwargs[{key!r}] held a Python object that a config file cannot. Pass it again."
+        )
+    return None if isinstance(value, str) and value == "<None>" else value
 
 
 def _read_text(path: Path) -> str:

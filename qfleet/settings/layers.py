@@ -32,11 +32,18 @@ def new_config(
         if Path(base).suffix.lower() != ".toml" and not Path(base).is_file():
             hint = f"Choose from {', '.join(PRESETS)}, or name an environment with --env."
             raise unknown_name("preset", str(base), PRESETS, hint)
-        given = _override(read_config(Path(base)), given)
+        given = override(read_config(Path(base)), given)
 
+    if inherited and given.get("agent", inherited["agent"]) != inherited["agent"]:
+        raise InputError(
+            f"init_from holds a {inherited['agent']} policy, whose network does not fit "
+            f"agent={given['agent']}. Leave one of the two out."
+        )
     given = {**(inherited or {}), **given}
     chosen = {**AGENTS[given.get("agent", Config.agent)].parts, **given}
     changes = preset.distributional if chosen.get("distributional") else {}
+    scale = given.get("reward_scale", 1)
+    changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
     values = {**preset.settings, **changes, **chosen}
     return Config(**{**_implied(values, given), **values})
 
@@ -50,12 +57,12 @@ def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Confi
                 f"{name} cannot change on resume: what the run has stored depends on it. "
                 "Leave it out, or start a new run (init_from can carry the policy over)."
             )
-    values = _override(stored, given)
+    values = override(stored, given)
     values.setdefault("replay", TABLES[values.get("launch", Config.launch)][0])
     return Config(**values)
 
 
-def _override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Lays `given` over a file, less what the file only says because of what `given` replaces."""
     stale: set[str] = set()
     launch = given.get("launch", stored.get("launch"))
@@ -64,7 +71,11 @@ def _override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
         if stored.get("replay") not in TABLES[launch]:
             stale.add("replay")
     if "exploration" in given or given.keys() & _SCHEDULE:
+        stale |= {"epsilon", "exploration"}
+    if stored.get("noisy") and given.get("noisy") is False and stored.get("epsilon") == 0:
         stale.add("epsilon")
+    if "env_kwargs" in given:
+        given = {**given, "env_kwargs": stored.get("env_kwargs", {}) | given["env_kwargs"]}
     old_agent = stored.get("agent", Config.agent)
     if given.get("agent", old_agent) != old_agent:
         old, new = (

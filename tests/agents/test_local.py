@@ -122,6 +122,14 @@ def test_saved_state_restores_into_a_new_agent_and_is_not_changed_by_later_learn
         DQN(SPEC, Plain()).restore(state)
 
 
+def test_rainbow_without_noise_still_explores_and_a_narrow_support_is_reported(capsys):
+    settings = {name: value for name, value in QUICK.items() if name != "epsilon"}
+    agent = Rainbow(SPEC, features, noisy=False, v_min=0, v_max=0.5, **settings)
+    assert {int(agent.select_action(0)) for _ in range(500)} == {0, 1}
+    trained(agent, 200)
+    assert capsys.readouterr().err.count("piling up") == 1
+
+
 def test_an_abandoned_episode_is_not_joined_to_the_next():
     settings = QUICK | {"n_step": 3, "epsilon": 1, "block_steps": 1}
     agent = DQN(SPEC, Plain(), **settings)

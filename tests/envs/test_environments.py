@@ -4,13 +4,14 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 import qfleet
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spaces import make_spec
 from tests.support import LAUNCHPAD, LOCAL, REVERB, in_full_only, last_state, toy, train_tiny
-from tests.toy_envs import Bandit, Fork, Memory, Mixed, own_torso
+from tests.toy_envs import Bandit, Counting, Fork, Masked, Memory, Mixed, own_torso
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,7 @@ def test_c1_each_field_of_a_nest_reaches_the_network(run_dir, cue, pairing):
     policy = learned(run_dir, "Mixed", {"cue": cue}, **pairing)
     shown = [Mixed(cue).show(answer) for answer in (0, 1)]
     assert [policy(observation) for observation in shown] == [0, 1]
+    assert policy(shown).tolist() == [0, 1]
     space = Mixed().observation_space
     batch = gymnasium.vector.utils.create_empty_array(space, 2)
     assert policy(gymnasium.vector.utils.concatenate(space, shown, batch)).tolist() == [0, 1]
@@ -119,6 +121,25 @@ def test_a_dm_env_keeps_its_discounts_and_values_are_in_raw_rewards(run_dir, vec
     np.testing.assert_allclose(policy.q_values({"x": np.ones(1)}), 2, atol=0.1)
 
 
+@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD])
+def test_an_id_registered_by_the_caller_reaches_every_role(run_dir, monkeypatch, pairing):
+    registration = EnvSpec("Mine-v0", lambda: Counting(length=99), max_episode_steps=4)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", registration)
+    assert train_tiny(run_dir, "Mine-v0", **pairing).summary["eval_return"] == 4
+
+
+def test_a_mask_that_reset_did_not_give_is_not_ignored(run_dir):
+    class Late(Masked):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], {}
+
+        def step(self, action):
+            return super().step(1)
+
+    with pytest.raises(qfleet.RunError, match="Give it in both"):
+        train_tiny(run_dir, Late)
+
+
 def test_auto_takes_the_native_vector_form():
     source = EnvSource("CartPole-v1", {})
     spec, _ = source.inspect()
@@ -133,7 +154,9 @@ def test_a_frame_stack_gives_the_policy_a_memory(run_dir, pairing):
     for seed in range(6):
         policy.reset()
         observation, *_ = env.step(policy(env.reset(seed=seed)[0]))
-        assert policy.q_values(observation).argmax() == policy(observation) == env.answer
+        values = policy.q_values(observation)
+        assert values.argmax() == policy(observation) == env.answer
+        np.testing.assert_array_equal(policy.q_values(observation), values)
     assert last_state(run_dir)["params/normalizer/observation/variance"] != 1
 
 

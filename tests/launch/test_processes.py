@@ -144,6 +144,15 @@ def test_d4_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings
         wait_for(lambda: not command.survivors(), seconds=60)
 
 
+def test_d4_a_stuck_subprocess_ends_too(tmp_path, run_dir):
+    kwargs = {"fault": "hang", "marker": "stuck"}
+    settings = ENDLESS | {"env": toy("Faulty"), "env_kwargs": kwargs, "vectorization": "subprocess"}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
+        command.wait_until((tmp_path / "stuck").exists)
+        command.process.kill()
+        wait_for(lambda: not command.survivors(), seconds=60)
+
+
 @pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD])
 def test_a_fault_in_the_environment_ends_the_run_with_its_traceback(tmp_path, run_dir, pairing):
     settings = ENDLESS | pairing | {"env": toy("Faulty"), "env_kwargs": {"fault": "raise"}}

@@ -1,4 +1,5 @@
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -120,10 +121,14 @@ def test_c6_with_no_whole_checkpoint_there_is_no_fresh_start(copy, damage):
     assert rows_of(copy) == rows
 
 
-def test_damaged_replay_refills_and_says_so(copy, capsys):
-    cut_off(next(copy.glob("checkpoints/replay-*/r_t.npy")))
+@pytest.mark.parametrize("damage", [cut_off, flip_a_bit])
+def test_damaged_replay_and_metrics_are_passed_over_and_named(copy, capsys, damage):
+    damage(next(copy.glob("checkpoints/replay-*/r_t.npy")))
+    metrics = copy / "metrics.jsonl"
+    metrics.write_bytes(b"\0" + metrics.read_bytes()[1:])
     qfleet.resume(copy, steps=800)
-    assert "the table refills" in capsys.readouterr().err
+    assert re.search(r"the table refills.*line 1, is damaged", capsys.readouterr().err, re.DOTALL)
+    metrics.write_bytes(b"{" + metrics.read_bytes()[1:])
     assert rows_of(copy)[-1]["replay_size"] == 200
 
 

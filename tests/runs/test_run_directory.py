@@ -1,4 +1,6 @@
 import json
+import shutil
+import signal
 import struct
 
 import numpy as np
@@ -6,7 +8,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import qfleet
-from tests.support import Command, last_state, rows_of, same_arrays, toy, train_tiny
+from tests.support import Command, last_state, rows_of, same_arrays, train_tiny
+from tests.toy_envs import Bandit
 
 SETTINGS = {"agent": "rainbow", "actors": 2, "eval_every": 200, "steps": 1000}
 
@@ -88,17 +91,30 @@ def test_init_from_brings_the_network_and_its_parameters(run, tmp_path):
     np.testing.assert_array_equal(*values)
     with pytest.raises(qfleet.InputError, match="another network"):
         train_tiny(tmp_path / "b", init_from=run[0].run_dir, hidden_sizes=[5])
+    with pytest.raises(qfleet.InputError, match="holds a rainbow policy"):
+        train_tiny(tmp_path / "b", init_from=run[0].run_dir, agent="dqn")
     with pytest.raises(qfleet.InputError, match="not the one of"):
         train_tiny(tmp_path / "b", "Acrobot-v1", init_from=run[0].run_dir)
 
 
-def test_the_best_policy_is_kept_when_later_ones_are_worse(run_dir):
+def test_the_best_policy_is_kept_until_a_changed_task_outdates_its_score(run_dir):
     settings = {"steps": 1000, "learning_rate": 0.01, "epsilon": 1, "eval_every": 200}
-    train_tiny(run_dir, toy("Bandit"), env_kwargs={"best": 1}, **settings)
-    # Now nothing can score 1, and action 1 is worth least.
-    result = qfleet.resume(run_dir, steps=4000, env_kwargs={"best": 1, "pays": -9})
+    train_tiny(run_dir, lambda: Bandit(best=1), **settings)
+    # Unknown to the run, nothing can score 1 any more, and action 1 is worth least.
+    worse = {"env": lambda: Bandit(best=1, pays=-9)}
+    assert qfleet.resume(run_dir, steps=4000, **worse).summary["eval_return"] == -9
     assert qfleet.load(run_dir)(np.ones(1)) == 1 != qfleet.load(run_dir, last=True)(np.ones(1))
-    assert result.summary["eval_return"] == -9
+    assert qfleet.resume(run_dir, steps=4100, eval_max_steps=5, **worse).summary["eval_return"] == 0
+
+
+def test_a_failed_last_checkpoint_is_not_hidden_by_the_interrupt(run_dir):
+    def interrupt(row):
+        shutil.rmtree(run_dir / "checkpoints")
+        (run_dir / "checkpoints").touch()
+        signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(qfleet.RunError, match="Cannot write"):
+        train_tiny(run_dir, on_metrics=interrupt)
 
 
 def test_divergence_stops_the_run_before_it_is_saved(run_dir):

@@ -4,7 +4,7 @@ import pytest
 
 from qfleet import InputError
 from qfleet.settings.config import Config
-from qfleet.settings.files import config_text, read_config
+from qfleet.settings.files import config_text, read_config, restored_keywords
 from qfleet.settings.layers import new_config, resumed_config
 from qfleet.settings.presets import AGENTS, PRESETS
 
@@ -118,3 +118,26 @@ def test_a_larger_budget_does_not_rewind_schedules_and_the_network_cannot_change
     assert (config.epsilon_decay_steps, config.importance_sampling_anneal_steps) == (200, 1000)
     with pytest.raises(InputError, match="hidden_sizes cannot change"):
         resumed_config(stored, {"hidden_sizes": [3]})
+
+
+def test_keywords_come_back_as_they_were_and_are_overridden_one_by_one(tmp_path):
+    kwargs = {"shape": (3, [4, None]), "map": {"start": (0,)}, "size": 1}
+    text = config_text(new_config("cartpole", {"env_kwargs": kwargs}))
+    config = from_file(tmp_path, text, env_kwargs={"size": 2})
+    assert restored_keywords(config.env_kwargs) == kwargs | {"size": 2}
+    text = config_text(new_config("cartpole", {"env_kwargs": {"walls": [{1, 2}]}}))
+    with pytest.raises(InputError, match=r"'walls'.*Pass it again"):
+        restored_keywords(from_file(tmp_path, text).env_kwargs)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [({"agent": "rainbow"}, {"noisy": False}), ({"actors": 2}, {"epsilon_end": 0.3})],
+)
+def test_a_file_does_not_keep_the_exploration_that_a_flag_undoes(tmp_path, stored, given):
+    config = from_file(tmp_path, config_text(new_config("cartpole", stored)), **given)
+    assert (config.exploration, config.epsilon) == ("schedule", None)
+
+
+def test_a_presets_support_follows_the_reward_scale():
+    assert new_config("cartpole", {"agent": "c51", "reward_scale": 0.01}).v_max == 1

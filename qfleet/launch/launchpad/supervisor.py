@@ -62,8 +62,7 @@ def run(plan: Plan, listener: Listener) -> None:
         )
         host = _start_host(mailbox, plan.config.private_network)
         try:
-            while host.poll() is None:
-                interrupts.check()
+            while host.poll() is None and not interrupts.is_pending():
                 relay.pass_on()
                 time.sleep(_POLL_SECONDS)
         finally:
@@ -71,6 +70,7 @@ def run(plan: Plan, listener: Listener) -> None:
         relay.pass_on()
     if relay.errors:
         raise relay.errors[0]
+    interrupts.check()
     if plan.directory.read_summary() is None:
         raise RunError("The program was stopped from outside. Go on with `qfleet resume`.")
 
