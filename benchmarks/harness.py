@@ -3,30 +3,26 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
+RUNS = ROOT / "runs/benchmarks"
 PYTHON = ROOT / ".venv/bin/python"
 LAUNCHPAD_PYTHON = ROOT / ".venvs/launchpad/bin/python"
 
 
-def train(python: Path, arguments: str, eval_episodes: int = 0) -> dict[str, Any]:
-    """A run's summary, with the whole command's time and, if asked, a separate evaluation."""
-    with tempfile.TemporaryDirectory() as scratch:
-        run_dir = Path(scratch) / "run"
-        command = [python, "-m", "qfleet"]
-        started = time.perf_counter()
-        output_of([*command, "train", *arguments.split(), "--run-dir", run_dir, "--no-progress"])
-        seconds = time.perf_counter() - started
-        result = json.loads((run_dir / "summary.json").read_text()) | {"command_seconds": seconds}
-        if eval_episodes:
-            evaluate = [*command, "eval", run_dir, "--json", "--episodes", str(eval_episodes)]
-            result["mean_return"] = json.loads(output_of(evaluate))["mean_return"]
-        return result
+def train(python: Path, arguments: str, run_dir: Path) -> dict[str, Any]:
+    """Replaces the run in `run_dir`. Gives its summary, and the whole command's time."""
+    shutil.rmtree(run_dir, ignore_errors=True)
+    command = [python, "-m", "qfleet", "train", *arguments.split(), "--run-dir", run_dir]
+    started = time.perf_counter()
+    output_of(command)
+    seconds = time.perf_counter() - started
+    return json.loads((run_dir / "summary.json").read_text()) | {"command_seconds": seconds}
 
 
 def output_of(command: list[Any]) -> str:

@@ -1,6 +1,7 @@
 """Trains presets from the command line, times them, and evaluates each on 100 new episodes."""
 
 import argparse
+import json
 
 from benchmarks import harness
 
@@ -22,6 +23,7 @@ TASKS = {
         for agent in AGENTS
     },
 }
+PICTURED = [f"cartpole-{agent}" for agent in AGENTS]
 FIGURES = ("mean_return", "command_seconds", "checkpoint_seconds")
 
 
@@ -35,10 +37,17 @@ def main() -> None:
         python, arguments, seeds = TASKS[name]
         runs = []
         for seed in range(seeds):
-            runs.append(harness.train(python, f"{arguments} --seed {seed}", eval_episodes=100))
+            run_dir = harness.RUNS / name / f"seed-{seed}"
+            summary = harness.train(python, f"{arguments} --seed {seed}", run_dir)
+            evaluate = [python, "-m", "qfleet", "eval", run_dir, "--json", "--episodes", "100"]
+            runs.append(summary | json.loads(harness.output_of(evaluate)))
             print(name, f"seed {seed}:", *(f"{x} {runs[-1][x]:.4g}" for x in FIGURES), flush=True)
         figures = {figure: [run[figure] for run in runs] for figure in FIGURES}
         harness.store("scores", {name: figures | {"versions": harness.versions_in(python)}})
+    if set(PICTURED) <= set(names):
+        folders = [harness.RUNS / name for name in PICTURED]
+        plot = [harness.PYTHON, "-m", "qfleet", "plot", *folders, "--output", "docs/cartpole.png"]
+        harness.output_of(plot)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def time_peer(name: str, venv: str, seed: int) -> dict[str, Any]:
 
 
 def time_qfleet(python: Any, settings: str, seed: int) -> dict[str, Any]:
-    summary = harness.train(python, f"{settings} --seed {seed}")
+    summary = harness.train(python, f"{settings} --seed {seed}", harness.RUNS / "w1")
     return summary | {"versions": harness.versions_in(python)}
 
 

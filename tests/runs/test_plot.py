@@ -113,6 +113,12 @@ def test_an_agents_name_stands_for_its_parts(tmp_path):
     assert groups_in(tmp_path) == {"agent=dqn": 1, "agent=rainbow": 2}
 
 
+def test_a_long_label_keeps_only_what_tells_the_groups_apart(tmp_path):
+    write_run(tmp_path / "a")
+    write_run(tmp_path / "b", agent="c51", batch_size=1, learning_rate=1, hidden_sizes=[1])
+    assert groups_in(tmp_path) == {"agent=dqn": 1, "agent=c51": 1}
+
+
 def test_chosen_supports_are_told_apart(tmp_path):
     for v_max in (10, 20):
         write_run(tmp_path / str(v_max) / "seed-0", agent="c51", v_min=0, v_max=v_max)

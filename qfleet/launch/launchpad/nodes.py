@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,7 +58,7 @@ class _Node:
 
 
 class LearnerNode(_Node):
-    """Courier serves every public attribute, so these are the coordinator's and no more."""
+    """Runs the trainer, and serves its coordinator and its queue of evaluations."""
 
     def __init__(self, plan: Plan, replay: Any, lifeline: Lifeline) -> None:
         super().__init__("learner", plan, lifeline)
@@ -69,7 +70,7 @@ class LearnerNode(_Node):
         self._server = server
 
     def run(self) -> None:
-        with self._ending_program(), self._listening() as listener:
+        with self._listening() as listener, self._ending_program():
             start_without_async_dispatch()
             trainer = Trainer(
                 self._plan, lambda: ReverbTable(self._plan.layout, self._replay), listener
@@ -84,7 +85,7 @@ class LearnerNode(_Node):
                 self._server.Start()
                 self._repeat(trainer.step, until=lambda: trainer.is_done)
         self._stop.wait(_SECONDS_TO_END_A_STEP)
-        threading.Event().wait(2 * _POLL_SECONDS)  # Lets the other nodes' last calls return.
+        time.sleep(2 * _POLL_SECONDS)  # Lets the other nodes' last calls return.
         if self._server.has_started:
             self._server.Stop()
 

@@ -26,6 +26,7 @@ _SET_BY_AGENT = {
     "epsilon",
     "importance_sampling_anneal_steps",
 }
+_MOST_NAMES = 3
 
 Recipe = dict[str, str]  # The settings that affect learning, as text.
 
@@ -73,9 +74,13 @@ def _telling_names(recipes: list[Recipe]) -> list[str]:
     def variety(*names: str) -> int:
         return len({tuple(map(recipe.get, names)) for recipe in recipes})
 
-    return [
+    names = [
         name
         for name in dict.fromkeys(name for recipe in recipes for name in recipe)
         if variety(name) > 1
         and not (name in _SET_BY_AGENT and variety("agent", name) == variety("agent"))
     ]
+    if len(names) > _MOST_NAMES:  # A legend has no room for two whole recipes.
+        while len(names) > 1 and variety(*names[:-1]) == len(recipes):
+            names.pop()
+    return names
