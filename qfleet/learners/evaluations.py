@@ -14,8 +14,9 @@ class Evaluation(NamedTuple):
 
 class EvaluationQueue:
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[EvaluationJob] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[tuple[list[float], float]] = queue.SimpleQueue()
+        # Not SimpleQueue: on Python 3.10 its `get` can wait for ever on a time-out of 0.
+        self._jobs: queue.Queue[EvaluationJob] = queue.Queue()
+        self._results: queue.Queue[tuple[list[float], float]] = queue.Queue()
         self._asked: Snapshot | None = None
 
     @property

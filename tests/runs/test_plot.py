@@ -169,8 +169,8 @@ def test_bad_input(tmp_path):
         svg_of(tmp_path, "epsilom")
     with pytest.raises(InputError, match=r"must end in \.png"):
         plot_runs([tmp_path], "steps", "epsilon", tmp_path / "run" / "config.toml")
-    (tmp_path / "run" / "metrics.jsonl").write_text("{not json}\n")
-    with pytest.raises(InputError, match=r"Cannot read .*metrics\.jsonl"):
+    (tmp_path / "run" / "metrics.jsonl").write_text("[1, 2]\n")
+    with pytest.raises(InputError, match=r"metrics\.jsonl was not written by qfleet"):
         svg_of(tmp_path)
 
 

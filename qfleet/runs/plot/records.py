@@ -58,7 +58,7 @@ def _rows_of(run: RunDirectory) -> list[Row]:
         rows = read_rows(run.metrics)
     except FileNotFoundError:
         return []
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise InputError(f"Cannot read {run.metrics} ({error}). Leave that run out.") from None
     for row in rows:
         if not isinstance(row, dict) or not {"env_steps", "wall_seconds"} <= row.keys():
