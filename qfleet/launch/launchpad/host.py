@@ -5,6 +5,7 @@ process. This one leads a process group, which is how it ends every node at once
 """
 
 import fcntl
+import itertools
 import os
 import pickle
 import re
@@ -62,15 +63,11 @@ class _Host:
     def watch(self) -> None:
         """Returns when a node asks for a stop or dies, or the supervisor closes our input."""
         while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
-            dead = [name for name in self._nodes if not self._is_alive(name)]
-            if self._is_stopping:
-                return
-            if dead:
-                self._mailbox.send(
-                    "failure",
-                    f"The {dead[0]} node died without a traceback: it was killed, ran out of "
-                    "memory or crashed in native code.",
-                )
+            if self._is_stopping or not all(map(self._is_alive, self._nodes)):
+                # A node may be asking for the stop because a call to a dying one has failed.
+                time.sleep(2 * _POLL_SECONDS)
+                for name in itertools.filterfalse(self._is_alive, self._nodes):
+                    self._mailbox.send("death", name)
                 return
 
     def stop(self) -> None:

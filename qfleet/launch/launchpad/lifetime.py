@@ -46,8 +46,10 @@ class Lifeline(NamedTuple):
             traceback.print_exception(error)
 
     def stop_program(self) -> None:
+        """Waits to be told to stop in turn, so that only a node that died ends on its own."""
         if is_running(self.launcher_pid):
             lp.stop()
+            lp.stop_event().wait(_SECONDS_LEFT_TO_ORPHANS)
 
     def _end_after_launcher(self) -> None:
         while is_running(self.launcher_pid):

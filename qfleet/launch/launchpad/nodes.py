@@ -29,13 +29,11 @@ class _Node:
         lifeline.attach()
 
     @contextlib.contextmanager
-    def _ending_program(self) -> Iterator[None]:
-        """Whether the work inside ends or fails, the whole program stops."""
+    def _reporting(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._lifeline.report(self._name, error)
-        self._lifeline.stop_program()
 
     def _repeat(self, step: Callable[[float], Any], until: Callable[[], bool] = bool) -> None:
         """Steps in another thread: a call to a node that has died would never return."""
@@ -70,7 +68,7 @@ class LearnerNode(_Node):
         self._server = server
 
     def run(self) -> None:
-        with self._listening() as listener, self._ending_program():
+        with self._listening() as listener, self._reporting():
             start_without_async_dispatch()
             trainer = Trainer(
                 self._plan, lambda: ReverbTable(self._plan.layout, self._replay), listener
@@ -84,7 +82,7 @@ class LearnerNode(_Node):
                     self._server.Bind(method.__name__, _answering_from_host(method))
                 self._server.Start()
                 self._repeat(trainer.step, until=lambda: trainer.is_done)
-        self._stop.wait(_SECONDS_TO_END_A_STEP)
+        self._lifeline.stop_program()
         time.sleep(2 * _POLL_SECONDS)  # Lets the other nodes' last calls return.
         if self._server.has_started:
             self._server.Stop()
@@ -109,13 +107,14 @@ class ActorNode(_Node):
         self._replay, self._learner = replay, learner
 
     def run(self) -> None:
-        with self._ending_program():
+        with self._reporting():
             _keep_to_one_cpu_thread(self._lifeline)
             table = ReverbTable(self._plan.layout, self._replay)
             actor = make_actor(self._plan, table, self._learner, remote=True)
             with contextlib.closing(actor):
                 self._repeat(actor.step)
             table.close()
+        self._lifeline.stop_program()
 
 
 class EvaluatorNode(_Node):
@@ -124,10 +123,11 @@ class EvaluatorNode(_Node):
         self._learner = learner
 
     def run(self) -> None:
-        with self._ending_program():
+        with self._reporting():
             _keep_to_one_cpu_thread(self._lifeline)
             with contextlib.closing(make_evaluator(self._plan, self._learner)) as evaluator:
                 self._repeat(evaluator.step)
+        self._lifeline.stop_program()
 
 
 def _answering_from_host(method: Callable[..., Any]) -> Callable[..., Any]:

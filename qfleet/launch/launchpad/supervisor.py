@@ -68,10 +68,16 @@ def run(plan: Plan, listener: Listener) -> None:
         finally:
             _stop(host, mailbox)
         relay.pass_on()
+    is_finished = plan.directory.read_summary() is not None
+    if relay.dead_nodes and not (is_finished or interrupts.is_pending()):
+        raise RunError(
+            f"The {relay.dead_nodes[0]} node died without a traceback: it was killed, ran out of "
+            "memory or crashed in native code."
+        )
     if relay.errors:
         raise relay.errors[0]
     interrupts.check()
-    if plan.directory.read_summary() is None:
+    if not is_finished:
         raise RunError("The program was stopped from outside. Go on with `qfleet resume`.")
 
 
@@ -79,6 +85,7 @@ class _Relay:
     def __init__(self, listener: Listener, letters: BinaryIO, output: BinaryIO) -> None:
         self._listener, self._letters, self._output = listener, letters, output
         self.errors: list[Exception] = []
+        self.dead_nodes: list[str] = []
 
     def pass_on(self) -> None:
         for raw in _new_lines(self._output):
@@ -88,6 +95,8 @@ class _Relay:
         for kind, body in map(json.loads, _new_lines(self._letters)):
             if kind == "row":
                 self._listener(body)
+            elif kind == "death":
+                self.dead_nodes.append(body)
             else:
                 self.errors.append(InputError(body) if kind == "refusal" else RunError(body))
 
