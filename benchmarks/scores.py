@@ -13,7 +13,7 @@ TASKS = {
         f"launchpad-{agent}": (
             harness.LAUNCHPAD_PYTHON,
             f"cartpole --agent {agent} --launch launchpad --actors 4",
-            1,
+            2,
         )
         for agent in AGENTS
     },

@@ -1,5 +1,6 @@
 """Writes docs/settings.md from the settings' declarations."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from qfleet.cli.flags import default_text
@@ -30,7 +31,7 @@ Run that with `qfleet train FILE.toml`. Settings marked † cannot change on `re
 """
 
 
-def listed(settings: dict[str, object]) -> str:
+def listed(settings: Mapping[str, object]) -> str:
     return ", ".join(f"`{name}={value}`" for name, value in settings.items())
 
 
@@ -48,8 +49,10 @@ def render() -> str:
         "\nTo switch off one of Rainbow's six parts: `--no-double`, `--no-dueling`,",
         "`--priority-exponent 0`, `--n-step 1`, `--no-distributional` or `--no-noisy`.\n",
         "## Presets\n",
-        "| Preset | Sets | With C51, also |",
-        "|-|-|-|",
+        "A preset's environments are shared out among the actors, unless you set",
+        "`envs_per_actor`.\n",
+        "| Preset | Sets | With C51, also | With several actors, also |",
+        "|-|-|-|-|",
         *(f"| `{name}` | {' | '.join(map(listed, preset))} |" for name, preset in PRESETS.items()),
         f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.\n",
     ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qfleet.settings.config import ActingSettings
+from qfleet.settings.config import Config
 
 
 def ladder(rungs: int) -> np.ndarray:
@@ -10,12 +10,15 @@ def ladder(rungs: int) -> np.ndarray:
     return 0.4 ** (1 + 7 * np.arange(rungs) / max(1, rungs - 1))
 
 
-def epsilons(settings: ActingSettings, slot: int, env_steps: int) -> np.ndarray:
+def epsilons(settings: Config, slot: int, env_steps: int) -> np.ndarray:
     """One for each environment of the actor in this slot."""
     count = settings.envs_per_actor
     if settings.epsilon is not None:
         return np.full(count, settings.epsilon)
     if settings.exploration == "ladder":
+        if env_steps < settings.min_replay_size:
+            # Nearly greedy play by an untrained network would fill replay with a single action.
+            return np.ones(count)
         # Interleaved, so that a fast or slow actor does not tilt the mix in replay.
         return ladder(settings.actors * count)[slot :: settings.actors]
     done = min(1.0, env_steps / settings.epsilon_decay_steps)

@@ -25,8 +25,8 @@ def make_evaluator(plan: Plan, queue: EvaluatorLink) -> Evaluator:
 
 
 def evaluation_envs(config: Config, source: EnvSource, spec: Spec) -> BatchedEnv:
-    """No more than an actor has, in rounds of equal size, so that few are stepped for nothing."""
-    rounds = -(-config.eval_episodes // config.envs_per_actor)
+    """No more than the actors have, in rounds of equal size, so that few are stepped for nothing."""
+    rounds = -(-config.eval_episodes // (config.actors * config.envs_per_actor))
     count = -(-config.eval_episodes // rounds)
     return source.make_batched(
         spec, count, config.vectorization, derive_seed(config.seed, "evaluator")

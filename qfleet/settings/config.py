@@ -60,7 +60,9 @@ class ActingSettings(Settings):
         "auto", "How they are stepped; auto takes a native vector form if there is one."
     )
     exploration: Literal["schedule", "ladder"] = setting(
-        "schedule", "One falling epsilon, or Ape-X's ladder (the default with several actors)."
+        "schedule",
+        "One falling epsilon, or Ape-X's ladder (the default with several actors), which "
+        "follows min_replay_size steps of random play.",
     )
     epsilon: float | None = setting(
         None,

@@ -44,7 +44,13 @@ def new_config(
     changes = preset.distributional if chosen.get("distributional") else {}
     scale = given.get("reward_scale", 1)
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
+    if given.get("actors", Config.actors) > 1:
+        changes |= preset.several_actors
     values = {**preset.settings, **changes, **chosen}
+    if base in PRESETS and "envs_per_actor" not in given:
+        # More environments would leave each too few steps of the budget to finish its episodes.
+        total = values.get("envs_per_actor", Config.envs_per_actor)
+        values["envs_per_actor"] = max(1, total // values.get("actors", Config.actors))
     return Config(**{**_implied(values, given), **values})
 
 

@@ -1,5 +1,6 @@
 """What each agent's name stands for, and recipes tuned for well-known environments."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -11,6 +12,7 @@ class Agent(NamedTuple):
 class Preset(NamedTuple):
     settings: dict[str, Any]
     distributional: dict[str, Any]  # Changes for agents that learn distributions.
+    several_actors: Mapping[str, Any] = {}  # Changes for more than one actor.
 
 
 AGENTS = {
@@ -60,6 +62,8 @@ PRESETS = {
             "samples_per_insert": 12.0,
             "target_update_period": 25,
         },
+        # The ladder explores little, so the random play before learning starts matters more.
+        {"min_replay_size": 3000},
     ),
     "acrobot": Preset(
         _CLASSIC | {"env": "Acrobot-v1", "steps": 150_000},

@@ -130,6 +130,7 @@ def test_the_ladder_spans_the_environments_of_all_actors():
     config = new_config("cartpole", {"actors": 2, "envs_per_actor": 4})
     rungs = sorted((e for slot in (0, 1) for e in epsilons(config, slot, 10**6)), reverse=True)
     assert rungs == pytest.approx([0.4**power for power in range(1, 9)])
+    assert (epsilons(config, 0, config.min_replay_size - 1) == 1).all()
 
 
 def test_the_schedule_falls_in_a_line_and_a_given_epsilon_wins():

@@ -75,6 +75,7 @@ def test_each_preset_runs_with_either_agent(run_dir, preset, agent):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("agent", ["dqn", "rainbow"])
-def test_cartpole_is_solved(run_dir, agent):
-    assert qfleet.train("cartpole", agent=agent, run_dir=run_dir).summary["eval_return"] >= 475
+@pytest.mark.parametrize(("agent", "actors"), [("dqn", 1), ("rainbow", 1), ("dqn", 4)])
+def test_cartpole_is_solved(run_dir, agent, actors):
+    result = qfleet.train("cartpole", agent=agent, actors=actors, run_dir=run_dir)
+    assert result.summary["eval_return"] >= 475

@@ -141,3 +141,8 @@ def test_a_file_does_not_keep_the_exploration_that_a_flag_undoes(tmp_path, store
 
 def test_a_presets_support_follows_the_reward_scale():
     assert new_config("cartpole", {"agent": "c51", "reward_scale": 0.01}).v_max == 1
+
+
+def test_a_preset_shares_its_environments_among_the_actors():
+    assert new_config("cartpole", {"actors": 4}).envs_per_actor == 8
+    assert new_config("cartpole", {"actors": 4, "envs_per_actor": 32}).envs_per_actor == 32
