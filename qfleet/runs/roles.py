@@ -25,7 +25,7 @@ def make_evaluator(plan: Plan, queue: EvaluatorLink) -> Evaluator:
 
 
 def evaluation_envs(config: Config, source: EnvSource, spec: Spec) -> BatchedEnv:
-    """No more than the actors have, in rounds of equal size, so that few are stepped for nothing."""
+    """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""
     rounds = -(-config.eval_episodes // (config.actors * config.envs_per_actor))
     count = -(-config.eval_episodes // rounds)
     return source.make_batched(

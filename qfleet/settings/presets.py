@@ -62,8 +62,8 @@ PRESETS = {
             "samples_per_insert": 12.0,
             "target_update_period": 25,
         },
-        # The ladder explores little, so the random play before learning starts matters more.
-        {"min_replay_size": 3000},
+        # The ladder explores less than the schedule, so it needs more random play and more time.
+        {"min_replay_size": 3000, "steps": 140_000},
     ),
     "acrobot": Preset(
         _CLASSIC | {"env": "Acrobot-v1", "steps": 150_000},
