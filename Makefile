@@ -37,11 +37,12 @@ gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no netw
 COMPILE := $(UV) pip compile pyproject.toml tests/requirements.txt --quiet --no-config --upgrade \
   --universal --no-header --no-annotate --no-emit-package tfp-nightly \
   --extra box2d --extra onnx --extra video
+COMPILE_FOR_3_10 := $(subst --universal,--python-platform linux,$(COMPILE)) --python-version 3.10
 
 constraints: $(UV)  ## Pins the newest versions that fit together.
-	$(COMPILE) --python-version 3.11 --output-file constraints/python-3.11-and-later.txt
-	$(subst --universal,--python-platform linux,$(COMPILE)) --python-version 3.10 \
-	  --extra launchpad --output-file constraints/python-3.10.txt
+	$(COMPILE) --python-version 3.11 --extra ray --output-file constraints/python-3.11-and-later.txt
+	$(COMPILE_FOR_3_10) --extra ray --output-file constraints/python-3.10.txt
+	$(COMPILE_FOR_3_10) --extra launchpad --output-file constraints/launchpad.txt
 
 $(UV):
 	python3 -m venv .venvs/uv
