@@ -1,0 +1,64 @@
+# A Ray cluster that lives as long as one run. See docs/docker.md.
+#   docker compose -f docker/compose.ray.yaml up --build
+name: qfleet-ray
+
+x-code: &code ${QFLEET_CODE:-../examples}:/code:ro
+
+x-node: &node
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+    target: ray
+    args:
+      PACKAGES: ${QFLEET_PACKAGES:-}
+  init: true
+  restart: on-failure:5
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  shm_size: 1gb  # For Ray's object store.
+  environment:
+    RAY_AUTH_MODE: token
+    RAY_AUTH_TOKEN_PATH: /cluster/token  # The head makes a random one.
+    RAY_USAGE_STATS_ENABLED: "0"
+  volumes: [*code, "cluster:/cluster"]
+  healthcheck:
+    test: wget --quiet --no-proxy --tries 1 -O - localhost:52365/api/local_raylet_healthz
+    interval: 5s
+    timeout: 10s
+    retries: 6
+    start_period: 2m
+
+services:
+  head:
+    <<: *node
+    command: ray-service head --port 6379 --num-cpus 0 --include-dashboard false
+
+  worker:
+    <<: *node
+    # Each has room for every actor, so that those of a lost worker can move.
+    command: ray-service worker --address head:6379 --num-cpus ${QFLEET_ACTORS:-4}
+    depends_on:
+      head: {condition: service_healthy}
+    deploy:
+      replicas: 2
+
+  # The driver and the learner. `down` stops it first, so Ray is still up for the checkpoint.
+  job:
+    <<: *node
+    command: >
+      ray-service job head:6379
+      train-or-resume /runs/${QFLEET_RUN:-default} ${QFLEET_ARGS:-cartpole}
+      --launch ray --address head:6379 --actors ${QFLEET_ACTORS:-4}
+    volumes: [*code, "cluster:/cluster", "runs:/runs"]
+    stop_grace_period: 5m
+    depends_on:
+      head: {condition: service_healthy}
+      worker: {condition: service_healthy}
+
+networks:
+  default:
+    internal: true  # The token is sent in the clear, and Ray looks for cloud metadata.
+
+volumes:
+  cluster:
+  runs:
