@@ -1,0 +1,40 @@
+# Laid over each Job. They are Jobs because a node exits when the run ends, and must stay ended.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: every-node
+spec:
+  backoffLimit: 20
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # An eviction is not the node's fault.
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: FailJob  # Bad input stays bad.
+        onExitCodes: {operator: In, values: [2]}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/part-of: qfleet-nodes
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: node
+          image: qfleet
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          # There is no liveness probe: a node restarts its own worker, and exits if that fails.
+          readinessProbe:
+            exec:
+              command: [sh, -c, find /tmp/healthy -mmin -1 | grep -q .]
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: code, mountPath: /code}
+      volumes:
+        - name: code
+          configMap: {name: qfleet-code, optional: true}
