@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from qfleet.errors import InputError, RunError
 from qfleet.lazy import lazy_attributes
+from qfleet.version import VERSION
 
 if TYPE_CHECKING:
     from qfleet import agents
@@ -26,7 +27,7 @@ else:
         },
     )
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "EnvironmentLoop",
     "InputError",

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple, Protocol
 Params = Any  # A nest of arrays.
 
 
+class Disconnected(Exception):
+    """The other side has gone or has started afresh. The caller should join again."""
+
+
 class Snapshot(NamedTuple):
     version: int  # The number of learner steps behind these parameters.
     params: Params
@@ -13,6 +17,7 @@ class Snapshot(NamedTuple):
 class Seat(NamedTuple):
     slot: int  # Fixes the actor's rungs on the epsilon ladder.
     incarnation: int  # Differs for each start of a run, so that no seed is used twice.
+    restart: int  # Differs for each actor that has had this slot since then.
 
 
 class Permit(NamedTuple):
@@ -47,11 +52,11 @@ class VariableSource(Protocol):
 class ActorLink(VariableSource, Protocol):
     """The coordinator, as an actor sees it."""
 
-    def join(self) -> Seat: ...
+    def join(self, slot: int) -> Seat: ...
 
-    def request_permit(self, timeout: float) -> Permit | None: ...
+    def request_permit(self, seat: Seat, timeout: float) -> Permit | None: ...
 
-    def report_block(self, report: BlockReport) -> None: ...
+    def report_block(self, seat: Seat, report: BlockReport) -> None: ...
 
 
 class EvaluatorLink(Protocol):
@@ -59,4 +64,4 @@ class EvaluatorLink(Protocol):
 
     def take_job(self, timeout: float) -> EvaluationJob | None: ...
 
-    def report_returns(self, returns: list[float], busy_seconds: float) -> None: ...
+    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None: ...

@@ -10,8 +10,9 @@ from typing import Any
 
 from qfleet import interrupts
 from qfleet.errors import InputError, notify
-from qfleet.launch import local
-from qfleet.launch.launchpad import supervisor
+from qfleet.launch import local, supervisor
+from qfleet.launch.private_network import require_private_network, warn_of_open_ports
+from qfleet.launch.ray.order import require_ray
 from qfleet.replay.reverb_import import import_from_extra, require_installed
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
@@ -19,7 +20,11 @@ from qfleet.runs.progress import closing_lines, listening
 from qfleet.settings.config import Config
 from qfleet.settings.layers import new_config, resumed_config
 
-_LAUNCHERS = {"local": local.run, "launchpad": supervisor.run}
+_LAUNCHERS = {
+    "local": local.run,
+    "launchpad": supervisor.run_on_launchpad,
+    "ray": supervisor.run_on_ray,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +46,9 @@ def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Resu
 def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
     """Goes on from a run's last checkpoint, to its budget or to a larger `steps`."""
     directory = RunDirectory(run_dir)
-    stored = directory.read_config()
-    config = resumed_config(stored, settings)
+    config = resumed_config(directory.read_config(), settings)
     directory.require_unlocked()
-    summary = directory.read_summary()
-    if summary and stored["steps"] <= config.steps <= summary["env_steps"]:
+    if summary := directory.finished_summary(config.steps):
         notify(f"The run has finished its {config.steps:,} steps. Raise steps to go on.")
         return Result(directory.path, summary)
     _require_launcher(config)
@@ -62,25 +65,27 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     import_from_extra("reverb")
     from qfleet.launch.launchpad.program import build_program
 
-    plan = plan_new(preset, settings)
-    supervisor.warn_of_open_ports()
+    plan = plan_new(preset, settings).with_table()
+    warn_of_open_ports()
     return build_program(plan)
 
 
 def _require_launcher(config: Config) -> None:
     if config.launch == "launchpad":
         require_installed("launchpad")
+    if config.launch == "ray":
+        require_ray()
     if config.replay == "reverb":
         require_installed("reverb")
     if config.private_network:
-        supervisor.require_private_network()
+        require_private_network()
 
 
 def _run(make_plan: Callable[[], Plan]) -> Result:
     started = time.time()
     with interrupts.held():
         with interrupts.allowed():
-            plan = dataclasses.replace(make_plan(), started=started)
+            plan = dataclasses.replace(make_plan().with_table(), started=started)
         config, directory = plan.config, plan.directory
         if config.progress:
             notify(f"Training {config.agent} for {config.steps:,} steps in {directory.path}")

@@ -4,10 +4,12 @@ work itself.
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 _ONE_THREAD = {
     "xla_cpu_multi_thread_eigen": False,
@@ -34,6 +36,18 @@ def start_without_async_dispatch() -> None:
         jax.devices()
     finally:
         jax.config.update(name, original)
+
+
+def start_on_one_cpu_thread() -> None:
+    """Must come before JAX's first computation, which would claim most of a GPU's memory."""
+    jax.config.update("jax_platforms", "cpu")
+    os.environ.update(PJRT_NPROC="1", JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    start_without_async_dispatch()
+
+
+def on_host(nest: Any) -> Any:
+    """With NumPy arrays in place of JAX's, for sending to another process."""
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, nest)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from qfleet.actors.exploration import HeldExploration, epsilons
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
 from qfleet.messages import ActorLink, BlockReport
-from qfleet.replay.table import Block, Table
+from qfleet.replay.table import Block, Inlet
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
@@ -25,8 +25,9 @@ class Actor:
         config: Config,
         behaviour: Behaviour,
         make_envs: Callable[[int], BatchedEnv],
-        table: Table,
+        table: Inlet,
         coordinator: ActorLink,
+        slot: int,
         remote: bool,
     ) -> None:
         self._config = config
@@ -35,14 +36,14 @@ class Actor:
         self._coordinator = coordinator
         # A lone actor beside the table can leave new items at the largest priority so far.
         self._sets_priorities = remote or config.actors > 1
-        self._slot, incarnation = coordinator.join()
-        seed = derive_seed(config.seed, "actor", self._slot, incarnation)
+        self._seat = coordinator.join(slot)
+        seed = derive_seed(config.seed, "actor", *self._seat)
         self._forward = NoisyForward(behaviour, seed)
         self._variables = VariableClient(coordinator, background=remote)
         self._envs = make_envs(seed)
-        self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {self._slot}")
+        self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {slot}")
         self._blocks = BlockBuilder(
-            self._slot,
+            slot,
             self._episodes.first_observation,
             n_step=config.n_step,
             discount=config.discount,
@@ -56,21 +57,20 @@ class Actor:
 
     def step(self, timeout: float) -> bool:
         """Writes one block, if the coordinator permits one within the time-out."""
-        permit = self._coordinator.request_permit(timeout)
+        permit = self._coordinator.request_permit(self._seat, timeout)
         if permit is None:
             return False
         started = time.perf_counter()
         self._variables.announce(permit.version)
-        epsilon = epsilons(self._config, self._slot, permit.env_steps)
+        epsilon = epsilons(self._config, self._seat.slot, permit.env_steps)
         length = min(self._config.block_steps, math.ceil(permit.steps_left / self._envs.count))
         lag = self._variables.lag
         with interrupts.allowed():
             block, env_steps, returns = self._collect(length, epsilon)
         self._table.insert(block)
         busy = time.perf_counter() - started
-        self._coordinator.report_block(
-            BlockReport(env_steps, block.items, returns, float(epsilon.mean()), lag, busy)
-        )
+        report = BlockReport(env_steps, block.items, returns, float(epsilon.mean()), lag, busy)
+        self._coordinator.report_block(self._seat, report)
         return True
 
     def close(self) -> None:

@@ -56,7 +56,7 @@ class Evaluator:
         params = on_cpu(job.snapshot.params)
         with interrupts.allowed():
             returns = greedy_returns(self._forward, params, self._envs, self._config, job.seed)
-        self._queue.report_returns(returns, time.perf_counter() - started)
+        self._queue.report_returns(job.seed, returns, time.perf_counter() - started)
         return True
 
     def close(self) -> None:

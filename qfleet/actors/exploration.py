@@ -20,7 +20,7 @@ def epsilons(settings: Config, slot: int, env_steps: int) -> np.ndarray:
             # Nearly greedy play by an untrained network would fill replay with a single action.
             return np.ones(count)
         # Interleaved, so that a fast or slow actor does not tilt the mix in replay.
-        return ladder(settings.actors * count)[slot :: settings.actors]
+        return ladder(settings.actors * count)[slot % settings.actors :: settings.actors]
     done = min(1.0, env_steps / settings.epsilon_decay_steps)
     return np.full(count, (1 - done) * settings.epsilon_start + done * settings.epsilon_end)
 

@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+import psutil
+
+from qfleet.errors import InputError, notify
 from qfleet.replay.embedded import EmbeddedTable
-from qfleet.replay.reverb import LocalReverbTable
+from qfleet.replay.reverb import LocalReverbTable, ReverbTable
 from qfleet.replay.table import Layout, Table
 from qfleet.seeds import derive_seed
+from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
 
 
@@ -23,3 +27,18 @@ def open_table(
     if saved:
         table.restore(saved)
     return table
+
+
+def check_memory(config: Config, layout: Layout) -> None:
+    table = ReverbTable if config.replay == "reverb" else EmbeddedTable
+    per_item, memory = table.bytes_per_item(layout), psutil.virtual_memory().total
+    if config.max_replay_size * per_item <= memory:
+        return
+    message = (
+        f"A full table of {config.max_replay_size:,} transitions needs "
+        f"{config.max_replay_size * per_item / 1e9:,.1f} GB, and this machine has "
+        f"{memory / 1e9:.1f} GB. Lower max_replay_size to {int(0.7 * memory / per_item):,} or less."
+    )
+    if config.steps * per_item > memory:
+        raise InputError(message)
+    notify(f"{message} This run's budget is too small to fill it.")

@@ -47,6 +47,7 @@ _EXTRAS = {
     "launchpad": _Extra(
         "Launchpad and Reverb", ("launchpad", "reverb", "acme", "tensorflow"), _IMPORT_LAUNCHPAD
     ),
+    "ray": _Extra("launch=ray", ("ray",)),
     "box2d": _Extra("LunarLander", ("Box2D", "pygame")),
     "onnx": _Extra("qfleet export", ("onnx",)),
     "video": _Extra("MP4, and drawing Gymnasium's environments", ("av", "pygame")),

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import qfleet
-from qfleet.cli import commands
+from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings
 from qfleet.errors import InputError, unknown_name
+from qfleet.launch.node.protocol import LEARNER_PORT, REPLAY_PORT
 from qfleet.settings.presets import PRESETS
 
 Command = Callable[..., None]
@@ -19,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when a setting is added.
         super().__init__(allow_abbrev=False, **options)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # Before 3.14, -1e3 was a flag.
+        self.roles: dict[str, _Parser] = {}
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
@@ -30,12 +32,16 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
         parser.parse_args(argv or ["--help"])
     if argv[0] not in by_name:
         raise unknown_name("command", argv[0], by_name)
-    subparser = by_name[argv[0]]
+    subparser, words = by_name[argv[0]], argv[1:]
+    if argv[0] == "node" and words and not words[0].startswith("-"):
+        if words[0] not in subparser.roles:
+            raise unknown_name("role", words[0], subparser.roles)
+        subparser, words = subparser.roles[words[0]], words[1:]
     flags = subparser._option_string_actions
-    for word in argv[1:]:
+    for word in words:
         if word.startswith("--") and word != "--" and (flag := word.partition("=")[0]) not in flags:
             raise unknown_name("setting", flag, flags, f"See `{subparser.prog} --help`.")
-    arguments = vars(subparser.parse_args(argv[1:]))
+    arguments = vars(subparser.parse_args(words))
     return arguments.pop("command"), arguments
 
 
@@ -82,6 +88,52 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument("--last", action="store_true", help="The last policy, not the best.")
     add_settings(export, ["torso"])
 
+    text = "Run one role of a run that spans hosts."
+    _add_roles(subparsers.add_parser("node", help=text, description=text, prog="qfleet node"))
+
     add("list", commands.list_names)
     add("doctor", commands.doctor)
     return parser, dict(subparsers.choices)
+
+
+def _add_roles(node: _Parser) -> None:
+    subparsers = node.add_subparsers(metavar="ROLE", required=True)
+    for command in (nodes.learner, nodes.replay, nodes.actor, nodes.evaluator):
+        name, text = command.__name__, command.__doc__
+        role = subparsers.add_parser(name, help=text, description=text, prog=f"qfleet node {name}")
+        role.set_defaults(command=command)
+        role.add_argument("--health-file", metavar="FILE", help="Touched while all is well.")
+        if command is not nodes.learner:
+            role.add_argument("--learner", metavar="HOST[:PORT]", required=True)
+            role.add_argument(
+                "--patience",
+                metavar="SECONDS",
+                default="600",
+                help="How long to wait for a silent learner; none is for ever. [600]",
+            )
+        node.roles[name] = role
+
+    learner = node.roles["learner"]
+    learner.usage = "%(prog)s [PRESET | FILE.toml] --run-dir DIR [--setting value ...]"
+    learner.add_argument("preset", nargs="?", help=f"{', '.join(PRESETS)}, or a config file.")
+    learner.add_argument("--port", metavar="N", default=str(LEARNER_PORT), help="[%(default)s]")
+    learner.add_argument("--shards", metavar="N", default="1", help="Replay nodes to expect. [1]")
+    add_all_settings(learner)
+
+    replay = node.roles["replay"]
+    replay.add_argument("--shard", metavar="N", default="0", help="Counts from 0. [0]")
+    replay.add_argument("--port", metavar="N", help=f"[{REPLAY_PORT} plus the shard's number]")
+    replay.add_argument(
+        "--advertise",
+        metavar="HOST",
+        help="Where other nodes find this one; by default, its address towards the learner.",
+    )
+    replay.add_argument("--run-dir", metavar="DIR", help="Where it saves; may be the learner's.")
+
+    for name in ("actor", "evaluator"):
+        own = node.roles[name].add_argument_group(
+            "This node's environment",
+            "The learner gives the settings. --env is checked against the run's, and "
+            "--env-kwargs are laid over the run's.",
+        )
+        add_settings(own, ["env", "env_kwargs"])

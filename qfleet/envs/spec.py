@@ -148,6 +148,15 @@ class Spec:
         arrays = {field.name: (field.dtype, field.shape) for field in self.fields}
         return arrays | ({MASK: ("bool", (self.actions.count,))} if self.mask_source else {})
 
+    def difference_from(self, other: "Spec") -> str | None:
+        if self.actions != other.actions:
+            return f"its actions are {self.actions}, not {other.actions}"
+        if different := set(self.fields) ^ set(other.fields):
+            return f"{min(field.name for field in different)} differs"
+        if self.mask_source != other.mask_source:
+            return "one has action masks and the other has not"
+        return None
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
         def frozen(part: dict[str, Any]) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import collections
 import contextlib
 
 from qfleet import interrupts
+from qfleet.actors.actor import Actor
 from qfleet.agents.tables import open_table
 from qfleet.errors import notify
 from qfleet.replay.reverb_import import import_from_extra
 from qfleet.replay.table import Table
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
-from qfleet.runs.roles import make_actor, make_evaluator
 from qfleet.runs.trainer import Trainer
 from qfleet.xla import start_without_async_dispatch
 
@@ -25,20 +25,18 @@ def run(plan: Plan, listener: Listener) -> None:
 
     def table() -> Table:
         staging = plan.directory.reverb_staging
-        return open_table(plan.config, plan.layout, plan.saved_replay, staging)
+        return open_table(plan.config, plan.task.layout, plan.saved_replay, staging)
 
     with contextlib.ExitStack() as stack:
         trainer = Trainer(plan, table, listener)
         stack.callback(trainer.close)
         with interrupts.allowed():
-            evaluator = make_evaluator(plan, trainer.selection.queue)
+            evaluator = plan.task.evaluator(trainer.selection.queue)
             stack.callback(evaluator.close)
-            actors = collections.deque(
-                stack.enter_context(
-                    contextlib.closing(make_actor(plan, trainer.table, trainer.coordinator, False))
-                )
-                for _ in range(plan.config.actors)
-            )
+            actors: collections.deque[Actor] = collections.deque()
+            for slot in range(plan.config.actors):
+                actor = plan.task.actor(slot, trainer.table, trainer.coordinator, remote=False)
+                actors.append(stack.enter_context(contextlib.closing(actor)))
         while not trainer.is_done:
             interrupts.check()
             if actors[0].step(timeout=0):

@@ -1,13 +1,38 @@
-"""The one place that knows the budget, the limiter's counts and the newest parameters."""
+"""The one place that knows the budget, who is seated, and the newest parameters."""
 
+import dataclasses
+import math
 import threading
+import time
+from collections.abc import Callable
 
-from qfleet.messages import BlockReport, Permit, Seat, Snapshot
+from qfleet.messages import BlockReport, Disconnected, Permit, Seat, Snapshot
 from qfleet.replay.limiter import RateLimiter
 
 
+@dataclasses.dataclass
+class Faults:
+    """What failures have cost a run."""
+
+    actor_restarts: int = 0
+    dropped_blocks: int = 0  # Begun and never delivered, so their steps were never counted.
+    dropped_transitions: int = 0  # Counted as steps, but missing from replay.
+    rewound_steps: int = 0  # Logged after the checkpoint that the learner came back from.
+
+
+@dataclasses.dataclass
+class _Occupant:
+    seat: Seat
+    has_permit: bool = False
+    open_windows: int = 0  # Steps that are counted, and still wait for their n-step return.
+
+
 class Coordinator:
-    """Safe to call from many threads. Every wait has a time-out, so a role can always stop."""
+    """Safe to call from many threads. Every wait has a time-out, so a role can always stop.
+
+    `patience` bounds the wait for actors that may never come: for the next to join before the
+    first block, and for the last blocks once the budget is spent.
+    """
 
     def __init__(
         self,
@@ -18,36 +43,72 @@ class Coordinator:
         snapshot: Snapshot,
         env_steps: int = 0,
         incarnation: int = 0,
+        faults: Faults | None = None,
+        patience: float = 10.0,
     ) -> None:
         self._budget = budget
         self._actors = actors
         self._snapshot = snapshot
+        self._faults = faults or Faults()
+        self._patience = patience
         self._changed = threading.Condition()
-        self._joined = 0
-        self._open_permits = 0
+        self._occupants: dict[int, _Occupant] = {}
+        self._joins: dict[int, int] = {}
+        self._opens_at = self._gives_up_at = math.inf
         self._closed = False
         self._reports: list[BlockReport] = []
         self.limiter = limiter
         self.env_steps = env_steps
         self.incarnation = incarnation
 
-    def join(self) -> Seat:
-        with self._changed:
-            self._joined += 1
-            self._changed.notify_all()
-            return Seat(self._joined - 1, self.incarnation)
+    @property
+    def seated(self) -> int:
+        return len(self._occupants)
 
-    def request_permit(self, timeout: float) -> Permit | None:
+    def join(self, slot: int) -> Seat:
+        """Whoever held the slot is taken to have failed, and is heard no more."""
         with self._changed:
-            if not self._changed.wait_for(self._may_collect, timeout):
+            self._faults.actor_restarts += slot in self._occupants
+            self.leave(slot)
+            self._joins[slot] = self._joins.get(slot, -1) + 1
+            self._occupants[slot] = _Occupant(Seat(slot, self.incarnation, self._joins[slot]))
+            # Waiting for every actor keeps the first to start from filling replay alone.
+            if (now := time.monotonic()) < self._opens_at:
+                self._opens_at = now + self._patience * (self.seated < self._actors)
+            self._changed.notify_all()
+            return self._occupants[slot].seat
+
+    def leave(self, slot: int) -> None:
+        with self._changed:
+            if occupant := self._occupants.pop(slot, None):
+                self._faults.dropped_blocks += occupant.has_permit
+                self._faults.dropped_transitions += occupant.open_windows
+                self._changed.notify_all()
+
+    def request_permit(self, seat: Seat, timeout: float) -> Permit | None:
+        with self._changed:
+            may_collect = self._changed.wait_for(self._may_collect, timeout)
+            occupant = self._occupant(seat)
+            if not may_collect:
                 return None
-            self._open_permits += 1
+            occupant.has_permit = True
             return Permit(self.env_steps, self._budget - self.env_steps, self._snapshot.version)
 
-    def report_block(self, report: BlockReport) -> None:
+    def report_block(
+        self, seat: Seat, report: BlockReport, insert: Callable[[], None] | None = None
+    ) -> None:
+        """A permit counts once. `insert` is called if, and only if, the block is counted."""
         with self._changed:
-            self._open_permits -= 1
+            occupant = self._occupant(seat)
+            if not occupant.has_permit:
+                return
+            if insert:
+                insert()
+            occupant.has_permit = False
+            occupant.open_windows += report.env_steps - report.items
             self.env_steps += report.env_steps
+            if self.env_steps >= self._budget:
+                self._gives_up_at = time.monotonic() + self._patience
             self.limiter.record_inserts(report.items)
             self._reports.append(report)
             self._changed.notify_all()
@@ -74,18 +135,36 @@ class Coordinator:
             reports, self._reports = self._reports, []
             return reports
 
+    def faults(self, if_stopped_now: bool = False) -> Faults:
+        """A checkpoint counts the open windows too: a run that starts from it has lost them."""
+        with self._changed:
+            open_windows = sum(occupant.open_windows for occupant in self._occupants.values())
+            dropped = self._faults.dropped_transitions + open_windows * if_stopped_now
+            return dataclasses.replace(self._faults, dropped_transitions=dropped)
+
     def is_finished(self) -> bool:
         """Every block is in, and the learner has made every call that they paid for."""
         with self._changed:
+            if time.monotonic() >= self._gives_up_at:
+                self.close()
             return self._budget_spent() and not self._may_learn()
 
     def close(self) -> None:
-        """Gives no more permits."""
-        self._closed = True
+        """Gives no more permits, and takes back those that are out."""
+        with self._changed:
+            self._closed = True
+            for occupant in self._occupants.values():
+                self._faults.dropped_blocks += occupant.has_permit
+                occupant.has_permit = False
+
+    def _occupant(self, seat: Seat) -> _Occupant:
+        occupant = self._occupants.get(seat.slot)
+        if occupant is None or occupant.seat != seat:
+            raise Disconnected(f"Actor {seat.slot} has lost its seat.")
+        return occupant
 
     def _may_collect(self) -> bool:
-        # Waiting for every actor keeps the first to start from filling replay alone.
-        is_open = self._joined >= self._actors and not self._closed
+        is_open = time.monotonic() >= self._opens_at and not self._closed
         return is_open and self.env_steps < self._budget and self.limiter.can_insert()
 
     def _may_learn(self) -> bool:
@@ -93,4 +172,6 @@ class Coordinator:
         return self.limiter.can_sample() and not (is_unlimited and self._budget_spent())
 
     def _budget_spent(self) -> bool:
-        return self.env_steps >= self._budget and not self._open_permits
+        return self.env_steps >= self._budget and not any(
+            occupant.has_permit for occupant in self._occupants.values()
+        )

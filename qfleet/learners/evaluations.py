@@ -1,6 +1,6 @@
 """Hands parameters to the evaluator and takes its returns, one evaluation at a time."""
 
-import queue
+import threading
 from typing import NamedTuple
 
 from qfleet.messages import EvaluationJob, Snapshot
@@ -13,35 +13,37 @@ class Evaluation(NamedTuple):
 
 
 class EvaluationQueue:
+    """A job stays on offer until it is answered, so it outlives an evaluator that dies."""
+
     def __init__(self) -> None:
-        # Not SimpleQueue: on Python 3.10 its `get` can wait for ever on a time-out of 0.
-        self._jobs: queue.Queue[EvaluationJob] = queue.Queue()
-        self._results: queue.Queue[tuple[list[float], float]] = queue.Queue()
-        self._asked: Snapshot | None = None
+        self._changed = threading.Condition()
+        self._job: EvaluationJob | None = None
+        self._result: Evaluation | None = None
 
     @property
     def is_idle(self) -> bool:
-        return self._asked is None
+        with self._changed:
+            return self._job is None and self._result is None
 
     def ask(self, job: EvaluationJob) -> None:
-        self._asked = job.snapshot
-        self._jobs.put(job)
+        with self._changed:
+            self._job = job
+            self._changed.notify_all()
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
-        try:
-            return self._jobs.get(timeout=timeout)
-        except queue.Empty:
-            return None
+        with self._changed:
+            return self._changed.wait_for(lambda: self._job, timeout)
 
-    def report_returns(self, returns: list[float], busy_seconds: float) -> None:
-        self._results.put((returns, busy_seconds))
+    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
+        """The job's seed names it. An answer to any but the open job is passed over."""
+        with self._changed:
+            if self._job and self._job.seed == seed:
+                self._result = Evaluation(self._job.snapshot, returns, busy_seconds)
+                self._job = None
+                self._changed.notify_all()
 
     def take_result(self, timeout: float) -> Evaluation | None:
-        if self._asked is None:
-            return None
-        try:
-            returns, busy_seconds = self._results.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        snapshot, self._asked = self._asked, None
-        return Evaluation(snapshot, returns, busy_seconds)
+        with self._changed:
+            self._changed.wait_for(lambda: self._job is None, timeout)
+            result, self._result = self._result, None
+            return result

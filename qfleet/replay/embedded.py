@@ -60,6 +60,10 @@ class EmbeddedTable:
         self._set_priorities(slots, priorities[kept])
         self._next_key += block.items
 
+    def forget(self, writer: int) -> None:
+        """Ends a writer's stream, so that no item of its successor can point into it."""
+        self._store.release(self._recent.forget(writer))
+
     def sample(self, count: int) -> Sample:
         if not len(self):
             raise ValueError("Cannot sample from an empty table.")

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,83 +36,64 @@ def server_checkpointer(staging: Path, saved: Path | None) -> Any:
     return checkpointers.DefaultCheckpointer(str(staging), fallback_checkpoint_path=fallback)
 
 
-class ReverbTable:
-    """A client. Each item crosses the network as one packed row, its observations included."""
+class Rows:
+    """Each item crosses the network as one packed row of bytes, its observations included."""
 
-    def __init__(self, layout: Layout, client: Any) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._client = client
-        self._row = _row_dtype(layout)
+        pointers = [(name, layout.observation_dtype, (n,)) for name, n in layout.pointers.items()]
+        self._dtype = np.dtype([*pointers, *layout.fields.items()])
         self._recent = RecentObservations()
-        self._gate = PriorityGate()
-        self._writer: Any = None
-        self._samplers: dict[int, Callable[[], Any]] = {}
+        self.gate = PriorityGate()
+        self.width = self._dtype.itemsize
 
-    @staticmethod
-    def bytes_per_item(layout: Layout) -> int:
-        return _row_dtype(layout).itemsize + _BYTES_PER_ITEM
-
-    def __len__(self) -> int:
-        return int(self._client.server_info()[_TABLE].current_size)
-
-    def insert(self, block: Block) -> None:
-        priorities = self._gate.of_block(block)
+    def pack(self, block: Block) -> tuple[np.ndarray, np.ndarray] | None:
+        """The block's rows and their priorities, unless it was packed before."""
+        priorities = self.gate.of_block(block)
         if self._recent.is_repeat(block):
-            return
+            return None
         count = len(next(iter(block.observations.values())))
         observations = np.empty(count, self._layout.observation_dtype)
         for name, array in block.observations.items():
             observations[name] = array
-        rows = np.empty(block.items, self._row)
+        rows = np.empty(block.items, self._dtype)
         for name, column in (self._recent.resolve(block, observations)[0] | block.fields).items():
             rows[name] = column
-        self._write(rows.view(np.uint8).reshape(-1, self._row.itemsize), priorities)
+        return rows.view(np.uint8).reshape(-1, self.width), priorities
 
-    def sample(self, count: int) -> Sample:
-        if count not in self._samplers:
-            if not len(self):
-                raise ValueError("Cannot sample from an empty table.")
-            self._samplers[count] = self._make_sampler(count)
-        info, packed = self._samplers[count]()
-        rows = packed.numpy().view(self._row)[:, 0]
+    def unpack(self, packed: np.ndarray) -> dict[str, Any]:
+        rows = packed.view(self._dtype)[:, 0]
         observations = {
             pointer: {name: rows[pointer][name].copy() for name in self._layout.observation}
             for pointer in self._layout.pointers
         }
-        fields = {name: rows[name].copy() for name in self._layout.fields}
-        return Sample(info.key.numpy(), info.probability.numpy(), observations | fields)
+        return observations | {name: rows[name].copy() for name in self._layout.fields}
 
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        updates = zip(keys.tolist(), self._gate.check(priorities).tolist(), strict=True)
-        self._client.mutate_priorities(_TABLE, dict(updates))
 
-    def size_on_disk(self) -> int:
-        try:  # A last checkpoint may follow the server's death, and must not wait for it.
-            items = self._client.server_info(timeout=2)[_TABLE].current_size
-        except Exception as error:
-            raise OSError("the Reverb server does not answer") from error
-        return int(items) * self.bytes_per_item(self._layout)
+class Shipment(NamedTuple):
+    keys: np.ndarray
+    probabilities: np.ndarray
+    priorities: np.ndarray
+    rows: np.ndarray
 
-    def save(self, folder: Path) -> None:
-        """Needs a server that shares this file system and uses `server_checkpointer`."""
-        try:
-            written = Path(self._client.checkpoint())
-        except RuntimeError as error:
-            raise OSError(f"Reverb could not save: {error}") from None
-        shutil.move(written, folder / "reverb")
-        shutil.rmtree(written.parent, ignore_errors=True)
 
-    def close(self) -> None:
-        if self._writer is not None:
-            with contextlib.suppress(RuntimeError):  # The server may have gone first.
-                self._writer.close(retry_on_unavailable=False)
-            self._writer = None
+class ReverbShard:
+    """The calls to one server. Each waits for as long as the server is away."""
 
-    def _write(self, rows: np.ndarray, priorities: np.ndarray) -> None:
+    def __init__(self, client: Any, width: int) -> None:
+        self._client = client
+        self._width = width
+        self._writer: Any = None
+        self._samplers: dict[int, Callable[[], Any]] = {}
+
+    def size(self, timeout: int | None = None) -> int:
+        return int(self._client.server_info(timeout)[_TABLE].current_size)
+
+    def write(self, rows: np.ndarray, priorities: np.ndarray) -> None:
         if self._writer is None:
             # Rows share chunks, which halves the cost of an insert. A sample fetches its whole
             # chunk, though, so large rows go alone.
-            chunk = max(1, min(16, 1024 // self._row.itemsize))
+            chunk = max(1, min(16, 1024 // self._width))
             self._writer = self._client.writer(chunk, chunk_length=chunk, max_in_flight_items=None)
         for row, priority in zip(rows, priorities.tolist(), strict=True):
             self._writer.append(row)
@@ -120,6 +101,24 @@ class ReverbTable:
         # The first flush only sends what is pending; the second waits until the server has it.
         self._writer.flush()
         self._writer.flush()
+
+    def draw(self, count: int) -> Shipment:
+        if count not in self._samplers:
+            if not self.size():
+                raise ValueError("Cannot sample from an empty table.")
+            self._samplers[count] = self._make_sampler(count)
+        info, rows = self._samplers[count]()
+        return Shipment(*(x.numpy() for x in (info.key, info.probability, info.priority, rows)))
+
+    def update(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        updates = zip(keys.tolist(), priorities.tolist(), strict=True)
+        self._client.mutate_priorities(_TABLE, dict(updates))
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with contextlib.suppress(RuntimeError):  # The server may have gone first.
+                self._writer.close(retry_on_unavailable=False)
+            self._writer = None
 
     def _make_sampler(self, count: int) -> Callable[[], Any]:
         """Asks for exactly `count` items per call, so nothing stale waits in a hidden buffer."""
@@ -131,13 +130,60 @@ class ReverbTable:
             self._client.server_address,
             _TABLE,
             dtypes=tf.uint8,
-            shapes=tf.TensorShape([self._row.itemsize]),
+            shapes=tf.TensorShape([self._width]),
             max_in_flight_samples_per_worker=count,
             num_workers_per_iterator=1,
             max_samples=count,
         )
         batch = items.batch(count).with_options(options)
         return tf.function(batch.get_single_element, autograph=False).get_concrete_function()
+
+
+class ReverbTable:
+    """A client of one server."""
+
+    def __init__(self, layout: Layout, client: Any) -> None:
+        self._layout = layout
+        self._client = client
+        self._rows = Rows(layout)
+        self._shard = ReverbShard(client, self._rows.width)
+
+    @staticmethod
+    def bytes_per_item(layout: Layout) -> int:
+        return Rows(layout).width + _BYTES_PER_ITEM
+
+    def __len__(self) -> int:
+        return self._shard.size()
+
+    def insert(self, block: Block) -> None:
+        if packed := self._rows.pack(block):
+            self._shard.write(*packed)
+
+    def sample(self, count: int) -> Sample:
+        drawn = self._shard.draw(count)
+        return Sample(drawn.keys, drawn.probabilities, self._rows.unpack(drawn.rows))
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._shard.update(keys, self._rows.gate.check(priorities))
+
+    def size_on_disk(self) -> int:
+        try:  # A last checkpoint may follow the server's death, and must not wait for it.
+            items = self._shard.size(timeout=2)
+        except Exception as error:
+            raise OSError("the Reverb server does not answer") from error
+        return items * self.bytes_per_item(self._layout)
+
+    def save(self, folder: Path) -> None:
+        """Needs a server that shares this file system and uses `server_checkpointer`."""
+        try:
+            written = Path(self._client.checkpoint())
+        except RuntimeError as error:
+            raise OSError(f"Reverb could not save: {error}") from None
+        shutil.move(written, folder / "reverb")
+        shutil.rmtree(written.parent, ignore_errors=True)
+
+    def close(self) -> None:
+        self._shard.close()
 
 
 class LocalReverbTable(ReverbTable):
@@ -150,13 +196,14 @@ class LocalReverbTable(ReverbTable):
         priority_exponent: float,
         staging: Path | None = None,
         saved: Path | None = None,
+        port: int | None = None,
     ) -> None:
         reverb = import_from_extra("reverb")
         self._scratch = tempfile.TemporaryDirectory(prefix="qfleet-reverb-")
         checkpointer = server_checkpointer(staging or Path(self._scratch.name) / "staging", saved)
         with _quiet():
             tables = server_tables(capacity, priority_exponent)
-            self._server = reverb.Server(tables, checkpointer=checkpointer)
+            self._server = reverb.Server(tables, port, checkpointer=checkpointer)
         super().__init__(layout, self._server.localhost_client())
 
     def sample(self, count: int) -> Sample:
@@ -172,11 +219,6 @@ class LocalReverbTable(ReverbTable):
         with _quiet():
             self._server.stop()
         self._scratch.cleanup()
-
-
-def _row_dtype(layout: Layout) -> np.dtype[Any]:
-    pointers = [(name, layout.observation_dtype, (n,)) for name, n in layout.pointers.items()]
-    return np.dtype([*pointers, *layout.fields.items()])
 
 
 @contextlib.contextmanager

@@ -48,13 +48,17 @@ class Sample(NamedTuple):
     data: dict[str, Any]  # An observation for each pointer, an array for each field.
 
 
-class Table(Protocol):
-    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
-
-    def __len__(self) -> int: ...
+class Inlet(Protocol):
+    """A table, as an actor sees it."""
 
     def insert(self, block: Block) -> None:
         """Stores the block's items, unless this block was inserted before."""
+
+
+class Table(Inlet, Protocol):
+    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
+
+    def __len__(self) -> int: ...
 
     def sample(self, count: int) -> Sample:
         """Draws independently, with replacement."""
@@ -102,6 +106,10 @@ class RecentObservations:
         if block.start > oldest + len(entries):
             raise ValueError(f"An earlier block of writer {block.writer} never arrived.")
         return block.start < oldest + len(entries)
+
+    def forget(self, writer: int) -> np.ndarray:
+        """Lets a writer number from 0 again. Returns the entries that it could still point at."""
+        return self._windows.pop(writer, (0, np.empty(0, np.int32)))[1]
 
     def resolve(self, block: Block, new: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The entries that each pointer means, and those that no later block can point at."""

@@ -18,9 +18,16 @@ class Counters:
     episodes: int = 0
     wall_seconds: float = 0.0
     incarnation: int = 0
-    next_evaluation: int = 0
     metrics_bytes: int = 0
+    replay_size: int = 0
+    run_id: str = ""
     limiter: dict[str, Any] = dataclasses.field(default_factory=dict)
+    faults: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: TensorFile) -> "Counters":
+        stored = checkpoint.about["counters"]
+        return cls(**{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored})
 
 
 def save_checkpoint(
@@ -48,8 +55,7 @@ def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:
         if faults:
             notify(f"{' '.join(faults)} Using the older checkpoint {path.name}.")
         return checkpoint
-    has_trained = directory.metrics.exists() and directory.metrics.stat().st_size
-    if faults or has_trained:
+    if faults or directory.has_metrics():
         raise InputError(
             f"{directory.checkpoints} holds no whole checkpoint. {' '.join(faults)} Restore one "
             "from a backup, or start a new run from the saved policy with init_from."

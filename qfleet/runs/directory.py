@@ -57,9 +57,18 @@ class RunDirectory:
         check_format_version(summary.pop("format_version"), self.summary)
         return summary
 
+    def finished_summary(self, steps: int) -> dict[str, Any] | None:
+        """The summary, if a budget of `steps` leaves the run nothing to do."""
+        summary = self.read_summary()
+        is_finished = summary and self.read_config()["steps"] <= steps <= summary["env_steps"]
+        return summary if is_finished else None
+
     def write_summary(self, summary: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)
         write_atomically(self.summary, f"{text}\n".encode())
+
+    def has_metrics(self) -> bool:
+        return self.metrics.exists() and self.metrics.stat().st_size > 0
 
     def is_locked(self) -> bool:
         if not self.path.is_dir():

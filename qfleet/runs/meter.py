@@ -28,7 +28,7 @@ class _Reading(NamedTuple):
 class Meter:
     def __init__(self, config: Config, counters: Counters, started: float) -> None:
         # Local actors take turns in one thread, so their busy times add up.
-        self._actors_at_once = 1 if config.launch == "local" else config.actors
+        self._actors_take_turns = config.launch == "local"
         self._origin = started - counters.wall_seconds
         self._busy = {"actors": 0.0, "learner": 0.0, "evaluator": 0.0}
         self._reports: list[BlockReport] = []
@@ -47,12 +47,15 @@ class Meter:
     def seconds_since_row(self) -> float:
         return time.monotonic() - self._last_row.time
 
-    def add(self, reports: list[BlockReport], learner_busy: float, evaluator_busy: float) -> None:
+    def add(
+        self, reports: list[BlockReport], actors: int, learner_busy: float, evaluator_busy: float
+    ) -> None:
+        at_once = 1 if self._actors_take_turns else max(1, actors)
         self._reports += reports
         for report in reports:
             self.env_steps += report.env_steps
             self.episodes += len(report.episode_returns)
-            self._busy["actors"] += report.busy_seconds / self._actors_at_once
+            self._busy["actors"] += report.busy_seconds / at_once
         self._busy |= {"learner": learner_busy, "evaluator": evaluator_busy}
 
     def mark_learning(self) -> None:

@@ -17,9 +17,13 @@ Row = dict[str, float]
 
 
 def read_rows(path: Path) -> list[Row]:
+    return _rows_in(path.read_bytes(), path)
+
+
+def _rows_in(text: bytes, path: Path) -> list[Row]:
     """Every whole line: the last may be cut off, or still being written."""
     rows = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+    for number, line in enumerate(text.split(b"\n")[:-1], start=1):
         try:
             rows += [json.loads(line)] if line.strip() else []
         except ValueError:
@@ -33,16 +37,19 @@ class MetricsLog:
         self._path = directory.metrics
         with writing(self._path):
             self._file = self._path.open("ab", buffering=0)
-            kept = self._path.read_bytes()[:keep_bytes]
-            self._file.truncate(kept.rfind(b"\n") + 1)
+            written = self._path.read_bytes()
+            cut = written.rfind(b"\n", 0, keep_bytes) + 1
+            self._file.truncate(cut)
             # Events are written afresh from the rows, so the two can never disagree.
             self._events = RecordWriter(str(directory.events))
             self._events.write(Event(file_version="brain.Event:2").SerializeToString())
-            rows = read_rows(self._path)
+            rows = _rows_in(written[:cut], self._path)
             self._start_time = time.time() - (rows[-1]["wall_seconds"] if rows else 0)
             for row in rows:
                 self._write_event(row)
         self.last_env_steps = int(rows[-1]["env_steps"]) if rows else 0
+        dropped = _rows_in(written[cut:], self._path)
+        self.rewound_steps = int(dropped[-1]["env_steps"]) - self.last_env_steps if dropped else 0
 
     def write(self, row: Row) -> None:
         line = f"{json.dumps({**row, 'format_version': FORMAT_VERSION})}\n".encode()

@@ -3,27 +3,24 @@
 import contextlib
 import dataclasses
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from qfleet.actors.blocks import transition_layout
 from qfleet.agents.assemble import run_algorithm
 from qfleet.agents.support import fit_support
-from qfleet.envs.batched import BatchedEnv
+from qfleet.agents.tables import check_memory
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, notify
-from qfleet.replay.embedded import EmbeddedTable
-from qfleet.replay.reverb import ReverbTable
-from qfleet.replay.table import Layout
-from qfleet.runs.checkpoints import newest_checkpoint
+from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
+from qfleet.runs.roles import Task
 from qfleet.runs.saved_replay import usable_replay
+from qfleet.runs.tensors import TensorFile
 from qfleet.settings import references
 from qfleet.settings.config import Config
 from qfleet.settings.files import config_text, stored_form
@@ -33,26 +30,36 @@ from qfleet.settings.presets import IMAGE_DEFAULTS
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """All that a role needs, wherever it runs."""
+    """All that the learner needs, wherever it runs."""
 
-    config: Config
+    task: Task
     config_toml: str
-    source: EnvSource
-    spec: Spec
     directory: RunDirectory
     is_resumed: bool = False
     has_new_task: bool = False
     checkpoint: Path | None = None
     saved_replay: Path | None = None
+    run_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     started: float = dataclasses.field(default_factory=time.time)
 
     @property
-    def layout(self) -> Layout:
-        return transition_layout(self.spec, self.config.frame_stack)
+    def config(self) -> Config:
+        return self.task.config
 
-    def make_envs(self, seed: int) -> BatchedEnv:
-        count = self.config.envs_per_actor
-        return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
+    def after_crash(self) -> "Plan":
+        """The plan of a learner that takes over from one that died."""
+        if not self.directory.config.exists():
+            return self
+        plan = dataclasses.replace(self, is_resumed=True, started=time.time())
+        return _from_checkpoint(plan, newest_checkpoint(self.directory)).with_table()
+
+    def with_table(self) -> "Plan":
+        """For a table on this machine: checks that it fits, and finds what it was saved as."""
+        check_memory(self.config, self.task.layout)
+        if not (self.checkpoint and self.directory.has_metrics()):
+            return self
+        saved = usable_replay(self.directory.checkpoints, self.config, self.run_id)
+        return dataclasses.replace(self, saved_replay=saved)
 
 
 def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Plan:
@@ -73,7 +80,7 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     _check(config, spec, start)
     if config.steps <= config.min_replay_size:
         notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
-    return Plan(config, config_text(config), source, spec, directory)
+    return Plan(Task(config, source, spec), config_text(config), directory)
 
 
 def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
@@ -82,25 +89,31 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     spec, own_count = source.inspect()
     config = _with_count(config, own_count)
     _check(config, spec, SavedPolicy(checkpoint) if checkpoint else None)
-    plan = Plan(config, config_text(config), source, spec, directory, is_resumed=True)
-    if checkpoint is None:
-        notify("The run was stopped before its first checkpoint, so it starts from step 0.")
-        return plan
-    env_steps = checkpoint.about["counters"]["env_steps"]
     stored = directory.read_config()
+    env_steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(env_steps, stored["steps"]):
         raise InputError(
             f"The run has taken {env_steps} steps, more than steps={config.steps}. "
             "steps is the budget for the whole run, not for what is left of it."
         )
-    notify(f"Resuming at step {env_steps:,} from {checkpoint.path.name}.")
-    task = ("env", "env_kwargs", "eval_max_steps")
-    return dataclasses.replace(
-        plan,
-        checkpoint=checkpoint.path,
-        saved_replay=usable_replay(directory, config) if env_steps else None,
-        has_new_task=any(stored_form(config)[name] != stored.get(name) for name in task),
+    scoring = ("env", "env_kwargs", "eval_max_steps")
+    plan = Plan(
+        Task(config, source, spec),
+        config_text(config),
+        directory,
+        is_resumed=True,
+        has_new_task=any(stored_form(config)[name] != stored.get(name) for name in scoring),
     )
+    return _from_checkpoint(plan, checkpoint)
+
+
+def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:
+    if checkpoint is None:
+        notify("The run was stopped before its first checkpoint, so it starts from step 0.")
+        return plan
+    counters = Counters.of(checkpoint)
+    notify(f"Resuming at step {counters.env_steps:,} from {checkpoint.path.name}.")
+    return dataclasses.replace(plan, checkpoint=checkpoint.path, run_id=counters.run_id)
 
 
 def _with_count(config: Config, own_count: int | None) -> Config:
@@ -117,19 +130,3 @@ def _check(config: Config, spec: Spec, start: SavedPolicy | None) -> None:
         start.params(algorithm)
     elif config.torso:
         algorithm.param_shapes()
-    _check_memory(config, transition_layout(spec, config.frame_stack))
-
-
-def _check_memory(config: Config, layout: Layout) -> None:
-    table = ReverbTable if config.replay == "reverb" else EmbeddedTable
-    per_item, memory = table.bytes_per_item(layout), psutil.virtual_memory().total
-    if config.max_replay_size * per_item <= memory:
-        return
-    message = (
-        f"A full table of {config.max_replay_size:,} transitions needs "
-        f"{config.max_replay_size * per_item / 1e9:,.1f} GB, and this machine has "
-        f"{memory / 1e9:.1f} GB. Lower max_replay_size to {int(0.7 * memory / per_item):,} or less."
-    )
-    if config.steps * per_item > memory:
-        raise InputError(message)
-    notify(f"{message} This run's budget is too small to fill it.")

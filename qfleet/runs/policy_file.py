@@ -75,13 +75,5 @@ class SavedPolicy(NamedTuple):
 
     def require_spec(self, spec: Spec) -> None:
         """Refuses an environment that this policy cannot act in."""
-        saved = self.spec
-        if saved.actions != spec.actions:
-            difference = f"its actions are {spec.actions}, not {saved.actions}"
-        elif different := set(saved.fields) ^ set(spec.fields):
-            difference = f"{min(field.name for field in different)} differs"
-        elif saved.mask_source != spec.mask_source:
-            difference = "one has action masks and the other has not"
-        else:
-            return
-        raise InputError(f"The environment is not the one of {self.file.path}: {difference}.")
+        if difference := spec.difference_from(self.spec):
+            raise InputError(f"The environment is not the one of {self.file.path}: {difference}.")

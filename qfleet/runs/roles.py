@@ -1,33 +1,59 @@
 """Makes the roles that step environments. Launchers supply only the handles."""
 
+import dataclasses
+from collections.abc import Callable
+
 from qfleet.actors.actor import Actor
+from qfleet.actors.blocks import transition_layout
 from qfleet.actors.evaluator import Evaluator
+from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.assemble import run_algorithm
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
 from qfleet.messages import ActorLink, EvaluatorLink
-from qfleet.replay.table import Table
-from qfleet.runs.plan import Plan
+from qfleet.replay.table import Inlet, Layout
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
 
-def make_actor(plan: Plan, table: Table, coordinator: ActorLink, remote: bool) -> Actor:
-    algorithm = run_algorithm(plan.config, plan.spec)
-    return Actor(plan.config, algorithm, plan.make_envs, table, coordinator, remote)
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """All that an actor or evaluator needs to know, wherever it runs.
 
+    `watched` is for a process that will be started again: a hang then ends it.
+    """
 
-def make_evaluator(plan: Plan, queue: EvaluatorLink) -> Evaluator:
-    algorithm = run_algorithm(plan.config, plan.spec)
-    envs = evaluation_envs(plan.config, plan.source, plan.spec)
-    return Evaluator(plan.config, algorithm, envs, queue)
+    config: Config
+    source: EnvSource
+    spec: Spec
 
+    @property
+    def layout(self) -> Layout:
+        return transition_layout(self.spec, self.config.frame_stack)
 
-def evaluation_envs(config: Config, source: EnvSource, spec: Spec) -> BatchedEnv:
-    """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""
-    rounds = -(-config.eval_episodes // (config.actors * config.envs_per_actor))
-    count = -(-config.eval_episodes // rounds)
-    return source.make_batched(
-        spec, count, config.vectorization, derive_seed(config.seed, "evaluator")
-    )
+    def actor(
+        self, slot: int, table: Inlet, link: ActorLink, *, remote: bool, watched: bool = False
+    ) -> Actor:
+        def make_envs(seed: int) -> BatchedEnv:
+            return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), watched)
+
+        algorithm = run_algorithm(self.config, self.spec)
+        return Actor(self.config, algorithm, make_envs, table, link, slot, remote)
+
+    def evaluator(self, link: EvaluatorLink, *, watched: bool = False) -> Evaluator:
+        algorithm = run_algorithm(self.config, self.spec)
+        return Evaluator(self.config, algorithm, self._guarded(self.evaluation_envs, watched), link)
+
+    def evaluation_envs(self) -> BatchedEnv:
+        """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""
+        config = self.config
+        rounds = -(-config.eval_episodes // (config.actors * config.envs_per_actor))
+        return self._envs(-(-config.eval_episodes // rounds), derive_seed(config.seed, "evaluator"))
+
+    def _envs(self, count: int, seed: int) -> BatchedEnv:
+        return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
+
+    def _guarded(self, make: Callable[[], BatchedEnv], watched: bool) -> BatchedEnv:
+        timeout = self.config.step_timeout
+        return WatchedEnvs(make, timeout) if watched and timeout else make()

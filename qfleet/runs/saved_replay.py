@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qfleet.errors import InputError, notify
 from qfleet.replay.table import Table
-from qfleet.runs.directory import RunDirectory, flush_to_disk
+from qfleet.runs.directory import flush_to_disk
 from qfleet.settings.config import Config
 from qfleet.settings.files import FORMAT_VERSION, check_format_version
 
@@ -19,8 +19,9 @@ _SPARE_BYTES = 64 * 2**20  # Left free, so that replay never crowds out a learne
 
 
 class ReplaySaver:
-    def __init__(self, directory: RunDirectory, config: Config, table: Table) -> None:
-        self._root = directory.checkpoints
+    def __init__(self, root: Path, config: Config, table: Table, run_id: str) -> None:
+        self._root = root
+        self._run_id = run_id
         self._config = config
         self._table = table
         self._not_before = 0.0
@@ -53,6 +54,7 @@ class ReplaySaver:
         manifest = {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
+            "run_id": self._run_id,
             "crc32": _checksums(partial),
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest))
@@ -66,10 +68,10 @@ class ReplaySaver:
             shutil.rmtree(old)
 
 
-def usable_replay(directory: RunDirectory, config: Config) -> Path | None:
+def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
     """The saved replay that a resumed run can start from. If there is none, says why."""
     refills = "The learner is kept; the table refills before learning goes on."
-    folders = _oldest_first(directory.checkpoints)
+    folders = _oldest_first(root)
     if not folders:
         notify(f"No replay was saved. {refills}")
         return None
@@ -83,6 +85,8 @@ def usable_replay(directory: RunDirectory, config: Config) -> Path | None:
     if not is_whole:
         notify(f"{folder} is damaged or cut off. {refills}")
         return None
+    if manifest.get("run_id", run_id) != run_id:
+        raise InputError(f"{folder} is the replay of another run. Move it, or use another run_dir.")
     if manifest["replay"] != config.replay:
         notify(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
         return None
@@ -93,6 +97,10 @@ def usable_replay(directory: RunDirectory, config: Config) -> Path | None:
                 f"({manifest[name]}). Keep that, or move {folder} away so that the table refills."
             )
     return folder
+
+
+def holds_replay(root: Path) -> bool:
+    return bool(_oldest_first(root))
 
 
 def _oldest_first(root: Path) -> list[Path]:

@@ -1,13 +1,14 @@
 """The learner's role: learns when the limiter allows, and keeps the run's records."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
 
 from qfleet.agents.assemble import run_algorithm
 from qfleet.agents.support import EdgeWatch
-from qfleet.learners.coordinator import Coordinator
+from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Snapshot
 from qfleet.replay.table import Table
@@ -31,7 +32,8 @@ class Trainer:
     def __init__(self, plan: Plan, open_table: Callable[[], Table], listener: Listener) -> None:
         config, directory = self._config, self._directory = plan.config, plan.directory
         self._listener = listener
-        self._about = describe_policy(config, plan.spec)
+        self._run_id = plan.run_id
+        self._about = describe_policy(config, plan.task.spec)
         self._limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
         self._unlogged: Row = {}
         self._edge_watch = EdgeWatch()
@@ -41,6 +43,11 @@ class Trainer:
             self.table = stack.enter_context(contextlib.closing(open_table()))
             self._learner, counters = self._start_learner(plan)
             stack.callback(self._learner.close)
+            self._log = MetricsLog(directory, counters.metrics_bytes)
+            stack.callback(self._log.close)
+            faults = Faults(**counters.faults)
+            faults.dropped_transitions += max(0, counters.replay_size - self._limiter.size)
+            faults.rewound_steps += self._log.rewound_steps
             snapshot = self._learner.snapshot
             self.coordinator = Coordinator(
                 budget=config.steps,
@@ -49,6 +56,7 @@ class Trainer:
                 snapshot=snapshot,
                 env_steps=counters.env_steps,
                 incarnation=counters.incarnation,
+                faults=faults,
             )
             self.selection = PolicySelection(
                 config, directory.policy, self._about, snapshot, counters.env_steps
@@ -56,15 +64,17 @@ class Trainer:
             if plan.has_new_task:
                 self.selection.rescore_best(counters.env_steps)
             self._meter = Meter(config, counters, plan.started)
-            self._replay_saver = ReplaySaver(directory, config, self.table)
-            self._log = MetricsLog(directory, counters.metrics_bytes)
-            stack.callback(self._log.close)
+            self._replay_saver = ReplaySaver(directory.checkpoints, config, self.table, plan.run_id)
             self._save_learner()
             self._resources = stack.pop_all()
 
     @property
     def is_done(self) -> bool:
         return self.selection.fresh_score is not None
+
+    @property
+    def _replay_size(self) -> int:
+        return min(self._limiter.size, self._config.max_replay_size)
 
     def step(self, timeout: float) -> None:
         """Makes at most one learner call, and does whatever else is due."""
@@ -95,17 +105,16 @@ class Trainer:
                 self._directory.write_summary(
                     self._totals()
                     | self._meter.steady_rates()
-                    # An actor that fails ends the run, so none is ever restarted.
-                    | {"eval_return": self.selection.fresh_score, "actor_restarts": 0}
+                    | {"eval_return": self.selection.fresh_score}
                 )
 
     def _start_learner(self, plan: Plan) -> tuple[Learner, Counters]:
-        algorithm = run_algorithm(plan.config, plan.spec)
+        algorithm = run_algorithm(plan.config, plan.task.spec)
         learner = Learner(algorithm, self.table, plan.config, self._limiter.samples_per_call)
         if plan.checkpoint:
             checkpoint = read_tensors(plan.checkpoint)
             learner.restore(checkpoint.as_nest(learner.save()))
-            counters = Counters(**checkpoint.about["counters"])
+            counters = Counters.of(checkpoint)
             counters.incarnation += 1
             self._limiter.restore(counters.limiter, size=len(self.table))
             return learner, counters
@@ -116,7 +125,8 @@ class Trainer:
 
     def _measure(self) -> None:
         reports = self.coordinator.take_reports()
-        self._meter.add(reports, self._learner.busy_seconds, self.selection.busy_seconds)
+        busy = (self._learner.busy_seconds, self.selection.busy_seconds)
+        self._meter.add(reports, self.coordinator.seated, *busy)
         if self._learner.metrics:
             self._meter.mark_learning()
 
@@ -138,7 +148,8 @@ class Trainer:
         row = {
             **self._totals(),
             **self._meter.take_row(),
-            "replay_size": min(self._limiter.size, self._config.max_replay_size),
+            "actors": self.coordinator.seated,
+            "replay_size": self._replay_size,
             "importance_exponent": self._learner.importance_exponent(self._meter.env_steps),
             **self._unlogged,
         }
@@ -165,7 +176,10 @@ class Trainer:
             wall_seconds=self._meter.wall_seconds,
             incarnation=self.coordinator.incarnation,
             metrics_bytes=self._log.durable_bytes(),
+            replay_size=self._replay_size,
+            run_id=self._run_id,
             limiter=self._limiter.save(),
+            faults=dataclasses.asdict(self.coordinator.faults(if_stopped_now=True)),
         )
         save_checkpoint(self._directory, state, counters, self._about)
         self.selection.offer(Snapshot(int(state.steps), state.params), score=None)
@@ -179,4 +193,5 @@ class Trainer:
             "wall_seconds": self._meter.wall_seconds,
             "checkpoint_seconds": self._meter.checkpoint_seconds,
             "samples_per_insert": self._limiter.achieved_ratio,
+            **dataclasses.asdict(self.coordinator.faults()),
         }

@@ -9,7 +9,7 @@ from qfleet.settings.declare import Settings, setting
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 
 # The tables that each launcher can use, its default first.
-TABLES = {"local": ("embedded", "reverb"), "launchpad": ("reverb",)}
+TABLES = {"local": ("embedded", "reverb"), "launchpad": ("reverb",), "ray": ("embedded",)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,10 +23,6 @@ class RunSettings(Settings):
     agent: Literal["dqn", "rainbow", "c51"] = setting("dqn", "The algorithm.", fixed=True)
     steps: int = setting(200_000, "The budget, in environment steps over all actors.", at_least=1)
     run_dir: str | None = setting(None, "Where the run is kept; none is a new folder in runs/.")
-    launch: Literal["local", "launchpad"] = setting("local", "Where the roles run.")
-    private_network: bool = setting(
-        False, "Runs a Launchpad program in a network namespace of its own."
-    )
     torso: str | Callable[..., Any] | None = setting(
         None, "module:callable, a Haiku function from observations to features."
     )
@@ -47,6 +43,32 @@ class RunSettings(Settings):
     progress: bool = setting(True, "Shows progress.")
     on_metrics: str | Callable[..., Any] | None = setting(
         None, "module:callable, called with each row of metrics."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LaunchSettings(Settings):
+    """Processes"""
+
+    launch: Literal["local", "launchpad", "ray"] = setting("local", "Where the roles run.")
+    private_network: bool = setting(
+        False, "Runs a Launchpad program, or a local Ray, in a network namespace of its own."
+    )
+    address: str | None = setting(
+        None, "A Ray cluster, as host:port or auto; none is RAY_ADDRESS, or else a local Ray."
+    )
+    cpus_per_actor: float = setting(
+        1.0, "CPUs that each actor reserves on a Ray cluster.", at_least=0
+    )
+    max_restarts: int = setting(
+        10, "Restarts that each role's process is allowed within an hour.", at_least=0
+    )
+    step_timeout: float | None = setting(
+        60.0,
+        "Seconds after which a process whose environments have not finished a step is "
+        "restarted. Starting them may take ten times as long; none waits for ever.",
+        above=0,
+        at_most=10**6,
     )
 
 
@@ -87,11 +109,11 @@ class ActingSettings(Settings):
     )
 
 
-GROUPS = (RunSettings, ActingSettings, LearningSettings, NetworkSettings)
+GROUPS = (RunSettings, LaunchSettings, ActingSettings, LearningSettings, NetworkSettings)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(NetworkSettings, LearningSettings, ActingSettings, RunSettings):
+class Config(NetworkSettings, LearningSettings, ActingSettings, LaunchSettings, RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.env is None:
@@ -104,5 +126,10 @@ class Config(NetworkSettings, LearningSettings, ActingSettings, RunSettings):
                 f"launch={self.launch} cannot use replay={self.replay}. "
                 f"Use replay={' or '.join(TABLES[self.launch])}, or leave it out."
             )
-        if self.private_network and self.launch != "launchpad":
-            raise InputError("private_network needs launch=launchpad. Add that, or leave it out.")
+        if self.private_network and (self.launch == "local" or self.address):
+            raise InputError(
+                "private_network needs launch=launchpad, or launch=ray with no address. "
+                "Add that, or leave it out."
+            )
+        if self.address and self.launch != "ray":
+            raise InputError("address names a Ray cluster. Add launch=ray, or leave it out.")

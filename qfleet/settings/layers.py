@@ -68,12 +68,29 @@ def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Confi
     return Config(**values)
 
 
+def repeated_config(
+    stored: Mapping[str, Any], base: str | None, given: Mapping[str, Any]
+) -> Config:
+    """A stored run's settings, for a command that may have started it and is now run again."""
+    given = checked(Config, given)
+    if base in PRESETS:
+        env = given.get("env", PRESETS[str(base)].settings["env"])
+        if env != stored["env"]:
+            raise InputError(f"run_dir holds a run on {stored['env']}, not {env}. Choose another.")
+    elif base is not None:
+        new_config(base, given)  # Names a preset that does not exist.
+        given = override(read_config(Path(base)), given)
+    # These stand for "fit them", and the run has.
+    fitted = [name for name in ("v_min", "v_max") if given.get(name) is None]
+    return resumed_config(stored, {name: given[name] for name in given if name not in fitted})
+
+
 def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Lays `given` over a file, less what the file only says because of what `given` replaces."""
     stale: set[str] = set()
     launch = given.get("launch", stored.get("launch"))
     if launch != stored.get("launch"):
-        stale.add("private_network")
+        stale |= {"private_network", "address"}
         if stored.get("replay") not in TABLES[launch]:
             stale.add("replay")
     if "exploration" in given or given.keys() & _SCHEDULE:

@@ -1,74 +1,76 @@
-"""The process that launches a program and outlives its nodes.
+"""Launches a program, restarts its actors and evaluator, and outlives its nodes."""
 
-`lp.launch` takes over signal handlers and flags for good, so it cannot run in the caller's
-process. This one leads a process group, which is how it ends every node at once.
-"""
-
-import fcntl
-import itertools
 import os
 import pickle
 import re
-import select
-import shutil
 import signal
-import socket
-import struct
-import sys
+import subprocess
 import time
-from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from qfleet.launch.launchpad.mailbox import Mailbox
+from qfleet.errors import RunError
+from qfleet.launch.host import host, is_dismissed
+from qfleet.launch.mailbox import Mailbox
+from qfleet.launch.restarts import KILLED, Restarts
 from qfleet.replay.reverb_import import import_from_extra
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_CLOSE_ENVIRONMENTS = 2
+_NO_ACCELERATOR = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
 
 
-class _Host:
+class _Node(NamedTuple):
+    process: psutil.Process
+    command: list[str]
+    environment: dict[str, str]
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self.process.status() != psutil.STATUS_ZOMBIE)
+
+
+class _Program:
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        self._nodes: dict[str, psutil.Process] = {}
-        self._is_stopping = False
-
-    def launch(self) -> None:
         lp = import_from_extra("launchpad")
         import_from_extra("reverb")
         from launchpad.nodes.python.local_multi_processing import PythonProcess
 
         from qfleet.launch.launchpad.program import build_program
 
-        plan = pickle.loads(self._mailbox.plan.read_bytes())
-        if plan.config.private_network:
-            _bring_up_loopback()
-        no_accelerator = {
-            "CUDA_VISIBLE_DEVICES": "",
-            "JAX_PLATFORMS": "cpu",
-            "OMP_NUM_THREADS": "1",
-        }
-        program = build_program(plan, self._mailbox)
+        plan = pickle.loads(mailbox.plan.read_bytes())
+        program = build_program(plan, mailbox)
         resources = {
-            label: PythonProcess(env={} if label == "learner" else no_accelerator)
+            label: PythonProcess(env={} if label == "learner" else _NO_ACCELERATOR)
             for label in program.groups
         }
         lp.launch(program, "local_mp", local_resources=resources, terminal="current_terminal")
+        self._mailbox = mailbox
+        self._restarts = Restarts(plan.config.max_restarts)
+        self._is_stopping = False
         for kind in (signal.SIGTERM, signal.SIGINT):  # `lp.stop` sends the first.
             signal.signal(kind, lambda *_: setattr(self, "_is_stopping", True))
-        for child in psutil.Process().children():
-            titles = [word for word in child.cmdline() if re.fullmatch(r"[a-z]+/\d+", word)]
-            self._nodes |= dict.fromkeys(titles[:1], child)
+        self._nodes = {
+            word: _Node(child, child.cmdline(), child.environ())
+            for child in psutil.Process().children()
+            for word in child.cmdline()
+            if re.fullmatch(r"[a-z]+/\d+", word)
+        }
 
     def watch(self) -> None:
-        """Returns when a node asks for a stop or dies, or the supervisor closes our input."""
-        while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
-            if self._is_stopping or not all(map(self._is_alive, self._nodes)):
-                # A node may be asking for the stop because a call to a dying one has failed.
+        """Returns when a node asks for a stop, or the supervisor does."""
+        while not is_dismissed(_POLL_SECONDS):
+            if self._is_stopping or not all(node.is_alive for node in self._nodes.values()):
+                # A node may have failed only because a call to a dying one did.
                 time.sleep(2 * _POLL_SECONDS)
-                for name in itertools.filterfalse(self._is_alive, self._nodes):
-                    self._mailbox.send("death", name)
-                return
+                for name in ("learner/0", "replay/0"):
+                    if not self._nodes[name].is_alive:
+                        self._mailbox.send("death", f"The {name} node died. {KILLED}")
+                        return
+                if self._is_stopping:
+                    return
+                self._restart_the_dead()
 
     def stop(self) -> None:
         deadline = time.monotonic() + _SECONDS_TO_CLOSE_ENVIRONMENTS
@@ -78,37 +80,29 @@ class _Host:
             os.killpg(0, signal.SIGTERM)  # Again and again: a node that is starting ignores it.
             time.sleep(_POLL_SECONDS)
 
+    def _restart_the_dead(self) -> None:
+        for name, node in self._nodes.items():
+            if not node.is_alive:
+                self._restarts.allow(f"{name} node", self._mailbox.take_last_words(name) or KILLED)
+                node.process.wait()
+                fresh = psutil.Popen(node.command, env=node.environment, stdin=subprocess.DEVNULL)
+                self._nodes[name] = node._replace(process=fresh)
+
     def _is_learner_saving(self) -> bool:
-        return self._mailbox.unsaved_work.exists() and self._is_alive("learner/0")
+        return self._mailbox.unsaved_work.exists() and self._nodes["learner/0"].is_alive
 
     def _is_anyone_acting(self) -> bool:
-        return any(self._is_alive(name) for name in self._nodes if name.startswith("actor"))
-
-    def _is_alive(self, name: str) -> bool:
-        return name in self._nodes and self._nodes[name].status() != psutil.STATUS_ZOMBIE
+        return any(node.is_alive for name, node in self._nodes.items() if name.startswith("actor"))
 
 
-def _bring_up_loopback() -> None:
-    set_flags, up = 0x8914, 0x1  # SIOCSIFFLAGS and IFF_UP: this way `ip` need not be installed.
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
-
-
-def main() -> None:
-    mailbox, supervisor = Mailbox(Path(sys.argv[1])), int(sys.argv[2])
-    sys.argv[1:] = []  # Launchpad reads its flags from here.
-    host = _Host(mailbox)
+def _run(mailbox: Mailbox) -> None:
+    program = _Program(mailbox)
     try:
-        host.launch()
-        host.watch()
-        host.stop()
-    except Exception as error:
-        mailbox.send_failure("launching", error)
-    finally:
-        if os.getppid() != supervisor:
-            shutil.rmtree(mailbox.folder, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
+        program.watch()
+    except RunError as error:
+        mailbox.send_failure("launcher", error)
+    program.stop()
 
 
 if __name__ == "__main__":
-    main()
+    host(_run)

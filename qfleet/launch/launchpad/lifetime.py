@@ -1,16 +1,19 @@
 """What every node does to start cleanly and to end with its program."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import psutil
 from absl import logging
 
-from qfleet.launch.launchpad.mailbox import Mailbox
+from qfleet.errors import InputError, RunError
+from qfleet.launch.mailbox import Mailbox
 from qfleet.replay.reverb_import import import_from_extra
 
 lp = import_from_extra("launchpad")
@@ -28,22 +31,30 @@ class Lifeline(NamedTuple):
     def has_own_process(self) -> bool:
         return os.getpid() != self.launcher_pid
 
-    def attach(self) -> None:
-        """Called first by each node, in its main thread."""
-        if not self.has_own_process:
-            return
-        logging.set_verbosity(logging.WARNING)
-        # Launchpad's handler would kill the node 10 s later, even in the middle of a checkpoint.
-        stop = lp.stop_event()
-        for kind in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(kind, lambda *_: stop.set())
-        threading.Thread(target=self._end_after_launcher, daemon=True).start()
+    def attach(self) -> threading.Event:
+        """Called first by each node, in its main thread. Returns the event that stops it."""
+        stop: threading.Event = lp.stop_event()
+        if self.has_own_process:
+            logging.set_verbosity(logging.WARNING)
+            # Launchpad's handler would kill the node 10 s later, even in mid-checkpoint.
+            for kind in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(kind, lambda *_: stop.set())
+            threading.Thread(target=self._end_after_launcher, daemon=True).start()
+        return stop
 
-    def report(self, node: str, error: BaseException) -> None:
-        if self.mailbox:
-            self.mailbox.send_failure(node, error)
-        else:
-            traceback.print_exception(error)
+    @contextlib.contextmanager
+    def reporting(self, node: str, restartable: bool = False) -> Iterator[None]:
+        """Passes an error on. If another process might do better, this one ends to make way."""
+        try:
+            yield
+        except Exception as error:
+            if not self.mailbox:
+                traceback.print_exception(error)
+            elif restartable and not isinstance(error, InputError | RunError):
+                self.mailbox.leave_last_words(node, traceback.format_exc().rstrip())
+                os._exit(1)
+            else:
+                self.mailbox.send_failure(f"{node} node", error)
 
     def stop_program(self) -> None:
         """Waits to be told to stop in turn, so that only a node that died ends on its own."""

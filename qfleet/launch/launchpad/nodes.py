@@ -1,66 +1,27 @@
 """The Courier nodes. Each makes a role from its handles and steps it until the program stops."""
 
 import contextlib
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-import numpy as np
-
-from qfleet.launch.launchpad.lifetime import Lifeline, lp
+from qfleet.launch.launchpad.lifetime import Lifeline
+from qfleet.launch.launchpad.serving import bind_trainer
+from qfleet.launch.stepping import POLL_SECONDS, repeat
 from qfleet.replay.reverb import ReverbTable
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener, listening
-from qfleet.runs.roles import make_actor, make_evaluator
+from qfleet.runs.roles import Task
 from qfleet.runs.trainer import Trainer
-from qfleet.xla import start_without_async_dispatch
-
-_POLL_SECONDS = 0.25
-_SECONDS_TO_END_A_STEP = 5
+from qfleet.xla import start_on_one_cpu_thread, start_without_async_dispatch
 
 
-class _Node:
-    def __init__(self, name: str, plan: Plan, lifeline: Lifeline) -> None:
-        self._name, self._plan, self._lifeline = name, plan, lifeline
-        self._stop = lp.stop_event()
-        lifeline.attach()
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._lifeline.report(self._name, error)
-
-    def _repeat(self, step: Callable[[float], Any], until: Callable[[], bool] = bool) -> None:
-        """Steps in another thread: a call to a node that has died would never return."""
-        errors: list[Exception] = []
-
-        def work() -> None:
-            try:
-                while not (self._stop.is_set() or until()):
-                    step(_POLL_SECONDS)
-            except Exception as error:
-                errors.append(error)
-
-        worker = threading.Thread(target=work, name=self._name, daemon=True)
-        worker.start()
-        while worker.is_alive() and not self._stop.is_set():
-            worker.join(_POLL_SECONDS)
-        if errors and not self._stop.is_set():
-            raise errors[0]
-        worker.join(_SECONDS_TO_END_A_STEP)
-
-
-class LearnerNode(_Node):
+class LearnerNode:
     """Runs the trainer, and serves its coordinator and its queue of evaluations."""
 
     def __init__(self, plan: Plan, replay: Any, lifeline: Lifeline) -> None:
-        super().__init__("learner", plan, lifeline)
-        self._replay = replay
+        self._plan, self._replay, self._lifeline = plan, replay, lifeline
+        self._stop = lifeline.attach()
 
     def set_courier_server(self, server: Any) -> None:
         """Launchpad's hook for a node that starts its server itself."""
@@ -68,22 +29,15 @@ class LearnerNode(_Node):
         self._server = server
 
     def run(self) -> None:
-        with self._listening() as listener, self._reporting():
+        with self._listening() as listener, self._lifeline.reporting("learner/0"):
             start_without_async_dispatch()
-            trainer = Trainer(
-                self._plan, lambda: ReverbTable(self._plan.layout, self._replay), listener
-            )
-            with contextlib.closing(trainer):
-                coordinator, queue = trainer.coordinator, trainer.selection.queue
-                for method in (
-                    *(coordinator.join, coordinator.request_permit, coordinator.report_block),
-                    *(coordinator.fetch, queue.take_job, queue.report_returns),
-                ):
-                    self._server.Bind(method.__name__, _answering_from_host(method))
+            table = ReverbTable(self._plan.task.layout, self._replay)
+            with contextlib.closing(Trainer(self._plan, lambda: table, listener)) as trainer:
+                bind_trainer(self._server, trainer)
                 self._server.Start()
-                self._repeat(trainer.step, until=lambda: trainer.is_done)
+                repeat(trainer.step, self._stop.is_set, lambda: trainer.is_done)
         self._lifeline.stop_program()
-        time.sleep(2 * _POLL_SECONDS)  # Lets the other nodes' last calls return.
+        time.sleep(2 * POLL_SECONDS)  # Lets the other nodes' last calls return.
         if self._server.has_started:
             self._server.Stop()
 
@@ -101,45 +55,42 @@ class LearnerNode(_Node):
             mailbox.unsaved_work.unlink()
 
 
-class ActorNode(_Node):
-    def __init__(self, plan: Plan, replay: Any, learner: Any, lifeline: Lifeline) -> None:
-        super().__init__("actor", plan, lifeline)
-        self._replay, self._learner = replay, learner
+class _ActingNode:
+    def __init__(self, name: str, lifeline: Lifeline) -> None:
+        self._name, self._lifeline = name, lifeline
+        self._stop = lifeline.attach()
 
     def run(self) -> None:
-        with self._reporting():
-            _keep_to_one_cpu_thread(self._lifeline)
-            table = ReverbTable(self._plan.layout, self._replay)
-            actor = make_actor(self._plan, table, self._learner, remote=True)
-            with contextlib.closing(actor):
-                self._repeat(actor.step)
-            table.close()
+        with self._lifeline.reporting(self._name, restartable=True):
+            if self._lifeline.has_own_process:
+                start_on_one_cpu_thread()
+            with contextlib.ExitStack() as stack:
+                role = self._make_role(stack, watched=self._lifeline.mailbox is not None)
+                stack.callback(role.close)
+                repeat(role.step, self._stop.is_set)
         self._lifeline.stop_program()
 
-
-class EvaluatorNode(_Node):
-    def __init__(self, plan: Plan, learner: Any, lifeline: Lifeline) -> None:
-        super().__init__("evaluator", plan, lifeline)
-        self._learner = learner
-
-    def run(self) -> None:
-        with self._reporting():
-            _keep_to_one_cpu_thread(self._lifeline)
-            with contextlib.closing(make_evaluator(self._plan, self._learner)) as evaluator:
-                self._repeat(evaluator.step)
-        self._lifeline.stop_program()
+    def _make_role(self, stack: contextlib.ExitStack, watched: bool) -> Any:
+        raise NotImplementedError
 
 
-def _answering_from_host(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Parameters leave the device in Courier's thread, so the learner never waits for that."""
-    return lambda *arguments: jax.tree.map(
-        lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, method(*arguments)
-    )
+class ActorNode(_ActingNode):
+    def __init__(
+        self, task: Task, slot: int, replay: Any, learner: Any, lifeline: Lifeline
+    ) -> None:
+        super().__init__(f"actor/{slot}", lifeline)
+        self._task, self._slot, self._replay, self._learner = task, slot, replay, learner
+
+    def _make_role(self, stack: contextlib.ExitStack, watched: bool) -> Any:
+        table = ReverbTable(self._task.layout, self._replay)
+        stack.callback(table.close)
+        return self._task.actor(self._slot, table, self._learner, remote=True, watched=watched)
 
 
-def _keep_to_one_cpu_thread(lifeline: Lifeline) -> None:
-    """Must come before JAX's first computation, which would claim most of a GPU's memory."""
-    if lifeline.has_own_process:
-        jax.config.update("jax_platforms", "cpu")
-        os.environ["PJRT_NPROC"] = "1"
-        start_without_async_dispatch()
+class EvaluatorNode(_ActingNode):
+    def __init__(self, task: Task, learner: Any, lifeline: Lifeline) -> None:
+        super().__init__("evaluator/0", lifeline)
+        self._task, self._learner = task, learner
+
+    def _make_role(self, stack: contextlib.ExitStack, watched: bool) -> Any:
+        return self._task.evaluator(self._learner, watched=watched)

@@ -26,12 +26,10 @@ class ReplayNode(lp.ReverbNode):  # type: ignore[name-defined]
 
     def run(self) -> None:
         self._lifeline.attach()
-        try:
+        with self._lifeline.reporting("replay/0"):
             super().run()
-        except Exception as error:
-            self._lifeline.report("replay", error)
-            self._lifeline.stop_program()
+            # All nodes are told to stop at once, but the learner has still to save this table.
+            while self._directory.is_locked():
+                time.sleep(0.1)
             return
-        # All nodes are told to stop at once, but the learner has still to save this table.
-        while self._directory.is_locked():
-            time.sleep(0.1)
+        self._lifeline.stop_program()

@@ -12,7 +12,6 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from qfleet.envs.batched import GymnasiumVectorEnvs
-from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import RunError, notify
@@ -28,10 +27,9 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def film_episode(trial: Trial, path: Path) -> None:
     """Writes each frame as it comes, so a long episode takes no more memory than a short one."""
     prepare_output(path, ENCODERS)
-    config, seed = trial.config, derive_seed(trial.config.seed, "video")
+    config, seed = trial.task.config, derive_seed(trial.task.config.seed, "video")
     partial = path.with_name(f".{path.name}.partial")
-    source = EnvSource(config.env, config.env_kwargs)
-    with contextlib.closing(Camera(source, trial.spec, seed)) as camera:
+    with contextlib.closing(Camera(trial.task.source, trial.task.spec, seed)) as camera:
         play = _play_vector if isinstance(camera.env, VectorEnv) else _play_single
         moments = play(trial, camera.env, seed)
         frames = map(camera.shoot, itertools.islice(moments, config.eval_max_steps + 1))
@@ -50,23 +48,23 @@ def film_episode(trial: Trial, path: Path) -> None:
 def _play_single(trial: Trial, env: gymnasium.Env[Any, Any], seed: int) -> Iterator[Observation]:
     """Steps it directly: `SyncEnvs` would reset it before its last state could be drawn."""
     nest, info = env.reset(seed=seed)
-    observation = trial.spec.stack([nest], [info])
-    stack = FrameStack(observation, trial.config.frame_stack)
+    observation = trial.task.spec.stack([nest], [info])
+    stack = FrameStack(observation, trial.task.config.frame_stack)
     yield observation
     terminated = truncated = False
     while not (terminated or truncated):
-        action = trial.spec.actions.values[_best(trial, stack)[0]]
+        action = trial.task.spec.actions.values[_best(trial, stack)[0]]
         nest, _, terminated, truncated, info = env.step(action if action.ndim else int(action))
-        observation = trial.spec.stack([nest], [info])
+        observation = trial.task.spec.stack([nest], [info])
         stack.push(observation, np.zeros(1, bool))
         yield observation
 
 
 def _play_vector(trial: Trial, env: VectorEnv, seed: int) -> Iterator[Observation]:
     """Plays one episode of the environment at index 0."""
-    envs = GymnasiumVectorEnvs(env, trial.spec)
+    envs = GymnasiumVectorEnvs(env, trial.task.spec)
     observation = envs.reset(seed)
-    stack = FrameStack(observation, trial.config.frame_stack)
+    stack = FrameStack(observation, trial.task.config.frame_stack)
     yield observation
     while True:
         step = envs.step(_best(trial, stack))

@@ -1,4 +1,4 @@
-"""A private folder through which a program's processes report to their supervisor.
+"""A private folder through which a run's processes report to their supervisor.
 
 Launchpad passes on neither a node's exit status nor its exception.
 """
@@ -32,6 +32,17 @@ class Mailbox(NamedTuple):
         """Exists while the learner has yet to take its last checkpoint."""
         return self.folder / "unsaved-work"
 
+    def leave_last_words(self, node: str, text: str) -> None:
+        self._last_words(node).write_text(text)
+
+    def take_last_words(self, node: str) -> str | None:
+        path = self._last_words(node)
+        if not path.exists():
+            return None
+        text = path.read_text()
+        path.unlink()
+        return text
+
     def send(self, kind: str, body: Any) -> None:
         descriptor = os.open(self.letters, os.O_WRONLY | os.O_APPEND)
         try:  # One write, so that letters from several processes do not mix.
@@ -44,4 +55,7 @@ class Mailbox(NamedTuple):
             self.send("refusal" if isinstance(error, InputError) else "failure", str(error))
         else:
             trace = "".join(traceback.format_exception(error)).rstrip()
-            self.send("failure", f"The {sender} node crashed.\n{trace}")
+            self.send("failure", f"The {sender} crashed.\n{trace}")
+
+    def _last_words(self, node: str) -> Path:
+        return self.folder / f"{node.replace('/', '-')}.txt"

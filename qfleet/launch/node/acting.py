@@ -1,0 +1,82 @@
+"""The actor and evaluator nodes."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qfleet.envs.source import EnvSource
+from qfleet.errors import InputError
+from qfleet.launch.node.keeper import Keeper
+from qfleet.launch.node.member import Contact, Member, RunIsOver, config_and_spec
+from qfleet.launch.node.protocol import Briefing
+from qfleet.launch.stepping import POLL_SECONDS
+from qfleet.messages import Disconnected
+from qfleet.replay.reverb_import import import_from_extra
+from qfleet.replay.shards import ShardedTable
+from qfleet.runs.roles import Task
+from qfleet.xla import start_on_one_cpu_thread
+
+
+def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) -> None:
+    """`own` may hold this node's `env` and `env_kwargs`."""
+
+    def on_end(reason: Exception) -> None:
+        keeper.end(None if isinstance(reason, RunIsOver) else reason)
+
+    member = Member(contact, role, _is_stale, on_end)
+    try:
+        task = _task(member.wait(), own, keeper)
+        start_on_one_cpu_thread()
+        addresses = member.wait(until=lambda briefing: briefing.addresses).addresses
+        learner = _Learner(contact.address)
+        with contextlib.ExitStack() as stack:
+            player: Any
+            if role == "actor":
+                slot = learner.take_slot(contact.node)
+                clients = [import_from_extra("reverb").Client(address) for address in addresses]
+                table = ShardedTable(task.layout, clients, task.config.priority_exponent, slot)
+                player = task.actor(slot, table, learner, remote=True, watched=True)
+            else:
+                player = task.evaluator(learner, watched=True)
+            stack.callback(player.close)
+            while True:
+                member.check()
+                player.step(2 * POLL_SECONDS)
+    except RunIsOver:
+        pass
+    except (KeyboardInterrupt, InputError):
+        member.say_goodbye()
+        raise
+
+
+def _is_stale(first: Briefing, newest: Briefing) -> str | None:
+    return "The learner has restarted." if newest.boot != first.boot else None
+
+
+def _task(briefing: Briefing, own: Mapping[str, Any], keeper: Keeper) -> Task:
+    config, run_spec = config_and_spec(briefing)
+    keeper.set_max_restarts(config.max_restarts)
+    if own.get("env", config.env) != config.env:
+        raise InputError(f"This node has env={own['env']}, but the run trains on {config.env}.")
+    source = EnvSource(config.env, config.env_kwargs | own.get("env_kwargs", {}))
+    spec, _ = source.inspect()
+    if difference := spec.difference_from(run_spec):
+        raise InputError(f"This node's environment is not the run's: {difference}.")
+    return Task(config, source, spec)
+
+
+class _Learner:
+    """Calls have no time-out, so a partition only delays them, and none is ever sent twice."""
+
+    def __init__(self, address: str) -> None:
+        self._client = import_from_extra("courier").Client(address)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                return getattr(self._client, method)(*arguments)
+            except Exception as error:
+                cause = str(error).strip().splitlines()[-1:]
+                raise Disconnected(f"A call to the learner failed ({''.join(cause)}).") from None
+
+        return call

@@ -1,0 +1,90 @@
+"""Starts a Ray that keeps to this machine, or joins one, and chooses the learner's place in it."""
+
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from qfleet.errors import InputError, notify
+from qfleet.launch.ray.order import REMEDY, Order
+
+_OWN_RAY = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to the loopback.
+}
+
+
+@contextlib.contextmanager
+def connected(order: Order, scratch: Path) -> Iterator[None]:
+    """Must come before any other import of Ray, which reads its environment just once."""
+    if not order.address:
+        os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
+        os.environ.update(_OWN_RAY, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Silences a warning.
+    try:
+        import ray
+    except Exception as error:
+        raise InputError(
+            f"ray is installed but does not import ({type(error).__name__}: {error}). {REMEDY}"
+        ) from None
+    if order.address:
+        _join(ray, order)
+    else:
+        _start(ray, order, scratch)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def learner_options() -> dict[str, Any]:
+    """An accelerator if the cluster has one. Otherwise this node, which has the run directory."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if any(node.get("GPU", 0) >= 1 for node in nodes):
+        return {"num_gpus": 1}
+    if chips := max(node.get("TPU", 0) for node in nodes):
+        return {"resources": {"TPU": chips}}  # One process takes all the chips of a host.
+    here = ray.get_runtime_context().get_node_id()
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
+
+
+def _start(ray: Any, order: Order, scratch: Path) -> None:
+    from ray._private.node import Node
+
+    # The API server asks cloud metadata addresses where it runs, whatever the settings say.
+    # Only the dashboard and job submission need it.
+    if hasattr(Node, "start_api_server"):
+        Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    else:
+        notify("This version of Ray may query cloud metadata; --private-network prevents that.")
+    ray.init(
+        "local",
+        num_cpus=order.plan.config.actors + 2,  # It starts a worker for each, ahead of need.
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+        _temp_dir=str(scratch),
+    )
+
+
+def _join(ray: Any, order: Order) -> None:
+    runtime_env = {"py_modules": order.own_modules} if order.own_modules else None
+    try:
+        ray.init(order.address, runtime_env=runtime_env, logging_level=logging.ERROR)
+    except Exception as error:
+        raise InputError(
+            f"Cannot join the Ray cluster at {order.address} ({error}). Start the run on one of "
+            "its nodes, with RAY_AUTH_MODE and RAY_AUTH_TOKEN set if it uses a token."
+        ) from None
+    config, cpus = order.plan.config, ray.cluster_resources().get("CPU", 0)
+    if config.actors * config.cpus_per_actor > cpus:
+        notify(
+            f"The cluster's {cpus:g} CPUs have room for {int(cpus / config.cpus_per_actor)} of "
+            f"{config.actors} actors. The rest start when nodes join; see cpus_per_actor."
+        )

@@ -1,0 +1,83 @@
+"""The learner, as an actor or the evaluator sees it through Ray."""
+
+import contextlib
+import time
+from typing import Any
+
+import ray
+
+from qfleet.launch.stepping import POLL_SECONDS
+from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
+from qfleet.replay.table import Block
+from qfleet.runs.roles import Task
+from qfleet.xla import start_on_one_cpu_thread
+
+_SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.
+
+
+def play(task: Task, learner: Any, slot: int | None) -> None:
+    """Acts in this slot, or with none evaluates, until the learner has gone."""
+    start_on_one_cpu_thread()
+    link = RayLink(learner)
+    with contextlib.suppress(Disconnected):
+        role = (
+            task.evaluator(link, watched=True)
+            if slot is None
+            else task.actor(slot, link, link, remote=True, watched=True)
+        )
+        with contextlib.closing(role):
+            while True:
+                role.step(_SECONDS_PER_WAIT)
+    time.sleep(POLL_SECONDS)
+
+
+class RayLink:
+    """A block and its report ride on the request for the next permit, so one call is in flight."""
+
+    def __init__(self, learner: Any) -> None:
+        self._learner = learner
+        self._block: Block
+        self._delivery: tuple[Block, BlockReport] | None = None
+        self._stored: Any = None
+
+    def join(self, slot: int) -> Seat:
+        _get(self._learner.ready.options(max_task_retries=-1).remote())
+        seat, self._stored = self._call("join", slot)
+        return seat
+
+    def insert(self, block: Block) -> None:
+        self._block = block
+
+    def report_block(self, seat: Seat, report: BlockReport) -> None:
+        self._delivery = (self._block, report)
+
+    def request_permit(self, seat: Seat, timeout: float) -> Permit | None:
+        delivery, self._delivery = self._delivery, None
+        permit, stored = self._call("exchange", seat, delivery, self._stored.version, timeout)
+        self._stored = stored or self._stored
+        return permit
+
+    def fetch(self, held_version: int) -> Snapshot | None:
+        """Reads from this node's object store, which gets each version once."""
+        version, reference = self._stored
+        return None if version == held_version else Snapshot(version, _get(reference))
+
+    def take_job(self, timeout: float) -> EvaluationJob | None:
+        _get(self._learner.ready.options(max_task_retries=-1).remote())
+        return self._call("take_job", timeout)
+
+    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
+        self._call("report_returns", seed, returns, busy_seconds)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        result = _get(self._learner.serve.remote(method, *arguments))
+        if isinstance(result, Disconnected):
+            raise result
+        return result
+
+
+def _get(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        raise Disconnected("The learner has gone.") from error

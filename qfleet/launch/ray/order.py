@@ -1,0 +1,74 @@
+"""What the caller's process works out for the driver. It never imports Ray itself."""
+
+import importlib.util
+import os
+import site
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from qfleet.errors import InputError
+from qfleet.runs.plan import Plan
+
+REMEDY = 'Install the ray extra: pip install ".[ray]" in a checkout of qfleet.'
+
+
+class Order(NamedTuple):
+    plan: Plan
+    address: str | None
+    own_modules: list[str]  # Paths of the user's code that a cluster's workers will lack.
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise InputError(f"ray is not installed. {REMEDY}")
+
+
+def make_order(plan: Plan) -> Order:
+    address = plan.config.address or os.environ.get("RAY_ADDRESS") or _joined_cluster()
+    if address == "local" or not address:
+        return Order(plan, None, [])
+    if plan.config.private_network:
+        raise InputError(f"private_network would cut this run off from the Ray at {address}.")
+    if "://" in address:
+        raise InputError(
+            f"address is {address}, but the run must be started on a node of the cluster. Use "
+            "host:port or auto there, or send the command with `ray job submit`."
+        )
+    if "runtime_resources" in plan.directory.path.parts:
+        raise InputError(
+            f"{plan.directory.path} is inside the job's working directory, which Ray deletes. "
+            "Give an absolute run_dir."
+        )
+    return Order(plan, address, _own_modules())
+
+
+def _joined_cluster() -> str | None:
+    """The cluster of a caller that has run `ray.init` itself."""
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None
+
+
+def _own_modules() -> list[str]:
+    """Everything imported so far that is neither installed nor sent along with a Ray job."""
+    installed = [
+        *sysconfig.get_paths().values(),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    ]
+    installed.remove(sysconfig.get_path("data"))  # The prefix: it may hold the user's home.
+    paths = []
+    for name, module in list(sys.modules.items()):
+        spec = getattr(module, "__spec__", None)
+        if spec is None or spec.name != name or "." in name or name in ("qfleet", "__main__"):
+            continue
+        for place in list(spec.submodule_search_locations or [spec.origin or ""])[:1]:
+            path = Path(place).absolute()
+            is_source = path.is_dir() or path.suffix == ".py"
+            is_there = {"runtime_resources", "site-packages"} & set(path.parts) or any(
+                map(path.is_relative_to, installed)
+            )
+            if place and is_source and not is_there:
+                paths.append(str(path))
+    return paths

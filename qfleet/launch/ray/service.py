@@ -1,0 +1,144 @@
+"""The learner on Ray: a trainer, and the table beside it."""
+
+import collections
+import contextlib
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from qfleet.agents.tables import open_table
+from qfleet.errors import InputError, RunError
+from qfleet.launch.ray.workers import News
+from qfleet.launch.stepping import POLL_SECONDS
+from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat
+from qfleet.replay.table import Block
+from qfleet.runs.plan import Plan
+from qfleet.runs.trainer import Trainer
+from qfleet.xla import on_host, start_without_async_dispatch
+
+_MOST_UNREAD_ROWS = 1000
+_SECONDS_TO_OUTWAIT_A_LOCK = 120  # A learner on a node that Ray gave up on lives a little longer.
+
+
+class Stored(NamedTuple):
+    """Parameters in Ray's object store."""
+
+    version: int
+    reference: Any
+
+
+class LearnerService:
+    def __init__(self, plan: Plan, probe: Path | None, is_restart: bool) -> None:
+        if probe and not probe.exists():
+            raise InputError(
+                f"The learner went to {socket.gethostname()} for its accelerator, and "
+                f"{probe.parent} is another folder there. Put run_dir on storage that they share."
+            )
+        self._rows: collections.deque[dict[str, float]] = collections.deque(
+            maxlen=_MOST_UNREAD_ROWS
+        )
+        self._is_restart = is_restart
+        self._stored = Stored(-1, None)
+        self._storing = threading.Lock()
+        self._trainer: Trainer
+        self._table: Any
+        self._error: Exception | None = None
+        self._is_serving, self._stop, self._has_ended = (threading.Event() for _ in range(3))
+        threading.Thread(target=self._train, args=[plan], name="trainer", daemon=True).start()
+
+    def news(self) -> News:
+        has_ended = self._has_ended.wait(POLL_SECONDS)
+        rows = []
+        with contextlib.suppress(IndexError):
+            while True:
+                rows.append(self._rows.popleft())
+        return News(rows, has_ended, self._error if has_ended else None)
+
+    def stop(self) -> News:
+        self._stop.set()
+        self._has_ended.wait()
+        return self.news()
+
+    def serve(self, method: str, *arguments: Any) -> Any:
+        if self._has_ended.is_set():
+            raise Disconnected("The run has ended.")
+        self._is_serving.wait()
+        return getattr(self, method)(*arguments)
+
+    def join(self, slot: int) -> tuple[Seat, Stored | None]:
+        seat = self._trainer.coordinator.join(slot)
+        self._table.forget(slot)
+        return seat, self._newest(held_version=-1)
+
+    def exchange(
+        self, seat: Seat, delivery: tuple[Block, BlockReport] | None, held: int, timeout: float
+    ) -> tuple[Permit | None, Stored | None]:
+        """Takes a block and gives the next permit, so that a block costs one call."""
+        coordinator = self._trainer.coordinator
+        if delivery:
+            block, report = delivery
+            coordinator.report_block(seat, report, lambda: self._table.insert(block))
+        permit = coordinator.request_permit(seat, timeout)
+        return permit, self._newest(held) if permit else None
+
+    def take_job(self, timeout: float) -> EvaluationJob | None:
+        return on_host(self._trainer.selection.queue.take_job(timeout))
+
+    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
+        self._trainer.selection.queue.report_returns(seed, returns, busy_seconds)
+
+    def _newest(self, held_version: int) -> Stored | None:
+        """Stores a version when it is first asked for. Ray frees it when nobody holds it."""
+        with self._storing:
+            if snapshot := self._trainer.coordinator.fetch(self._stored.version):
+                self._stored = Stored(snapshot.version, ray.put(on_host(snapshot.params)))
+            return None if self._stored.version == held_version else self._stored
+
+    def _train(self, plan: Plan) -> None:
+        try:
+            with self._started(plan) as trainer:
+                while not (self._stop.is_set() or trainer.is_done):
+                    trainer.step(POLL_SECONDS)
+        except (InputError, RunError) as error:
+            self._error = error
+        except Exception:
+            self._error = RunError(f"The learner crashed.\n{traceback.format_exc().rstrip()}")
+        self._has_ended.set()
+
+    @contextlib.contextmanager
+    def _started(self, plan: Plan) -> Iterator[Trainer]:
+        if self._is_restart:
+            deadline = time.monotonic() + _SECONDS_TO_OUTWAIT_A_LOCK
+            while plan.directory.is_locked() and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+            plan = plan.after_crash()
+        start_without_async_dispatch()
+        self._table = _Locked(open_table(plan.config, plan.task.layout, plan.saved_replay))
+        self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
+        with contextlib.closing(self._trainer):
+            self._is_serving.set()
+            yield self._trainer
+
+
+class _Locked:
+    """Lets one thread at a time into a table: blocks arrive while the trainer samples."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getattr__(self, method: str) -> Any:
+        def call(*arguments: Any) -> Any:
+            with self._lock:
+                return getattr(self._table, method)(*arguments)
+
+        return call

@@ -1,0 +1,102 @@
+"""Several Reverb servers as one table."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qfleet.messages import Disconnected
+from qfleet.replay.reverb import ReverbShard, Rows, Shipment
+from qfleet.replay.table import Block, Layout, Sample
+
+_SIZES_OF_DRAW = 8  # Each size is a TensorFlow graph, so draws are rounded up to one of a few.
+_SECONDS_TO_ANSWER = 20
+
+
+class ShardedTable:
+    """Writes each block to the next shard, and draws from each in proportion to its priorities.
+
+    A shard's total priority is known from its last answer, so it may be a little stale. An item's
+    probability uses the share that its shard was really given, so weights are exact regardless.
+    Every failure of a server is a `Disconnected`.
+    """
+
+    def __init__(self, layout: Layout, clients: Sequence[Any], exponent: float, seed: int) -> None:
+        self._rows = Rows(layout)
+        self._shards = [ReverbShard(client, self._rows.width) for client in clients]
+        self._exponent = exponent
+        self._random = np.random.default_rng(seed)
+        self._turn = int(self._random.integers(len(clients)))
+        self._masses = np.full(len(clients), np.nan)  # Not a number until a shard has items.
+        self._pool = ThreadPoolExecutor(len(clients), "shards")
+
+    def __len__(self) -> int:
+        with _reaching():
+            return sum(shard.size(_SECONDS_TO_ANSWER) for shard in self._shards)
+
+    def insert(self, block: Block) -> None:
+        if packed := self._rows.pack(block):
+            self._turn = (self._turn + 1) % len(self._shards)
+            with _reaching():
+                self._shards[self._turn].write(*packed)
+
+    def sample(self, count: int) -> Sample:
+        """A key is a pair: the shard, and the item's key there."""
+        unit = -(-count // _SIZES_OF_DRAW)
+        for unknown in np.flatnonzero(np.isnan(self._masses)).tolist():
+            with _reaching():
+                is_filled = self._shards[unknown].size()
+            if is_filled:
+                self._draw(unknown, unit)
+        filled = np.flatnonzero(~np.isnan(self._masses))
+        if not len(filled):
+            raise ValueError("Cannot sample from an empty table.")
+        masses = self._masses[filled] + np.finfo(float).tiny
+        shares = masses / masses.sum()
+        counts = self._random.multinomial(count, shares)
+        # A shard that is owed nothing is still asked, which keeps its total fresh.
+        sizes = np.clip(-(-counts // unit) * unit, unit, count)
+        drawn = self._pool.map(self._draw, filled, sizes.tolist())
+        keys, probabilities, rows = [], [], []
+        for index, share, used, shipment in zip(filled, shares, counts, drawn, strict=True):
+            keys.append(np.stack([np.full(used, index, np.uint64), shipment.keys[:used]], axis=1))
+            probabilities.append(share * shipment.probabilities[:used])
+            rows.append(shipment.rows[:used])
+        order = self._random.permutation(count)  # The learner cuts a sample into batches.
+        columns = [np.concatenate(parts)[order] for parts in (keys, probabilities, rows)]
+        return Sample(columns[0], columns[1], self._rows.unpack(columns[2]))
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        priorities = self._rows.gate.check(priorities)
+        for index, shard in enumerate(self._shards):
+            if (own := keys[:, 0] == index).any():
+                with _reaching():
+                    shard.update(keys[own, 1], priorities[own])
+
+    def size_on_disk(self) -> int:
+        return 0  # Each server saves itself, on its own machine.
+
+    def save(self, folder: Path) -> None:
+        raise OSError("each replay node saves its own shard")
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+        for shard in self._shards:
+            shard.close()
+
+    def _draw(self, index: int, count: int) -> Shipment:
+        with _reaching():
+            shipment = self._shards[index].draw(count)
+        self._masses[index] = shipment.priorities[-1] ** self._exponent / shipment.probabilities[-1]
+        return shipment
+
+
+@contextlib.contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Disconnected(f"A replay node failed to answer ({error}).") from error
