@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import socket
 import tempfile
 
 import pytest
@@ -10,6 +11,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 HAS_LAUNCHPAD = importlib.util.find_spec("launchpad") is not None
+HAS_RAY = importlib.util.find_spec("ray") is not None
 
 
 def pytest_configure(config):
@@ -20,14 +22,23 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
-def pytest_collection_modifyitems(items):
-    if HAS_LAUNCHPAD:
-        return
-    if os.environ.get("QFLEET_REQUIRE_LAUNCHPAD"):
-        raise pytest.UsageError("The launchpad extra should be installed here, but is not.")
-    for item in items:
-        if item.get_closest_marker("launchpad"):
-            item.add_marker(pytest.mark.skip(reason="needs the launchpad extra"))
+def pytest_runtest_setup(item):
+    for marker, lack in (("launchpad", _lack_of_launchpad), ("ray", _lack_of_a_safe_ray)):
+        if item.get_closest_marker(marker) and (reason := lack()):
+            is_required = marker in os.environ.get("QFLEET_REQUIRE", "")
+            (pytest.fail if is_required else pytest.skip)(reason)
+
+
+def _lack_of_launchpad():
+    return None if HAS_LAUNCHPAD else "needs the launchpad extra"
+
+
+def _lack_of_a_safe_ray():
+    if not HAS_RAY:
+        return "needs the ray extra"
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        return "Ray queries cloud metadata, so run this under scripts/offline"
+    return None
 
 
 @pytest.fixture

@@ -32,7 +32,8 @@ TINY = {
 LOCAL = pytest.param({}, id="local-embedded")
 REVERB = pytest.param({"replay": "reverb"}, id="local-reverb", marks=pytest.mark.launchpad)
 LAUNCHPAD = pytest.param({"launch": "launchpad"}, id="launchpad", marks=pytest.mark.launchpad)
-PAIRINGS = [LOCAL, REVERB, LAUNCHPAD]
+RAY = pytest.param({"launch": "ray"}, id="ray", marks=pytest.mark.ray)
+PAIRINGS = [LOCAL, REVERB, LAUNCHPAD, RAY]
 TABLES = ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)]
 
 
@@ -52,6 +53,14 @@ def rows_of(run_dir):
     path = Path(run_dir) / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
+
+
+def summary_of(run_dir):
+    return json.loads((Path(run_dir) / "summary.json").read_text())
+
+
+def is_learning(run_dir):
+    return any(row["learner_steps"] for row in rows_of(run_dir))
 
 
 def checkpoints_of(run_dir):
@@ -79,13 +88,16 @@ def flags(**settings):
 
 
 class Command:
-    """Python in a process and session of its own, with its output in a file."""
+    """Python in a process and session of its own, with its output in a file.
 
-    def __init__(self, folder, *arguments, env=None):
+    `prefix` is a command that runs it, as on another host.
+    """
+
+    def __init__(self, folder, *arguments, env=None, prefix=()):
         self._log = Path(folder) / f"output-{time.monotonic_ns()}.txt"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [*prefix, sys.executable, *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 cwd=folder,
@@ -97,7 +109,12 @@ class Command:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, kind, *_):
+        if kind:
+            print(f"== {self.process.args[-12:]}\n{self.output[-3000:]}")
+        self.kill()
+
+    def kill(self):
         self.descendants()
         self.process.kill()
         self.process.wait()

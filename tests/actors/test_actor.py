@@ -41,8 +41,8 @@ def fleet(spec, batches, **settings):
     layout = transition_layout(spec, config.frame_stack)
     with contextlib.closing(open_table(config, layout)) as table:
         actors = [
-            Actor(config, algorithm, lambda _, envs=envs: envs, table, coordinator, remote=False)
-            for envs in batches
+            Actor(config, algorithm, lambda _, envs=envs: envs, table, coordinator, slot, False)
+            for slot, envs in enumerate(batches)
         ]
         yield actors, table, coordinator
 

@@ -2,27 +2,34 @@ import threading
 
 import pytest
 
-from qfleet.learners.coordinator import Coordinator
-from qfleet.messages import BlockReport, Snapshot
+from qfleet.learners.coordinator import Coordinator, Faults
+from qfleet.messages import BlockReport, Disconnected, Snapshot
 from qfleet.replay.limiter import RateLimiter
 
 
-def make(actors, ratio=1.0, per_call=10):
+def make(actors, ratio=1.0, per_call=10, budget=2000, patience=600):
     limiter = RateLimiter(ratio, min_size=20, samples_per_call=per_call, slack=per_call)
-    return Coordinator(budget=2000, actors=actors, limiter=limiter, snapshot=Snapshot(3, "params"))
+    snapshot = Snapshot(3, "params")
+    return Coordinator(
+        budget=budget, actors=actors, limiter=limiter, snapshot=snapshot, patience=patience
+    )
+
+
+def block(steps, items):
+    return BlockReport(steps, items, [], 0.0, 0, 0.0)
 
 
 @pytest.mark.parametrize(("ratio", "per_call"), [(0.25, 256), (32, 7), (1, 1)])
 def test_threads_finish_at_the_ratio_and_overshoot_by_at_most_a_block_each(ratio, per_call):
     coordinator = make(4, ratio, per_call)
 
-    def act():
-        coordinator.join()
+    def act(slot):
+        seat = coordinator.join(slot)
         while not coordinator.is_finished():
-            if coordinator.request_permit(0.01):
-                coordinator.report_block(BlockReport(7, 7, [], 0.0, 0, 0.0))
+            if coordinator.request_permit(seat, 0.01):
+                coordinator.report_block(seat, block(7, 7))
 
-    threads = [threading.Thread(target=act, daemon=True) for _ in range(4)]
+    threads = [threading.Thread(target=act, args=[slot], daemon=True) for slot in range(4)]
     for thread in threads:
         thread.start()
     calls = 0
@@ -34,10 +41,42 @@ def test_threads_finish_at_the_ratio_and_overshoot_by_at_most_a_block_each(ratio
 
 def test_nobody_starts_before_everyone_has_a_seat():
     coordinator = make(actors=2)
-    assert coordinator.join().slot == 0
-    assert coordinator.request_permit(0) is None
-    assert coordinator.join().slot == 1
-    assert coordinator.request_permit(0) == (0, 2000, 3)
+    seat = coordinator.join(0)
+    assert coordinator.request_permit(seat, 0) is None
+    coordinator.join(1)
+    assert coordinator.request_permit(seat, 0) == (0, 2000, 3)
+
+
+def test_an_actor_that_never_comes_holds_up_neither_the_start_nor_the_end():
+    coordinator = make(actors=3, budget=7, patience=0)
+    seats = [coordinator.join(slot) for slot in (0, 1)]
+    assert all(coordinator.request_permit(seat, 0) for seat in seats)
+    coordinator.report_block(seats[0], block(7, 7))
+    assert coordinator.is_finished()
+    assert coordinator.faults().dropped_blocks == 1
+
+
+def test_a_block_counts_once_however_often_it_arrives():
+    coordinator, inserts = make(actors=1), []
+    seat = coordinator.join(0)
+    coordinator.request_permit(seat, 0)
+    for _ in range(2):
+        coordinator.report_block(seat, block(7, 5), lambda: inserts.append(1))
+    assert (coordinator.env_steps, coordinator.limiter.size, inserts) == (7, 5, [1])
+
+
+def test_a_replaced_actor_is_heard_no_more_and_its_losses_are_counted():
+    coordinator = make(actors=1)
+    old = coordinator.join(0)
+    coordinator.request_permit(old, 0)
+    coordinator.report_block(old, block(7, 5))
+    coordinator.request_permit(old, 0)
+    new = coordinator.join(0)
+    assert (new.slot, new.restart) == (0, 1)
+    with pytest.raises(Disconnected):
+        coordinator.report_block(old, block(7, 7), pytest.fail)
+    assert coordinator.env_steps == 7
+    assert coordinator.faults() == Faults(actor_restarts=1, dropped_blocks=1, dropped_transitions=2)
 
 
 def test_parameters_are_sent_only_when_new():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import LAUNCHPAD, LOCAL, REVERB, in_full_only, rows_of, toy, train_tiny
+from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, rows_of, toy, train_tiny
 
 CORNERS = [(1, 32, 8, 1), (256, 0.25, 1, 1), (256, 32, 1, 100), (1, 0.25, 8, 100)]
 GRID = [
@@ -40,13 +40,13 @@ def test_a10_every_shape_finishes_at_its_ratio(run_dir, batch, ratio, envs, min_
     check_ratio(run_dir, batch, ratio, envs, min_size, **pairing)
 
 
-@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD)])
+@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
 @pytest.mark.parametrize("corner", CORNERS)
 def test_a10_across_processes(run_dir, corner, pairing):
     check_ratio(run_dir, *corner, actors=2, **pairing)
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD)])
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_a_run_with_no_limit_learns_and_ends(run_dir, pairing):
     summary = train_tiny(run_dir, samples_per_insert=None, steps=3000, **pairing).summary
     assert summary["learner_steps"] > 0

@@ -11,6 +11,7 @@ from PIL import Image, ImageSequence
 from qfleet import InputError
 from qfleet.envs.source import EnvSource
 from qfleet.runs.evaluate import Trial
+from qfleet.runs.roles import Task
 from qfleet.runs.video import film_episode
 from qfleet.settings.config import Config
 
@@ -70,8 +71,8 @@ def second_action(params, frames):
 
 def film(env, path, forward=second_action, **settings):
     config = Config(env=env, **settings)
-    spec, _ = EnvSource(env, config.env_kwargs).inspect()
-    film_episode(Trial(config, spec, forward, {}), path)
+    source = EnvSource(env, config.env_kwargs)
+    film_episode(Trial(Task(config, source, source.inspect()[0]), forward, {}), path)
     return path
 
 

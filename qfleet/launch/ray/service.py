@@ -8,12 +8,11 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import ray
+from typing import Any
 
 from qfleet.agents.tables import open_table
 from qfleet.errors import InputError, RunError
+from qfleet.launch.ray.shelf import Shelf, Stored
 from qfleet.launch.ray.workers import News
 from qfleet.launch.stepping import POLL_SECONDS
 from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat
@@ -24,13 +23,6 @@ from qfleet.xla import on_host, start_without_async_dispatch
 
 _MOST_UNREAD_ROWS = 1000
 _SECONDS_TO_OUTWAIT_A_LOCK = 120  # A learner on a node that Ray gave up on lives a little longer.
-
-
-class Stored(NamedTuple):
-    """Parameters in Ray's object store."""
-
-    version: int
-    reference: Any
 
 
 class LearnerService:
@@ -44,8 +36,7 @@ class LearnerService:
             maxlen=_MOST_UNREAD_ROWS
         )
         self._is_restart = is_restart
-        self._stored = Stored(-1, None)
-        self._storing = threading.Lock()
+        self._shelf: Shelf
         self._trainer: Trainer
         self._table: Any
         self._error: Exception | None = None
@@ -74,7 +65,7 @@ class LearnerService:
     def join(self, slot: int) -> tuple[Seat, Stored | None]:
         seat = self._trainer.coordinator.join(slot)
         self._table.forget(slot)
-        return seat, self._newest(held_version=-1)
+        return seat, self._shelf.newest(held_version=-1)
 
     def exchange(
         self, seat: Seat, delivery: tuple[Block, BlockReport] | None, held: int, timeout: float
@@ -85,20 +76,13 @@ class LearnerService:
             block, report = delivery
             coordinator.report_block(seat, report, lambda: self._table.insert(block))
         permit = coordinator.request_permit(seat, timeout)
-        return permit, self._newest(held) if permit else None
+        return permit, self._shelf.newest(held) if permit else None
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         return on_host(self._trainer.selection.queue.take_job(timeout))
 
     def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
         self._trainer.selection.queue.report_returns(seed, returns, busy_seconds)
-
-    def _newest(self, held_version: int) -> Stored | None:
-        """Stores a version when it is first asked for. Ray frees it when nobody holds it."""
-        with self._storing:
-            if snapshot := self._trainer.coordinator.fetch(self._stored.version):
-                self._stored = Stored(snapshot.version, ray.put(on_host(snapshot.params)))
-            return None if self._stored.version == held_version else self._stored
 
     def _train(self, plan: Plan) -> None:
         try:
@@ -122,6 +106,7 @@ class LearnerService:
         self._table = _Locked(open_table(plan.config, plan.task.layout, plan.saved_replay))
         self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
         with contextlib.closing(self._trainer):
+            self._shelf = Shelf(self._trainer.coordinator)
             self._is_serving.set()
             yield self._trainer
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.docker.network import Network
+from tests.network import Network
 
 SERVER = """
 import os, socket, sys

@@ -1,0 +1,59 @@
+"""The node commands of one run, each on a host of a test network."""
+
+import contextlib
+
+import psutil
+
+from tests.network import Network
+from tests.support import Command, flags, wait_for
+
+
+class Fleet:
+    """A host's role is its name, less any number."""
+
+    def __init__(self, folder, hosts):
+        self.network = Network(hosts)
+        self.nodes = {}
+        self._folder = folder
+        self._arguments = {}
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self):
+        self._stack.enter_context(self.network)
+        return self
+
+    def __exit__(self, *error):
+        self._stack.__exit__(*error)
+
+    def start(self, host, *arguments, **settings):
+        role = host.partition("-")[0]
+        settings |= {} if role == "learner" else {"learner": "learner"}
+        self._arguments[host] = ["-m", "qfleet", "node", role, *arguments, *flags(**settings)]
+        return self._launch(host)
+
+    def kill_worker(self, host):
+        """The node's first process lives, and must start another."""
+        first = psutil.Process(self.nodes[host].process.pid)
+        self.wait_until(first.children)
+        for worker in first.children():
+            worker.kill()
+
+    def replace(self, host):
+        """Kills the whole command and runs it again, as a container's engine would."""
+        self.nodes[host].kill()
+        self._launch(host)
+
+    def wait_until(self, condition):
+        def check():
+            assert all(node.process.poll() is None for node in self.nodes.values())
+            return condition()
+
+        wait_for(check)
+
+    def finish(self):
+        return {node.finish() for node in self.nodes.values()}
+
+    def _launch(self, host):
+        command = Command(self._folder, *self._arguments[host], prefix=self.network.prefix(host))
+        self.nodes[host] = self._stack.enter_context(command)
+        return command

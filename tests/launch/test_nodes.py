@@ -1,0 +1,137 @@
+"""`qfleet node`, with each role on a host of its own."""
+
+import signal
+import time
+
+import pytest
+
+import qfleet
+from qfleet.cli import main
+from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
+from tests.launch.node_fleet import Fleet
+from tests.support import is_learning, rows_of, summary_of
+
+HOSTS = ["learner", "replay", "evaluator", "actor-0", "actor-1"]
+
+
+def start_all(fleet, run_dir, *preset, **settings):
+    fleet.start("learner", *preset, run_dir=run_dir, **settings)
+    fleet.start("replay", run_dir=run_dir)
+    for host in HOSTS[2:]:
+        fleet.start(host)
+    fleet.wait_until(lambda: is_learning(run_dir))
+
+
+@pytest.mark.launchpad
+def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, run_dir):
+    with Fleet(tmp_path, [*HOSTS, "replay-1", "actor-2"]) as fleet:
+        first = fleet.start("actor-0")
+        first.wait_until(lambda: "Waiting for the learner at learner:7700" in first.output)
+        fleet.start("replay", run_dir=run_dir)
+        fleet.start("replay-1", run_dir=run_dir, shard=1)
+        settings = fragile_run(tmp_path) | {"actors": 1, "steps": 5000}
+        fleet.start("learner", run_dir=run_dir, shards=2, **settings)
+        fleet.wait_until(lambda: is_learning(run_dir))
+
+        late, stranger = fleet.start("actor-1"), fleet.start("actor-2", env="CartPole-v1")
+        assert stranger.finish() == 2
+        assert "This node has env=CartPole-v1, but the run trains on" in stranger.output
+        del fleet.nodes["actor-2"]
+        fleet.wait_until(lambda: last_row(run_dir)["actors"] == 2)
+        fleet.start("evaluator")
+        first.process.send_signal(signal.SIGTERM)
+        assert fleet.nodes.pop("actor-0").finish() == 130
+        assert fleet.finish() == {0}
+        assert "Actor 0 has left" in fleet.nodes["learner"].output
+        assert "Traceback" not in late.output
+    summary = summary_of(run_dir)
+    assert (summary["actor_restarts"], summary["eval_return"]) == (0, 5)
+    assert len(list(run_dir.glob("checkpoints/shard-*-of-2/replay-*"))) == 2
+
+
+@pytest.mark.launchpad
+@pytest.mark.full
+def test_every_role_comes_back_and_no_transition_is_doubled_or_spliced(tmp_path, run_dir):
+    with Fleet(tmp_path, HOSTS) as fleet:
+        start_all(fleet, run_dir, **fragile_run(tmp_path), step_timeout=4)
+        for count, how in enumerate(["raise", "hang", "die"], start=1):
+            order(tmp_path, how)
+            fleet.wait_until(lambda count=count: last_row(run_dir)["actor_restarts"] == count)
+        for fail in (fleet.kill_worker, fleet.replace):
+            for host in ("learner", "replay"):
+                fail(host)
+                fleet.wait_until(goes_on(run_dir, 600))
+        assert "with 0 transitions" not in fleet.nodes["replay"].output
+
+        starts = fleet.nodes["learner"].output.count("Resuming")
+        for host in ("learner", "replay"):
+            fleet.network.cut(host)
+            time.sleep(30)
+            fleet.network.heal(host)
+            fleet.wait_until(goes_on(run_dir, 600))
+        assert fleet.nodes["learner"].output.count("Resuming") == starts
+
+        for host in ("actor-0", "actor-1", "learner", "replay"):
+            fleet.nodes[host].process.send_signal(signal.SIGTERM)
+            assert fleet.nodes[host].finish() == 130
+    steps = [row["env_steps"] for row in rows_of(run_dir)]
+    assert steps == sorted(set(steps))
+    stored = audit(next(run_dir.glob("checkpoints/replay-*")), "reverb")
+    open_windows = 2 * 2
+    assert stored + last_row(run_dir)["dropped_transitions"] + open_windows >= steps[-1]
+
+
+@pytest.mark.launchpad
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+def test_ten_kills_and_two_partitions_still_solve_cartpole(tmp_path, run_dir):
+    with Fleet(tmp_path, HOSTS) as fleet:
+
+        def partition(host):
+            fleet.network.cut(host)
+            time.sleep(30)
+            fleet.network.heal(host)
+
+        script = [
+            *((fleet.kill_worker, host) for host in HOSTS),
+            (partition, "actor-0"),
+            *((fleet.replace, host) for host in HOSTS),
+            (partition, "learner"),
+        ]
+        start_all(fleet, run_dir, "cartpole", actors=2, steps=250_000, checkpoint_every=2)
+        for fail, host in script:
+            fleet.wait_until(goes_on(run_dir, 5000))
+            fail(host)
+        assert fleet.finish() == {0}
+    summary = summary_of(run_dir)
+    print(summary)
+    assert 250_000 <= summary["env_steps"] < 250_000 + 2 * 64
+    assert summary["eval_return"] >= 475
+    assert qfleet.load(run_dir).q_values([0, 0, 0, 0]).shape == (2,)
+
+
+@pytest.mark.launchpad
+def test_a_node_gives_up_on_a_learner_that_never_answers(tmp_path):
+    with Fleet(tmp_path, ["learner", "actor"]) as fleet:
+        actor = fleet.start("actor", patience=1)
+        assert actor.finish() == 1
+        assert "learner:7700 has not answered for 1 s" in actor.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("learner cartpole", "needs --run-dir"),
+        ("learner cartpole --run-dir run --port 70000", "--port needs a port"),
+        ("learner cartpole --run-dir run --shards 0", "--shards must be a whole number"),
+        ("learner cartpole --run-dir run --launch ray", "takes neither launch"),
+        ("replay --learner localhost --shard first", "--shard must be a whole number"),
+        ("actor --learner http://localhost", "--learner takes HOST or HOST:PORT"),
+        ("evaluator --learner localhost --patience soon", "--patience must be seconds"),
+    ],
+)
+def test_bad_arguments_are_named(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["node", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())

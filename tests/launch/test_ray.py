@@ -1,0 +1,126 @@
+"""Runs on a Ray that qfleet starts."""
+
+import contextlib
+import re
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.launch.faults import audit, fragile_run, goes_on
+from tests.launch.ray_cluster import workers_of
+from tests.support import TINY, Command, flags, is_learning, qfleet_command, rows_of, summary_of
+
+pytestmark = pytest.mark.ray
+
+ON_RAY = TINY | {"env": "CartPole-v1", "launch": "ray"}
+
+
+def test_a_killed_learner_and_evaluator_come_back_and_the_run_ends_whole(tmp_path, run_dir):
+    settings = fragile_run(tmp_path) | {"launch": "ray", "steps": 3000, "eval_every": 500}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
+        run.wait_until(lambda: is_learning(run_dir) and any(run_dir.glob("checkpoints/replay-*")))
+        actors = workers_of(run, "Actor")
+        for role in ("Learner", "Evaluator"):
+            workers_of(run, role)[0].kill()
+        run.wait_until(goes_on(run_dir))
+        assert workers_of(run, "Actor") == actors
+        assert run.finish() == 0, run.output
+        assert "The learner failed. Restart 1" in run.output
+        assert "The evaluator failed. Restart 1" in run.output
+        assert "Resuming at step" in run.output
+    summary, steps = summary_of(run_dir), [row["env_steps"] for row in rows_of(run_dir)]
+    assert 3000 <= summary["env_steps"] < 3000 + 2 * 8
+    assert steps == sorted(set(steps))
+    assert summary["eval_return"] == 5
+    open_windows = 2 * 2
+    stored = audit(next(run_dir.glob("checkpoints/replay-*")), "embedded")
+    assert stored + summary["dropped_transitions"] + open_windows == summary["env_steps"]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.full
+def test_a_local_ray_addresses_nothing_but_the_loopback(tmp_path, run_dir):
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "trace=connect,sendto,sendmsg"]
+    arguments = ["-m", "qfleet", "train", *flags(run_dir=run_dir, **ON_RAY)]
+    with Command(tmp_path, *arguments, prefix=strace) as run:
+        assert run.finish() == 0, run.output
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert {"127.0.0.1"} <= {address.removeprefix("::ffff:") for address in addresses}
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_a_local_ray_wants_a_token_and_listens_on_the_loopback(tmp_path, run_dir):
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **ON_RAY | {"steps": 10**9}) as run:
+        run.wait_until(lambda: is_learning(run_dir))
+        [server] = [p for p in run.survivors() if p.name() == "gcs_server"]
+        assert server.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+        listening = set()
+        for process in run.survivors():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+        [port] = {c.laddr.port for c in server.net_connections() if c.status == "LISTEN"}
+        script = f"""
+import grpc
+from ray.core.generated import gcs_service_pb2 as messages, gcs_service_pb2_grpc as services
+stub = services.NodeInfoGcsServiceStub(grpc.insecure_channel("127.0.0.1:{port}"))
+try:
+    stub.GetClusterId(messages.GetClusterIdRequest(), timeout=60)
+except grpc.RpcError as error:
+    print(error.code())
+"""
+        with Command(tmp_path, "-c", script) as stranger:
+            assert stranger.finish() == 0, stranger.output
+            assert "UNAUTHENTICATED" in stranger.output
+
+
+@pytest.mark.full
+def test_d7_a_slow_learner_makes_nothing_pile_up(tmp_path, run_dir):
+    script = f"""
+import time, jax, haiku, qfleet
+def slow(observation):
+    jax.debug.callback(lambda: time.sleep(1 / 3 * (len(observation) == 16)))
+    return haiku.Linear(4)(observation)
+qfleet.train(torso=slow, run_dir="run", **{ON_RAY | {"steps": 10**9, "actors": 2}!r})
+"""
+    with Command(tmp_path, "-c", script) as run:
+        run.wait_until(lambda: any(row["learner_steps"] >= 20 for row in rows_of(run_dir)))
+        run.process.send_signal(signal.SIGTERM)
+        run.finish()
+    for row in rows_of(run_dir):
+        paid_for = TINY["min_replay_size"] + row["learner_steps"] * 16 / 2
+        assert row["env_steps"] <= paid_for + 8 * 32
+
+
+def test_d7_parameters_are_stored_once_and_freed(tmp_path):
+    script = """
+import numpy as np, psutil, ray, types
+from ray._private.internal_api import memory_summary
+from qfleet.launch.ray.shelf import Shelf
+from qfleet.messages import Snapshot
+
+ray.init(num_cpus=0, include_dashboard=False, object_store_memory=100 * 2**20)
+source = types.SimpleNamespace(version=0)
+def fetch(held):
+    if held != source.version:
+        return Snapshot(source.version, np.full(10 * 2**20, source.version, np.uint8))
+source.fetch = fetch
+shelf, references, sizes = Shelf(source), set(), []
+for fetched in range(1000):
+    source.version = fetched // 10
+    stored = shelf.newest(held_version=-1)
+    references.add(stored.reference.hex())
+    assert ray.get(stored.reference)[-1] == source.version
+    sizes.append(psutil.Process().memory_info().rss)
+assert len(references) == 100
+assert shelf.newest(held_version=99) is None
+assert max(sizes) - sizes[100] < 150 * 2**20  # A gigabyte has gone through.
+assert "Spilled" not in memory_summary(stats_only=True)
+"""
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "any"}  # Or Ray leaves one in ~/.ray.
+    with Command(tmp_path, "-c", script, env=token) as command:
+        assert command.finish() == 0, command.output
