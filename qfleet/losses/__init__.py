@@ -1,5 +1,46 @@
-"""Pure TD maths, in RLax's vocabulary: `s_tm1, a_tm1, r_t, discount_t, s_t`.
+"""Losses and return estimators, as pure functions for `jit`, `vmap` and `grad`.
 
-Losses are per item and unweighted, and take any leading axes. `r_t` and `discount_t` already
-hold gamma, so no loss sees it.
+Names follow RLax: `_tm1` marks the state that was left, and `_t` the one reached. `r_t` and
+`discount_t` already hold gamma. Losses are per item and unweighted, and take any leading axes.
+Only the prediction gets a gradient. See docs/losses.md.
 """
+
+from qfleet.losses.categorical import categorical_q_learning
+from qfleet.losses.quantile import fqf, fqf_fraction, iqn, quantile_q_learning
+from qfleet.losses.rescaling import value_rescale, value_rescale_inverse
+from qfleet.losses.returns import discount_cumsum, lambda_returns, nstep_return
+from qfleet.losses.scalar import (
+    branching_q_learning,
+    double_q_learning,
+    dqfd,
+    q_learning,
+    q_v_learning,
+    rescaled_q_learning,
+    td_lambda,
+    td_learning,
+)
+from qfleet.losses.soft import discrete_sac, munchausen, soft_q_learning
+
+__all__ = [
+    "branching_q_learning",
+    "categorical_q_learning",
+    "discount_cumsum",
+    "discrete_sac",
+    "double_q_learning",
+    "dqfd",
+    "fqf",
+    "fqf_fraction",
+    "iqn",
+    "lambda_returns",
+    "munchausen",
+    "nstep_return",
+    "q_learning",
+    "q_v_learning",
+    "quantile_q_learning",
+    "rescaled_q_learning",
+    "soft_q_learning",
+    "td_lambda",
+    "td_learning",
+    "value_rescale",
+    "value_rescale_inverse",
+]

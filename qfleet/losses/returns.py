@@ -1,16 +1,29 @@
-"""Return estimators. They use array methods only, so they take NumPy and JAX arrays alike."""
+"""Return estimators. Time is the last axis."""
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 
-class NStep(NamedTuple):
+from qfleet.losses.axes import spread
+from qfleet.losses.rlax_import import import_rlax
+
+
+class Window(NamedTuple):
     steps: Any  # How many steps were summed.
     r_t: Any
     discount_t: Any
 
 
-def n_step_return(rewards: Any, discounts: Any, ended: Any) -> NStep:
-    """Sums windows of shape [..., n] up to and including the first step that ended an episode.
+class NStep(NamedTuple):
+    steps: Any
+    r_t: Any
+    discount_t: Any
+    returns: Any
+
+
+def sum_window(rewards: Any, discounts: Any, ended: Any) -> Window:
+    """Sums up to and including the first step that ended an episode, in NumPy or JAX.
 
     `discounts` holds gamma for each step, and 0 where the step terminated. A time limit ends the
     window too but leaves the discount, so its return still bootstraps.
@@ -19,4 +32,28 @@ def n_step_return(rewards: Any, discounts: Any, ended: Any) -> NStep:
     through = (discounts * inside + ~inside).cumprod(axis=-1)
     rewards = rewards * inside
     r_t = rewards[..., 0] + (rewards[..., 1:] * through[..., :-1]).sum(axis=-1)
-    return NStep(inside.sum(axis=-1), r_t, through[..., -1])
+    return Window(inside.sum(axis=-1), r_t, through[..., -1])
+
+
+def nstep_return(
+    rewards: jax.Array, terminated: jax.Array, truncated: jax.Array, v_t: jax.Array, gamma: Any
+) -> NStep:
+    """The n-step return, cut at the first step with either flag. `gamma` may differ by item."""
+    terminated, truncated = (jnp.asarray(flag, bool) for flag in (terminated, truncated))
+    window = sum_window(rewards, spread(gamma, rewards) * ~terminated, terminated | truncated)
+    return NStep(*window, returns=window.r_t + window.discount_t * v_t)
+
+
+def discount_cumsum(rewards: jax.Array, gamma: Any) -> jax.Array:
+    """The discounted sum of the rewards from each step on."""
+    discounts = jnp.broadcast_to(spread(gamma, rewards), rewards.shape)
+    return lambda_returns(rewards, discounts, jnp.zeros_like(rewards), 1.0)
+
+
+def lambda_returns(
+    r_t: jax.Array, discount_t: jax.Array, v_t: jax.Array, lambda_: Any
+) -> jax.Array:
+    """`v_t` is the value after each step. `lambda_` is a number, or one for each step."""
+    dtype = jnp.result_type(r_t, discount_t, v_t, float)
+    arrays = (x.astype(dtype) for x in jnp.broadcast_arrays(r_t, discount_t, v_t, lambda_))
+    return jnp.vectorize(import_rlax().lambda_returns, signature="(t),(t),(t),(t)->(t)")(*arrays)

@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -7,82 +8,66 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qfleet.losses.categorical import categorical_q_learning, expected_values
-from qfleet.losses.returns import n_step_return
-from qfleet.losses.scalar import double_q_error, huber
+from qfleet import InputError, losses
 from tests.support import ROOT
 
 CASES = json.loads((ROOT / "tests/data/loss-vectors.json").read_text())["cases"]
+BATCH_MEANS = {"action_gap", "clipfrac"}
 
 
-def n_step(params, rewards, terminated, truncated, v_t, gamma=None):
-    gamma = params["gamma"] if gamma is None else gamma[:, None]
-    result = n_step_return(rewards, gamma * ~terminated, terminated | truncated)
-    return result._asdict() | {"returns": result.r_t + result.discount_t * v_t}
+def compute(case, inputs):
+    """The function of the case's name, with the case's own names for arguments and results."""
+    arguments = case["params"] | inputs
+    arguments.pop("num_atoms", None)
+    if "lambda_t" in arguments:
+        arguments["lambda_"] = arguments.pop("lambda_t")
+    result = getattr(losses, case["loss"])(**arguments)
+    if case["loss"] == "value_rescale":
+        return {"h": result, "h_inv": losses.value_rescale_inverse(**arguments)}
+    if isinstance(result, tuple):
+        return result._asdict()
+    return {"loss" if "loss" in case["expected"] else "returns": result}
 
 
-def double_q(params, q_tm1, a_tm1, r_t, discount_t, q_t=None, q_t_value=None, q_t_selector=None):
-    if q_t is not None:
-        q_t_value = q_t_selector = q_t
-    error = double_q_error(
-        q_tm1, a_tm1, per_agent(r_t, a_tm1), per_agent(discount_t, a_tm1), q_t_value, q_t_selector
-    )
-    # With a delta that no error reaches, Huber is half the square.
-    is_huber = params["td_loss"] == "huber"
-    loss = huber(error, params["huber_delta"]) if is_huber else 2 * huber(error, 1e6)
-    return {"loss": loss, "td_error": error}
+def with_gradients(case, inputs):
+    results = compute(case, inputs)
+    if "loss" not in results:
+        return results
+    numbers = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    numbers.pop("is_demo", None)
+    gradients = jax.grad(lambda numbers: compute(case, inputs | numbers)["loss"].sum())(numbers)
+    return results | {f"grad_{name}": x for name, x in gradients.items()}
 
 
-def categorical(params, q_logits_tm1, a_tm1, r_t, discount_t, q_logits_t, q_t_selector=None):
-    atoms = jnp.linspace(params["v_min"], params["v_max"], params["num_atoms"])
-    if q_t_selector is None:
-        q_t_selector = expected_values(atoms, q_logits_t)
-    r_t, discount_t = per_agent(r_t, a_tm1), per_agent(discount_t, a_tm1)
-    return categorical_q_learning(
-        atoms, q_logits_tm1, a_tm1, r_t, discount_t, q_logits_t, q_t_selector
-    )._asdict()
-
-
-def per_agent(shared, a_tm1):
-    return shared if a_tm1.ndim == 1 else shared[:, None]
-
-
-LOSSES = {
-    "nstep_return": n_step,
-    "q_learning": double_q,
-    "double_q_learning": double_q,
-    "categorical_q_learning": categorical,
-}
-
-
-@pytest.fixture(params=[(True, 1e-9), (False, 1e-4)], ids=["float64", "float32"])
-def tolerance(request):
+@pytest.fixture(params=[(True, 1e-9), (False, 1e-4)], ids=["float64", "float32-vmap"])
+def precision(request):
     jax.config.update("jax_enable_x64", request.param[0])
-    yield request.param[1]
+    yield request.param
     jax.config.update("jax_enable_x64", False)
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if case["loss"] in LOSSES], ids=lambda case: case["name"]
-)
-def test_loss_vectors(case, tolerance):
-    def compute(inputs):
-        return LOSSES[case["loss"]](case["params"], **inputs)
-
-    @jax.jit
-    def with_gradients(inputs):
-        results = compute(inputs)
-        if "loss" not in results:
-            return results
-        values = {name: x for name, x in inputs.items() if name.startswith("q_")}
-        gradients = jax.grad(lambda values: compute(inputs | values)["loss"].sum())(values)
-        return results | {f"grad_{name}": x for name, x in gradients.items()}
-
-    results = with_gradients({name: jnp.asarray(x) for name, x in case["inputs"].items()})
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_loss_vectors(case, precision):
+    is_double, tolerance = precision
+    transform = (lambda function: function) if is_double else jax.vmap
+    inputs = {name: jnp.asarray(x) for name, x in case["inputs"].items()}
+    results = jax.jit(transform(lambda inputs: with_gradients(case, inputs)))(inputs)
     for name, expected in case["expected"].items():
-        np.testing.assert_allclose(results[name], expected, tolerance, tolerance, err_msg=name)
+        result = results[name].mean() if name in BATCH_MEANS else results[name]
+        assert result.shape == np.shape(expected), name
+        np.testing.assert_allclose(result, expected, tolerance, tolerance, err_msg=name)
     for name in results.keys() - case["expected"].keys():
         assert not (name.startswith("grad_") and results[name].any()), f"{name} must be constant"
+
+
+def test_loss_vectors_and_the_docs_cover_every_public_function():
+    assert {case["loss"] for case in CASES} | {"value_rescale_inverse"} == set(losses.__all__)
+    page = (ROOT / "docs/losses.md").read_text()
+    for name in losses.__all__:
+        parameters = inspect.signature(getattr(losses, name)).parameters.values()
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        listed = ", ".join(positional).replace("a_tm1, r_t, discount_t", "…")
+        assert f"`{name}({listed}" in page
 
 
 @pytest.mark.parametrize(
@@ -91,12 +76,20 @@ def test_loss_vectors(case, tolerance):
 )
 def test_b1_projection_loses_no_mass_on_atoms_or_edges(r_t, discount_t, expected):
     logits = jnp.log(jnp.array([[0.2, 0.3, 0.5]]))
-    r_t, discount_t = jnp.float32(r_t), jnp.float32(discount_t)
-    atoms = jnp.array([-1.0, 0.0, 1.0])
-    result = categorical_q_learning(
-        atoms, logits, jnp.int32(0), r_t, discount_t, logits, jnp.zeros(1)
-    )
+    result = losses.categorical_q_learning(logits, 0, r_t, discount_t, logits, v_min=-1, v_max=1)
     np.testing.assert_allclose(result.target_probs, expected, atol=1e-6)
+
+
+def test_rescaling_is_undone_and_has_a_slope_at_zero():
+    x = np.array([-1e5, -3, -1e-6, 0, 1e-6, 8, 1e5], np.float32)
+    np.testing.assert_allclose(losses.value_rescale_inverse(losses.value_rescale(x)), x, 1e-6)
+    assert jax.grad(losses.value_rescale)(0.0, 0.25) == 0.75
+    assert jax.grad(losses.value_rescale_inverse)(0.0, 0.25) == pytest.approx(1 / 0.75)
+
+
+def test_an_unknown_penalty_is_named():
+    with pytest.raises(InputError, match="Did you mean 'huber'"):
+        losses.q_learning(jnp.ones(2), 0, 0.0, 1.0, jnp.ones(2), td_loss="hubert")
 
 
 def test_rlax_loads_without_distrax_and_still_works_for_its_other_users():
