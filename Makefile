@@ -17,10 +17,13 @@ test: $(UV)  ## Lints and tests.
 test-full: $(UV)  ## Adds the whole matrix and the long runs.
 	@scripts/test "full or not full"
 
-benchmark: install .venvs/baselines/installed .venvs/acme/installed  ## Beside the peers.
-	scripts/install .venv .venv/bin/python --editable ".[box2d]"
+benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)  ## Beside the peers.
+	scripts/install .venv .venv/bin/python --editable ".[box2d,ray]"
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" --editable ".[launchpad]"
-	.venv/bin/python -m benchmarks.w1
+	.venv/bin/python -m benchmarks.w1 --only qfleet sbx sb3 qfleet-launchpad acme
+	.venv/bin/python -m benchmarks.w1 --only qfleet qfleet-ray rllib --store-as w1-ray
+	.venv/bin/python -m benchmarks.scaling
+	.venv/bin/python -m benchmarks.ceilings
 	.venv/bin/python -m benchmarks.scores
 
 gpu-check: install  ## Checks and times the learner on an NVIDIA GPU.
@@ -48,7 +51,7 @@ $(UV):
 	python3 -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv
 
-.venvs/baselines/installed: $(PEERS)/baselines.txt | $(UV)
+.venvs/baselines/installed .venvs/rllib/installed: .venvs/%/installed: $(PEERS)/%.txt | $(UV)
 	"$$(scripts/find-python --fetch 3.11)" -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import secrets
 import shutil
 import subprocess
 import time
@@ -26,7 +27,10 @@ def train(python: Path, arguments: str, run_dir: Path) -> dict[str, Any]:
 
 
 def output_of(command: list[Any]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    """Runs it with no network but a loopback, and with no token left in ~/.ray."""
+    variables = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    offline = [ROOT / "scripts/offline", *command]
+    done = subprocess.run(offline, capture_output=True, text=True, cwd=ROOT, env=variables)
     if done.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
     return done.stdout

@@ -19,11 +19,15 @@ SETTINGS = f"""
     --eval-every 0 --eval-episodes 1
 """
 LOCAL = f"{SETTINGS} --envs-per-actor {w1.NUM_ENVS} --block-steps 16 --steps 350000"
-LAUNCHPAD = (
-    f"{SETTINGS} --launch launchpad --actors 2 --envs-per-actor {w1.NUM_ENVS // 2} "
-    "--block-steps 32 --steps 80000"
-)
-RATIOS = [("qfleet", "sbx"), ("qfleet", "sb3"), ("qfleet", "acme"), ("qfleet-launchpad", "acme")]
+TWO_ACTORS = f"{SETTINGS} --actors 2 --envs-per-actor {w1.NUM_ENVS // 2} --block-steps 32"
+LAUNCHPAD = f"{TWO_ACTORS} --launch launchpad --steps 80000"
+RAY = f"{TWO_ACTORS} --launch ray --steps 200000"
+RATIOS = [
+    *(("qfleet", peer) for peer in ("sbx", "sb3", "acme")),
+    ("qfleet-launchpad", "acme"),
+    ("qfleet-ray", "rllib"),
+    ("qfleet-ray", "qfleet"),
+]
 
 
 def time_peer(name: str, venv: str, seed: int) -> dict[str, Any]:
@@ -43,28 +47,34 @@ CONTENDERS = {
     "sb3": functools.partial(time_peer, "sb3", "baselines"),
     "qfleet-launchpad": functools.partial(time_qfleet, harness.LAUNCHPAD_PYTHON, LAUNCHPAD),
     "acme": functools.partial(time_peer, "acme", "acme"),
+    "qfleet-ray": functools.partial(time_qfleet, harness.PYTHON, RAY),
+    "rllib": functools.partial(time_peer, "rllib", "rllib"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    results: dict[str, dict[str, Any]] = {name: {} for name in CONTENDERS}
-    for seed in range(parser.parse_args().rounds):
-        for name, run in CONTENDERS.items():
-            measured = run(seed)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--store-as", default="w1", help="A name in benchmarks/results.")
+    options = parser.parse_args()
+    results: dict[str, dict[str, Any]] = {name: {} for name in options.only}
+    for seed in range(options.rounds):
+        for name in results:
+            measured = CONTENDERS[name](seed)
             results[name]["versions"] = measured["versions"]
             for figure in ("steps_per_second", "samples_per_insert"):
                 results[name].setdefault(figure, []).append(measured[figure])
             print(f"round {seed}: {name} {measured['steps_per_second']:,.0f} steps/s", flush=True)
-    harness.store("w1", results)
+    harness.store(options.store_as, results)
 
     speeds = {name: result["steps_per_second"] for name, result in results.items()}
     medians = {name: statistics.median(values) for name, values in speeds.items()}
     for name, values in speeds.items():
         print(f"{name:18}{medians[name]:8,.0f} steps/s ({min(values):,.0f} to {max(values):,.0f})")
     for ours, peer in RATIOS:
-        print(f"{ours} / {peer}: {medians[ours] / medians[peer]:.1f}x")
+        if ours in medians and peer in medians:
+            print(f"{ours} / {peer}: {medians[ours] / medians[peer]:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
 """Several Reverb servers as one table."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from qfleet.messages import Disconnected
 from qfleet.replay.reverb import ReverbShard, Rows, Shipment
 from qfleet.replay.table import Block, Layout, Sample
+
+T = TypeVar("T")
 
 _SIZES_OF_DRAW = 8  # Each size is a TensorFlow graph, so draws are rounded up to one of a few.
 _SECONDS_TO_ANSWER = 20
@@ -34,22 +35,18 @@ class ShardedTable:
         self._pool = ThreadPoolExecutor(len(clients), "shards")
 
     def __len__(self) -> int:
-        with _reaching():
-            return sum(shard.size(_SECONDS_TO_ANSWER) for shard in self._shards)
+        return sum(_reach(shard.size, _SECONDS_TO_ANSWER) for shard in self._shards)
 
     def insert(self, block: Block) -> None:
         if packed := self._rows.pack(block):
             self._turn = (self._turn + 1) % len(self._shards)
-            with _reaching():
-                self._shards[self._turn].write(*packed)
+            _reach(self._shards[self._turn].write, *packed, tries=1)  # Part may have arrived.
 
     def sample(self, count: int) -> Sample:
         """A key is a pair: the shard, and the item's key there."""
         unit = -(-count // _SIZES_OF_DRAW)
         for unknown in np.flatnonzero(np.isnan(self._masses)).tolist():
-            with _reaching():
-                is_filled = self._shards[unknown].size()
-            if is_filled:
+            if _reach(self._shards[unknown].size):
                 self._draw(unknown, unit)
         filled = np.flatnonzero(~np.isnan(self._masses))
         if not len(filled):
@@ -73,8 +70,7 @@ class ShardedTable:
         priorities = self._rows.gate.check(priorities)
         for index, shard in enumerate(self._shards):
             if (own := keys[:, 0] == index).any():
-                with _reaching():
-                    shard.update(keys[own, 1], priorities[own])
+                _reach(shard.update, keys[own, 1], priorities[own])
 
     def size_on_disk(self) -> int:
         return 0  # Each server saves itself, on its own machine.
@@ -88,15 +84,16 @@ class ShardedTable:
             shard.close()
 
     def _draw(self, index: int, count: int) -> Shipment:
-        with _reaching():
-            shipment = self._shards[index].draw(count)
+        shipment = _reach(self._shards[index].draw, count)
         self._masses[index] = shipment.priorities[-1] ** self._exponent / shipment.probabilities[-1]
         return shipment
 
 
-@contextlib.contextmanager
-def _reaching() -> Iterator[None]:
+def _reach(call: Callable[..., T], *arguments: Any, tries: int = 3) -> T:
+    """A server drops its connections during a long partition, so a call may need another try."""
     try:
-        yield
+        return call(*arguments)
     except Exception as error:
-        raise Disconnected(f"A replay node failed to answer ({error}).") from error
+        if tries == 1:
+            raise Disconnected(f"A replay node failed to answer ({error}).") from error
+    return _reach(call, *arguments, tries=tries - 1)

@@ -29,7 +29,7 @@ def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, r
         first.wait_until(lambda: "Waiting for the learner at learner:7700" in first.output)
         fleet.start("replay", run_dir=run_dir)
         fleet.start("replay-1", run_dir=run_dir, shard=1)
-        settings = fragile_run(tmp_path) | {"actors": 1, "steps": 5000}
+        settings = fragile_run(tmp_path) | {"actors": 1, "steps": 3500}
         fleet.start("learner", run_dir=run_dir, shards=2, **settings)
         fleet.wait_until(lambda: is_learning(run_dir))
 
@@ -104,7 +104,6 @@ def test_ten_kills_and_two_partitions_still_solve_cartpole(tmp_path, run_dir):
             fail(host)
         assert fleet.finish() == {0}
     summary = summary_of(run_dir)
-    print(summary)
     assert 250_000 <= summary["env_steps"] < 250_000 + 2 * 64
     assert summary["eval_return"] >= 475
     assert qfleet.load(run_dir).q_values([0, 0, 0, 0]).shape == (2,)

@@ -1,6 +1,7 @@
 """The actor and evaluator nodes."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from qfleet.replay.shards import ShardedTable
 from qfleet.runs.roles import Task
 from qfleet.xla import start_on_one_cpu_thread
 
+_RESTARTED = "The learner has restarted."
+
 
 def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) -> None:
     """`own` may hold this node's `env` and `env_kwargs`."""
@@ -23,6 +26,7 @@ def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) ->
     def on_end(reason: Exception) -> None:
         keeper.end(None if isinstance(reason, RunIsOver) else reason)
 
+    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns of a writer that was cut off.
     member = Member(contact, role, _is_stale, on_end)
     try:
         task = _task(member.wait(), own, keeper)
@@ -50,7 +54,7 @@ def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) ->
 
 
 def _is_stale(first: Briefing, newest: Briefing) -> str | None:
-    return "The learner has restarted." if newest.boot != first.boot else None
+    return _RESTARTED if newest.boot != first.boot else None
 
 
 def _task(briefing: Briefing, own: Mapping[str, Any], keeper: Keeper) -> Task:
@@ -76,7 +80,9 @@ class _Learner:
             try:
                 return getattr(self._client, method)(*arguments)
             except Exception as error:
-                cause = str(error).strip().splitlines()[-1:]
-                raise Disconnected(f"A call to the learner failed ({''.join(cause)}).") from None
+                cause = "".join(str(error).strip().splitlines()[-1:])
+                if f"method {method} not found" in cause:  # It binds them once it has a table.
+                    raise Disconnected(_RESTARTED) from None
+                raise Disconnected(f"A call to the learner failed ({cause}).") from None
 
         return call

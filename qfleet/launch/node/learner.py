@@ -130,7 +130,7 @@ class _LearnerNode:
         for node in self._roster.gone():
             self._release(node)
         if time.monotonic() >= self._next_reminder and (missing := self._roster.missing_roles()):
-            notify(f"Waiting for {' and '.join(missing)}.")
+            notify(f"Waiting for {', '.join(missing)}.")
             self._next_reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
 
     def _release(self, node: str) -> None:

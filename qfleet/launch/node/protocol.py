@@ -48,6 +48,6 @@ def learner_address(text: str) -> tuple[str, int]:
     if not colon or text.endswith("]"):
         host, port = text, str(LEARNER_PORT)
     is_bare_ipv6 = ":" in host and not host.startswith("[")
-    if not host or is_bare_ipv6 or any(mark in host for mark in "/ "):
+    if not host or is_bare_ipv6 or any(mark in text for mark in "/ "):
         raise InputError(f"--learner takes HOST or HOST:PORT, not {text!r}.")
     return host, checked_port(port, "--learner")

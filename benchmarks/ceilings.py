@@ -1,0 +1,122 @@
+"""The most that one table and one variable server can take, at Atari's sizes."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import harness
+from qfleet.actors.blocks import transition_layout
+from qfleet.agents.tables import open_table
+from qfleet.envs.spec import Actions, Field, Spec
+from qfleet.messages import Snapshot
+from qfleet.replay.reverb_import import import_from_extra
+from qfleet.replay.table import Block, Table
+from qfleet.settings.learning import LearningSettings
+
+STACK, N_STEP, BLOCK, BATCH, CAPACITY = 4, 3, 100, 512, 20_000
+PARAMS = {"weights": np.ones(3_300_000, np.float32)}  # A dueling Nature CNN has about as many.
+SECONDS = 4
+
+
+def per_second(work: Callable[[], Any], items: int = 1) -> float:
+    work()
+    started = time.perf_counter()
+    for count in itertools.count(1):
+        work()
+        if (elapsed := time.perf_counter() - started) >= SECONDS:
+            return count * items / elapsed
+    raise AssertionError
+
+
+def blocks() -> Iterator[Block]:
+    """One endless episode of noise, which nothing on the way can compress."""
+    frames = {
+        "observation": np.random.default_rng(0).integers(256, size=(BLOCK, 84, 84), dtype="u1")
+    }
+    fields = {name: np.zeros(BLOCK, np.float32) for name in ("a_tm1", "r_t", "discount_t")}
+    for start in itertools.count(0, BLOCK):
+        s_t = start + np.arange(BLOCK)[:, None] + np.arange(1 - STACK, 1)
+        pointers = {"s_tm1": (s_t - N_STEP).clip(0), "s_t": s_t.clip(0)}
+        keep_from = start + BLOCK - STACK - N_STEP
+        yield Block(0, start, keep_from, frames, pointers, fields, np.ones(BLOCK))
+
+
+def new_table(replay: str) -> Table:
+    spec = Spec((Field((), (84, 84), "uint8"),), Actions((), (6,), (0,), "int64"))
+    settings = LearningSettings(replay=replay, max_replay_size=CAPACITY)
+    return open_table(settings, transition_layout(spec, STACK))
+
+
+def table_rates(replay: str) -> dict[str, float]:
+    with contextlib.closing(new_table(replay)) as table:
+        stream = blocks()
+        return {
+            "inserts": per_second(lambda: table.insert(next(stream)), BLOCK),
+            "samples": per_second(
+                lambda: table.update_priorities(table.sample(BATCH).keys, np.ones(BATCH)), BATCH
+            ),
+        }
+
+
+def on_ray() -> dict[str, float]:
+    import ray
+
+    from qfleet.launch.ray.shelf import Shelf
+
+    @ray.remote(num_cpus=0, max_concurrency=2)
+    class Server:
+        def __init__(self) -> None:
+            self.table, self.shelf = new_table("embedded"), Shelf(self)
+
+        def insert(self, block: Block) -> None:
+            self.table.insert(block)
+
+        def fetch(self, held_version: int) -> Snapshot:
+            return Snapshot(held_version + 1, PARAMS)
+
+        def newest(self) -> Any:
+            return self.shelf.newest(-1)
+
+    rates = table_rates("embedded")
+    ray.init(num_cpus=1, include_dashboard=False)
+    server, stream = Server.remote(), blocks()
+    return rates | {
+        "inserts_through_ray": per_second(
+            lambda: ray.get(server.insert.remote(next(stream))), BLOCK
+        ),
+        "versions": per_second(lambda: ray.get(ray.get(server.newest.remote()).reference)),
+    }
+
+
+def on_launchpad() -> dict[str, float]:
+    rates, courier = table_rates("reverb"), import_from_extra("courier")
+    server = courier.Server()
+    server.Bind("fetch", lambda: Snapshot(0, PARAMS))
+    server.Start()
+    return rates | {"fetches": per_second(courier.Client(f"localhost:{server.port}").fetch)}
+
+
+ENGINES = {"ray": (harness.PYTHON, on_ray), "launchpad": (harness.LAUNCHPAD_PYTHON, on_launchpad)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--worker", choices=ENGINES, help=argparse.SUPPRESS)
+    if engine := parser.parse_args().worker:
+        print(json.dumps(ENGINES[engine][1]()))
+        return
+    for engine, (python, _) in ENGINES.items():
+        command = [python, "-m", "benchmarks.ceilings", "--worker", engine]
+        rates = json.loads(harness.output_of(command).splitlines()[-1])
+        harness.store("ceilings", {engine: rates})
+        print(engine, *(f"{name} {rate:,.0f}/s" for name, rate in rates.items()))
+
+
+if __name__ == "__main__":
+    main()
