@@ -1,6 +1,6 @@
-"""Fast actor-learner DQN and Rainbow in JAX, in one process or many.
+"""Fast actor-learner DQN, Rainbow and their relatives in JAX, in one process or many.
 
-The public interface is what this module and `qfleet.agents` list in `__all__`.
+The public interface is what this module, `qfleet.agents` and `qfleet.losses` list in `__all__`.
 """
 
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from qfleet.lazy import lazy_attributes
 from qfleet.version import VERSION
 
 if TYPE_CHECKING:
-    from qfleet import agents
+    from qfleet import agents, losses
     from qfleet.agents.loop import EnvironmentLoop
     from qfleet.envs.dm import make_environment_spec
     from qfleet.runs.policy import Policy, load
@@ -20,6 +20,7 @@ else:
         __name__,
         {
             "agents": "qfleet.agents",
+            "losses": "qfleet.losses",
             "EnvironmentLoop": "qfleet.agents.loop",
             "make_environment_spec": "qfleet.envs.dm",
             **dict.fromkeys(["Policy", "load"], "qfleet.runs.policy"),
@@ -36,6 +37,7 @@ __all__ = [
     "RunError",
     "agents",
     "load",
+    "losses",
     "make_environment_spec",
     "make_program",
     "resume",

@@ -88,7 +88,8 @@ def _run(make_plan: Callable[[], Plan]) -> Result:
             plan = dataclasses.replace(make_plan().with_table(), started=started)
         config, directory = plan.config, plan.directory
         if config.progress:
-            notify(f"Training {config.agent} for {config.steps:,} steps in {directory.path}")
+            agent = getattr(config.agent, "__name__", config.agent)
+            notify(f"Training {agent} for {config.steps:,} steps in {directory.path}")
         try:
             with listening(config) as listener:
                 _LAUNCHERS[config.launch](plan, listener)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qfleet.cli.flags import default_text
+from qfleet.settings.agents import AGENTS, AgentSettings, takers_of
 from qfleet.settings.config import GROUPS
 from qfleet.settings.declare import declarations, describe
-from qfleet.settings.presets import AGENTS, IMAGE_DEFAULTS, PRESETS
+from qfleet.settings.presets import IMAGE_DEFAULTS, PRESETS
 
 INTRODUCTION = """\
 <!-- Written by `python -m scripts.settings_page`. -->
@@ -35,25 +36,36 @@ def listed(settings: Mapping[str, object]) -> str:
     return ", ".join(f"`{name}={value}`" for name, value in settings.items())
 
 
+def takers(name: str) -> str:
+    return f" ({', '.join(takers_of(name))})" if name in declarations(AgentSettings) else ""
+
+
 def render() -> str:
     lines = [INTRODUCTION]
     for group in GROUPS:
         lines += [f"## {group.__doc__}\n", "| Setting | Takes | Default | Meaning |", "|-|-|-|-|"]
         for name, declared in declarations(group).items():
             cells = (f"`{name}`{' †' * declared.fixed}", describe(declared), default_text(name))
-            lines.append(f"| {' | '.join(cells)} | {declared.help} |")
+            lines.append(f"| {' | '.join(cells)} | {declared.help}{takers(name)} |")
         lines.append("")
-    lines += ["## Agents\n", "| Agent | What it is | Sets |", "|-|-|-|"]
-    lines += [f"| `{name}` | {a.about} | {listed(a.parts)} |" for name, a in AGENTS.items()]
+    lines += ["## What an agent's name sets\n", "| [Agent](agents.md) | Sets |", "|-|-|"]
+    lines += [f"| `{name}` | {listed(a.parts)} |" for name, a in AGENTS.items() if a.parts]
     lines += [
         "\nTo switch off one of Rainbow's six parts: `--no-double`, `--no-dueling`,",
         "`--priority-exponent 0`, `--n-step 1`, `--no-distributional` or `--no-noisy`.\n",
         "## Presets\n",
         "A preset's environments are shared out among the actors, unless you set",
         "`envs_per_actor`.\n",
-        "| Preset | Sets | With C51, also | With several actors, also |",
+        "| Preset | Sets | With C51, also | With several actors, at least |",
         "|-|-|-|-|",
-        *(f"| `{name}` | {' | '.join(map(listed, preset))} |" for name, preset in PRESETS.items()),
+        *(f"| `{name}` | {' | '.join(map(listed, p[:3]))} |" for name, p in PRESETS.items()),
+        "\n| Preset | With this agent | Also sets |",
+        "|-|-|-|",
+        *(
+            f"| `{name}` | `{agent}` | {listed(changes)} |"
+            for name, preset in PRESETS.items()
+            for agent, changes in preset.agents.items()
+        ),
         f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.\n",
     ]
     return "\n".join(lines)

@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
+from qfleet.settings.agents import AGENTS
 from scripts.settings_page import render
 from tests.support import ROOT, Command
 
 pytestmark = pytest.mark.slow
 
 CHECKS = {
+    "own_agent.py": lambda output: float(output.split()[-1]) > 100,
     "own_environment.py": lambda output: "Arrived after 3 steps." in output,
     "own_loop.py": lambda output: float(output.split()[-1]) > 50,  # Random play scores about 22.
 }
@@ -30,6 +32,13 @@ def test_the_readme_trains_and_plays(tmp_path):
     with Command(tmp_path, "-c", code) as command:
         assert command.finish() == 0, command.output
         assert float(command.output.split()[-1]) > 200
+
+
+def test_the_agents_page_lists_every_agent_and_shows_the_example_as_it_is():
+    page = (ROOT / "docs/agents.md").read_text()
+    assert all(f"| `{name}` |" in page for name in AGENTS)
+    example = (ROOT / "examples/own_agent.py").read_text()
+    assert example[example.index("class ") : example.index("\n\nif __name__")] in page
 
 
 def test_the_settings_page_is_current():

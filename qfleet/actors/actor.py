@@ -8,11 +8,12 @@ import numpy as np
 
 from qfleet import interrupts
 from qfleet.actors.acting import Behaviour, NoisyForward
-from qfleet.actors.blocks import BlockBuilder
+from qfleet.actors.blocks import run_blocks
 from qfleet.actors.episodes import Episodes
 from qfleet.actors.exploration import HeldExploration, epsilons
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.discounted import ShowingDiscounts
 from qfleet.messages import ActorLink, BlockReport
 from qfleet.replay.table import Block, Inlet
 from qfleet.seeds import derive_seed
@@ -29,7 +30,9 @@ class Actor:
         coordinator: ActorLink,
         slot: int,
         remote: bool,
+        steps: int = 0,
     ) -> None:
+        """Each item also holds its first `steps` steps one by one."""
         self._config = config
         self._behaviour = behaviour
         self._table = table
@@ -41,18 +44,14 @@ class Actor:
         self._forward = NoisyForward(behaviour, seed)
         self._variables = VariableClient(coordinator, background=remote)
         self._envs = make_envs(seed)
+        gammas = np.array(config.gammas(slot * self._envs.count, self._envs.count))
+        if config.discounts:
+            self._envs = ShowingDiscounts(self._envs, gammas)
         self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {slot}")
-        self._blocks = BlockBuilder(
-            slot,
-            self._episodes.first_observation,
-            n_step=config.n_step,
-            discount=config.discount,
-            frame_stack=config.frame_stack,
-            reward_scale=config.reward_scale,
-        )
-        self._q_values = self._forward(self._variables.params, self._episodes.stack.frames)
+        self._blocks = run_blocks(config, slot, self._episodes.first_observation, gammas, steps)
+        self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
         self._exploration = HeldExploration(
-            config.exploration_hold, self._q_values.shape, np.random.default_rng(seed)
+            config.exploration_hold, self._choice.scores.shape, np.random.default_rng(seed)
         )
 
     def step(self, timeout: float) -> bool:
@@ -78,16 +77,14 @@ class Actor:
         self._envs.close()
 
     def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
-        q_values, env_steps, returns = [self._q_values], 0, []
+        values, env_steps, returns = [self._choice.values], 0, []
         for bonus in self._exploration.bonuses(epsilon, length):
-            actions = (q_values[-1] + bonus).argmax(axis=-1)
+            actions = (self._choice.scores + bonus).argmax(axis=-1)
             step, ended_returns = self._episodes.step(actions)
             self._blocks.add(actions, step)
-            q_values.append(self._forward(self._variables.params, self._episodes.stack.frames))
+            self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
+            values.append(self._choice.values)
             env_steps += int(np.count_nonzero(step.taken))
             returns += ended_returns
-        self._q_values = q_values[-1]
-        block = self._blocks.build(np.array(q_values) if self._sets_priorities else None)
-        if block.priorities is not None:
-            block = block._replace(priorities=self._behaviour.first_priorities(block.priorities))
-        return block, env_steps, returns
+        known = np.array(values) if self._sets_priorities else None
+        return self._blocks.build(known, self._behaviour.first_priorities), env_steps, returns

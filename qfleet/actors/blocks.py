@@ -1,21 +1,44 @@
 """Turns the steps of many environments into blocks of n-step transitions."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from qfleet.envs.batched import Step
-from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.spec import GAMMA, Observation, Spec
 from qfleet.envs.stacking import FrameStack
-from qfleet.losses.returns import n_step_return
+from qfleet.losses.returns import sum_window
 from qfleet.replay.table import Block, Layout
+from qfleet.settings.config import Config
 
 
-def transition_layout(spec: Spec, frame_stack: int) -> Layout:
-    return Layout(
-        spec.arrays(),
-        pointers={"s_tm1": frame_stack, "s_t": frame_stack},
-        fields={"a_tm1": "int32", "r_t": "float32", "discount_t": "float32"},
+def transition_layout(
+    spec: Spec, frame_stack: int, steps: int = 0, shows_gamma: bool = False
+) -> Layout:
+    """With `steps`, each item also holds that many of its steps one by one."""
+    action = spec.choices[:-1]
+    pointers = {"s_tm1": frame_stack, "s_t": frame_stack}
+    fields = {"a_tm1": f"{action or ''}int32", "r_t": "float32", "discount_t": "float32"}
+    if steps:
+        pointers["steps_s_t"] = steps * frame_stack
+        fields["steps_a_tm1"] = f"{(steps, *action)}int32"
+        fields |= dict.fromkeys(["steps_r_t", "steps_discount_t"], f"{(steps,)}float32")
+    gamma = {GAMMA: ("float32", ())} if shows_gamma else {}
+    return Layout(spec.arrays() | gamma, pointers, fields)
+
+
+def run_blocks(
+    config: Config, writer: int, first: Observation, gammas: np.ndarray, steps: int
+) -> "BlockBuilder":
+    return BlockBuilder(
+        writer,
+        first,
+        n_step=config.n_step,
+        discount=gammas,
+        frame_stack=config.frame_stack,
+        reward_scale=config.reward_scale,
+        steps=steps,
     )
 
 
@@ -42,13 +65,15 @@ class BlockBuilder:
         first: Observation,
         *,
         n_step: int,
-        discount: float,
+        discount: float | np.ndarray,
         frame_stack: int = 1,
         reward_scale: float = 1.0,
+        steps: int = 0,
     ) -> None:
         self._writer = writer
         self._n_step = n_step
-        self._discount = discount
+        self._discount = discount  # One gamma, or one for each environment.
+        self._single_steps = np.arange(steps)
         self._reward_scale = reward_scale
         self._observations: list[Observation] = []
         self._next_number = self._block_start = 0
@@ -80,11 +105,15 @@ class BlockBuilder:
             self._carried.ended[-1:] = True
         self._numbers.push({"": self._number(first)}, np.ones(count, bool))
 
-    def build(self, q_values: np.ndarray | None = None) -> Block:
+    def build(
+        self,
+        q_values: np.ndarray | None = None,
+        priority: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda x, y: abs(x - y),
+    ) -> Block:
         """The transitions completed since the last block.
 
         `q_values` holds the actor's values before each step added and after the last. With it,
-        each item's priority is its absolute TD error.
+        each item gets the `priority` of its n-step target and its value.
         """
         rows = self._rows(q_values)
         length = len(rows.ended)
@@ -93,13 +122,23 @@ class BlockBuilder:
         reward, discount, ended = (
             column[window].swapaxes(1, 2) for column in (rows.reward, rows.discount, rows.ended)
         )
-        returns = n_step_return(reward * self._reward_scale, discount * self._discount, ended)
+        returns = sum_window(reward, discount, ended)
         closed = ended.any(axis=-1) | (starts + self._n_step <= length)
 
         time, env = items = (closed & rows.unsent).nonzero()
         last = (time + returns.steps[items] - 1, env)
         r_t, discount_t = returns.r_t[items], returns.discount_t[items]
-        errors = np.abs(r_t + discount_t * rows.v_t[last] - rows.q_tm1[items])
+        targets = r_t + discount_t * rows.v_t[last]
+        pointers = {"s_tm1": rows.s_tm1[items], "s_t": rows.s_t[last]}
+        fields = {"a_tm1": rows.a_tm1[items], "r_t": r_t, "discount_t": discount_t}
+        if len(self._single_steps):
+            wanted = time[:, None] + self._single_steps
+            each = (np.minimum(wanted, last[0][:, None]), env[:, None])
+            inside, width = wanted == each[0], len(self._single_steps) * rows.s_t.shape[-1]
+            pointers["steps_s_t"] = rows.s_t[each].reshape(-1, width)
+            fields["steps_a_tm1"] = rows.a_tm1[each]
+            fields["steps_r_t"] = rows.reward[each] * inside
+            fields["steps_discount_t"] = np.where(inside, rows.discount[each], 1)
 
         rows = rows._replace(unsent=rows.unsent & ~closed)
         self._carried = _Rows(*(column[max(0, length - self._n_step + 1) :] for column in rows))
@@ -111,9 +150,9 @@ class BlockBuilder:
                 name: np.concatenate([part[name] for part in self._observations])
                 for name in self._observations[0]
             },
-            pointers={"s_tm1": rows.s_tm1[items], "s_t": rows.s_t[last]},
-            fields={"a_tm1": rows.a_tm1[items], "r_t": r_t, "discount_t": discount_t},
-            priorities=None if q_values is None else errors,
+            pointers=pointers,
+            fields=fields,
+            priorities=None if q_values is None else priority(targets, rows.q_tm1[items]),
         )
         self._observations, self._steps, self._block_start = [], [], self._next_number
         return block
@@ -126,8 +165,11 @@ class BlockBuilder:
         if q_values is not None:
             q_tm1 = np.take_along_axis(q_values[:-1], a_tm1[..., None], axis=-1)[..., 0]
             values = q_values.max(axis=-1)
+            if inner := tuple(range(2, values.ndim)):  # Agents and branches.
+                q_tm1, values = q_tm1.mean(axis=inner), values.mean(axis=inner)
             # No forward pass saw a final observation; the one before it stands in.
             v_t = np.where(ended, values[:-1], values[1:])
+        reward, discount = reward * self._reward_scale, discount * self._discount
         rows = _Rows(s_tm1, a_tm1, reward, discount, s_t, ended, taken, q_tm1, v_t)
         if self._carried is None:
             return rows

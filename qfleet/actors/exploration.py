@@ -49,6 +49,7 @@ class HeldExploration:
 
     def bonuses(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
         draws = max(0, -(-(steps - len(self._unused)) // self._hold))
+        epsilon = epsilon.reshape(-1, *[1] * (len(self._shape) - 2))  # For agents and branches.
         fresh = exploration_bonus(epsilon, (draws, *self._shape), self._random)
         bonuses = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
         self._unused = bonuses[steps:]

@@ -1,4 +1,4 @@
-"""Agents for your own environment loop, shaped like Acme's."""
+"""Agents for your own environment loop, shaped like Acme's, and the base of new variants."""
 
 from typing import TYPE_CHECKING
 
@@ -6,9 +6,24 @@ from qfleet.agents.local_config import DQNConfig, RainbowConfig
 from qfleet.lazy import lazy_attributes
 
 if TYPE_CHECKING:
+    from qfleet.agents.head import Head
     from qfleet.agents.local import DQN, DQNFromConfig, Rainbow, RainbowFromConfig
+    from qfleet.learners.update import LossOutput
 else:  # Actors and saved policies import this package too, and have no use for Numba.
     _AGENTS = ["DQN", "DQNFromConfig", "Rainbow", "RainbowFromConfig"]
-    __getattr__ = lazy_attributes(__name__, dict.fromkeys(_AGENTS, "qfleet.agents.local"))
+    __getattr__ = lazy_attributes(
+        __name__,
+        dict.fromkeys(_AGENTS, "qfleet.agents.local")
+        | {"Head": "qfleet.agents.head", "LossOutput": "qfleet.learners.update"},
+    )
 
-__all__ = ["DQN", "DQNConfig", "DQNFromConfig", "Rainbow", "RainbowConfig", "RainbowFromConfig"]
+__all__ = [
+    "DQN",
+    "DQNConfig",
+    "DQNFromConfig",
+    "Head",
+    "LossOutput",
+    "Rainbow",
+    "RainbowConfig",
+    "RainbowFromConfig",
+]

@@ -5,16 +5,19 @@ from typing import Any
 
 import jax
 
+from qfleet.actors.blocks import transition_layout
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.heads import CategoricalHead, Head, ScalarHead
-from qfleet.envs.spec import Spec
+from qfleet.agents.head import Head
+from qfleet.agents.heads.categorical import Categorical
+from qfleet.agents.heads.scalar import DoubleQ
+from qfleet.envs.spec import Actions, Spec
 from qfleet.errors import InputError
-from qfleet.networks.heads import action_head
 from qfleet.networks.network import Network, as_network
 from qfleet.networks.torsos import automatic_torso
+from qfleet.replay.table import Layout
 from qfleet.settings import references
+from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import Config
-from qfleet.settings.learning import NetworkSettings
 
 
 def run_algorithm(config: Config, spec: Spec) -> Algorithm:
@@ -23,23 +26,47 @@ def run_algorithm(config: Config, spec: Spec) -> Algorithm:
     else:
         own = as_network(references.resolve(config.torso, "torso"))
         torso = on_nests(own, spec.nest, config.frame_stack)
-    head = make_head(config, config.huber_loss_parameter)
-    top = make_top(config, spec, head)
+    head = make_head(head_class(config.agent), config, spec.actions)
     return Algorithm(
-        spec, torso, top, head, config.double, config.frame_stack, config.normalize_observations
+        spec, torso, head, config.frame_stack, config.normalize_observations, config.discounts
     )
 
 
-def make_head(settings: NetworkSettings, huber_delta: float) -> Head:
-    if not settings.distributional:
-        return ScalarHead(huber_delta)
-    if settings.v_min is None or settings.v_max is None:
-        raise InputError("C51 needs v_min and v_max, the lowest and highest discounted return.")
-    return CategoricalHead(settings.v_min, settings.v_max, settings.num_atoms)
+def run_layout(config: Config, spec: Spec) -> Layout:
+    steps = run_algorithm(config, spec).head.steps()
+    return transition_layout(spec, config.frame_stack, steps, bool(config.discounts))
 
 
-def make_top(settings: NetworkSettings, spec: Spec, head: Head) -> Network:
-    return as_network(lambda x: action_head(x, spec.actions.count, head.outputs, settings))
+def head_class(agent: Any) -> type[Head]:
+    if agent == references.GIVEN_IN_PYTHON:
+        raise InputError(
+            "This run's agent was a Python class that a config file cannot name. Give it again: "
+            "agent=MyHead in Python, or --agent module:class."
+        )
+    reference = f"qfleet.agents.heads.{AGENTS[agent].head}" if agent in AGENTS else agent
+    found = references.resolve(reference, "agent")
+    if not (isinstance(found, type) and issubclass(found, Head) and found.loss is not Head.loss):
+        raise InputError(
+            f"agent must be a subclass of qfleet.agents.Head with a loss, not {found}."
+        )
+    return found
+
+
+def make_head(kind: type[Head], settings: Any, actions: Actions) -> Head:
+    if getattr(settings, "distributional", False):
+        if kind is not DoubleQ:
+            raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
+        if settings.v_min is None or settings.v_max is None:
+            raise InputError("C51 needs v_min and v_max, the lowest and highest discounted return.")
+        kind = Categorical
+    if settings.value_rescale and not kind._rescales:
+        raise InputError("value_rescale is for agents with one value per action. Leave it out.")
+    head = kind(settings, actions)
+    if not 0 <= head.steps() <= settings.n_step:
+        raise InputError(
+            f"The head asks for {head.steps()} steps, but n_step is {settings.n_step}."
+        )
+    return head
 
 
 def on_nests(network: Network, nest: Callable[[Any], Any], frame_stack: int = 1) -> Network:

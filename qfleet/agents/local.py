@@ -7,25 +7,25 @@ import dm_env
 import jax
 import numpy as np
 
-from qfleet.actors.acting import NoisyForward, greedy_forward
+from qfleet.actors.acting import NoisyForward, values_forward
 from qfleet.actors.blocks import BlockBuilder, transition_layout
 from qfleet.actors.exploration import exploration_bonus
 from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import make_head, make_top, on_nests
-from qfleet.agents.heads import Head, ScalarHead
+from qfleet.agents.assemble import make_head, on_nests
+from qfleet.agents.heads.scalar import DoubleQ
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
 from qfleet.agents.support import EdgeWatch
 from qfleet.agents.tables import open_table
 from qfleet.envs.batched import Step, numbers
 from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
 from qfleet.envs.spaces import make_spec
-from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.spec import Observation
 from qfleet.errors import InputError
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.learners.update import LearnerState
 from qfleet.messages import Params
-from qfleet.networks.network import Network, as_network
+from qfleet.networks.network import as_network
 from qfleet.seeds import derive_seed
 from qfleet.settings.declare import checked
 
@@ -35,8 +35,15 @@ class AgentState(NamedTuple):
     env_steps: int
 
 
+class _GivenValues(DoubleQ):
+    def network(self, features: jax.Array) -> jax.Array:
+        return features
+
+
 class _LocalAgent:
     """Follows Acme's `Actor`, `VariableSource` and `Saveable` interfaces."""
+
+    _head = DoubleQ
 
     def __init__(self, environment_spec: EnvironmentSpec, network: Any, config: DQNConfig) -> None:
         self._config = config
@@ -45,7 +52,8 @@ class _LocalAgent:
         self._spec = spec
         self._action_dtype = environment_spec.actions.dtype
         torso = on_nests(as_network(network), lambda flat: nest_like(observations, flat))
-        algorithm = Algorithm(spec, torso, *self._top_and_head(spec), config.double)
+        algorithm = Algorithm(spec, torso, make_head(self._head, config, spec.actions))
+        algorithm.check()
         self._limiter = make_limiter(config, config.block_steps)
         self._table = open_table(config, transition_layout(spec, frame_stack=1))
         self._learner = Learner(algorithm, self._table, config, self._limiter.samples_per_call)
@@ -53,7 +61,7 @@ class _LocalAgent:
         seed = derive_seed(config.seed, "actor")
         self._random = np.random.default_rng(seed)
         self._noisy_forward = NoisyForward(algorithm, seed)
-        self._greedy_forward = greedy_forward(algorithm)
+        self._values = values_forward(algorithm)
         self._blocks: BlockBuilder | None = None
         self._env_steps = 0
         usual_epsilon = 0.0 if getattr(config, "noisy", False) else 0.05
@@ -62,16 +70,16 @@ class _LocalAgent:
 
     def select_action(self, observation: Any, *, greedy: bool = False) -> Any:
         """An exploring action, or with `greedy` the best one, free of noise."""
-        forward = self._greedy_forward if greedy else self._noisy_forward
-        scores = forward(self._params, self._stack_of_one(observation))
-        if not greedy:
+        if greedy:
+            scores = self.q_values(observation)
+        else:
+            scores = self._noisy_forward(self._params, self._stack_of_one(observation)).scores
             scores = scores + exploration_bonus(self._epsilon, scores.shape, self._random)
-        index = scores.argmax()
-        return self._spec.actions.values[index].astype(self._action_dtype)
+        return self._spec.actions.decode(scores.argmax()).astype(self._action_dtype)
 
     def q_values(self, observation: Any) -> np.ndarray:
         """The value of each action, free of noise."""
-        return self._greedy_forward(self._params, self._stack_of_one(observation))[0]
+        return self._values(self._params, self._stack_of_one(observation))[0]
 
     def observe_first(self, timestep: dm_env.TimeStep) -> None:
         first = self._flat(timestep.observation)
@@ -93,7 +101,9 @@ class _LocalAgent:
             ended=np.array([next_timestep.last()]),
             final_observation=None,  # It is the observation itself: nothing resets here.
         )
-        self._blocks.add(np.array([self._spec.actions.index(action)]), step)
+        self._blocks.add(
+            self._spec.actions.encode(np.reshape(action, (1, *self._spec.actions.shape))), step
+        )
         self._env_steps += 1
         if next_timestep.last() or len(self._blocks) >= self._config.block_steps:
             block = self._blocks.build()
@@ -143,9 +153,6 @@ class _LocalAgent:
         self._learner.close()
         self._table.close()
 
-    def _top_and_head(self, spec: Spec) -> tuple[Network, Head]:
-        raise NotImplementedError
-
     def _own_params(self, params: Params) -> Params:
         raise NotImplementedError
 
@@ -159,17 +166,7 @@ class _LocalAgent:
 class DQNFromConfig(_LocalAgent):
     """DQN. `network` maps a batch of observations to action values."""
 
-    def _top_and_head(self, spec: Spec) -> tuple[Network, Head]:
-        def check(_: jax.Array, values: jax.Array) -> Params:
-            if values.shape[1:] != (spec.actions.count,):
-                raise InputError(
-                    f"The network gives shape {values.shape[1:]} for each observation, but "
-                    f"there are {spec.actions.count} actions."
-                )
-            return {}
-
-        top = Network(check, lambda params, key, values: values[..., None])
-        return top, ScalarHead(self._config.huber_loss_parameter)
+    _head = _GivenValues
 
     def _own_params(self, params: Params) -> Params:
         return params["torso"]
@@ -183,12 +180,7 @@ class RainbowFromConfig(_LocalAgent):
     ) -> None:
         if not isinstance(config, RainbowConfig):
             raise InputError(f"Rainbow needs a RainbowConfig, not {type(config).__name__}.")
-        self._network_settings = config
         super().__init__(environment_spec, network, config)
-
-    def _top_and_head(self, spec: Spec) -> tuple[Network, Head]:
-        head = make_head(self._network_settings, self._config.huber_loss_parameter)
-        return make_top(self._network_settings, spec, head), head
 
     def _own_params(self, params: Params) -> Params:
         return {"torso": params["torso"], "head": params["head"]}

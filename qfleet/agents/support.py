@@ -37,12 +37,12 @@ def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, fl
     """
     steps = _play_at_random(config, spec, envs)
     rewards = np.concatenate([step.reward[step.taken] for step in steps])
-    returns = [np.zeros(envs.count)]
+    returns, gamma = [np.zeros(envs.count)], max(config.discounts or [config.discount])
     for step in reversed(steps):
-        returns.append(step.reward + config.discount * ~step.ended * returns[-1])
+        returns.append(step.reward + gamma * ~step.ended * returns[-1])
     terminations = np.flatnonzero([step.discount[0] == 0 for step in steps])
     has_fixed_length = len(terminations) > 2 and np.ptp(np.diff(terminations)) == 0
-    horizon = 1 if has_fixed_length else 1 / max(1 - config.discount, 1 / _LONGEST_HORIZON)
+    horizon = 1 if has_fixed_length else 1 / max(1 - gamma, 1 / _LONGEST_HORIZON)
     # Random play may never find a reward of the other sign, so both sides get some room.
     least = 2 * np.abs(rewards).max() or 1.0
     below = max(least, -2 * np.min(returns))
@@ -61,7 +61,7 @@ def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> list[Step]:
     episodes = Episodes(envs, seed, 1, "the trial that fits C51's support")
     steps = []
     for _ in range(min(_STEPS_OF_RANDOM_PLAY, max(2, config.steps // envs.count))):
-        masks = episodes.stack.frames.get(MASK, np.ones((envs.count, 1, spec.actions.count), bool))
+        masks = episodes.stack.frames.get(MASK, np.ones((envs.count, 1, *spec.choices), bool))
         actions = (masks[:, 0] * random.random(masks[:, 0].shape)).argmax(axis=-1)
         steps.append(episodes.step(actions)[0])
     return steps

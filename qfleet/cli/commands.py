@@ -8,10 +8,11 @@ from typing import Any
 import qfleet
 from qfleet.errors import InputError
 from qfleet.runs.directory import RunDirectory
+from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked
 from qfleet.settings.layers import new_config
-from qfleet.settings.presets import AGENTS, PRESETS
+from qfleet.settings.presets import PRESETS
 
 
 def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
@@ -45,7 +46,13 @@ def resume(directory: str, **settings: Any) -> None:
 
 
 def evaluate(
-    directory: str, episodes: str | None, json: bool, last: bool, video: str | None, **changes: Any
+    directory: str,
+    episodes: str | None,
+    json: bool,
+    last: bool,
+    video: str | None,
+    record: str | None,
+    **changes: Any,
 ) -> None:
     """Play greedy episodes with a run's policy."""
     from qfleet.runs.evaluate import Trial
@@ -57,7 +64,7 @@ def evaluate(
         from qfleet.runs.video import film_episode
 
         film_episode(trial, Path(video))
-    returns = trial.returns()
+    returns = trial.returns(Path(record) if record else None)
     mean = statistics.fmean(returns)
     if json:
         print(json_module.dumps({"mean_return": mean, "returns": returns}))
@@ -77,13 +84,19 @@ def plot(directories: list[str], x: str, metric: str, output: str | None) -> Non
     print(f"Wrote {path}")
 
 
-def export(directory: str, output: str | None, last: bool, torso: str | None = None) -> None:
+def export(
+    directory: str,
+    output: str | None,
+    last: bool,
+    torso: str | None = None,
+    agent: str | None = None,
+) -> None:
     """Write a run's policy as ONNX."""
     from qfleet.runs.export import export_policy
 
     folder = Path(directory).parent if Path(directory).is_file() else Path(directory)
     path = Path(output) if output else folder / "policy.onnx"
-    export_policy(Path(directory), path, last, torso)
+    export_policy(Path(directory), path, last, torso, agent)
     print(f"Wrote {path}")
 
 

@@ -49,6 +49,7 @@ _EXTRAS = {
     ),
     "ray": _Extra("launch=ray", ("ray",)),
     "box2d": _Extra("LunarLander", ("Box2D", "pygame")),
+    "minari": _Extra("demonstrations from Minari", ("minari", "h5py")),
     "onnx": _Extra("qfleet export", ("onnx",)),
     "video": _Extra("MP4, and drawing Gymnasium's environments", ("av", "pygame")),
 }

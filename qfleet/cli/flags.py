@@ -42,7 +42,9 @@ def add_settings(parser: Any, names: Iterable[str]) -> None:
 
 def default_text(name: str) -> str:
     default = getattr(Config, name, None)
-    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    if isinstance(default, tuple):
+        return " ".join(map(str, default)) or "empty"
+    return str(default).lower()
 
 
 class _Keywords(argparse.Action):

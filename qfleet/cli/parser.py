@@ -73,8 +73,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument("--json", action="store_true", help="Prints mean_return and returns.")
     evaluate.add_argument("--last", action="store_true", help="The last policy, not the best.")
     evaluate.add_argument("--video", metavar="FILE", help="Films an episode: .gif or .mp4.")
+    evaluate.add_argument(
+        "--record", metavar="FILE", help="Writes the episodes as demonstrations: .safetensors."
+    )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(overrides, ["seed", "env", "env_kwargs", "torso", "eval_max_steps"])
+    add_settings(overrides, ["seed", "env", "env_kwargs", "torso", "agent", "eval_max_steps"])
 
     plot = add("plot", commands.plot)
     plot.add_argument("directories", nargs="+", metavar="RUN_DIR", help="Or a folder of runs.")
@@ -86,7 +89,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument("directory", metavar="RUN_DIR")
     export.add_argument("--output", metavar="FILE", help="By default, policy.onnx in the run.")
     export.add_argument("--last", action="store_true", help="The last policy, not the best.")
-    add_settings(export, ["torso"])
+    add_settings(export, ["torso", "agent"])
 
     text = "Run one role of a run that spans hosts."
     _add_roles(subparsers.add_parser("node", help=text, description=text, prog="qfleet node"))

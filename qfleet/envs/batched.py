@@ -50,7 +50,7 @@ class SyncEnvs:
         )
 
     def step(self, actions: np.ndarray) -> Step:
-        values = self._spec.actions.values[actions]
+        values = self._spec.actions.decode(actions)
         own_actions = values if self._spec.actions.shape else values.tolist()
         results = [env.step(action) for env, action in zip(self._envs, own_actions, strict=True)]
         if len(results[0]) != 5:
@@ -93,7 +93,7 @@ class GymnasiumVectorEnvs:
 
     def step(self, actions: np.ndarray) -> Step:
         nest, reward, terminated, truncated, info = self._env.step(
-            self._spec.actions.values[actions]
+            self._spec.actions.decode(actions)
         )
         observation = self._spec.flatten(nest, info)
         terminated = np.array(terminated, bool)

@@ -1,6 +1,7 @@
 """Makes environments from the `env` setting."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -19,17 +20,18 @@ from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs, numbe
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.spaces import actions_of, make_spec
 from qfleet.envs.spec import Spec, SpecError
+from qfleet.envs.team import Team
 from qfleet.errors import InputError, unknown_name
 from qfleet.seeds import derive_seed
 from qfleet.settings import references
-from qfleet.settings.files import GIVEN_IN_PYTHON, restored_keywords
+from qfleet.settings.files import restored_keywords
 
 
 class EnvSource:
     """A Gymnasium id or a callable, with its keywords."""
 
     def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
-        if env == GIVEN_IN_PYTHON:
+        if env == references.GIVEN_IN_PYTHON:
             raise InputError(
                 "This run's environment was a Python callable that a config file cannot name. "
                 "Give it again: env=make_env in Python, or --env module:callable."
@@ -61,23 +63,30 @@ class EnvSource:
             raise
         if isinstance(env, gymnasium.Env | VectorEnv):
             return env
+        if hasattr(env, "possible_agents"):
+            return Team(env)
         if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
             return DmAsGymnasium(env)
         raise InputError(
-            f"env returned {type(env).__name__}, not a Gymnasium or dm-env environment."
+            f"env returned {type(env).__name__}, not a Gymnasium, dm-env or PettingZoo environment."
         )
 
-    def inspect(self) -> tuple[Spec, int | None]:
-        """The spec, and the number of environments if the callable fixes it."""
+    def inspect(self, **choosing: Any) -> tuple[Spec, int | None]:
+        """The spec, and the number of environments if the callable fixes it.
+
+        `choosing` is for `actions_of`.
+        """
         with contextlib.closing(self.make(0)) as env:
             is_vector = isinstance(env, VectorEnv)
-            prefix = "single_" if is_vector else ""
+            prefix = "single_" if is_vector else "member_" if isinstance(env, Team) else ""
             action_space = getattr(env, f"{prefix}action_space")
-            actions_of(action_space)  # Refuses a continuous space before anything is stepped.
+            actions_of(action_space, **choosing)  # Refuses a space before anything is stepped.
             first = env.reset(seed=0)
             if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
                 raise InputError("The environment's reset must return (observation, info).")
-            spec = make_spec(getattr(env, f"{prefix}observation_space"), action_space, first[1])
+            observation_space = getattr(env, f"{prefix}observation_space")
+            spec = make_spec(observation_space, action_space, first[1], **choosing)
+            spec = dataclasses.replace(spec, agents=env.agents if isinstance(env, Team) else ())
             try:
                 spec.flatten(*first) if is_vector else spec.stack([first[0]], [first[1]])
             except SpecError as error:

@@ -6,21 +6,24 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.envs.spec import MASK, Actions, Field, Spec, field_name
+from qfleet.envs.actions import Actions
+from qfleet.envs.spec import MASK, Field, Spec, field_name
 from qfleet.errors import InputError
 
 _MOST_ACTIONS = 2**16
 
 
-def make_spec(observation_space: Any, action_space: Any, info: dict[str, Any]) -> Spec:
-    """`info` is that of a reset: it shows whether masks come that way."""
+def make_spec(
+    observation_space: Any, action_space: Any, info: dict[str, Any], **choosing: Any
+) -> Spec:
+    """`info` is that of a reset, which may hold a mask. `choosing` is for `actions_of`."""
     fields = tuple(field for field in fields_of(observation_space) if field.path[:1] != (MASK,))
     if not fields:
         raise InputError("The observation space is empty, so there is nothing to learn from.")
     mask_source = "info" if MASK in info else None
     if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:
         mask_source = "observation"
-    return Spec(fields, actions_of(action_space), mask_source)
+    return Spec(fields, actions_of(action_space, **choosing), mask_source)
 
 
 def fields_of(space: Any, path: tuple[str | int, ...] = ()) -> Iterator[Field]:
@@ -47,18 +50,26 @@ def fields_of(space: Any, path: tuple[str | int, ...] = ()) -> Iterator[Field]:
         )
 
 
-def actions_of(space: Any) -> Actions:
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        kind = "continuous" if isinstance(space, spaces.Box) else "not supported"
+def actions_of(space: Any, bins: int | None = None, branched: bool = False) -> Actions:
+    shape, dtype = _ints(space.shape or ()), str(space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        actions = Actions(shape, _sizes(space), _ints(space.start), dtype, branched=branched)
+    elif isinstance(space, spaces.Box) and bins:
+        if not (space.is_bounded() and np.dtype(dtype).kind == "f"):
+            raise InputError(f"action_bins needs a Box of floats with finite bounds, not {space}.")
+        low, high = (tuple(edge.ravel().tolist()) for edge in (space.low, space.high))
+        actions = Actions(shape, (bins,) * len(low), low, dtype, high, branched)
+    else:
+        is_box = isinstance(space, spaces.Box)
         raise InputError(
-            f"The action space {space} is {kind}: qfleet needs discrete actions. Wrap the "
-            "environment so that it takes a Discrete or MultiDiscrete action."
+            f"The action space {space} is {'continuous' if is_box else 'not supported'}: qfleet "
+            "needs discrete actions. Wrap the environment so that it takes a Discrete or "
+            f"MultiDiscrete action{', or use agent=bdq or action_bins' * is_box}."
         )
-    actions = Actions(_ints(space.shape), _sizes(space), _ints(space.start), str(space.dtype))
-    if actions.count > _MOST_ACTIONS:
+    if actions.count > _MOST_ACTIONS and not branched:
         raise InputError(
             f"The action space {space} has {actions.count} combinations, and the network needs "
-            f"an output for each. Bring it down to {_MOST_ACTIONS} or fewer."
+            f"an output for each. Bring it down to {_MOST_ACTIONS} or fewer, or use agent=bdq."
         )
     return actions
 

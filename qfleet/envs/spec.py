@@ -1,27 +1,23 @@
 """What an environment shows and takes, in a form that can be stored with a policy.
 
 Inside qfleet an observation is a flat dict of arrays, whatever nest it came in, and an action
-is an index from 0.
+is an index from 0 (see `Actions`).
 """
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from qfleet.errors import RunError
+from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import MASK, SpecError, as_batch
 
 Observation = dict[str, np.ndarray]
-MASK = "action_mask"
+GAMMA = "gamma"  # In a run with several discounts, actors add this to each observation.
 _LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
-
-
-class SpecError(RunError):
-    """An environment gave something that its own spaces rule out."""
 
 
 def field_name(path: tuple[str | int, ...]) -> str:
@@ -63,7 +59,7 @@ class Field:
 
     def batch(self, values: Any) -> np.ndarray:
         """A checked copy of this field's values in several observations."""
-        array = _as_batch(values, self.name, self.shape)
+        array = as_batch(values, self.name, self.shape)
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise SpecError(f"{self.name} holds NaN or infinity.")
         if self.categories:
@@ -78,44 +74,28 @@ class Field:
 
 
 @dataclasses.dataclass(frozen=True)
-class Actions:
-    """A Discrete or MultiDiscrete space. Each combination of the latter is one action."""
-
-    shape: tuple[int, ...]
-    sizes: tuple[int, ...]
-    starts: tuple[int, ...]
-    dtype: str
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.sizes)
-
-    @functools.cached_property
-    def values(self) -> np.ndarray:
-        """The environment's own action for each index."""
-        digits = np.stack(np.unravel_index(np.arange(self.count), self.sizes), axis=-1)
-        return (digits + self.starts).reshape(-1, *self.shape).astype(self.dtype)
-
-    def index(self, action: Any) -> int:
-        return int(np.ravel_multi_index(tuple(np.ravel(action) - self.starts), self.sizes))
-
-    def masks(self, values: Any) -> np.ndarray:
-        """Checked masks, one entry per action. A tuple holds one mask for each dimension."""
-        if isinstance(values[0], tuple) and np.ndim(values[0][0]):
-            values = [functools.reduce(np.multiply.outer, parts).ravel() for parts in values]
-        elif np.shape(values[0]) == self.sizes:
-            values = [np.ravel(mask) for mask in values]
-        return _as_batch(values, MASK, (self.count,)) != 0
-
-
-@dataclasses.dataclass(frozen=True)
 class Spec:
     fields: tuple[Field, ...]
     actions: Actions
     mask_source: str | None = None  # "observation", "info" or None.
+    agents: tuple[str | int, ...] = ()  # Of a team. Each array then has an axis for them, first.
+
+    @functools.cached_property
+    def member(self) -> "Spec":
+        """What one agent shows and takes."""
+        return dataclasses.replace(self, agents=())
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """The shape of one observation's values. An action is their argmax on the last axis."""
+        return (*self._team_axis, *self.actions.exists.shape)
 
     def stack(self, nests: Sequence[Any], infos: Sequence[dict[str, Any]]) -> Observation:
         """Several environments' observations as one checked batch."""
+        if self.agents:
+            masks = [{MASK: mask} for info in infos for mask in info.get(MASK, ())]
+            flat = self.member.stack([each for nest in nests for each in nest], masks or [{}])
+            return {name: x.reshape(len(nests), -1, *x.shape[1:]) for name, x in flat.items()}
         flat = {
             field.name: field.batch([field.pick(nest) for nest in nests] if field.path else nests)
             for field in self.fields
@@ -129,6 +109,10 @@ class Spec:
 
     def flatten(self, nest: Any, info: dict[str, Any]) -> Observation:
         """A checked copy of observations that are already batched."""
+        if self.agents:
+            infos = [{MASK: list(masks)} for masks in zip(*info.get(MASK, ()), strict=True)]
+            members = list(map(self.member.flatten, nest, infos or [{}] * len(nest)))
+            return {name: np.stack([m[name] for m in members], axis=1) for name in members[0]}
         flat = {field.name: field.batch(field.pick(nest)) for field in self.fields}
         if self.mask_source:
             masks = self._mask_in(info if self.mask_source == "info" else nest)
@@ -146,9 +130,17 @@ class Spec:
     def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each array in a flat observation."""
         arrays = {field.name: (field.dtype, field.shape) for field in self.fields}
-        return arrays | ({MASK: ("bool", (self.actions.count,))} if self.mask_source else {})
+        arrays |= {MASK: ("bool", self.actions.exists.shape)} if self.mask_source else {}
+        return {name: (kind, (*self._team_axis, *shape)) for name, (kind, shape) in arrays.items()}
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """The checked indices of a batch of the environment's own actions."""
+        flat = actions.reshape(-1, *actions.shape[2:]) if self.agents else actions
+        return self.actions.encode(flat).reshape(len(actions), *self.choices[:-1])
 
     def difference_from(self, other: "Spec") -> str | None:
+        if self.agents != other.agents:
+            return f"its agents are {self.agents}, not {other.agents}"
         if self.actions != other.actions:
             return f"its actions are {self.actions}, not {other.actions}"
         if different := set(self.fields) ^ set(other.fields):
@@ -163,24 +155,17 @@ class Spec:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in part.items()}
 
         fields = tuple(Field(**frozen(field)) for field in data["fields"])
-        return cls(fields, Actions(**frozen(data["actions"])), data["mask_source"])
+        actions = Actions(**frozen(data["actions"]))
+        return cls(fields, actions, data["mask_source"], tuple(data.get("agents", ())))
+
+    @property
+    def _team_axis(self) -> tuple[int, ...]:
+        return (len(self.agents),) if self.agents else ()
 
     def _mask_in(self, holder: Any) -> Any:
         if MASK not in holder:
             raise SpecError(f"{MASK} is missing from the {self.mask_source}; reset gave one.")
         return holder[MASK]
-
-
-def _as_batch(values: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    try:
-        array = np.array(values)
-    except ValueError:
-        raise SpecError(f"{name} changes shape, but its space says {shape}.") from None
-    if array.dtype.kind not in "biuf":
-        raise SpecError(f"{name} is not numeric.")
-    if array.shape[1:] != shape or array.ndim == 0:
-        raise SpecError(f"{name} has shape {array.shape[1:]}, but its space says {shape}.")
-    return array
 
 
 def _nest(leaves: dict[tuple[str | int, ...], Any]) -> Any:

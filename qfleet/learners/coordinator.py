@@ -45,6 +45,7 @@ class Coordinator:
         incarnation: int = 0,
         faults: Faults | None = None,
         patience: float = 10.0,
+        is_held: bool = False,
     ) -> None:
         self._budget = budget
         self._actors = actors
@@ -57,6 +58,7 @@ class Coordinator:
         self._opens_at = self._gives_up_at = math.inf
         self._closed = False
         self._reports: list[BlockReport] = []
+        self.is_held = is_held  # No permit is given until `release`.
         self.limiter = limiter
         self.env_steps = env_steps
         self.incarnation = incarnation
@@ -84,6 +86,11 @@ class Coordinator:
                 self._faults.dropped_blocks += occupant.has_permit
                 self._faults.dropped_transitions += occupant.open_windows
                 self._changed.notify_all()
+
+    def release(self) -> None:
+        with self._changed:
+            self.is_held = False
+            self._changed.notify_all()
 
     def request_permit(self, seat: Seat, timeout: float) -> Permit | None:
         with self._changed:
@@ -164,7 +171,7 @@ class Coordinator:
         return occupant
 
     def _may_collect(self) -> bool:
-        is_open = time.monotonic() >= self._opens_at and not self._closed
+        is_open = time.monotonic() >= self._opens_at and not (self._closed or self.is_held)
         return is_open and self.env_steps < self._budget and self.limiter.can_insert()
 
     def _may_learn(self) -> bool:

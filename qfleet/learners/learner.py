@@ -14,7 +14,7 @@ from qfleet.learners.dispatch import CallOutput, compile_call
 from qfleet.learners.update import LearnerState, Objective, Transitions, Update
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.table import Table
+from qfleet.replay.table import Outlet
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings
 
@@ -31,7 +31,7 @@ def make_limiter(settings: LearningSettings, items_per_block: int) -> RateLimite
 
 
 class _Batches(NamedTuple):
-    keys: np.ndarray
+    keys: Any
     transitions: Transitions
     probabilities: Any
 
@@ -45,7 +45,7 @@ class Learner:
     """
 
     def __init__(
-        self, objective: Objective, table: Table, settings: LearningSettings, samples_per_call: int
+        self, objective: Objective, table: Outlet, settings: LearningSettings, samples_per_call: int
     ) -> None:
         self._table = table
         self._settings = settings
@@ -53,7 +53,7 @@ class Learner:
         update = Update(objective, settings)
         self._thread = ThreadPoolExecutor(1, "learner")
         self._prefetched: collections.deque[_Batches] = collections.deque()
-        self._running: tuple[np.ndarray, Future[CallOutput]] | None = None
+        self._running: tuple[Any, Future[CallOutput]] | None = None
         self._computing_seconds = self._feeding_seconds = 0.0
         self.metrics: dict[str, float] = {}
         self.has_diverged = False
@@ -67,6 +67,10 @@ class Learner:
     def busy_seconds(self) -> float:
         """Computing and feeding overlap, so the longer of the two counts."""
         return max(self._computing_seconds, self._feeding_seconds)
+
+    @property
+    def steps_begun(self) -> int:
+        return self.snapshot.version + self._shape[0] * (self._running is not None)
 
     def importance_exponent(self, env_steps: int) -> float:
         start = self._settings.importance_sampling_exponent
@@ -116,7 +120,7 @@ class Learner:
         sample = self._table.sample(math.prod(self._shape))
         arrays = jax.tree.map(
             lambda x: x.reshape(*self._shape, *x.shape[1:]),
-            (Transitions(**sample.data), sample.probabilities.astype(np.float32)),
+            (Transitions.of(sample.data), sample.probabilities.astype(np.float32)),
         )
         is_cpu = jax.default_backend() == "cpu"  # There the call reads NumPy arrays in place.
         return _Batches(sample.keys, *(arrays if is_cpu else jax.device_put(arrays)))

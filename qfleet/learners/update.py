@@ -1,16 +1,31 @@
 """One SGD step, the same for every algorithm."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from qfleet.errors import InputError
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
 
 # Keeps an item that is predicted perfectly now from never being seen again.
 PRIORITY_FLOOR = 1e-6
+_USUAL = "usual"
+
+
+class Steps(NamedTuple):
+    """The first steps of each item, [batch, time, ...].
+
+    After an episode's end they stand still, with reward 0 and discount 1, so no return changes.
+    """
+
+    a_tm1: jax.Array
+    r_t: jax.Array
+    discount_t: jax.Array
+    s_t: Any
 
 
 class Transitions(NamedTuple):
@@ -19,14 +34,26 @@ class Transitions(NamedTuple):
     r_t: jax.Array
     discount_t: jax.Array
     s_t: Any
+    steps: Any = None  # `Steps`, if the head asks for any.
+    is_demo: Any = None  # If the run has demonstrations.
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> "Transitions":
+        """From a table's sample."""
+        batch = cls(**{name: data[name] for name in cls._fields if name in data})
+        if "steps_r_t" not in data:
+            return batch
+        steps = Steps(*(data[f"steps_{name}"] for name in Steps._fields))
+        stacks = {n: x.reshape(*steps.r_t.shape, -1, *x.shape[2:]) for n, x in steps.s_t.items()}
+        return batch._replace(steps=steps._replace(s_t=stacks))
 
 
 class LossOutput(NamedTuple):
-    """Every array is [batch]."""
+    """`loss` and `priority` have a number for each item. The mean of each metric is logged."""
 
     loss: jax.Array
     priority: jax.Array
-    metrics: dict[str, jax.Array]
+    metrics: Mapping[str, Any] = {}
 
 
 class Objective(Protocol):
@@ -35,7 +62,14 @@ class Objective(Protocol):
     @property
     def may_convolve(self) -> bool: ...
 
+    @property
+    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
+        """For the parameters under these names, in place of the usual one."""
+
     def init(self, key: jax.Array) -> Params: ...
+
+    def decaying(self, params: Params) -> Params:
+        """Whether each array counts towards the L2 term."""
 
     def observe(self, params: Params, observations: Any) -> Params:
         """Updates the parts of the parameters that gradients do not train."""
@@ -65,12 +99,15 @@ class Update:
     def __init__(self, objective: Objective, settings: LearningSettings) -> None:
         self._objective = objective
         self._settings = settings
-        limit = settings.max_gradient_norm
-        self._optimizer = optax.named_chain(
+        limit, l2 = settings.max_gradient_norm, settings.l2_weight
+        self._optimizer: Any = optax.named_chain(
+            ("l2", optax.add_decayed_weights(l2, objective.decaying) if l2 else optax.identity()),
             ("clip", optax.clip_by_global_norm(limit) if limit else optax.identity()),
             ("adam", optax.scale_by_adam(eps=settings.adam_epsilon)),
             ("descend", optax.scale(-settings.learning_rate)),
         )
+        if own := objective.optimizers:
+            self._optimizer = optax.partition({**own, _USUAL: self._optimizer}, self._groups)
 
     def init(self, key: jax.Array) -> LearnerState:
         init_key, noise_key = jax.random.split(key)
@@ -88,7 +125,7 @@ class Update:
             return jnp.mean(weights * output.loss), output
 
         gradients, output = jax.grad(weighted_loss, has_aux=True)(state.params)
-        changes, optimizer = self._optimizer.update(gradients, state.optimizer)
+        changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         params = optax.apply_updates(state.params, changes)
         steps = state.steps + 1
         target_params = jax.lax.cond(
@@ -99,3 +136,13 @@ class Update:
             lambda: state.target_params,
         )
         return LearnerState(params, target_params, optimizer, steps, state.key), output
+
+    def _groups(self, params: Params) -> Params:
+        own = self._objective.optimizers
+        groups = jax.tree.map_with_path(
+            lambda path, _: next((k.key for k in path if getattr(k, "key", None) in own), _USUAL),
+            params,
+        )
+        if unknown := own.keys() - set(jax.tree.leaves(groups)):
+            raise InputError(f"The head has an optimiser for {min(unknown)!r}, but no such module.")
+        return groups

@@ -18,7 +18,7 @@ class TD(NamedTuple):
 
 def penalised(error: jax.Array, td_loss: Penalty, huber_delta: float) -> TD:
     if td_loss == "huber":
-        # The same function, but RLax's gradient adds and subtracts delta, which drowns small errors.
+        # The same function, but RLax's gradient adds delta in and out, drowning a small error.
         near_error = jnp.minimum(huber_delta, 2 * jnp.abs(jax.lax.stop_gradient(error)))
         return TD(import_rlax().huber_loss(error, near_error), error)
     if td_loss in ("half_squared", "squared"):

@@ -79,7 +79,9 @@ def munchausen(
     log_policy = temperature * of_action(jax.nn.log_softmax(earlier / temperature), a_tm1)
     bonus = alpha * jnp.clip(log_policy, clip_min, 0)
     reward = spread(r_t, bonus) + bonus
-    soft = soft_q_learning(q_tm1, a_tm1, reward, discount_t, q_t, temperature=temperature, **options)
+    soft = soft_q_learning(
+        q_tm1, a_tm1, reward, discount_t, q_t, temperature=temperature, **options
+    )
     clipfrac = jnp.mean(log_policy < clip_min, dtype=bonus.dtype)
     return Munchausen(soft.loss, soft.td_error, bonus, _action_gap(earlier).mean(), clipfrac)
 

@@ -79,8 +79,9 @@ class EmbeddedTable:
             name: self._store.gather(column.take(slots, axis=0))
             for name, column in self._pointers.items()
         }
-        fields = {name: column.take(slots) for name, column in self._fields.items()}
-        return Sample(keys.view(np.uint64), probabilities, observations | fields)
+        fields = {name: column.take(slots, axis=0) for name, column in self._fields.items()}
+        priorities = self._priorities.take(slots)
+        return Sample(keys.view(np.uint64), probabilities, observations | fields, priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = self._gate.check(priorities)

@@ -161,7 +161,9 @@ class ReverbTable:
 
     def sample(self, count: int) -> Sample:
         drawn = self._shard.draw(count)
-        return Sample(drawn.keys, drawn.probabilities, self._rows.unpack(drawn.rows))
+        return Sample(
+            drawn.keys, drawn.probabilities, self._rows.unpack(drawn.rows), drawn.priorities
+        )
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         self._shard.update(keys, self._rows.gate.check(priorities))

@@ -57,14 +57,19 @@ class ShardedTable:
         # A shard that is owed nothing is still asked, which keeps its total fresh.
         sizes = np.clip(-(-counts // unit) * unit, unit, count)
         drawn = self._pool.map(self._draw, filled, sizes.tolist())
-        keys, probabilities, rows = [], [], []
-        for index, share, used, shipment in zip(filled, shares, counts, drawn, strict=True):
-            keys.append(np.stack([np.full(used, index, np.uint64), shipment.keys[:used]], axis=1))
-            probabilities.append(share * shipment.probabilities[:used])
-            rows.append(shipment.rows[:used])
+        parts = [
+            Shipment(
+                np.stack([np.full(used, index, np.uint64), whole.keys[:used]], axis=1),
+                share * whole.probabilities[:used],
+                whole.priorities[:used],
+                whole.rows[:used],
+            )
+            for index, share, used, whole in zip(filled, shares, counts, drawn, strict=True)
+        ]
         order = self._random.permutation(count)  # The learner cuts a sample into batches.
-        columns = [np.concatenate(parts)[order] for parts in (keys, probabilities, rows)]
-        return Sample(columns[0], columns[1], self._rows.unpack(columns[2]))
+        mixed = Shipment(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
+        data = self._rows.unpack(mixed.rows)
+        return Sample(mixed.keys, mixed.probabilities, data, mixed.priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = self._rows.gate.check(priorities)

@@ -15,7 +15,7 @@ class Layout:
 
     observation: dict[str, tuple[str, tuple[int, ...]]]  # Each array's dtype and shape.
     pointers: dict[str, int]  # How many observations each pointer gathers.
-    fields: dict[str, str]  # The dtype of each of the item's own numbers.
+    fields: dict[str, str]  # The dtype of each of the item's own arrays, with any shape.
 
     @property
     def observation_dtype(self) -> np.dtype[Any]:
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     keep_from: int  # No later block points at a lower number.
     observations: Observation
     pointers: dict[str, np.ndarray]  # [items, observations gathered]
-    fields: dict[str, np.ndarray]  # [items]
+    fields: dict[str, np.ndarray]  # [items, ...]
     priorities: np.ndarray | None  # None stands for the largest priority seen so far.
 
     @property
@@ -43,9 +43,10 @@ class Block(NamedTuple):
 
 
 class Sample(NamedTuple):
-    keys: np.ndarray  # uint64. They stay on the host: JAX would cut them to 32 bits.
+    keys: Any  # Made of uint64. They stay on the host: JAX would cut them to 32 bits.
     probabilities: np.ndarray
     data: dict[str, Any]  # An observation for each pointer, an array for each field.
+    priorities: np.ndarray | None = None
 
 
 class Inlet(Protocol):
@@ -55,16 +56,20 @@ class Inlet(Protocol):
         """Stores the block's items, unless this block was inserted before."""
 
 
-class Table(Inlet, Protocol):
-    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
-
-    def __len__(self) -> int: ...
+class Outlet(Protocol):
+    """A table, as the learner sees it."""
 
     def sample(self, count: int) -> Sample:
         """Draws independently, with replacement."""
 
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:
         """Keys of items that have since been removed are passed over."""
+
+
+class Table(Inlet, Outlet, Protocol):
+    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
+
+    def __len__(self) -> int: ...
 
     def size_on_disk(self) -> int:
         """At most how many bytes `save` would write."""

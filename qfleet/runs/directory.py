@@ -26,6 +26,7 @@ class RunDirectory:
         self.events = self.path / "events.out.tfevents.qfleet"
         self.checkpoints = self.path / "checkpoints"
         self.policy = self.path / "policy.safetensors"
+        self.demonstrations = self.path / "demonstrations.safetensors"
         self.summary = self.path / "summary.json"
         self.reverb_staging = self.path / ".reverb.partial"
 
@@ -35,8 +36,9 @@ class RunDirectory:
         if config.run_dir:
             return cls(config.run_dir)
         env = config.env if isinstance(config.env, str) else getattr(config.env, "__name__", "env")
+        agent = getattr(config.agent, "__name__", config.agent)
         # The random part keeps runs that start in the same second apart.
-        name = f"{env}-{config.agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        name = f"{env}-{agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return cls(Path("runs") / re.sub(r"[^\w.-]+", "-", name).strip(".-"))
 
     def require_unused(self) -> None:

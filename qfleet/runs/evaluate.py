@@ -2,14 +2,18 @@
 
 import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.actors.acting import Forward, greedy_forward
 from qfleet.actors.evaluator import greedy_returns
 from qfleet.actors.variable_client import on_cpu
-from qfleet.envs.source import EnvSource
+from qfleet.errors import InputError, notify
 from qfleet.messages import Params
+from qfleet.runs.demonstrations.episodes import write_episodes
+from qfleet.runs.demonstrations.recording import Recorder
 from qfleet.runs.directory import RunDirectory
+from qfleet.runs.output import prepare_output
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.roles import Task
 from qfleet.seeds import derive_seed
@@ -26,17 +30,29 @@ class Trial(NamedTuple):
 
     @classmethod
     def of_run(cls, directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> "Trial":
-        config = Config(**override(directory.read_config(), changes))
+        task = Task.of(Config(**override(directory.read_config(), changes)))
         saved = SavedPolicy.read(directory.path, last)
-        source = EnvSource(config.env, config.env_kwargs)
-        spec, _ = source.inspect()
-        saved.require_spec(spec)
-        algorithm = saved.algorithm(config.torso)
-        params = on_cpu(saved.params(algorithm))
-        return cls(Task(config, source, spec), greedy_forward(algorithm), params)
+        saved.require_spec(task.spec)
+        algorithm = saved.algorithm(task.config.torso, task.config.agent)
+        return cls(task, greedy_forward(algorithm), on_cpu(saved.params(algorithm)))
 
-    def returns(self) -> list[float]:
-        config = self.task.config
+    def returns(self, record: Path | None = None) -> list[float]:
+        """With `record`, the same episodes are written there as demonstrations."""
+        config, spec = self.task.config, self.task.spec
         seed = derive_seed(config.seed, "trial")
+        if record:
+            _prepare_recording(record)
         with contextlib.closing(self.task.evaluation_envs()) as envs:
-            return greedy_returns(self.forward, self.params, envs, config, seed)
+            recorder = Recorder(envs, spec)
+            played = recorder if record else envs
+            returns = greedy_returns(self.forward, self.params, played, config, seed)
+        if record:
+            write_episodes(record, recorder.episodes(len(returns)), spec)
+            notify(f"Wrote {record}")
+        return returns
+
+
+def _prepare_recording(path: Path) -> None:
+    prepare_output(path, [".safetensors"])
+    if path.exists():  # It might be a policy, which has the same suffix.
+        raise InputError(f"{path} exists already. Delete it, or name another file.")

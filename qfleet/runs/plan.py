@@ -9,19 +9,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qfleet.agents.assemble import run_algorithm
 from qfleet.agents.support import fit_support
 from qfleet.agents.tables import check_memory
-from qfleet.envs.source import EnvSource
-from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, notify
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
+from qfleet.runs.demonstrations.episodes import Episode
+from qfleet.runs.demonstrations.sources import load_demonstrations
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.roles import Task
 from qfleet.runs.saved_replay import usable_replay
 from qfleet.runs.tensors import TensorFile
 from qfleet.settings import references
+from qfleet.settings.agents import AGENTS, takers_of
 from qfleet.settings.config import Config
 from qfleet.settings.files import config_text, stored_form
 from qfleet.settings.layers import new_config
@@ -35,6 +35,7 @@ class Plan:
     task: Task
     config_toml: str
     directory: RunDirectory
+    demonstrations: tuple[Episode, ...] = ()
     is_resumed: bool = False
     has_new_task: bool = False
     checkpoint: Path | None = None
@@ -67,28 +68,36 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     directory = RunDirectory.of_config(config)
     directory.require_unused()
     start = SavedPolicy.read(config.init_from) if config.init_from else None
-    source = EnvSource(config.env, config.env_kwargs)
-    spec, own_count = source.inspect()
-    defaults = IMAGE_DEFAULTS if any(field.is_image for field in spec.fields) else {}
     inherited = start.settings if start else {}
-    config = _with_count(new_config(base, given, defaults, inherited), own_count)
+    config = new_config(base, given, None, inherited)
+    task = Task.of(config)
+    source, spec = task.source, task.spec
+    if any(field.is_image for field in spec.fields):
+        config = new_config(base, given, IMAGE_DEFAULTS, inherited)
+    config = dataclasses.replace(config, envs_per_actor=task.config.envs_per_actor)
     if config.distributional and None in (config.v_min, config.v_max):
         with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
         notify(f"C51's support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
-    _check(config, spec, start)
+    _check(Task(config, source, spec), start)
+    demonstrations: tuple[Episode, ...] = ()
+    if config.demonstrations is not None:
+        demonstrations = load_demonstrations(config.demonstrations, spec)
+        # Every actor is sent the config, and none needs the arrays.
+        config = dataclasses.replace(config, demonstrations=stored_form(config)["demonstrations"])
+    elif config.agent in takers_of("demonstrations"):
+        notify(f"No demonstrations were given, so {config.agent} learns from its own play alone.")
     if config.steps <= config.min_replay_size:
         notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
-    return Plan(Task(config, source, spec), config_text(config), directory)
+    return Plan(Task(config, source, spec), config_text(config), directory, demonstrations)
 
 
 def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     checkpoint = newest_checkpoint(directory)
-    source = EnvSource(config.env, config.env_kwargs)
-    spec, own_count = source.inspect()
-    config = _with_count(config, own_count)
-    _check(config, spec, SavedPolicy(checkpoint) if checkpoint else None)
+    task = Task.of(config)
+    config = task.config
+    _check(task, SavedPolicy(checkpoint) if checkpoint else None)
     stored = directory.read_config()
     env_steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(env_steps, stored["steps"]):
@@ -97,10 +106,13 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
             "steps is the budget for the whole run, not for what is left of it."
         )
     scoring = ("env", "env_kwargs", "eval_max_steps")
+    kept = directory.demonstrations
+    shown = str(kept) if kept.exists() else config.demonstrations
     plan = Plan(
-        Task(config, source, spec),
+        task,
         config_text(config),
         directory,
+        load_demonstrations(shown, task.spec) if shown else (),
         is_resumed=True,
         has_new_task=any(stored_form(config)[name] != stored.get(name) for name in scoring),
     )
@@ -116,17 +128,16 @@ def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:
     return dataclasses.replace(plan, checkpoint=checkpoint.path, run_id=counters.run_id)
 
 
-def _with_count(config: Config, own_count: int | None) -> Config:
-    """A callable that returns a vector environment has chosen how many there are."""
-    return dataclasses.replace(config, envs_per_actor=own_count or config.envs_per_actor)
-
-
-def _check(config: Config, spec: Spec, start: SavedPolicy | None) -> None:
+def _check(task: Task, start: SavedPolicy | None) -> None:
+    config, algorithm = task.config, task.algorithm
     if config.on_metrics:
         references.resolve(config.on_metrics, "on_metrics")
-    algorithm = run_algorithm(config, spec)
+    if len(config.discounts) > config.actors * config.envs_per_actor:
+        raise InputError(
+            f"{len(config.discounts)} discounts need as many environments. Raise envs_per_actor."
+        )
     if start:
-        start.require_spec(spec)
+        start.require_spec(task.spec)
         start.params(algorithm)
-    elif config.torso:
-        algorithm.param_shapes()
+    elif config.torso or config.agent not in AGENTS:
+        algorithm.check()

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.acting import greedy_forward
+from qfleet.actors.acting import greedy_forward, values_forward
 from qfleet.actors.variable_client import on_cpu
-from qfleet.envs.spec import MASK, Observation, SpecError
+from qfleet.envs.spec import GAMMA, MASK, Observation, SpecError
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import InputError
 from qfleet.runs.policy_file import SavedPolicy
@@ -20,28 +20,37 @@ def load(
     *,
     last: bool = False,
     torso: Callable[..., Any] | None = None,
+    agent: Any = None,
+    discount: float | None = None,
 ) -> "Policy":
     """The run's best policy, or with `last` the one in its newest checkpoint.
 
-    Loading runs no code that the files name, so a run with its own `torso` needs it again.
+    Loading runs no code that the files name, so a run with its own `torso`, or its own head as
+    `agent`, needs it again. `discount` picks one of the run's `discounts`; by default the largest.
     """
-    return Policy(SavedPolicy.read(run_dir, last), torso)
+    return Policy(SavedPolicy.read(run_dir, last), torso, agent, discount)
 
 
 class Policy:
     """Acts greedily, on the CPU. Get one from `qfleet.load`.
 
     It takes one observation as the environment gives it, or a batch: a list of them, or one with
-    a leading axis on each array.
+    a leading axis on each array. For a team it takes and gives dicts by agent, as PettingZoo does.
     """
 
-    def __init__(self, saved: SavedPolicy, torso: Callable[..., Any] | None) -> None:
-        algorithm = saved.algorithm(torso)
+    def __init__(self, saved: SavedPolicy, torso: Any, agent: Any, discount: float | None) -> None:
+        algorithm = saved.algorithm(torso, agent)
+        if discount is not None and discount not in algorithm.discounts:
+            raise InputError(
+                f"discount must be one of the run's discounts, {list(algorithm.discounts)}, "
+                f"not {discount}."
+            )
+        self._discount = discount
         self._spec = algorithm.spec
         self._depth = algorithm.frame_stack
         self._reward_scale = saved.settings["reward_scale"]
         self._params = on_cpu(saved.params(algorithm))
-        self._forward = greedy_forward(algorithm)
+        self._scores, self._values = greedy_forward(algorithm), values_forward(algorithm)
         self._history: FrameStack | None = None
         self._acted_on: Any = None
 
@@ -49,13 +58,15 @@ class Policy:
         """The best action, in the environment's own form. A frame stack moves on by one."""
         flat, is_batch = self._flatten(observation, action_mask)
         self._history, self._acted_on = self._with(flat), observation
-        best = self._forward(self._params, self._history.frames).argmax(axis=-1)
-        actions = self._spec.actions.values[best]
+        best = self._scores(self._params, self._shown(self._history)).argmax(axis=-1)
+        actions = self._spec.actions.decode(best)
         if is_batch:
             return actions
-        return actions[0] if self._spec.actions.shape else int(actions[0])
+        return self._by_agent(
+            actions[0] if self._spec.actions.shape else actions[0].tolist(), observation
+        )
 
-    def q_values(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+    def q_values(self, observation: Any, action_mask: Any = None) -> Any:
         """Each action's expected discounted return; minus infinity where it is masked."""
         flat, is_batch = self._flatten(observation, action_mask)
         stack = self._history
@@ -66,12 +77,36 @@ class Policy:
         )
         if stack is None or not was_just_acted_on:
             stack = self._with(flat)
-        values = self._forward(self._params, stack.frames) / self._reward_scale
-        return values if is_batch else values[0]
+        values = self._values(self._params, self._shown(stack)) / self._reward_scale
+        return values if is_batch else self._by_agent(values[0], observation)
 
     def reset(self) -> None:
         """Starts a new episode. Only a policy trained with `frame_stack` needs this."""
         self._history = None
+
+    def _shown(self, stack: FrameStack) -> Observation:
+        if self._discount is None:
+            return stack.frames
+        shape = stack.frames[self._spec.fields[0].name].shape[:2]
+        return stack.frames | {GAMMA: np.full(shape, self._discount, np.float32)}
+
+    def _by_agent(self, results: Any, observation: Any) -> Any:
+        if not self._spec.agents:
+            return results
+        pairs = zip(self._spec.agents, results, strict=True)
+        return {agent: result for agent, result in pairs if agent in observation}
+
+    def _flatten_team(self, observations: Any, masks: Any) -> Observation:
+        spec = self._spec
+        present = [
+            a for a in spec.agents if isinstance(observations, Mapping) and a in observations
+        ]
+        if not present:
+            raise SpecError(f"a team's is a dict with keys among {list(spec.agents)}.")
+        # Each agent acts on its own observation, so any other will do for one that has left.
+        sources = [agent if agent in present else present[0] for agent in spec.agents]
+        info = {} if masks is None else {MASK: [masks.get(agent) for agent in sources]}
+        return spec.stack([[observations[agent] for agent in sources]], [info])
 
     def _with(self, flat: Observation) -> FrameStack:
         stack = FrameStack(flat, self._depth)
@@ -86,6 +121,8 @@ class Policy:
         if mask is not None and spec.mask_source != "info":
             raise InputError("This policy was not trained with masks in info, so it takes none.")
         try:
+            if spec.agents:
+                return self._flatten_team(observation, mask), False
             is_list = self._is_list_of_nests(observation)
             leaf = np.asarray(
                 [field.pick(nest) for nest in observation] if is_list else field.pick(observation)
@@ -97,7 +134,7 @@ class Policy:
                     "actions without it. Pass action_mask=info['action_mask'].",
                     stacklevel=3,
                 )
-                mask = np.ones((*leaf.shape[:is_batch], spec.actions.count))
+                mask = np.ones((*leaf.shape[:is_batch], spec.actions.exists.sum()))
             info = {} if mask is None else {MASK: mask}
             if is_list:
                 infos = [{MASK: row} for row in info.get(MASK, ())] or [{}]

@@ -14,9 +14,11 @@ from qfleet.messages import Params
 from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.tensors import TensorFile, read_tensors
+from qfleet.settings.agents import AGENTS, AgentSettings
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
-from qfleet.settings.learning import NetworkSettings
+from qfleet.settings.files import stored_form
+from qfleet.settings.learning import LearningSettings, NetworkSettings
 
 POLICY_SETTINGS = (
     *declarations(NetworkSettings),
@@ -24,13 +26,26 @@ POLICY_SETTINGS = (
     "frame_stack",
     "normalize_observations",
     "reward_scale",
+    "discounts",
+    "action_bins",
+    "value_rescale",
+    "rescale_eps",
+    *("num_quantiles", "acting_quantiles", "cosines", "cvar"),
+)
+# Nothing tells which settings these read, so all that hold only numbers are kept.
+_FOR_OWN_HEADS = tuple(
+    name
+    for name in (*declarations(AgentSettings), *declarations(LearningSettings))
+    if name not in ("demonstrations", "replay", "seed")
 )
 
 
 def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
+    stored = stored_form(config)
+    own = () if config.agent in AGENTS else _FOR_OWN_HEADS
     return {
         "spec": dataclasses.asdict(spec),
-        "settings": {name: getattr(config, name) for name in POLICY_SETTINGS},
+        "settings": {name: stored[name] for name in POLICY_SETTINGS + own},
         "own_torso": config.torso is not None,
     }
 
@@ -60,15 +75,26 @@ class SavedPolicy(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """Only names that we know, so that a file cannot slip in a setting that imports code."""
         stored = self.file.about["settings"]
-        return {name: stored[name] for name in POLICY_SETTINGS if name in stored}
+        return {name: stored[name] for name in POLICY_SETTINGS + _FOR_OWN_HEADS if name in stored}
 
-    def algorithm(self, torso: str | Callable[..., Any] | None) -> Algorithm:
+    def algorithm(self, torso: str | Callable[..., Any] | None, agent: Any = None) -> Algorithm:
         if self.file.about["own_torso"] and torso is None:
             raise InputError(
                 "This policy was trained with a torso of your own, and loading never runs code "
                 "that a file names. Pass it in: torso=my_torso, or --torso module:callable."
             )
-        return run_algorithm(Config(env="unused", torso=torso, **self.settings), self.spec)
+        settings = self.settings
+        if settings["agent"] in AGENTS:
+            if agent not in (None, settings["agent"]):
+                raise InputError(f"This is a {settings['agent']} policy. Leave agent out.")
+        elif agent is None or agent in AGENTS:
+            raise InputError(
+                "This policy was trained with a head of your own, and loading never runs code "
+                "that a file names. Pass it in: agent=MyHead, or --agent module:class."
+            )
+        else:
+            settings["agent"] = agent
+        return run_algorithm(Config(env="unused", torso=torso, **settings), self.spec)
 
     def params(self, algorithm: Algorithm) -> Params:
         return self.file.as_nest(algorithm.param_shapes(), "params/")

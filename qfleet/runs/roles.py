@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable
 
 from qfleet.actors.actor import Actor
-from qfleet.actors.blocks import transition_layout
 from qfleet.actors.evaluator import Evaluator
 from qfleet.actors.watchdog import WatchedEnvs
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import head_class, run_algorithm, run_layout
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
@@ -28,9 +28,23 @@ class Task:
     source: EnvSource
     spec: Spec
 
+    @classmethod
+    def of(cls, config: Config) -> "Task":
+        """Makes one environment, to read its spec. A vector one also sets `envs_per_actor`."""
+        source = EnvSource(config.env, config.env_kwargs)
+        branched = head_class(config.agent)._branches
+        spec, count = source.inspect(bins=config.action_bins, branched=branched)
+        return cls(
+            dataclasses.replace(config, envs_per_actor=count or config.envs_per_actor), source, spec
+        )
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return run_algorithm(self.config, self.spec)
+
     @property
     def layout(self) -> Layout:
-        return transition_layout(self.spec, self.config.frame_stack)
+        return run_layout(self.config, self.spec)
 
     def actor(
         self, slot: int, table: Inlet, link: ActorLink, *, remote: bool, watched: bool = False
@@ -38,12 +52,13 @@ class Task:
         def make_envs(seed: int) -> BatchedEnv:
             return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), watched)
 
-        algorithm = run_algorithm(self.config, self.spec)
-        return Actor(self.config, algorithm, make_envs, table, link, slot, remote)
+        algorithm = self.algorithm
+        steps = algorithm.head.steps()
+        return Actor(self.config, algorithm, make_envs, table, link, slot, remote, steps)
 
     def evaluator(self, link: EvaluatorLink, *, watched: bool = False) -> Evaluator:
-        algorithm = run_algorithm(self.config, self.spec)
-        return Evaluator(self.config, algorithm, self._guarded(self.evaluation_envs, watched), link)
+        envs = self._guarded(self.evaluation_envs, watched)
+        return Evaluator(self.config, self.algorithm, envs, link)
 
     def evaluation_envs(self) -> BatchedEnv:
         """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""

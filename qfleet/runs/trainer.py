@@ -6,13 +6,15 @@ import threading
 import time
 from collections.abc import Callable
 
-from qfleet.agents.assemble import run_algorithm
 from qfleet.agents.support import EdgeWatch
+from qfleet.errors import notify
 from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Snapshot
-from qfleet.replay.table import Table
+from qfleet.replay.table import Outlet, Table
 from qfleet.runs.checkpoints import Counters, save_checkpoint
+from qfleet.runs.demonstrations.episodes import write_episodes
+from qfleet.runs.demonstrations.table import with_demonstrations
 from qfleet.runs.meter import Meter
 from qfleet.runs.metrics import MetricsLog, Row
 from qfleet.runs.plan import Plan
@@ -57,6 +59,7 @@ class Trainer:
                 env_steps=counters.env_steps,
                 incarnation=counters.incarnation,
                 faults=faults,
+                is_held=bool(plan.demonstrations) and snapshot.version < config.pretraining_steps,
             )
             self.selection = PolicySelection(
                 config, directory.policy, self._about, snapshot, counters.env_steps
@@ -78,6 +81,9 @@ class Trainer:
 
     def step(self, timeout: float) -> None:
         """Makes at most one learner call, and does whatever else is due."""
+        if self.coordinator.is_held:
+            self._pretrain()
+            return
         if self.coordinator.claim_call(timeout):
             self._learner.step(self.coordinator.env_steps)
             self.coordinator.publish(self._learner.snapshot)
@@ -108,9 +114,26 @@ class Trainer:
                     | {"eval_return": self.selection.fresh_score}
                 )
 
+    def _pretrain(self) -> None:
+        self._learner.step(env_steps=0)
+        if self._learner.steps_begun >= self._config.pretraining_steps:
+            self._learner.finish()
+            self.coordinator.publish(self._learner.snapshot)
+            self.coordinator.release()
+        self._do_periodic_work()
+
+    def _outlet(self, plan: Plan) -> Outlet:
+        if not plan.demonstrations:
+            return self.table
+        if not plan.directory.demonstrations.exists():  # So that a resume needs nothing else.
+            write_episodes(plan.directory.demonstrations, plan.demonstrations, plan.task.spec)
+        if plan.config.progress:
+            notify(f"Learning from {len(plan.demonstrations):,} demonstrated episodes.")
+        return with_demonstrations(self.table, plan.demonstrations, plan.task)
+
     def _start_learner(self, plan: Plan) -> tuple[Learner, Counters]:
-        algorithm = run_algorithm(plan.config, plan.task.spec)
-        learner = Learner(algorithm, self.table, plan.config, self._limiter.samples_per_call)
+        algorithm, per_call = plan.task.algorithm, self._limiter.samples_per_call
+        learner = Learner(algorithm, self._outlet(plan), plan.config, per_call)
         if plan.checkpoint:
             checkpoint = read_tensors(plan.checkpoint)
             learner.restore(checkpoint.as_nest(learner.save()))

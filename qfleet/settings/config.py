@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from qfleet.errors import InputError
+from qfleet.settings.agents import AgentSettings, foreign_settings, takers_of
 from qfleet.settings.declare import Settings, setting
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 
@@ -20,7 +21,9 @@ class RunSettings(Settings):
         None, "A Gymnasium id, or module:callable that returns an environment."
     )
     env_kwargs: dict[str, Any] = setting({}, "Keywords for the environment: key=value ...")
-    agent: Literal["dqn", "rainbow", "c51"] = setting("dqn", "The algorithm.", fixed=True)
+    agent: str | Callable[..., Any] = setting(
+        "dqn", "A name from `qfleet list`, or module:class for a head of your own.", fixed=True
+    )
     steps: int = setting(200_000, "The budget, in environment steps over all actors.", at_least=1)
     run_dir: str | None = setting(None, "Where the run is kept; none is a new folder in runs/.")
     torso: str | Callable[..., Any] | None = setting(
@@ -88,7 +91,7 @@ class ActingSettings(Settings):
     )
     epsilon: float | None = setting(
         None,
-        "A constant epsilon, which wins over exploration. Noisy agents default to 0.",
+        "A constant epsilon, which wins over exploration. Noisy and soft agents default to 0.",
         at_least=0,
         at_most=1,
     )
@@ -100,6 +103,17 @@ class ActingSettings(Settings):
     exploration_hold: int = setting(
         1, "Steps for which a random action is repeated.", at_least=1, at_most=1000
     )
+    discounts: tuple[float, ...] = setting(
+        (),
+        "Several gammas in place of discount, dealt out to the environments and shown to the "
+        "network. Evaluation uses the largest.",
+        at_least=0,
+        at_most=1,
+        fixed=True,
+    )
+    action_bins: int | None = setting(
+        None, "Cuts each dimension of a Box of actions into this many.", at_least=2, fixed=True
+    )
     frame_stack: int = setting(1, "Observations shown together.", at_least=1, fixed=True)
     normalize_observations: bool = setting(
         False, "Standardises vector observations by their running mean and variance.", fixed=True
@@ -109,11 +123,20 @@ class ActingSettings(Settings):
     )
 
 
-GROUPS = (RunSettings, LaunchSettings, ActingSettings, LearningSettings, NetworkSettings)
+GROUPS = (
+    RunSettings,
+    LaunchSettings,
+    ActingSettings,
+    LearningSettings,
+    NetworkSettings,
+    AgentSettings,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(NetworkSettings, LearningSettings, ActingSettings, LaunchSettings, RunSettings):
+class Config(
+    AgentSettings, NetworkSettings, LearningSettings, ActingSettings, LaunchSettings, RunSettings
+):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.env is None:
@@ -133,3 +156,19 @@ class Config(NetworkSettings, LearningSettings, ActingSettings, LaunchSettings, 
             )
         if self.address and self.launch != "ray":
             raise InputError("address names a Ray cluster. Add launch=ray, or leave it out.")
+        if len(set(self.discounts)) < len(self.discounts):
+            raise InputError(f"discounts holds a value twice: {self.discounts}. Give each once.")
+        for name in sorted(foreign_settings(self.agent)):
+            default = getattr(AgentSettings, name)
+            if getattr(self, name) is not None and (
+                default is None or getattr(self, name) != default
+            ):
+                raise InputError(
+                    f"{name} is for {', '.join(takers_of(name))}, and {self.agent} has no use for "
+                    "it. Choose such an agent, or leave it out."
+                )
+
+    def gammas(self, first: int, count: int) -> list[float]:
+        """The discounts of `count` environments, from the one with the number `first`."""
+        choices = self.discounts or (self.discount,)
+        return [choices[number % len(choices)] for number in range(first, first + count)]

@@ -7,7 +7,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from qfleet.errors import InputError, unknown_name
@@ -75,7 +75,7 @@ def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
         if kind is type(None):
             continue
         try:
-            converted = _READERS[typing.get_origin(kind) or kind].convert(value)
+            converted = _reader(kind).convert(value)
         except (TypeError, ValueError, OverflowError):
             continue
         for number in converted if isinstance(converted, tuple) else (converted,):
@@ -93,7 +93,7 @@ def describe(declared: Declaration) -> str:
         elif kind is type(None):
             words.append("none")
         else:
-            words.append(_READERS[typing.get_origin(kind) or kind].words)
+            words.append(_reader(kind).words)
     return " or ".join(words)
 
 
@@ -120,9 +120,15 @@ def _whole_number(value: Any) -> int:
     return int(value if exact else float(value))
 
 
-def _whole_numbers(value: Any) -> tuple[int, ...]:
+def _several(convert: Callable[[Any], Any], value: Any) -> tuple[Any, ...]:
     is_many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    return tuple(map(_whole_number, value if is_many else [value]))
+    return tuple(map(convert, value if is_many else [value]))
+
+
+def _collection(value: Any) -> Any:
+    if isinstance(value, str | Iterator) or not isinstance(value, Iterable):
+        raise TypeError
+    return value
 
 
 def _switch(value: Any) -> bool:
@@ -155,9 +161,15 @@ class _Reader(NamedTuple):
 _READERS: dict[Any, _Reader] = {
     float: _Reader("a number", _number),
     int: _Reader("a whole number", _whole_number),
-    tuple: _Reader("whole numbers", _whole_numbers),
+    tuple[int, ...]: _Reader("whole numbers", functools.partial(_several, _whole_number)),
+    tuple[float, ...]: _Reader("numbers", functools.partial(_several, _number)),
+    Iterable: _Reader("arrays", _collection),
     bool: _Reader("true or false", _switch),
     str: _Reader("text", _text),
     dict: _Reader("a table", _table),
     Callable: _Reader("a function", _function),
 }
+
+
+def _reader(kind: Any) -> _Reader:
+    return _READERS.get(kind) or _READERS[typing.get_origin(kind)]

@@ -12,7 +12,7 @@ import tomli_w
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked, declarations
-from qfleet.settings.references import name_of
+from qfleet.settings.references import GIVEN_IN_PYTHON, name_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,8 +20,6 @@ else:
     import tomli as tomllib
 
 FORMAT_VERSION = 1
-# Stands for an object that was passed in Python and that a file cannot hold or name.
-GIVEN_IN_PYTHON = "<given in Python>"
 
 
 def check_format_version(version: Any, path: Path) -> None:
@@ -58,6 +56,8 @@ def stored_form(config: Config) -> dict[str, Any]:
     for name, value in table.items():
         if callable(value):
             table[name] = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
+    if not isinstance(config.demonstrations, str | None):
+        table["demonstrations"] = GIVEN_IN_PYTHON
     return table | {"env_kwargs": _encoded(config.env_kwargs)}
 
 

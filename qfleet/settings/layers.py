@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.errors import InputError, unknown_name
+from qfleet.settings.agents import AGENTS, agent_of, foreign_settings
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import checked, declarations
 from qfleet.settings.files import read_config
-from qfleet.settings.presets import AGENTS, PRESETS, Preset
+from qfleet.settings.presets import PRESETS, Preset
 
 _SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
 
@@ -34,18 +35,15 @@ def new_config(
             raise unknown_name("preset", str(base), PRESETS, hint)
         given = override(read_config(Path(base)), given)
 
-    if inherited and given.get("agent", inherited["agent"]) != inherited["agent"]:
-        raise InputError(
-            f"init_from holds a {inherited['agent']} policy, whose network does not fit "
-            f"agent={given['agent']}. Leave one of the two out."
-        )
-    given = {**(inherited or {}), **given}
-    chosen = {**AGENTS[given.get("agent", Config.agent)].parts, **given}
+    given = _with_inherited(given, inherited) if inherited else given
+    agent = given.get("agent", preset.settings.get("agent", Config.agent))
+    chosen = {**agent_of(agent).parts, **given}
     changes = preset.distributional if chosen.get("distributional") else {}
     scale = given.get("reward_scale", 1)
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
+    changes |= preset.agents.get(agent, {})
     if given.get("actors", Config.actors) > 1:
-        changes |= preset.several_actors
+        changes |= {name: max(x, changes.get(name, x)) for name, x in preset.several_actors.items()}
     values = {**preset.settings, **changes, **chosen}
     if base in PRESETS and "envs_per_actor" not in given:
         # More environments would leave each too few steps of the budget to finish its episodes.
@@ -58,6 +56,8 @@ def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Confi
     """A stored run's settings with the user's changes, if the run can go on under them."""
     given = checked(Config, given)
     for name, value in given.items():
+        if name == "agent" and not {value, stored.get(name, Config.agent)} & AGENTS.keys():
+            continue  # A head of the user's own may have to be given again.
         if declarations(Config)[name].fixed and value != stored.get(name, getattr(Config, name)):
             raise InputError(
                 f"{name} cannot change on resume: what the run has stored depends on it. "
@@ -105,8 +105,24 @@ def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
             dataclasses.asdict(new_config(None, {**_basics(stored), "agent": agent}))
             for agent in (old_agent, given["agent"])
         )
+        stale |= foreign_settings(given["agent"])
         stale.update(name for name in stored if stored[name] == old[name] != new[name])
     return {**{name: stored[name] for name in stored if name not in stale}, **given}
+
+
+def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
+    old, new = inherited["agent"], given.get("agent")
+    if old not in AGENTS and new in (None, *AGENTS):
+        raise InputError(
+            "init_from holds the policy of a head of your own, and a policy file may not name "
+            "code to run. Give that head as agent."
+        )
+    if old in AGENTS and new not in (None, old):
+        raise InputError(
+            f"init_from holds a {old} policy, whose network does not fit agent={new}. "
+            "Leave one of the two out."
+        )
+    return {**inherited, **given}
 
 
 def _basics(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,10 +139,13 @@ def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
             Config.min_replay_size, values.get("max_replay_size", Config.max_replay_size)
         ),
     }
-    if values.get("agent") == "rainbow":
+    agent = agent_of(values.get("agent", Config.agent))
+    if agent.anneals:
         implied["importance_sampling_anneal_steps"] = steps
     if "exploration" not in given and not given.keys() & _SCHEDULE:
-        if values.get("noisy"):
+        if values.get("demonstrations") is not None:
+            implied["epsilon"] = 0.01  # Random play would throw away what they taught.
+        if values.get("noisy") or agent.acts_softly:
             implied["epsilon"] = 0.0
         if values.get("actors", Config.actors) > 1:
             implied["exploration"] = "ladder"

@@ -31,18 +31,29 @@ class LearningSettings(Settings):
     importance_sampling_anneal_steps: int | None = setting(
         None,
         "Environment steps over which that exponent rises to 1; none keeps it fixed. "
-        "In a rainbow run it defaults to the budget.",
+        "For rainbow and qr-rainbow it defaults to the budget.",
         at_least=1,
     )
     n_step: int = setting(3, "Rewards summed before bootstrapping.", at_least=1, fixed=True)
     discount: float = setting(0.99, "Gamma.", at_least=0, at_most=1, fixed=True)
-    double: bool = setting(True, "Double Q-learning: the online network picks the next action.")
+    double: bool = setting(
+        True, "Double Q-learning: the online network picks a target's next action."
+    )
     huber_loss_parameter: float = setting(
-        1.0, "The TD error beyond which the loss is linear. C51 has no use for it.", above=0
+        1.0, "The TD error beyond which the loss is linear. Distributions have their own.", above=0
+    )
+    value_rescale: bool = setting(
+        False, "Learns a square root of the values, for rewards of any size.", fixed=True
+    )
+    rescale_eps: float = setting(
+        1e-3, "The slope of the linear term in that rescaling.", at_least=0, fixed=True
     )
     batch_size: int = setting(128, "Transitions per learner step.", at_least=1)
     learning_rate: float = setting(1e-3, "Adam's step size.", at_least=0)
     adam_epsilon: float = setting(1e-8, "The constant in Adam's denominator.", above=0)
+    l2_weight: float = setting(
+        0.0, "Adds this times half the sum of the squared weights to the loss.", at_least=0
+    )
     max_gradient_norm: float | None = setting(
         10.0, "Gradients are scaled down to this global norm; none never clips.", above=0
     )

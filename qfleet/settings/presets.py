@@ -1,32 +1,15 @@
-"""What each agent's name stands for, and recipes tuned for well-known environments."""
+"""Recipes tuned for well-known environments."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
-class Agent(NamedTuple):
-    about: str
-    parts: dict[str, Any]  # These define the agent, so they beat a preset.
-
-
 class Preset(NamedTuple):
     settings: dict[str, Any]
-    distributional: dict[str, Any]  # Changes for agents that learn distributions.
-    several_actors: Mapping[str, Any] = {}  # Changes for more than one actor.
+    distributional: dict[str, Any]  # Changes for C51.
+    several_actors: Mapping[str, Any] = {}  # The least that more than one actor needs.
+    agents: Mapping[str, Mapping[str, Any]] = {}  # Changes for single agents.
 
-
-AGENTS = {
-    "dqn": Agent("Double Q-learning with n-step returns and prioritised replay", {}),
-    "rainbow": Agent(
-        "dqn with dueling streams, C51, noisy layers and an annealed importance exponent",
-        {"dueling": True, "distributional": True, "noisy": True},
-    ),
-    "c51": Agent(
-        "rainbow with every part but C51 switched off",
-        {"distributional": True, "double": False, "dueling": False}
-        | {"n_step": 1, "priority_exponent": 0.0},
-    ),
-}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}

@@ -10,6 +10,9 @@ from typing import Any
 
 from qfleet.errors import InputError, unknown_name
 
+# Stands for an object that was passed in Python and that a file cannot hold or name.
+GIVEN_IN_PYTHON = "<given in Python>"
+
 
 def import_module(name: str) -> ModuleType:
     """Imports from the working directory too. A fault inside the module keeps its traceback."""

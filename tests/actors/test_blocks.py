@@ -9,12 +9,12 @@ from qfleet.envs.batched import Step
 GOING, TERMINATED, TRUNCATED = range(3)
 
 
-def items_of(streams, n_step, block_steps, q_values=None):
+def items_of(streams, n_step, block_steps, q_values=None, **options):
     """Plays streams of (reward, ending). Stream e shows 1000e + t after t steps, and the first
     observation of a later episode is the negative of the final one before it.
     """
     base = 1000 * np.arange(len(streams))
-    builder = BlockBuilder(0, {"x": base}, n_step=n_step, discount=0.5)
+    builder = BlockBuilder(0, {"x": base}, n_step=n_step, **{"discount": 0.5} | options)
     observations, items, keep_from = [], [], 0
     for time, row in enumerate(zip(*streams, strict=True), start=1):
         reward, ending = np.array(row, float).T
@@ -40,6 +40,8 @@ def items_of(streams, n_step, block_steps, q_values=None):
                 item = {name: column[index] for name, column in block.fields.items()}
                 item["s_tm1"], item["s_t"] = (observations[number] for number in numbers)
                 item["priority"] = None if values is None else block.priorities[index]
+                if "steps_s_t" in block.pointers:
+                    item["steps_s_t"] = [observations[n] for n in block.pointers["steps_s_t"][index]]
                 items.append(item)
             keep_from = block.keep_from
     assert len(observations) == len(set(observations)), "each observation is sent once"
@@ -70,6 +72,24 @@ def test_first_priorities_are_td_errors_of_the_values_acted_on():
     q_values = np.array([[[0, 10]], [[20, 1]], [[2, 30]], [[99, 99]]], float)
     items = items_of([[(1, GOING), (2, GOING), (4, TERMINATED)]], 2, 1, q_values)
     assert column(items, "priority") == [abs(2 + 0.25 * 30 - 10), abs(4 - 20), abs(4 - 30)]
+
+
+@pytest.mark.parametrize("block_steps", [1, 2, 8])
+def test_single_steps_stand_still_once_their_episode_has_ended(block_steps):
+    stream = [(1, GOING), (2, TRUNCATED), (3, GOING), (4, GOING), (5, GOING), (6, TERMINATED)]
+    items = items_of([stream], 3, block_steps, steps=3, reward_scale=10)
+    rewards = [[1, 2, 0], [2, 0, 0], [3, 4, 5], [4, 5, 6], [5, 6, 0], [6, 0, 0]]
+    np.testing.assert_array_equal(column(items, "steps_r_t"), 10 * np.array(rewards))
+    discounts = [[1, 1, 2], [1, 2, 2], [1, 1, 1], [1, 1, 0], [1, 0, 2], [0, 2, 2]]
+    np.testing.assert_array_equal(column(items, "steps_discount_t"), np.array(discounts) / 2)
+    states = [[1, 2, 2], [2, 2, 2], [3, 4, 5], [4, 5, 6], [5, 6, 6], [6, 6, 6]]
+    assert column(items, "steps_s_t") == states
+    np.testing.assert_array_equal(column(items, "steps_a_tm1"), np.array(states) % 2)
+
+
+def test_each_environment_may_have_its_own_discount():
+    items = items_of([[(1, GOING)] * 2] * 2, 2, 1, discount=np.array([0.5, 0.25]))
+    assert (column(items, "r_t"), column(items, "discount_t")) == ([1.5, 1.25], [0.25, 0.0625])
 
 
 STEP = st.tuples(st.integers(-8, 8), st.sampled_from([GOING] * 4 + [TERMINATED, TRUNCATED]))

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from qfleet.errors import RunError
+from qfleet.errors import InputError, RunError
 from qfleet.learners.learner import Learner
 from qfleet.learners.update import LossOutput, importance_weights
 from qfleet.replay.table import Sample
@@ -20,9 +21,13 @@ class Slope:
     """The loss is -r_t * w. While its gradient is constant, Adam adds the learning rate to w."""
 
     may_convolve: bool = False
+    optimizers: dict = dataclasses.field(default_factory=dict)
 
     def init(self, key):
         return {"w": jnp.zeros(())}
+
+    def decaying(self, params):
+        return {"w": True}
 
     def observe(self, params, observations):
         return params
@@ -100,6 +105,21 @@ def test_a9_weights_stay_finite_for_vanishing_probabilities():
 def test_weights_and_clipping_reach_the_gradient(settings, gradient):
     state = run(make(TwoItems((3, 8), (2 / 15, 8 / 15)), updates=1, **settings), 1)
     assert state.optimizer["adam"].mu["w"] == pytest.approx(-0.1 * gradient, rel=1e-5)
+
+
+def test_the_l2_term_settles_a_weight_where_it_balances_the_loss():
+    state = run(make(TwoItems(), updates=500, learning_rate=0.1, l2_weight=0.25), 1)
+    assert state.params["w"] == pytest.approx(4, abs=0.01)
+
+
+def test_a_named_group_has_its_own_optimiser_and_a_wrong_name_is_refused():
+    def learner(name):
+        objective = Slope(optimizers={name: optax.sgd(0.5)})
+        return Learner(objective, TwoItems((3, 3)), LearningSettings(batch_size=2), 4)
+
+    assert run(learner("w"), 1).params["w"] == 2 * 0.5 * 3
+    with pytest.raises(InputError, match="optimiser for 'v', but no such module"):
+        learner("v")
 
 
 def test_the_importance_exponent_rises_to_one_and_stays():

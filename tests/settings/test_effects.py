@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from qfleet.settings.config import Config
@@ -11,10 +12,19 @@ from tests.support import checkpoints_of, last_state, rows_of, same_arrays, toy,
 pytestmark = pytest.mark.slow
 
 DQN = {"target_update_period": 5, "epsilon_decay_steps": 400, "learning_rate": 0.05}
+QUANTILE_COUNTS = ("num_quantiles", "target_quantiles", "acting_quantiles", "cosines")
+SHOWN = {"observations": np.eye(4), "actions": [0, 1, 0], "rewards": [1] * 3, "terminations": [0] * 3}
 BASES = {
     "dqn": DQN,
     "noisy": DQN | {"noisy": True},
     "c51": DQN | {"distributional": True, "v_min": 0, "v_max": 10, "num_atoms": 5},
+    "rescaled": DQN | {"value_rescale": True},
+    "iqn": DQN | {"agent": "iqn"} | dict.fromkeys(QUANTILE_COUNTS, 4),
+    "fqf": DQN | {"agent": "fqf", "num_quantiles": 4, "cosines": 4, "fraction_learning_rate": 0.01},
+    "dqfd": DQN | {"agent": "dqfd", "demonstrations": [SHOWN], "pretraining_steps": 8},
+    "bdq": DQN | {"agent": "bdq", "env": "MountainCarContinuous-v0", "eval_max_steps": 5},
+    "branches": DQN | {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"length": 3}},
+    **{agent: DQN | {"agent": agent} for agent in ("m-dqn", "sac-discrete", "q-lambda")},
 }
 CHANGES_TO_LEARNING = {
     "dqn": {
@@ -62,9 +72,22 @@ CHANGES_TO_LEARNING = {
         "dueling": True,
         "noisy": True,
         "distributional": True,
+        "value_rescale": True,
+        "l2_weight": 0.1,
+        "discounts": (0.5, 0.9),
     },
     "noisy": {"noise": "independent", "sigma_zero": 0.1},
     "c51": {"num_atoms": 7, "v_min": -5, "v_max": 20},
+    "rescaled": {"rescale_eps": 0.1},
+    "iqn": dict.fromkeys(QUANTILE_COUNTS, 3) | {"kappa": 0.1, "cvar": 0.25},
+    "fqf": {"fraction_learning_rate": 0.001, "fraction_entropy_weight": 10},
+    "dqfd": {"demonstrations": None, "pretraining_steps": 16, "margin": 0.1}
+    | {"margin_weight": 0.1, "n_step_weight": 0.1},
+    "bdq": {"action_bins": 3},
+    "branches": {"branch_target": "per_branch"},
+    "m-dqn": {"temperature": 1, "munchausen_alpha": 0.1, "munchausen_clip": -0.01},
+    "sac-discrete": {"target_entropy": 0.9, "temperature_learning_rate": 0.1},
+    "q-lambda": {"trace_decay": 0.1},
 }
 
 
@@ -96,7 +119,12 @@ def test_b6_no_setting_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("base", "name"), [(base, name) for base in BASES for name in CHANGES_TO_LEARNING[base]]
+    ("base", "name"),
+    [
+        pytest.param(base, name, marks=[] if base in ("dqn", "noisy", "c51") else pytest.mark.full)
+        for base in BASES
+        for name in CHANGES_TO_LEARNING[base]
+    ],
 )
 def test_b6_the_parameters_change(baseline, run_dir, base, name):
     train_tiny(run_dir, **BASES[base] | {name: CHANGES_TO_LEARNING[base][name]})

@@ -1,11 +1,11 @@
 """The actor and evaluator nodes."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qfleet.envs.source import EnvSource
 from qfleet.errors import InputError
 from qfleet.launch.node.keeper import Keeper
 from qfleet.launch.node.member import Contact, Member, RunIsOver, config_and_spec
@@ -62,11 +62,11 @@ def _task(briefing: Briefing, own: Mapping[str, Any], keeper: Keeper) -> Task:
     keeper.set_max_restarts(config.max_restarts)
     if own.get("env", config.env) != config.env:
         raise InputError(f"This node has env={own['env']}, but the run trains on {config.env}.")
-    source = EnvSource(config.env, config.env_kwargs | own.get("env_kwargs", {}))
-    spec, _ = source.inspect()
-    if difference := spec.difference_from(run_spec):
+    env_kwargs = config.env_kwargs | own.get("env_kwargs", {})
+    task = Task.of(dataclasses.replace(config, env_kwargs=env_kwargs))
+    if difference := task.spec.difference_from(run_spec):
         raise InputError(f"This node's environment is not the run's: {difference}.")
-    return Task(config, source, spec)
+    return task
 
 
 class _Learner:

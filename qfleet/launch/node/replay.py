@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from qfleet.actors.blocks import transition_layout
+from qfleet.agents.assemble import run_layout
 from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
 from qfleet.launch.node.keeper import Keeper
@@ -38,7 +38,7 @@ def serve(contact: Contact, place: Place, keeper: Keeper) -> None:
             raise InputError(f"The learner has --shards {briefing.shards}: no shard {place.shard}.")
         config, spec = _shard_config(briefing), config_and_spec(briefing)[1]
         keeper.set_max_restarts(config.max_restarts)
-        layout = transition_layout(spec, config.frame_stack)
+        layout = run_layout(config, spec)
         check_memory(config, layout)
         root = _checkpoint_folder(place, briefing.shards)
         saved = (

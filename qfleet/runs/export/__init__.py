@@ -8,8 +8,10 @@ from qfleet.runs.output import prepare_output
 from qfleet.runs.policy_file import SavedPolicy
 
 
-def export_policy(run_dir: Path, output: Path, last: bool, torso: str | None) -> None:
-    """Like loading, this runs no code that the files name: a custom torso is passed in."""
+def export_policy(
+    run_dir: Path, output: Path, last: bool, torso: str | None, agent: str | None = None
+) -> None:
+    """Like loading, this runs no code that the files name: own torsos and heads are given."""
     try:
         import onnx  # noqa: F401
     except Exception as error:  # A clash with protobuf is not an ImportError.
@@ -22,4 +24,4 @@ def export_policy(run_dir: Path, output: Path, last: bool, torso: str | None) ->
 
     saved = SavedPolicy.read(run_dir, last)
     prepare_output(output, [".onnx"])
-    write_atomically(output, policy_model(saved, torso).SerializeToString())
+    write_atomically(output, policy_model(saved, torso, agent).SerializeToString())

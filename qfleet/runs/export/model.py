@@ -8,9 +8,10 @@ import jax
 import jax.export
 import onnx
 
+from qfleet.envs.actions import Actions
 from qfleet.envs.spec import MASK
 from qfleet.messages import Params
-from qfleet.runs.export.graph import Graph, tensor_info, unsupported
+from qfleet.runs.export.graph import Graph, Value, integers, tensor_info, unsupported
 from qfleet.runs.export.translate import translate
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.settings.files import FORMAT_VERSION
@@ -19,14 +20,15 @@ from qfleet.settings.files import FORMAT_VERSION
 _OPSET, _IR_VERSION = 17, 8
 
 
-def policy_model(saved: SavedPolicy, torso: str | None) -> onnx.ModelProto:
-    algorithm = saved.algorithm(torso)
+def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> onnx.ModelProto:
+    algorithm = saved.algorithm(torso, agent)
     params, spec, depth = saved.params(algorithm), algorithm.spec, algorithm.frame_stack
     has_frames = {name: depth > 1 and name != MASK for name in spec.arrays()}
 
-    def q_values_of_one(params: Params, row: dict[str, Any]) -> jax.Array:
+    def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
         flat = {name: x[None] if has_frames[name] else x[None, None] for name, x in row.items()}
-        return algorithm.q_values(params, None, flat)[0] / saved.settings["reward_scale"]
+        values, scores = algorithm.choose(params, None, flat)
+        return values[0] / saved.settings["reward_scale"], (values if scores is None else scores)[0]
 
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = {
@@ -35,7 +37,7 @@ def policy_model(saved: SavedPolicy, torso: str | None) -> onnx.ModelProto:
     }
     try:
         # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
-        traced = jax.make_jaxpr(jax.vmap(q_values_of_one, (None, 0)))(params, inputs)
+        traced = jax.make_jaxpr(jax.vmap(choice_of_one, (None, 0)))(params, inputs)
     except NotImplementedError as error:
         raise unsupported(f"an operation that JAX cannot batch ({error})") from None
     except TypeError as error:
@@ -46,18 +48,19 @@ def policy_model(saved: SavedPolicy, torso: str | None) -> onnx.ModelProto:
     graph = Graph(batch, batched_input=spec.fields[0].name)
     arguments = jax.tree.leaves((params, {name: name for name in inputs}))
     with jax.default_device(jax.devices("cpu")[0]):
-        (q_values,) = translate(graph, traced, arguments)
+        q_values, scores = translate(graph, traced, arguments)
     graph.add("Identity", q_values, output="q_values")
-    best = graph.add("ArgMax", "q_values", axis=1, keepdims=0)
-    graph.add("Gather", spec.actions.values, best, output="action")
+    action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
+    own = _decoded(graph, graph.add("ArgMax", scores, axis=-1, keepdims=0), spec.actions)
+    graph.add("Identity", graph.reshape(own, action_shape), output="action")
 
     proto = onnx.helper.make_graph(
         graph.nodes,
         "policy",
         [tensor_info(name, array.dtype, array.shape) for name, array in inputs.items()],
         [
-            tensor_info("q_values", traced.out_avals[0].dtype, (batch, spec.actions.count)),
-            tensor_info("action", spec.actions.dtype, (batch, *spec.actions.shape)),
+            tensor_info("q_values", traced.out_avals[0].dtype, (batch, *spec.choices)),
+            tensor_info("action", spec.actions.dtype, action_shape),
         ],
         graph.constants,
     )
@@ -75,3 +78,10 @@ def policy_model(saved: SavedPolicy, torso: str | None) -> onnx.ModelProto:
     onnx.helper.set_model_props(model, metadata)
     onnx.checker.check_model(model, full_check=True)
     return model
+
+
+def _decoded(graph: Graph, indices: Value, actions: Actions) -> Value:
+    if not actions.branched:
+        return graph.add("Gather", actions.table, indices)
+    row_starts = integers(range(0, actions.table.size, actions.table.shape[1]))
+    return graph.add("Gather", actions.table.ravel(), graph.add("Add", indices, row_starts))

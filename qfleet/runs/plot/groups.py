@@ -4,23 +4,29 @@ from typing import Any, NamedTuple
 
 from qfleet.errors import notify
 from qfleet.runs.plot.records import Record
-from qfleet.settings.presets import AGENTS
+from qfleet.settings.agents import AGENTS, AgentSettings
+from qfleet.settings.declare import declarations
 
 # The budget is among these because the schedules that follow from it are settings too.
 _NO_EFFECT_ON_LEARNING = {
+    "address",
     "checkpoint_every",
     "checkpoint_replay",
+    "cpus_per_actor",
     "eval_episodes",
     "eval_every",
+    "max_restarts",
     "on_metrics",
     "private_network",
     "progress",
     "run_dir",
     "seed",
+    "step_timeout",
     "steps",
 }
 _SET_BY_AGENT = {
     *(name for agent in AGENTS.values() for name in agent.parts),
+    *declarations(AgentSettings),
     "v_min",
     "v_max",
     "epsilon",

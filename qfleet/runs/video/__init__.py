@@ -53,8 +53,8 @@ def _play_single(trial: Trial, env: gymnasium.Env[Any, Any], seed: int) -> Itera
     yield observation
     terminated = truncated = False
     while not (terminated or truncated):
-        action = trial.task.spec.actions.values[_best(trial, stack)[0]]
-        nest, _, terminated, truncated, info = env.step(action if action.ndim else int(action))
+        action = trial.task.spec.actions.decode(_best(trial, stack))[0]
+        nest, _, terminated, truncated, info = env.step(action if action.ndim else action.item())
         observation = trial.task.spec.stack([nest], [info])
         stack.push(observation, np.zeros(1, bool))
         yield observation

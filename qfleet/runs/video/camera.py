@@ -75,7 +75,7 @@ class Camera:
     def _image_field(self) -> Field:
         images = [field for field in self._spec.fields if field.is_image]
         boards = [f for f in self._spec.fields if len(f.shape) == 2 and min(f.shape) >= 5]
-        for field in images + boards:
+        for field in [] if self._spec.agents else images + boards:
             notify(f"The environment renders no pictures, so the video shows {field.name}.")
             return field
         raise InputError(

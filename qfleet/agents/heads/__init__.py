@@ -1,0 +1,1 @@
+"""The heads of the built-in agents. `settings/agents.py` gives them their names."""

@@ -1,0 +1,130 @@
+"""Heads that learn quantiles of the return: [batch, actions, quantiles]."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from qfleet import losses
+from qfleet.agents.head import Apply, Head
+from qfleet.learners.update import LossOutput, Transitions
+from qfleet.losses.quantile import binned_mean, even_levels, midpoints
+from qfleet.networks.heads import quantiles_at, trunk
+
+
+class _Quantiles(Head):
+    _rescales = False
+
+    def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Roughly the loss if every quantile were off by the same error."""
+        return np.abs(targets - values) * self.settings.num_quantiles / 2
+
+
+class EvenQuantiles(_Quantiles):
+    """QR-DQN."""
+
+    def network(self, features: jax.Array) -> jax.Array:
+        return self.layers(features, self.settings.num_quantiles)
+
+    def values(self, outputs: jax.Array) -> jax.Array:
+        return outputs.mean(axis=-1)
+
+    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+        dist_tm1 = online(batch.s_tm1)
+        dist_t, selector = self.bootstrap(online, target, batch.s_t)
+        loss = losses.quantile_q_learning(
+            *(dist_tm1, batch.a_tm1, batch.r_t, batch.discount_t, dist_t, selector),
+            kappa=self.settings.kappa,
+        )
+        return LossOutput(loss, loss, {"value": selector.max(axis=-1)})
+
+
+class Drawn(NamedTuple):
+    levels: jax.Array
+    quantiles: jax.Array
+
+
+class ImplicitQuantiles(_Quantiles):
+    """IQN."""
+
+    def network(self, features: jax.Array, count: int | None = None) -> Drawn:
+        """With no `count` the levels are for acting. With no random key they are evenly spaced."""
+        settings = self.settings
+        shape = (len(features), count or settings.acting_quantiles)
+        key = hk.maybe_next_rng_key()
+        levels = even_levels(shape[1]) if key is None else jax.random.uniform(key, shape)
+        levels = jnp.broadcast_to(levels * (1 if count else settings.cvar), shape)
+        x = trunk(features, settings)
+        return Drawn(levels, quantiles_at(levels, x, self._actions.count, settings))
+
+    def values(self, outputs: Drawn) -> jax.Array:
+        return outputs.quantiles.mean(axis=-1)
+
+    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+        settings = self.settings
+        levels, dist_tm1 = online(batch.s_tm1, count=settings.num_quantiles)
+        after, selector = self.bootstrap(online, target, batch.s_t, count=settings.target_quantiles)
+        loss = losses.iqn(
+            *(
+                dist_tm1,
+                batch.a_tm1,
+                batch.r_t,
+                batch.discount_t,
+                after.quantiles,
+                levels,
+                selector,
+            ),
+            kappa=settings.kappa,
+        )
+        return LossOutput(loss, loss, {"value": selector.max(axis=-1)})
+
+
+class Proposed(NamedTuple):
+    edges: jax.Array
+    entropy: jax.Array  # Of the bins' widths.
+    quantiles: jax.Array  # At the bins' midpoints, and then at any other levels.
+
+
+class ProposedQuantiles(_Quantiles):
+    """FQF."""
+
+    def network(self, features: jax.Array, edges: Any = None, at_edges: bool = False) -> Proposed:
+        """Given `edges` replace the proposed ones. `at_edges` adds quantiles at the inner ones."""
+        x = trunk(features, self.settings)
+        propose = hk.Linear(self.settings.num_quantiles, w_init=jnp.zeros, name="fractions")
+        log_widths = jax.nn.log_softmax(propose(jax.lax.stop_gradient(x)))
+        widths = jnp.exp(log_widths)
+        edges = jnp.pad(widths.cumsum(axis=-1), [(0, 0), (1, 0)]) if edges is None else edges
+        levels = jnp.concatenate([midpoints(edges), *[edges[:, 1:-1]] * at_edges], axis=-1)
+        levels = jax.lax.stop_gradient(levels)
+        quantiles = quantiles_at(levels, x, self._actions.count, self.settings)
+        return Proposed(edges, -(widths * log_widths).sum(axis=-1), quantiles)
+
+    def values(self, outputs: Proposed) -> jax.Array:
+        return binned_mean(outputs.edges, outputs.quantiles)
+
+    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
+        return {"fractions": optax.rmsprop(self.settings.fraction_learning_rate, decay=0.95)}
+
+    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+        settings = self.settings
+        edges, entropy, both = online(batch.s_tm1, at_edges=True)
+        dist_tm1, dist_at_edges = jnp.split(both, [settings.num_quantiles], axis=-1)
+        dist_t = target(batch.s_t, edges=edges).quantiles
+        selecting = (online if settings.double else target)(batch.s_t)
+        selector = self.masked(self.values(selecting), batch.s_t)
+        loss = losses.fqf(
+            *(dist_tm1, batch.a_tm1, batch.r_t, batch.discount_t, dist_t, edges, selecting.edges),
+            # Finite, since a bin may have no width.
+            jnp.where(jnp.isneginf(selector)[..., None], -1e30, selecting.quantiles),
+            kappa=settings.kappa,
+        )
+        proposal = losses.fqf_fraction(edges, batch.a_tm1, dist_tm1, dist_at_edges)
+        proposal -= settings.fraction_entropy_weight * entropy
+        proposal -= jax.lax.stop_gradient(proposal)  # Only its gradient has a meaning.
+        metrics = {"value": selector.max(axis=-1), "fraction_entropy": entropy}
+        return LossOutput(loss + proposal, loss, metrics)

@@ -1,0 +1,83 @@
+"""Heads that are paid for entropy, and act by sampling."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+from qfleet import losses
+from qfleet.agents.head import Apply, Head
+from qfleet.learners.update import LossOutput, Transitions
+from qfleet.losses.soft import soft_expectation
+
+
+class SoftQ(Head):
+    def scores(self, outputs: jax.Array, key: jax.Array | None) -> jax.Array:
+        return _sampled(self.values(outputs) / self.settings.temperature, key)
+
+    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+        q_tm1, q_t = online(batch.s_tm1), self.masked(target(batch.s_t), batch.s_t)
+        loss, error, v_t = losses.soft_q_learning(
+            *(q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, q_t),
+            temperature=self.settings.temperature,
+            **self.td_options,
+        )
+        return LossOutput(loss, jnp.abs(error), {"value": v_t})
+
+
+class Parts(NamedTuple):
+    q1: jax.Array
+    q2: jax.Array
+    logits: jax.Array
+    log_temperature: jax.Array
+
+
+class ActorCritic(Head):
+    """Discrete SAC. The critics and the policy share the torso, which only the critics train."""
+
+    def network(self, features: jax.Array) -> Parts:
+        q1, q2 = (self.layers(features, 1, prefix)[..., 0] for prefix in ("q1_", "q2_"))
+        logits = self.layers(jax.lax.stop_gradient(features), 1, "policy_")[..., 0]
+        start = hk.initializers.Constant(math.log(self.settings.temperature))
+        log_temperature = hk.Bias(bias_dims=(), b_init=start, name="temperature")
+        return Parts(q1, q2, logits, log_temperature(jnp.zeros((len(features), 1)))[:, 0])
+
+    def values(self, outputs: Parts) -> jax.Array:
+        return super().values(jnp.minimum(outputs.q1, outputs.q2))
+
+    def scores(self, outputs: Parts, key: jax.Array | None) -> jax.Array:
+        return _sampled(outputs.logits, key)
+
+    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
+        return {"temperature": optax.adam(self.settings.temperature_learning_rate)}
+
+    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+        now, after = online(batch.s_tm1), target(batch.s_t)
+        temperature = jax.lax.stop_gradient(jnp.exp(now.log_temperature[0]))
+        logits_t = self.masked(online(batch.s_t).logits, batch.s_t)
+        first, second = (
+            losses.discrete_sac(
+                *(q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, after.q1, after.q2, logits_t),
+                temperature=temperature,
+                **self.td_options,
+            )
+            for q_tm1 in (now.q1, now.q2)
+        )
+        logits = self.masked(now.logits, batch.s_tm1)
+        gain = soft_expectation(logits, jax.lax.stop_gradient(self.values(now)), temperature)
+        entropy = jax.lax.stop_gradient(soft_expectation(logits, 0, 1))
+        wanted = self.settings.target_entropy * jnp.log((logits > -jnp.inf).sum(axis=-1))
+        steering = now.log_temperature * (entropy - wanted) - gain
+        steering -= jax.lax.stop_gradient(steering)  # So that the metric is the critics' loss.
+        priority = (jnp.abs(first.td_error) + jnp.abs(second.td_error)) / 2
+        metrics = {"value": first.v_t, "entropy": entropy, "temperature": temperature}
+        return LossOutput(first.loss + second.loss + steering, priority, metrics)
+
+
+def _sampled(logits: jax.Array, key: jax.Array | None) -> jax.Array:
+    """The best of these is a draw from the softmax, also after a mask."""
+    return logits if key is None else logits + jax.random.gumbel(key, logits.shape)

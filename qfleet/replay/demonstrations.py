@@ -1,0 +1,54 @@
+"""Demonstrations beside a table of any kind. They have their own, so nothing evicts them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from qfleet.replay.table import Sample, Table
+
+
+class _Keys(NamedTuple):
+    is_demo: np.ndarray
+    shown: np.ndarray
+    played: np.ndarray | None
+
+
+class WithDemonstrations:
+    """Samples as if the two tables were one, and marks each item with `is_demo`."""
+
+    def __init__(self, played: Table, shown: Table, exponent: float, seed: int) -> None:
+        self._played, self._shown = played, shown
+        self._exponent = exponent
+        self._random = np.random.default_rng(seed)
+        self._has_played = False
+
+    def sample(self, count: int) -> Sample:
+        """Draws in full from both, since on Reverb each size of draw is a graph to build."""
+        shown = self._shown.sample(count)
+        self._has_played = self._has_played or len(self._played) > 0
+        if not self._has_played:
+            keys = _Keys(np.ones(count, bool), shown.keys, None)
+            return Sample(keys, shown.probabilities, shown.data | {"is_demo": keys.is_demo})
+        played = self._played.sample(count)
+        share = self._mass(shown) / (self._mass(shown) + self._mass(played))
+        is_demo = self._random.random(count) < share
+
+        def mix(of_shown: np.ndarray, of_played: np.ndarray) -> np.ndarray:
+            of_played[is_demo] = of_shown[is_demo]
+            return of_played
+
+        return Sample(
+            _Keys(is_demo, shown.keys, played.keys),
+            mix(share * shown.probabilities, (1 - share) * played.probabilities),
+            jax.tree.map(mix, shown.data, played.data) | {"is_demo": is_demo},
+        )
+
+    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:
+        self._shown.update_priorities(keys.shown[keys.is_demo], priorities[keys.is_demo])
+        if not keys.is_demo.all():
+            self._played.update_priorities(keys.played[~keys.is_demo], priorities[~keys.is_demo])
+
+    def _mass(self, sample: Sample) -> float:
+        assert sample.priorities is not None
+        return float(sample.priorities[0] ** self._exponent / sample.probabilities[0])

@@ -1,0 +1,60 @@
+"""PettingZoo environments."""
+
+import numpy as np
+import pytest
+
+import qfleet
+from qfleet.cli import main
+from tests.agents.tasks import Pair
+from tests.agents.test_family import exported, learn, task
+from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
+
+pytestmark = pytest.mark.slow
+
+PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2}
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        ("dqn", {}),
+        ("rainbow", {"vectorization": "subprocess"}),
+        ("q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}),
+    ],
+)
+def test_agents_that_share_a_network_learn_different_roles(run_dir, agent, settings):
+    assert learn(run_dir, task("Pair"), agent, **PAIR | settings).summary["eval_return"] == 2
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
+def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, tmp_path, pairing):
+    learn(run_dir, task("Pair"), **PAIR | pairing)
+    policy, env, total = qfleet.load(run_dir), Pair(), 0
+    observations, infos = env.reset(seed=0)
+    while env.agents:
+        masks = {agent: infos[agent]["action_mask"] for agent in env.agents}
+        actions = policy({agent: observations[agent] for agent in env.agents}, masks)
+        observations, rewards, _, _, infos = env.step(actions)
+        total += rewards["left"]
+    assert total == 2
+    shown = {"observation": np.zeros((1, 2), np.int32), "action_mask": np.array([[[1, 1, 0]] * 2]) > 0}
+    assert exported(run_dir).run(["action"], shown)[0].tolist() == [[0, 1]]
+    with pytest.raises(qfleet.InputError, match=r"a dict with keys among \['left', 'right'\]"):
+        policy(0, {})
+
+    file = tmp_path / "shown.safetensors"
+    assert main(["eval", str(run_dir), "--record", str(file), "--episodes", "20"]) == 0
+    settings = {"demonstrations": file, "pretraining_steps": 200, "steps": 10}
+    assert learn(tmp_path / "pupil", task("Pair"), "dqfd", **settings).summary["eval_return"] == 2
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "message"),
+    [
+        (task("Pair"), {"sizes": (3, 4)}, r"action_space of right is Discrete\(4\), but that of left"),
+        ("mpe2.simple_spread_v3:env", {}, "agents take turns. Name its parallel_env"),
+    ],
+)
+def test_a_team_that_cannot_share_a_network_or_a_step_is_refused(run_dir, env, kwargs, message):
+    with pytest.raises(qfleet.InputError, match=message):
+        train_tiny(run_dir, env, env_kwargs=kwargs)
