@@ -18,13 +18,14 @@ test-full: $(UV)  ## Adds the whole matrix and the long runs.
 	@scripts/test "full or not full"
 
 benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)  ## Beside the peers.
-	scripts/install .venv .venv/bin/python --editable ".[box2d,ray]"
+	scripts/install .venv .venv/bin/python --editable ".[box2d,ray]" mpe2
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" --editable ".[launchpad]"
 	.venv/bin/python -m benchmarks.w1 --only qfleet sbx sb3 qfleet-launchpad acme
 	.venv/bin/python -m benchmarks.w1 --only qfleet qfleet-ray rllib --store-as w1-ray
 	.venv/bin/python -m benchmarks.scaling
 	.venv/bin/python -m benchmarks.ceilings
 	.venv/bin/python -m benchmarks.scores
+	.venv/bin/python -m benchmarks.teams
 
 gpu-check: install  ## Checks and times the learner on an NVIDIA GPU.
 	scripts/install .venv .venv/bin/python --editable ".[cuda]"

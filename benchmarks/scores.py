@@ -4,11 +4,15 @@ import argparse
 import json
 
 from benchmarks import harness
+from qfleet.settings.agents import AGENTS as FAMILY
 
 AGENTS = ("dqn", "rainbow")
+RELATIVES = [agent for agent in FAMILY if agent not in AGENTS]
 # Each task's Python, arguments and number of seeds. Presets were tuned on seeds from 100 up.
 TASKS = {
     **{f"cartpole-{agent}": (harness.PYTHON, f"cartpole --agent {agent}", 10) for agent in AGENTS},
+    **{f"cartpole-{a}": (harness.PYTHON, f"cartpole --agent {a}", 5) for a in RELATIVES},
+    "pendulum-bdq": (harness.PYTHON, "pendulum", 3),
     **{
         f"launchpad-{agent}": (
             harness.LAUNCHPAD_PYTHON,

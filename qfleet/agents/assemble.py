@@ -33,7 +33,7 @@ def run_algorithm(config: Config, spec: Spec) -> Algorithm:
 
 
 def run_layout(config: Config, spec: Spec) -> Layout:
-    steps = run_algorithm(config, spec).head.steps()
+    steps = make_head(head_class(config.agent), config, spec.actions).steps()
     return transition_layout(spec, config.frame_stack, steps, bool(config.discounts))
 
 

@@ -44,9 +44,10 @@ def iqn(
     selector = dist_q_t.mean(axis=-1) if q_t_selector is None else q_t_selector
     dist_t = of_action(dist_q_t, selector.argmax(axis=-1))
     target = spread(r_t, dist_t) + spread(discount_t, dist_t) * dist_t
+    levels = jnp.asarray(tau_tm1, dist_q_tm1.dtype)  # RLax would take a weak type to float32.
     regress = functools.partial(import_rlax().quantile_regression_loss, huber_param=kappa)
     loss = jnp.vectorize(regress, signature="(n),(n),(m)->()")(
-        of_action(dist_q_tm1, a_tm1), *jax.lax.stop_gradient((tau_tm1, target))
+        of_action(dist_q_tm1, a_tm1), *jax.lax.stop_gradient((levels, target))
     )
     return loss / kappa if divide_by_kappa and kappa else loss
 

@@ -39,7 +39,7 @@ def new_config(
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
     chosen = {**agent_of(agent).parts, **given}
     changes = preset.distributional if chosen.get("distributional") else {}
-    scale = given.get("reward_scale", 1)
+    scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
     changes |= preset.agents.get(agent, {})
     if given.get("actors", Config.actors) > 1:

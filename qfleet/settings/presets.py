@@ -22,7 +22,15 @@ _CLASSIC = {
     "eval_episodes": 16,
 }
 # Dueling, noisy and C51 layers cost several times as much per update, so they get fewer units.
-_LIGHT = {"hidden_sizes": (64, 64), "num_atoms": 31}
+_SMALL = {"hidden_sizes": (64, 64)}
+_LIGHT = _SMALL | {"num_atoms": 31}
+_FEW_QUANTILES = _SMALL | {"num_quantiles": 8}
+_FEW_LEVELS = _FEW_QUANTILES | {"target_quantiles": 8, "acting_quantiles": 8, "cosines": 16}
+_QUANTILE_AGENTS = {
+    **dict.fromkeys(["qr-dqn", "qr-rainbow"], _FEW_QUANTILES),
+    **dict.fromkeys(["iqn", "m-iqn"], _FEW_LEVELS),
+    "fqf": _FEW_QUANTILES | {"cosines": 16},
+}
 
 PRESETS = {
     "cartpole": Preset(
@@ -47,6 +55,7 @@ PRESETS = {
         },
         # The ladder explores less than the schedule, so it needs more random play and more time.
         {"min_replay_size": 3000, "steps": 140_000},
+        _QUANTILE_AGENTS,
     ),
     "acrobot": Preset(
         _CLASSIC | {"env": "Acrobot-v1", "steps": 150_000},
@@ -65,6 +74,21 @@ PRESETS = {
             "epsilon": None,
         },
         _LIGHT | {"v_min": -100.0, "v_max": 0.0},
+    ),
+    "pendulum": Preset(
+        _CLASSIC
+        | {
+            "env": "Pendulum-v1",
+            "agent": "bdq",
+            "action_bins": 11,
+            "steps": 60_000,
+            "n_step": 3,
+            "discount": 0.97,
+            "reward_scale": 0.1,
+            "eval_episodes": 32,
+        },
+        _LIGHT | {"v_min": -500.0, "v_max": 0.0},
+        agents=_QUANTILE_AGENTS,
     ),
     "lunar-lander": Preset(
         _CLASSIC

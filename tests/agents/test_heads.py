@@ -89,7 +89,7 @@ def test_b5_a_masked_action_is_as_good_as_deleted(agent, double):
     deleted = loss_of(agent, [1, 0], [1, 0], double=double, is_demo=True)
     unmasked = loss_of(agent, [100, 1, 0], [100, 1, 0], double=double, is_demo=True)
     for found, expected in zip(*map(jax.tree.leaves, (masked, deleted)), strict=True):
-        assert found == pytest.approx(expected, rel=1e-5)
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
     assert masked.loss < unmasked.loss / 10
 
 

@@ -18,7 +18,7 @@ PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2}
     ("agent", "settings"),
     [
         ("dqn", {}),
-        ("rainbow", {"vectorization": "subprocess"}),
+        ("rainbow", {"vectorization": "subprocess", "epsilon": 0.3}),
         ("q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
     ("env", "kwargs", "message"),
     [
         (task("Pair"), {"sizes": (3, 4)}, r"action_space of right is Discrete\(4\), but that of left"),
-        ("mpe2.simple_spread_v3:env", {}, "agents take turns. Name its parallel_env"),
+        ("mpe2.simple_spread.simple_spread:env", {}, "agents take turns. Name its parallel_env"),
     ],
 )
 def test_a_team_that_cannot_share_a_network_or_a_step_is_refused(run_dir, env, kwargs, message):
