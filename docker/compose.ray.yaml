@@ -20,6 +20,7 @@ x-node: &node
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN_PATH: /cluster/token  # The head makes a random one.
     RAY_USAGE_STATS_ENABLED: "0"
+    RAY_health_check_failure_threshold: "15"  # With 5, a 30 s partition costs the node.
   volumes: [*code, "cluster:/cluster"]
   healthcheck:
     test: wget --quiet --no-proxy --tries 1 -O - localhost:52365/api/local_raylet_healthz

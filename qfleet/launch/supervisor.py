@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.05
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _CHATTER = re.compile(
     r"\[reverb/cc/|\[courier/|Reverb client connecting|Writer-object deleted|^\[\w+/\d+\] *$"
+    r"|\.ready failed\. There are infinite retries"
 )
 
 

@@ -39,7 +39,8 @@ class Cluster:
         options |= {"node_ip_address": self.network.address(name), "object_store_memory": 10**8}
         arguments = [*(place if name == "head" else ["--address", self.address]), *flags(**options)]
         start = [*_RAY, "start", "--block", "--disable-usage-stats", *arguments]
-        node = self.nodes[name] = self.run(name, *start, cwd=self._scratch, PYTHONPATH=os.devnull)
+        variables = {"PYTHONPATH": os.devnull, "RAY_health_check_failure_threshold": "15"}
+        node = self.nodes[name] = self.run(name, *start, cwd=self._scratch, **variables)
         node.wait_until(lambda: "Ray runtime started" in node.output)
 
     def run(self, host, *arguments, cwd=None, **environment):

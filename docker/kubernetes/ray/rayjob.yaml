@@ -39,6 +39,8 @@ spec:
               securityContext: *container-security
               env:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                # With 5, a 30 s partition costs the node.
+                - {name: RAY_health_check_failure_threshold, value: "15"}
                 # `ray job stop` would otherwise allow the checkpoint 3 s.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "300"}
               resources:
