@@ -24,7 +24,8 @@ def main() -> None:
         )
         .training(
             train_batch_size_per_learner=w1.BATCH_SIZE,
-            training_intensity=w1.SAMPLES_PER_INSERT,
+            # RLlib reckons with one more runner than it has, and would sample half as much again.
+            training_intensity=w1.SAMPLES_PER_INSERT * RUNNERS / (RUNNERS + 1),
             n_step=w1.N_STEP,
             gamma=w1.DISCOUNT,
             lr=w1.LEARNING_RATE,
@@ -41,9 +42,13 @@ def main() -> None:
             },
         )
         .rl_module(
-            model_config={"fcnet_hiddens": list(w1.HIDDEN_SIZES), "fcnet_activation": "relu"}
+            model_config={
+                "fcnet_hiddens": list(w1.HIDDEN_SIZES),
+                "fcnet_activation": "relu",
+                "head_fcnet_hiddens": [],
+            }
         )
-        .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=2048)
+        .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1024)
         .debugging(seed=options.seed)
     )
     algorithm = config.build_algo()
