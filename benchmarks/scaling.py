@@ -1,5 +1,6 @@
 """Throughput and memory as actors are added, each with one slow environment."""
 
+import argparse
 import contextlib
 import statistics
 import time
@@ -10,15 +11,15 @@ import psutil
 from benchmarks import harness
 
 ENGINES = {
-    "ray": (harness.PYTHON, (1, 4, 16, 32)),
-    "launchpad": (harness.LAUNCHPAD_PYTHON, (1, 4, 16)),
+    "ray": (harness.PYTHON, (1, 16, 32)),
+    "launchpad": (harness.LAUNCHPAD_PYTHON, (1, 16)),
 }
 SETTINGS = """
-    --env benchmarks.slow_env:SlowCartPole --envs-per-actor 1 --samples-per-insert 1
-    --hidden-sizes 64 64 --batch-size 128 --block-steps 50
+    --env benchmarks.slow_env:Slow --envs-per-actor 1 --samples-per-insert 1
+    --hidden-sizes 64 64 --batch-size 128 --block-steps 100
     --eval-every 0 --eval-episodes 1 --eval-max-steps 10
 """
-WARM_UP_STEPS, TIMED_STEPS = 400, 1500  # For each actor.
+WARM_UP_STEPS, TIMED_STEPS = 400, 2000  # For each actor.
 
 
 def measure(engine: str, actors: int) -> dict[str, float]:
@@ -51,7 +52,10 @@ def actor_megabytes() -> list[float]:
 
 
 def main() -> None:
-    for engine, (python, counts) in ENGINES.items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=ENGINES, default=list(ENGINES))
+    for engine in parser.parse_args().only:
+        python, counts = ENGINES[engine]
         results = {}
         for actors in counts:
             result = results[actors] = measure(engine, actors)

@@ -1,12 +1,22 @@
-"""CartPole at 10 ms a step, so that two cores can host many actors."""
+"""An environment that does nothing but sleep for 10 ms, so that two cores can host many actors."""
 
 import time
 from typing import Any
 
-from gymnasium.envs.classic_control import CartPoleEnv
+import gymnasium
+import numpy as np
 
 
-class SlowCartPole(CartPoleEnv):
-    def step(self, action: Any) -> Any:
+class Slow(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (4,))
+    action_space = gymnasium.spaces.Discrete(2)
+    states = np.random.default_rng(0).random((201, 4), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        self.steps = 0
+        return self.states[0], {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
         time.sleep(0.01)
-        return super().step(action)
+        self.steps += 1
+        return self.states[self.steps], action, self.steps == 200, False, {}

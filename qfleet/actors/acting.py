@@ -52,13 +52,13 @@ class NoisyForward:
             return behaviour.choose(params, key, observation)
 
         self._jitted = jit_for_one_thread(forward)
-        self._seed = seed
+        self._words = np.array([seed, 0], np.uint32)
         self._calls = 0
 
     def __call__(self, params: Params, observation: Observation) -> Choice:
         # Any two words make a key, so counting saves a dispatch to split one.
         self._calls += 1
-        words = np.array([self._seed, self._calls % 2**32], np.uint32)
-        values, scores = self._jitted(params, observation, words)
+        self._words[1] = self._calls % 2**32
+        values, scores = self._jitted(params, observation, self._words)
         values = np.asarray(values)
         return Choice(values, values if scores is None else np.asarray(scores))

@@ -77,14 +77,15 @@ class Actor:
         self._envs.close()
 
     def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
-        values, env_steps, returns = [self._choice.values], 0, []
+        values, taken, returns = [self._choice.values], [], []
         for bonus in self._exploration.bonuses(epsilon, length):
             actions = (self._choice.scores + bonus).argmax(axis=-1)
             step, ended_returns = self._episodes.step(actions)
             self._blocks.add(actions, step)
             self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
             values.append(self._choice.values)
-            env_steps += int(np.count_nonzero(step.taken))
+            taken.append(step.taken)
             returns += ended_returns
         known = np.array(values) if self._sets_priorities else None
-        return self._blocks.build(known, self._behaviour.first_priorities), env_steps, returns
+        block = self._blocks.build(known, self._behaviour.first_priorities)
+        return block, int(np.count_nonzero(taken)), returns

@@ -74,7 +74,7 @@ class WatchedEnvs:
                 stack = "".join(traceback.format_stack(sys._current_frames()[call.thread], 8))
                 notify(f"An environment hung for {self._limit:g} s (see step_timeout) in:\n{stack}")
                 os._exit(1)
-            self._closed.wait(0.25)
+            self._closed.wait(min(_SPARE_SECONDS, self._timeout) / 4)
 
     def _put_off_backstop(self) -> bool:
         """Native code that hangs with the GIL held stops this thread too, but not this timer."""
