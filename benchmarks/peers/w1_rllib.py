@@ -45,7 +45,7 @@ def main() -> None:
             model_config={
                 "fcnet_hiddens": list(w1.HIDDEN_SIZES),
                 "fcnet_activation": "relu",
-                "head_fcnet_hiddens": [],,
+                "head_fcnet_hiddens": [],
             }
         )
         .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1024)

@@ -41,7 +41,9 @@ def items_of(streams, n_step, block_steps, q_values=None, **options):
                 item["s_tm1"], item["s_t"] = (observations[number] for number in numbers)
                 item["priority"] = None if values is None else block.priorities[index]
                 if "steps_s_t" in block.pointers:
-                    item["steps_s_t"] = [observations[n] for n in block.pointers["steps_s_t"][index]]
+                    item["steps_s_t"] = [
+                        observations[n] for n in block.pointers["steps_s_t"][index]
+                    ]
                 items.append(item)
             keep_from = block.keep_from
     assert len(observations) == len(set(observations)), "each observation is sent once"

@@ -41,7 +41,7 @@ class Steady(gymnasium.Env):
 
 
 class Guarded(gymnasium.Env):
-    """Three steps. Each shows which of two allowed actions pays 1; the third action is forbidden."""
+    """Three steps. Each shows which of two allowed actions pays 1. The third is forbidden."""
 
     observation_space = spaces.Discrete(3)
     action_space = spaces.Discrete(3)

@@ -46,7 +46,9 @@ def matrix():
 
 
 @pytest.mark.parametrize(("agent", "pairing"), list(matrix()))
-def test_each_agent_learns_under_masks_resumes_evaluates_and_exports(run_dir, agent, pairing, capsys):
+def test_each_agent_learns_under_masks_resumes_evaluates_and_exports(
+    run_dir, agent, pairing, capsys
+):
     settings = {"priority_exponent": 0.6, "discount": 0.5, "v_min": 0, "v_max": 2} | pairing
     assert learn(run_dir, task("Guarded"), agent, **settings).summary["eval_return"] == 3
     rows = rows_of(run_dir)
@@ -109,7 +111,15 @@ def test_sac_finds_the_temperature_that_gives_the_entropy_asked_for(run_dir):
     # Two actions a reward apart, at temperature 1, are taken with the odds 1 to e.
     entropy = np.log(1 + np.e) - np.e / (1 + np.e)
     settings = {"target_entropy": entropy / np.log(2), "temperature_learning_rate": 0.01}
-    learn(run_dir, task("Steady"), "sac-discrete", discount=0.5, steps=8000, temperature=0.3, **settings)
+    learn(
+        run_dir,
+        task("Steady"),
+        "sac-discrete",
+        discount=0.5,
+        steps=8000,
+        temperature=0.3,
+        **settings,
+    )
     row = [row for row in rows_of(run_dir) if "temperature" in row][-1]
     assert (row["temperature"], row["entropy"]) == pytest.approx((1, entropy), abs=0.05)
 
@@ -129,7 +139,9 @@ def test_lambda_0_leaves_exploration_out_of_the_values(run_dir):
 def test_rescaled_values_come_out_in_the_environments_units(run_dir):
     settings = {"env_kwargs": {"pays": 500}, "discount": 0.5, "n_step": 1, "epsilon": 0.5}
     learn(run_dir, task("Steady"), value_rescale=True, actors=2, **settings)
-    np.testing.assert_allclose(qfleet.load(run_dir, last=True).q_values(LIT), [500, 1000], rtol=0.03)
+    np.testing.assert_allclose(
+        qfleet.load(run_dir, last=True).q_values(LIT), [500, 1000], rtol=0.03
+    )
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
@@ -153,10 +165,14 @@ def test_bdq_learns_15625_joint_actions(run_dir):
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD)])
 def test_bdq_takes_uneven_and_masked_branches(run_dir, pairing):
     kwargs = {"sizes": (2, 4), "masked": True, "length": 2}
-    result = learn(run_dir, task("Dials"), "bdq", env_kwargs=kwargs, actors=2, discount=0.5, **pairing)
+    result = learn(
+        run_dir, task("Dials"), "bdq", env_kwargs=kwargs, actors=2, discount=0.5, **pairing
+    )
     assert result.summary["eval_return"] == 2
     shown = {"observation": np.array([[1, 3], [0, 2]], np.int32)}
-    [actions] = exported(run_dir).run(["action"], shown | {"action_mask": np.zeros((2, 2, 4), bool)})
+    [actions] = exported(run_dir).run(
+        ["action"], shown | {"action_mask": np.zeros((2, 2, 4), bool)}
+    )
     assert (actions < [2, 4]).all()
 
 

@@ -25,7 +25,9 @@ HEADS = sorted(AGENTS.keys() - {"rainbow", "qr-rainbow"})  # Those two have the 
 def outputs_for(agent, values, at_edges=False, **_):
     """A network's outputs for one state in which each action's return is certain."""
     values = jnp.float32(values)[None]
-    quantiles = values[..., None].repeat(9 if at_edges else 5, axis=-1) if values.ndim == 2 else values
+    quantiles = (
+        values[..., None].repeat(9 if at_edges else 5, axis=-1) if values.ndim == 2 else values
+    )
     match agent:
         case "c51":
             return -2 * (ATOMS - values[..., None]) ** 2
@@ -116,7 +118,9 @@ def test_c51_priority_is_the_kl_so_a_perfect_prediction_has_none():
 
 @pytest.mark.parametrize("agent", ["m-dqn", "m-iqn"])
 def test_munchausen_adds_the_clipped_log_policy_and_bootstraps_softly(agent):
-    settings = {"temperature": 1, "munchausen_alpha": 0.5} | ({"kappa": 0} if "iqn" in agent else {})
+    settings = {"temperature": 1, "munchausen_alpha": 0.5} | (
+        {"kappa": 0} if "iqn" in agent else {}
+    )
     output = loss_of(agent, [0, 1], [2, 0], **settings)
     error = 3 + 0.5 * -1 + 0.5 * np.log(np.exp(2) + 1) - 1
     assert output.priority == pytest.approx(error * (LEVELS.sum() if "iqn" in agent else 1))

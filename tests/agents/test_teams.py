@@ -37,7 +37,10 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
         observations, rewards, _, _, infos = env.step(actions)
         total += rewards["left"]
     assert total == 2
-    shown = {"observation": np.zeros((1, 2), np.int32), "action_mask": np.array([[[1, 1, 0]] * 2]) > 0}
+    shown = {
+        "observation": np.zeros((1, 2), np.int32),
+        "action_mask": np.array([[[1, 1, 0]] * 2]) > 0,
+    }
     assert exported(run_dir).run(["action"], shown)[0].tolist() == [[0, 1]]
     with pytest.raises(qfleet.InputError, match=r"a dict with keys among \['left', 'right'\]"):
         policy(0, {})
@@ -51,7 +54,11 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
 @pytest.mark.parametrize(
     ("env", "kwargs", "message"),
     [
-        (task("Pair"), {"sizes": (3, 4)}, r"action_space of right is Discrete\(4\), but that of left"),
+        (
+            task("Pair"),
+            {"sizes": (3, 4)},
+            r"action_space of right is Discrete\(4\), but that of left",
+        ),
         ("mpe2.simple_spread.simple_spread:env", {}, "agents take turns. Name its parallel_env"),
     ],
 )

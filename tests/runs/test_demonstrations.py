@@ -35,14 +35,20 @@ def opening(**changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_twenty_demonstrations_open_a_lock_and_outlast_the_table_and_a_resume(run_dir, pairing):
-    settings = {"demonstrations": [opening()] * 20, "pretraining_steps": 200, "max_replay_size": 200}
+    settings = {
+        "demonstrations": [opening()] * 20,
+        "pretraining_steps": 200,
+        "max_replay_size": 200,
+    }
     summary = learn(run_dir, task("Lock"), "dqfd", **settings | pairing).summary
     assert summary["eval_return"] == 1
     rows = rows_of(run_dir)
     assert rows[0]["learner_steps"] >= 200
     assert next(row["episode_return"] for row in rows[5:] if "episode_return" in row) > 0.3
     resumed = qfleet.resume(run_dir, steps=4000).summary
-    assert resumed["learner_steps"] - summary["learner_steps"] == pytest.approx(1000 * 8 / 32, abs=30)
+    assert resumed["learner_steps"] - summary["learner_steps"] == pytest.approx(
+        1000 * 8 / 32, abs=30
+    )
     assert 0.5 < [row for row in rows_of(run_dir) if "loss" in row][-1]["demonstration_share"] <= 1
 
 
@@ -85,7 +91,9 @@ def test_recorded_episodes_are_the_evaluated_ones_and_follow_the_environments_ru
         env.reset()
         env.state = observations["observation"][0]
         replayed = [env.step(action) for action in actions]
-        np.testing.assert_allclose([s[0] for s in replayed], observations["observation"][1:], atol=1e-3)
+        np.testing.assert_allclose(
+            [s[0] for s in replayed], observations["observation"][1:], atol=1e-3
+        )
         assert discounts.tolist() == [not step[2] for step in replayed]
 
     assert main(command) == 2

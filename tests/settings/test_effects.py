@@ -13,7 +13,12 @@ pytestmark = pytest.mark.slow
 
 DQN = {"target_update_period": 5, "epsilon_decay_steps": 400, "learning_rate": 0.05}
 QUANTILE_COUNTS = ("num_quantiles", "target_quantiles", "acting_quantiles", "cosines")
-SHOWN = {"observations": np.eye(4), "actions": [0, 1, 0], "rewards": [1] * 3, "terminations": [0] * 3}
+SHOWN = {
+    "observations": np.eye(4),
+    "actions": [0, 1, 0],
+    "rewards": [1] * 3,
+    "terminations": [0] * 3,
+}
 BASES = {
     "dqn": DQN,
     "noisy": DQN | {"noisy": True},
@@ -23,7 +28,8 @@ BASES = {
     "fqf": DQN | {"agent": "fqf", "num_quantiles": 4, "cosines": 4, "fraction_learning_rate": 0.01},
     "dqfd": DQN | {"agent": "dqfd", "demonstrations": [SHOWN], "pretraining_steps": 8},
     "bdq": DQN | {"agent": "bdq", "env": "MountainCarContinuous-v0", "eval_max_steps": 5},
-    "branches": DQN | {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"length": 3}},
+    "branches": DQN
+    | {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"length": 3}},
     **{agent: DQN | {"agent": agent} for agent in ("m-dqn", "sac-discrete", "q-lambda")},
 }
 CHANGES_TO_LEARNING = {
