@@ -34,7 +34,9 @@ FIGURES = ("mean_return", "command_seconds", "checkpoint_seconds")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"Of {', '.join(TASKS)}.")
-    names = parser.parse_args().tasks or list(TASKS)
+    parser.add_argument("--untimed", action="store_true", help="Stores no times: for a busy CPU.")
+    options = parser.parse_args()
+    names = options.tasks or list(TASKS)
     if unknown := set(names) - TASKS.keys():
         parser.error(f"no such task: {', '.join(unknown)}")
     for name in names:
@@ -46,7 +48,8 @@ def main() -> None:
             evaluate = [python, "-m", "qfleet", "eval", run_dir, "--json", "--episodes", "100"]
             runs.append(summary | json.loads(harness.output_of(evaluate)))
             print(name, f"seed {seed}:", *(f"{x} {runs[-1][x]:.4g}" for x in FIGURES), flush=True)
-        figures = {figure: [run[figure] for run in runs] for figure in FIGURES}
+        kept = FIGURES[:1] if options.untimed else FIGURES
+        figures = {figure: [run[figure] for run in runs] for figure in kept}
         harness.store("scores", {name: figures | {"versions": harness.versions_in(python)}})
     if set(PICTURED) <= set(names):
         folders = [harness.RUNS / name for name in PICTURED]

@@ -24,12 +24,22 @@ _CLASSIC = {
 # Dueling, noisy and C51 layers cost several times as much per update, so they get fewer units.
 _SMALL = {"hidden_sizes": (64, 64)}
 _LIGHT = _SMALL | {"num_atoms": 31}
-_FEW_QUANTILES = _SMALL | {"num_quantiles": 8}
-_FEW_LEVELS = _FEW_QUANTILES | {"target_quantiles": 8, "acting_quantiles": 8, "cosines": 16}
-_QUANTILE_AGENTS = {
-    **dict.fromkeys(["qr-dqn", "qr-rainbow"], _FEW_QUANTILES),
-    **dict.fromkeys(["iqn", "m-iqn"], _FEW_LEVELS),
-    "fqf": _FEW_QUANTILES | {"cosines": 16},
+_FEW_QUANTILES = _SMALL | {"num_quantiles": 8, "kappa": 10.0}
+# Without the layer norm, FQF's values run away on some seeds.
+_EMBEDDED = _FEW_QUANTILES | {"cosines": 16, "layer_norm": True}
+_DRAWN = {"target_quantiles": 8, "acting_quantiles": 8}
+# Many small, quick updates, for heads that are dear or that bootstrap after one step.
+_BRISK = {"batch_size": 64, "samples_per_insert": 8.0, "learning_rate": 2e-3}
+_BRISK |= {"target_update_period": 25}
+_CARTPOLE_AGENTS = {
+    "c51": _BRISK | {"steps": 100_000},
+    "qr-dqn": _BRISK | _FEW_QUANTILES,
+    "qr-rainbow": _BRISK | _FEW_QUANTILES | {"epsilon": None},  # Noise alone is too little.
+    "iqn": _BRISK | _EMBEDDED | _DRAWN,
+    "fqf": _BRISK | _EMBEDDED,
+    "m-iqn": _BRISK | _EMBEDDED | _DRAWN | {"layer_norm": False},
+    "soft-q": _BRISK | _SMALL | {"steps": 150_000, "temperature": 0.3, "layer_norm": True},
+    "sac-discrete": _BRISK | _SMALL | {"steps": 100_000},
 }
 
 PRESETS = {
@@ -55,7 +65,7 @@ PRESETS = {
         },
         # The ladder explores less than the schedule, so it needs more random play and more time.
         {"min_replay_size": 3000, "steps": 140_000},
-        _QUANTILE_AGENTS,
+        _CARTPOLE_AGENTS,
     ),
     "acrobot": Preset(
         _CLASSIC | {"env": "Acrobot-v1", "steps": 150_000},
@@ -88,7 +98,6 @@ PRESETS = {
             "eval_episodes": 32,
         },
         _LIGHT | {"v_min": -500.0, "v_max": 0.0},
-        agents=_QUANTILE_AGENTS,
     ),
     "lunar-lander": Preset(
         _CLASSIC

@@ -67,7 +67,9 @@ def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, a
 
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", pytest.param("rainbow", marks=pytest.mark.full)])
-@pytest.mark.parametrize("preset", ["cartpole", "acrobot", "mountain-car", "lunar-lander"])
+@pytest.mark.parametrize(
+    "preset", ["cartpole", "acrobot", "mountain-car", "lunar-lander", "pendulum"]
+)
 def test_each_preset_runs_with_either_agent(run_dir, preset, agent):
     result = qfleet.train(
         preset, agent=agent, run_dir=run_dir, steps=3000, eval_episodes=1, progress=False
