@@ -40,7 +40,8 @@ class Actor:
         # A lone actor beside the table can leave new items at the largest priority so far.
         self._sets_priorities = remote or config.actors > 1
         self._seat = coordinator.join(slot)
-        seed = derive_seed(config.seed, "actor", *self._seat)
+        seed = derive_seed(config.seed, "actor", slot, self._seat.incarnation)
+        seed = derive_seed(seed, "restart", self._seat.restart) if self._seat.restart else seed
         self._forward = NoisyForward(behaviour, seed)
         self._variables = VariableClient(coordinator, background=remote)
         self._envs = make_envs(seed)

@@ -31,7 +31,7 @@ _DRAWN = {"target_quantiles": 8, "acting_quantiles": 8}
 # Many small, quick updates, for heads that are dear or that bootstrap after one step.
 _BRISK = {"batch_size": 64, "samples_per_insert": 8.0, "learning_rate": 2e-3}
 _BRISK |= {"target_update_period": 25}
-_CARTPOLE_AGENTS = {
+_CARTPOLE_AGENTS: dict[str, Any] = {
     "c51": _BRISK | {"steps": 100_000},
     "qr-dqn": _BRISK | _FEW_QUANTILES,
     "qr-rainbow": _BRISK | _FEW_QUANTILES | {"epsilon": None},  # Noise alone is too little.

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from qfleet.envs.spaces import make_spec
 from qfleet.networks import normalizer
-from qfleet.networks.heads import action_head
+from qfleet.networks.heads import streams, trunk
 from qfleet.networks.torsos import automatic_torso
 from qfleet.settings.learning import NetworkSettings
 
@@ -16,9 +16,8 @@ X = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)
 
 
 def head(actions=3, **settings):
-    network = hk.transform(
-        lambda x: action_head(x, actions, 1, NetworkSettings(**settings))[..., 0]
-    )
+    shape = NetworkSettings(**settings)
+    network = hk.transform(lambda x: streams(trunk(x, shape), actions, 1, shape)[..., 0])
     return network, jax.device_get(jax.jit(network.init)(KEY, X))
 
 

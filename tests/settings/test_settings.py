@@ -3,10 +3,11 @@ import dataclasses
 import pytest
 
 from qfleet import InputError
+from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import Config
 from qfleet.settings.files import config_text, read_config, restored_keywords
 from qfleet.settings.layers import new_config, resumed_config
-from qfleet.settings.presets import AGENTS, PRESETS
+from qfleet.settings.presets import PRESETS
 
 CLEAN = 'env = "CartPole-v1"\nsteps = 1000000\nn_step = 5\nsamples_per_insert = "none"\n'
 
@@ -108,8 +109,8 @@ def test_which_exploration_holds(given, exploration, epsilon):
 def test_c51_is_rainbow_with_the_other_parts_off():
     off = {"double": False, "dueling": False, "noisy": False, "n_step": 1, "priority_exponent": 0}
     off["importance_sampling_anneal_steps"] = None
-    rainbow = new_config("cartpole", {"agent": "rainbow"} | off)
-    assert dataclasses.replace(rainbow, agent="c51") == new_config("cartpole", {"agent": "c51"})
+    rainbow = new_config("acrobot", {"agent": "rainbow"} | off)
+    assert dataclasses.replace(rainbow, agent="c51") == new_config("acrobot", {"agent": "c51"})
 
 
 def test_a_larger_budget_does_not_rewind_schedules_and_the_network_cannot_change():
