@@ -77,6 +77,8 @@ class Algorithm:
         *keys, sampling_key = (None,) * 3 if key is None else jax.random.split(key, 3)
         outputs = self._outputs(params, keys, observation)
         choice = Choice(self.head.values(outputs), self.head.scores(outputs, sampling_key))
+        if not isinstance(choice.values, jax.Array):
+            raise InputError("A head whose network gives several arrays needs its own `values`.")
         if choice.values.shape[1:] != self.spec.actions.exists.shape:
             raise InputError(
                 f"The network gives shape {choice.values.shape[1:]} for each observation, but "

@@ -25,7 +25,12 @@ _TRUSTED_NETWORK = "keep the nodes on a network of their own"
 
 
 def learner(
-    preset: str | None, port: str, shards: str, health_file: str | None, **settings: Any
+    preset: str | None,
+    port: str,
+    shards: str,
+    patience: str,
+    health_file: str | None,
+    **settings: Any,
 ) -> None:
     """Start a run, or go on with the one in --run-dir, and serve it to the other nodes."""
     if settings.setdefault("launch", "launchpad") != "launchpad" or "private_network" in settings:
@@ -36,7 +41,7 @@ def learner(
         raise InputError("The learner needs --run-dir, to find its run again after a restart.")
     directory = RunDirectory(run_dir)
     config = _config(directory, preset, settings)
-    numbers = checked_port(port), _count(shards, "--shards", least=1)
+    numbers = checked_port(port), _count(shards, "--shards", least=1), _seconds(patience)
     _import_engine()
     from qfleet.launch.node.learner import Desk, learn
 
@@ -97,14 +102,18 @@ def _plan(directory: RunDirectory, preset: str | None, settings: dict[str, Any])
     return plan_resumed(directory, config)
 
 
-def _contact(learner: str, patience: str, health_file: str | None) -> "Contact":
-    address = learner_address(learner)
+def _seconds(patience: str) -> float:
     try:
         seconds = math.inf if patience.lower() == "none" else float(patience)
     except ValueError:
         seconds = math.nan
     if not seconds > 0:
         raise InputError(f"--patience must be seconds above 0, or none, not {patience!r}.")
+    return seconds
+
+
+def _contact(learner: str, patience: str, health_file: str | None) -> "Contact":
+    address, seconds = learner_address(learner), _seconds(patience)
     _import_engine()
     from qfleet.launch.node.member import Contact
 

@@ -108,12 +108,12 @@ def _add_roles(node: _Parser) -> None:
         role.add_argument("--health-file", metavar="FILE", help="Touched while all is well.")
         if command is not nodes.learner:
             role.add_argument("--learner", metavar="HOST[:PORT]", required=True)
-            role.add_argument(
-                "--patience",
-                metavar="SECONDS",
-                default="600",
-                help="How long to wait for a silent learner; none is for ever. [600]",
-            )
+        role.add_argument(
+            "--patience",
+            metavar="SECONDS",
+            default="600",
+            help="How long to wait for a node that this one needs; none is for ever. [600]",
+        )
         node.roles[name] = role
 
     learner = node.roles["learner"]

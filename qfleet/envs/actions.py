@@ -62,7 +62,11 @@ class Actions:
 
     def masks(self, values: Any) -> np.ndarray:
         """Checked masks, shaped like `exists`. A tuple holds one mask for each dimension."""
+        if np.isscalar(values) or getattr(values, "ndim", 1) == 0:
+            raise SpecError(f"{MASK} is a single number, not a mask for each observation.")
         is_per_dimension = isinstance(values[0], tuple) and np.ndim(values[0][0])
+        if is_per_dimension and (sizes := tuple(map(len, values[0]))) != self.sizes:
+            raise SpecError(f"{MASK} has parts of sizes {sizes}, but the actions {self.sizes}.")
         if self.branched:
             rows = [np.concatenate(parts) for parts in values] if is_per_dimension else values
             masks = np.zeros((len(values), *self.exists.shape), bool)

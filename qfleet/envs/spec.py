@@ -63,11 +63,13 @@ class Field:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise SpecError(f"{self.name} holds NaN or infinity.")
         if self.categories:
-            index = array.reshape(len(array), -1) - np.array(self.starts)
+            index = array.reshape(len(array), len(self.categories)) - np.array(self.starts)
             if ((index < 0) | (index >= self.categories) | (index % 1 != 0)).any():
                 raise SpecError(f"{self.name} holds a value outside its discrete space.")
         converted = array.astype(self.dtype, copy=False)
         is_cast_to_integers = converted is not array and converted.dtype.kind != "f"
+        if converted is not array and not is_cast_to_integers and np.isinf(converted).any():
+            raise SpecError(f"{self.name} holds a value too large for {self.dtype}.")
         if is_cast_to_integers and (converted != array).any():
             raise SpecError(f"{self.name} holds {array.dtype} values that are not {self.dtype}.")
         return converted

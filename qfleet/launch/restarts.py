@@ -15,15 +15,17 @@ class Restarts:
         self._times: dict[str, list[float]] = collections.defaultdict(list)
         self._last_cause = ""
 
-    def allow(self, role: str, cause: str) -> None:
-        """Logs a failure, and raises if it is one too many. `cause` may be a traceback."""
+    def count(self, role: str) -> int:
+        """Which restart of the last hour this is, or 0 if it is one too many."""
         now = time.monotonic()
         recent = [then for then in self._times[role] if now - then < _WINDOW_SECONDS]
-        if len(recent) >= self.most:
-            raise RunError(
-                f"The {role} failed after {len(recent)} restarts (max_restarts).\n{cause}"
-            )
         self._times[role] = [*recent, now]
+        return len(recent) + 1 if len(recent) < self.most else 0
+
+    def allow(self, role: str, cause: str) -> None:
+        """Logs a failure, and raises if it is one too many. `cause` may be a traceback."""
+        if not (number := self.count(role)):
+            raise RunError(f"The {role} failed after {self.most} restarts (max_restarts).\n{cause}")
         shown = cause.splitlines()[-1] if cause == self._last_cause else cause
         self._last_cause = cause
-        notify(f"The {role} failed. Restart {len(recent) + 1} of {self.most}. {shown}")
+        notify(f"The {role} failed. Restart {number} of {self.most}. {shown}")

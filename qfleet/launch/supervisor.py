@@ -62,7 +62,7 @@ def _supervise(module: str, plan: Plan, order: Any, listener: Listener) -> None:
         finally:
             _stop(host, mailbox)
         relay.pass_on()
-    is_finished = plan.directory.read_summary() is not None
+    is_finished = plan.directory.finished_summary(plan.config.steps) is not None
     if relay.deaths and not (is_finished or interrupts.is_pending()):
         raise RunError(relay.deaths[0])
     if relay.errors:

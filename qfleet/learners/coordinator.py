@@ -87,6 +87,10 @@ class Coordinator:
                 self._faults.dropped_transitions += occupant.open_windows
                 self._changed.notify_all()
 
+    def paused(self) -> threading.Condition:
+        """While it is held no block is counted, or inserted by `report_block`."""
+        return self._changed
+
     def release(self) -> None:
         with self._changed:
             self.is_held = False

@@ -41,7 +41,7 @@ def nstep_return(
     """The n-step return, cut at the first step with either flag. `gamma` may differ by item."""
     terminated, truncated = (jnp.asarray(flag, bool) for flag in (terminated, truncated))
     window = sum_window(rewards, spread(gamma, rewards) * ~terminated, terminated | truncated)
-    return NStep(*window, returns=window.r_t + window.discount_t * v_t)
+    return NStep(*window, returns=spread(window.r_t, v_t) + spread(window.discount_t, v_t) * v_t)
 
 
 def discount_cumsum(rewards: jax.Array, gamma: Any) -> jax.Array:
@@ -55,5 +55,10 @@ def lambda_returns(
 ) -> jax.Array:
     """`v_t` is the value after each step. `lambda_` is a number, or one for each step."""
     dtype = jnp.result_type(r_t, discount_t, v_t, float)
-    arrays = (x.astype(dtype) for x in jnp.broadcast_arrays(r_t, discount_t, v_t, lambda_))
+    # What a team shares gets its axis for the agents before that of time.
+    shared = (
+        jnp.expand_dims(x, range(jnp.ndim(x) - 1, v_t.ndim - 1)) if jnp.ndim(x) else x
+        for x in (r_t, discount_t, v_t, lambda_)
+    )
+    arrays = (x.astype(dtype) for x in jnp.broadcast_arrays(*shared))
     return jnp.vectorize(import_rlax().lambda_returns, signature="(t),(t),(t),(t)->(t)")(*arrays)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from qfleet.agents.assemble import run_layout
 from qfleet.agents.support import fit_support
 from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
@@ -75,7 +76,10 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     if any(field.is_image for field in spec.fields):
         config = new_config(base, given, IMAGE_DEFAULTS, inherited)
     config = dataclasses.replace(config, envs_per_actor=task.config.envs_per_actor)
+    _warn_of_idle_settings(given, task)
     if config.distributional and None in (config.v_min, config.v_max):
+        # Refuses a head that cannot be C51's before any environment is stepped.
+        run_layout(dataclasses.replace(config, v_min=0, v_max=1), spec)
         with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
@@ -88,7 +92,7 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
         config = dataclasses.replace(config, demonstrations=stored_form(config)["demonstrations"])
     elif config.agent in takers_of("demonstrations"):
         notify(f"No demonstrations were given, so {config.agent} learns from its own play alone.")
-    if config.steps <= config.min_replay_size:
+    if config.steps <= config.min_replay_size and not demonstrations:
         notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
     return Plan(Task(config, source, spec), config_text(config), directory, demonstrations)
 
@@ -126,6 +130,19 @@ def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:
     counters = Counters.of(checkpoint)
     notify(f"Resuming at step {counters.env_steps:,} from {checkpoint.path.name}.")
     return dataclasses.replace(plan, checkpoint=checkpoint.path, run_id=counters.run_id)
+
+
+def _warn_of_idle_settings(given: Mapping[str, Any], task: Task) -> None:
+    config, lacks_c51 = task.config, "without distributional"
+    reasons = {
+        **dict.fromkeys(["v_min", "v_max", "num_atoms"], not config.distributional and lacks_c51),
+        "rescale_eps": not config.value_rescale and "without value_rescale",
+        "discount": config.discounts and "beside discounts",
+        "action_bins": not task.spec.actions.ends and "on discrete actions",
+    }
+    for name, reason in reasons.items():
+        if reason and given.get(name) is not None and config.agent in AGENTS:
+            notify(f"{name} has no effect {reason}.")
 
 
 def _check(task: Task, start: SavedPolicy | None) -> None:

@@ -103,6 +103,10 @@ class Policy:
         ]
         if not present:
             raise SpecError(f"a team's is a dict with keys among {list(spec.agents)}.")
+        if masks is None and spec.mask_source == "info":
+            masks = dict.fromkeys(present, self._no_mask(()))
+        if not isinstance(masks, Mapping | None):
+            raise SpecError(f"a team's {MASK} is a dict by agent too.")
         # Each agent acts on its own observation, so any other will do for one that has left.
         sources = [agent if agent in present else present[0] for agent in spec.agents]
         info = {} if masks is None else {MASK: [masks.get(agent) for agent in sources]}
@@ -129,12 +133,7 @@ class Policy:
             )
             is_batch = leaf.ndim == len(field.shape) + 1
             if mask is None and spec.mask_source == "info":
-                warnings.warn(
-                    "This policy was trained with info['action_mask'], and may choose forbidden "
-                    "actions without it. Pass action_mask=info['action_mask'].",
-                    stacklevel=3,
-                )
-                mask = np.ones((*leaf.shape[:is_batch], spec.actions.exists.sum()))
+                mask = self._no_mask(leaf.shape[:is_batch])
             info = {} if mask is None else {MASK: mask}
             if is_list:
                 infos = [{MASK: row} for row in info.get(MASK, ())] or [{}]
@@ -144,6 +143,14 @@ class Policy:
             return spec.stack([observation], [info]), False
         except SpecError as error:
             raise InputError(f"The policy cannot take this observation: {error}") from None
+
+    def _no_mask(self, leading: tuple[int, ...]) -> np.ndarray:
+        warnings.warn(
+            "This policy was trained with info['action_mask'], and may choose forbidden "
+            "actions without it. Pass action_mask=info['action_mask'].",
+            stacklevel=4 + bool(self._spec.agents),
+        )
+        return np.ones((*leading, self._spec.actions.exists.sum()))
 
     def _is_list_of_nests(self, observation: Any) -> bool:
         field = self._spec.fields[0]

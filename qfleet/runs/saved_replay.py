@@ -27,7 +27,7 @@ class ReplaySaver:
         self._not_before = 0.0
         self._has_warned = False
 
-    def save(self, urgent: bool) -> None:
+    def save(self, urgent: bool, env_steps: int | None = None) -> None:
         """Unless urgent, saves only as often as fits in a small share of the run's time."""
         started = time.monotonic()
         if not self._config.checkpoint_replay or (started < self._not_before and not urgent):
@@ -35,7 +35,7 @@ class ReplaySaver:
         partial = self._root / ".replay.partial"
         try:
             shutil.rmtree(partial, ignore_errors=True)
-            self._write(partial)
+            self._write(partial, env_steps)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             if not self._has_warned:
@@ -43,7 +43,7 @@ class ReplaySaver:
             self._has_warned = True
         self._not_before = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
-    def _write(self, partial: Path) -> None:
+    def _write(self, partial: Path, env_steps: int | None) -> None:
         needed, free = self._table.size_on_disk(), shutil.disk_usage(self._root).free
         if not needed:
             return
@@ -55,6 +55,7 @@ class ReplaySaver:
             "format_version": FORMAT_VERSION,
             **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
             "run_id": self._run_id,
+            "env_steps": env_steps,
             "crc32": _checksums(partial),
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest))
@@ -97,6 +98,11 @@ def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
                 f"({manifest[name]}). Keep that, or move {folder} away so that the table refills."
             )
     return folder
+
+
+def saved_at_step(folder: Path) -> int | None:
+    """A replay node does not know."""
+    return json.loads((folder / _MANIFEST).read_bytes()).get("env_steps")
 
 
 def holds_replay(root: Path) -> bool:

@@ -20,7 +20,7 @@ from qfleet.runs.metrics import MetricsLog, Row
 from qfleet.runs.plan import Plan
 from qfleet.runs.policy_file import SavedPolicy, describe_policy
 from qfleet.runs.progress import Listener
-from qfleet.runs.saved_replay import ReplaySaver
+from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
 from qfleet.runs.selection import PolicySelection
 from qfleet.runs.tensors import read_tensors
 
@@ -48,7 +48,7 @@ class Trainer:
             self._log = MetricsLog(directory, counters.metrics_bytes)
             stack.callback(self._log.close)
             faults = Faults(**counters.faults)
-            faults.dropped_transitions += max(0, counters.replay_size - self._limiter.size)
+            faults.dropped_transitions += self._missing_from_replay(plan, counters)
             faults.rewound_steps += self._log.rewound_steps
             snapshot = self._learner.snapshot
             self.coordinator = Coordinator(
@@ -113,6 +113,14 @@ class Trainer:
                     | self._meter.steady_rates()
                     | {"eval_return": self.selection.fresh_score}
                 )
+
+    def _missing_from_replay(self, plan: Plan, counters: Counters) -> int:
+        missing = max(0, counters.replay_size - self._limiter.size)
+        if plan.saved_replay and self._limiter.size >= self._config.max_replay_size:
+            # A full table lacks nothing in number, but it may be older than the checkpoint.
+            saved_at = saved_at_step(plan.saved_replay) or counters.env_steps
+            missing = max(missing, min(self._limiter.size, counters.env_steps - saved_at))
+        return missing
 
     def _pretrain(self) -> None:
         self._learner.step(env_steps=0)
@@ -187,8 +195,10 @@ class Trainer:
             try:
                 self._log_row()
             finally:  # The user's callback may raise.
-                self._save_learner()
-                self._replay_saver.save(urgent=is_last)
+                with self.coordinator.paused():  # So that counters and table agree.
+                    self._measure()
+                    self._save_learner()
+                    self._replay_saver.save(is_last, self._meter.env_steps)
         self._meter.checkpoint_seconds += time.monotonic() - started
 
     def _save_learner(self) -> None:

@@ -1,6 +1,5 @@
 """Lays what the user gave over a preset, a file or a stored run, to make one Config."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,6 +44,8 @@ def new_config(
     if given.get("actors", Config.actors) > 1:
         changes |= {name: max(x, changes.get(name, x)) for name, x in preset.several_actors.items()}
     values = {**preset.settings, **changes, **chosen}
+    if given.get("demonstrations") is not None and "epsilon" not in given:
+        values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
     if base in PRESETS and "envs_per_actor" not in given:
         # More environments would leave each too few steps of the budget to finish its episodes.
         total = values.get("envs_per_actor", Config.envs_per_actor)
@@ -99,14 +100,11 @@ def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         stale.add("epsilon")
     if "env_kwargs" in given:
         given = {**given, "env_kwargs": stored.get("env_kwargs", {}) | given["env_kwargs"]}
-    old_agent = stored.get("agent", Config.agent)
-    if given.get("agent", old_agent) != old_agent:
-        old, new = (
-            dataclasses.asdict(new_config(None, {**_basics(stored), "agent": agent}))
-            for agent in (old_agent, given["agent"])
-        )
+    if given.get("agent", old_agent := stored.get("agent", Config.agent)) != old_agent:
         stale |= foreign_settings(given["agent"])
-        stale.update(name for name in stored if stored[name] == old[name] != new[name])
+        old, new = _usual(stored, {"agent": old_agent}), _usual(stored, given)
+        changed = {name: new[name] for name in stored if stored[name] == old[name] != new[name]}
+        stored = {**stored, **changed, **agent_of(given["agent"]).parts}
     return {**{name: stored[name] for name in stored if name not in stale}, **given}
 
 
@@ -118,6 +116,11 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
             "code to run. Give that head as agent."
         )
     if old in AGENTS and new not in (None, old):
+        if not inherited.keys() & {*AGENTS[old].parts, *agent_of(new).parts}:
+            # Neither name sets the network, so its shapes can be left to judge.
+            return {n: x for n, x in inherited.items() if n not in foreign_settings(new)} | {
+                **given
+            }
         raise InputError(
             f"init_from holds a {old} policy, whose network does not fit agent={new}. "
             "Leave one of the two out."
@@ -125,8 +128,12 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
     return {**inherited, **given}
 
 
-def _basics(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {"env": "any", "steps": stored.get("steps", Config.steps)}
+def _usual(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the given agent would have if the user had set nothing that it implies."""
+    basics = {"env": "any", "steps": stored.get("steps", Config.steps), "agent": given["agent"]}
+    if "demonstrations" not in foreign_settings(given["agent"]):
+        basics["demonstrations"] = given.get("demonstrations", stored.get("demonstrations"))
+    return vars(new_config(None, basics))
 
 
 def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

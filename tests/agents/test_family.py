@@ -174,6 +174,13 @@ def test_bdq_takes_uneven_and_masked_branches(run_dir, pairing):
         ["action"], shown | {"action_mask": np.zeros((2, 2, 4), bool)}
     )
     assert (actions < [2, 4]).all()
+    file = run_dir.parent / "shown.safetensors"
+    assert main(["eval", str(run_dir), "--record", str(file), "--episodes", "50"]) == 0
+    settings = {"env_kwargs": kwargs, "demonstrations": file, "pretraining_steps": 200, "steps": 10}
+    assert (
+        learn(run_dir.parent / "pupil", task("Dials"), "dqfd", **settings).summary["eval_return"]
+        == 2
+    )
 
 
 @pytest.mark.parametrize("agent", ["bdq", "dqn"])
@@ -184,6 +191,16 @@ def test_a_box_is_cut_into_bins_that_include_its_bounds(run_dir, agent):
     assert (action.tolist(), action.dtype) == ([-1, 2.5], np.float32)
     [actions] = exported(run_dir).run(["action"], {"observation": LIT[None]})
     assert actions.tolist() == [[-1, 2.5]]
+
+
+def test_another_agent_with_the_same_network_may_start_from_a_policy(run_dir, tmp_path, capsys):
+    train_tiny(run_dir)
+    train_tiny(tmp_path / "next", agent="m-dqn", init_from=run_dir, steps=10, v_max=3)
+    values = [qfleet.load(path).q_values(np.ones(4)) for path in (run_dir, tmp_path / "next")]
+    np.testing.assert_array_equal(*values)
+    assert "v_max has no effect" in capsys.readouterr().err
+    with pytest.raises(qfleet.InputError, match="is of another network"):
+        train_tiny(tmp_path / "third", agent="iqn", init_from=run_dir)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.launch.node.protocol import as_seen_from_afar
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
-from tests.support import is_learning, rows_of, summary_of
+from tests.support import TINY, is_learning, rows_of, summary_of, toy
 
 HOSTS = ["learner", "replay", "evaluator", "actor-0", "actor-1"]
 
@@ -29,7 +30,7 @@ def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, r
         first.wait_until(lambda: "Waiting for the learner at learner:7700" in first.output)
         fleet.start("replay", run_dir=run_dir)
         fleet.start("replay-1", run_dir=run_dir, shard=1)
-        settings = fragile_run(tmp_path) | {"actors": 1, "steps": 3500}
+        settings = fragile_run(tmp_path) | {"actors": 1, "steps": 2500}
         fleet.start("learner", run_dir=run_dir, shards=2, **settings)
         fleet.wait_until(lambda: is_learning(run_dir))
 
@@ -37,10 +38,10 @@ def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, r
         assert stranger.finish() == 2
         assert "This node has env=CartPole-v1, but the run trains on" in stranger.output
         del fleet.nodes["actor-2"]
-        fleet.wait_until(lambda: last_row(run_dir)["actors"] == 2)
-        fleet.start("evaluator")
+        fleet.wait_until(lambda: "Actor 1 has joined" in fleet.nodes["learner"].output)
         first.process.send_signal(signal.SIGTERM)
         assert fleet.nodes.pop("actor-0").finish() == 130
+        fleet.start("evaluator")  # Without one the run cannot end, however slow the rest was.
         assert fleet.finish() == {0}
         assert "Actor 0 has left" in fleet.nodes["learner"].output
         assert "Traceback" not in late.output
@@ -98,18 +99,43 @@ def test_ten_kills_and_two_partitions_still_solve_cartpole(tmp_path, run_dir):
             *((fleet.replace, host) for host in HOSTS),
             (partition, "learner"),
         ]
-        start_all(fleet, run_dir, "cartpole", actors=2, steps=250_000, checkpoint_every=2)
+        start_all(fleet, run_dir, "cartpole", actors=2, steps=10**9, checkpoint_every=2)
         for fail, host in script:
             fleet.wait_until(goes_on(run_dir, 5000))
             fail(host)
+        fleet.nodes["learner"].process.send_signal(signal.SIGTERM)
+        assert fleet.nodes["learner"].finish() == 130
+        budget = max(250_000, last_row(run_dir)["env_steps"] + 20_000)
+        fleet.start("learner", "cartpole", run_dir=run_dir, steps=budget)
         assert fleet.finish() == {0}
     summary = summary_of(run_dir)
-    assert 250_000 <= summary["env_steps"] < 250_000 + 2 * 64
+    assert budget <= summary["env_steps"] < budget + 2 * 64
     assert summary["eval_return"] >= 475
     assert qfleet.load(run_dir).q_values([0, 0, 0, 0]).shape == (2,)
 
 
 @pytest.mark.launchpad
+@pytest.mark.full
+def test_d6_a_run_whose_actors_have_given_up_ends_too(tmp_path, run_dir):
+    settings = TINY | {"env": toy("Faulty"), "env_kwargs": {"fault": "raise"}, "max_restarts": 1}
+    with Fleet(tmp_path, ["learner", "replay", "actor"]) as fleet:
+        learner = fleet.start("learner", run_dir=run_dir, patience=30, **settings)
+        fleet.start("replay")
+        actor = fleet.start("actor")
+        assert fleet.finish() == {1}
+        assert "ZeroDivisionError" in actor.output.partition("failed after 1 restarts")[2]
+        assert "The run has lacked an actor for 30 s" in learner.output
+
+
+@pytest.mark.parametrize(
+    ("shard", "seen"), [("127.0.1.1:7701", "trainer:7701"), ("10.0.0.9:7701", "10.0.0.9:7701")]
+)
+def test_a_shard_beside_the_learner_is_found_from_other_hosts(shard, seen):
+    assert as_seen_from_afar(shard, "trainer") == seen
+
+
+@pytest.mark.launchpad
+@pytest.mark.full
 def test_a_node_gives_up_on_a_learner_that_never_answers(tmp_path):
     with Fleet(tmp_path, ["learner", "actor"]) as fleet:
         actor = fleet.start("actor", patience=1)

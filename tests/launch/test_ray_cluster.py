@@ -9,7 +9,7 @@ import time
 import pytest
 
 import qfleet
-from tests.launch.faults import audit, fragile_run, goes_on, last_row
+from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.ray_cluster import Cluster, workers_of
 from tests.support import ROOT, TINY, flags, is_learning, rows_of, summary_of, train_tiny
 
@@ -80,12 +80,15 @@ def test_nodes_that_join_are_cut_off_for_30_s_or_leave_change_only_the_speed(tmp
         time.sleep(30)
         cluster.network.heal("first")
         run.wait_until(goes_on(run_dir))
+        order(tmp_path, "raise")
+        run.wait_until(lambda: last_row(run_dir)["actor_restarts"])
+        restarts = last_row(run_dir)["actor_restarts"]
 
         cluster.start("second", num_cpus=2)
         run.wait_until(has_actors(2))
         cluster.nodes["first"].kill()
         run.wait_until(lambda: len(workers_of(cluster.nodes["second"], "Actor")) == 2)
-        run.wait_until(lambda: last_row(run_dir)["actor_restarts"])
+        run.wait_until(lambda: last_row(run_dir)["actor_restarts"] > restarts)
         run.wait_until(goes_on(run_dir))
 
         assert learner.is_running()

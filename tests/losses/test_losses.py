@@ -87,6 +87,13 @@ def test_rescaling_is_undone_and_has_a_slope_at_zero():
     assert jax.grad(losses.value_rescale_inverse)(0.0, 0.25) == pytest.approx(1 / 0.75)
 
 
+def test_a_teams_shared_rewards_stay_with_their_item():
+    rewards, never = jnp.array([[1.0], [10.0]]), jnp.zeros((2, 1), bool)
+    n_step = losses.nstep_return(rewards, never, never, jnp.zeros((2, 2)), 0.9).returns
+    traced = losses.lambda_returns(rewards, rewards, jnp.zeros((2, 2, 1)), 0.5)[..., 0]
+    assert n_step.tolist() == traced.tolist() == [[1, 1], [10, 10]]
+
+
 def test_an_unknown_penalty_is_named():
     with pytest.raises(InputError, match="Did you mean 'huber'"):
         losses.q_learning(jnp.ones(2), 0, 0.0, 1.0, jnp.ones(2), td_loss="hubert")

@@ -144,6 +144,8 @@ def test_a_minari_dataset_serves_by_its_id_or_as_it_is(run_dir, tmp_path, monkey
         ([opening(observations=np.arange(1, 14))], "observation holds a value outside"),
         ([opening(rewards=[np.nan] * 12)], "rewards is empty, or holds NaN"),
         ([opening(terminations=[1] * 12)], "terminations is set before the last step"),
+        ([opening(truncations=[1] * 12)], "truncations is set before the last step"),
+        ([opening(terminations=[np.nan] * 12, infos=np.ones(3))], "neither true nor false"),
         (opening(observations=np.arange(12)), "next_observations is missing"),
         ([3], "rewards is missing"),
         ([], "hold no episode"),

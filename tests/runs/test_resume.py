@@ -87,6 +87,16 @@ def test_c5_a_new_ratio_or_capacity_is_applied_or_refused(run_dir, pairing):
         assert len(np.load(next(run_dir.glob("checkpoints/replay-*/priorities.npy")))) == 100
 
 
+def test_a_full_table_that_is_older_than_the_checkpoint_counts_what_it_lacks(run_dir, tmp_path):
+    train_tiny(run_dir, max_replay_size=200, **ONE_ENV)
+    [older] = run_dir.glob("checkpoints/replay-*")
+    shutil.copytree(older, tmp_path / "older")
+    qfleet.resume(run_dir, steps=650)
+    shutil.rmtree(next(run_dir.glob("checkpoints/replay-*")))
+    shutil.move(tmp_path / "older", older)
+    assert qfleet.resume(run_dir, steps=700).summary["dropped_transitions"] == 50
+
+
 def test_c6_a_wrong_path_is_an_error(tmp_path):
     with pytest.raises(qfleet.InputError, match="holds no run"):
         qfleet.resume(tmp_path / "typo")

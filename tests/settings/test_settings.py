@@ -106,6 +106,23 @@ def test_which_exploration_holds(given, exploration, epsilon):
     assert (config.exploration, config.epsilon) == (exploration, epsilon)
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "epsilon", "n_step"),
+    [
+        ({}, {"agent": "rainbow"}, 0, 5),
+        ({}, {"agent": "soft-q"}, 0, 1),
+        ({}, {"agent": "dqfd", "demonstrations": "shown.npz"}, 0.01, 5),
+        ({"agent": "dqfd", "demonstrations": "shown.npz", "margin": 2}, {"agent": "dqn"}, None, 5),
+    ],
+)
+def test_a_stored_config_run_with_another_agent_gets_its_ways(
+    tmp_path, first, then, epsilon, n_step
+):
+    (tmp_path / "config.toml").write_text(config_text(new_config("cartpole", first)))
+    config = new_config(tmp_path / "config.toml", then)
+    assert (config.epsilon, config.n_step, config.margin) == (epsilon, n_step, 0.8)
+
+
 def test_c51_is_rainbow_with_the_other_parts_off():
     off = {"double": False, "dueling": False, "noisy": False, "n_step": 1, "priority_exponent": 0}
     off["importance_sampling_anneal_steps"] = None

@@ -9,7 +9,7 @@ from typing import Any
 from qfleet.errors import InputError
 from qfleet.launch.node.keeper import Keeper
 from qfleet.launch.node.member import Contact, Member, RunIsOver, config_and_spec
-from qfleet.launch.node.protocol import Briefing
+from qfleet.launch.node.protocol import Briefing, as_seen_from_afar
 from qfleet.launch.stepping import POLL_SECONDS
 from qfleet.messages import Disconnected
 from qfleet.replay.reverb_import import import_from_extra
@@ -36,9 +36,8 @@ def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) ->
         with contextlib.ExitStack() as stack:
             player: Any
             if role == "actor":
+                table = _reach_table(task, addresses, contact)
                 slot = learner.take_slot(contact.node)
-                clients = [import_from_extra("reverb").Client(address) for address in addresses]
-                table = ShardedTable(task.layout, clients, task.config.priority_exponent, slot)
                 player = task.actor(slot, table, learner, remote=True, watched=True)
             else:
                 player = task.evaluator(learner, watched=True)
@@ -51,6 +50,20 @@ def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) ->
     except (KeyboardInterrupt, InputError):
         member.say_goodbye()
         raise
+
+
+def _reach_table(task: Task, addresses: list[str], contact: Contact) -> ShardedTable:
+    """Asks each shard once: a write to one that cannot be reached would wait without a word."""
+    addresses = [as_seen_from_afar(address, contact.host) for address in addresses]
+    clients = [import_from_extra("reverb").Client(address) for address in addresses]
+    table = ShardedTable(task.layout, clients, task.config.priority_exponent, int(contact.node, 16))
+    try:
+        len(table)
+    except Disconnected:
+        raise Disconnected(
+            f"Replay does not answer at {', '.join(addresses)}; see its --advertise and --port."
+        ) from None
+    return table
 
 
 def _is_stale(first: Briefing, newest: Briefing) -> str | None:

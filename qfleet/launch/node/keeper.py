@@ -19,6 +19,7 @@ from qfleet.messages import Disconnected
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_CLOSE = 3
+_MOST_FRESH_STARTS = 100  # In an hour. They are seldom this node's fault, so they count apart.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -50,7 +51,7 @@ def keep(role: str, work: Callable[[Keeper], None], max_restarts: int, saves: bo
 
     After a signal, only a worker that `saves` may take as long as it likes.
     """
-    restarts = Restarts(max_restarts)
+    restarts, fresh_starts = Restarts(max_restarts), Restarts(_MOST_FRESH_STARTS)
     with interrupts.held():
         while (outcome := _run_worker(work, restarts, saves)) is not None:
             if not isinstance(outcome, Disconnected | _Crash):
@@ -59,6 +60,8 @@ def keep(role: str, work: Callable[[Keeper], None], max_restarts: int, saves: bo
             if isinstance(outcome, _Crash):
                 restarts.allow(role, str(outcome))
             else:
+                if not fresh_starts.count(role):
+                    raise RunError(f"{outcome} The {role} has started over too often.")
                 notify(f"{outcome} The {role} starts over.")
             time.sleep(0.5)
 

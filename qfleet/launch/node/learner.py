@@ -36,6 +36,7 @@ _LINGER_SECONDS = (3, 20)  # The least and the most: a node that is restarting m
 class Desk(NamedTuple):
     port: int
     shards: int
+    patience: float
     health_file: Path | None
 
 
@@ -59,6 +60,8 @@ class _LearnerNode:
     def __init__(self, plan: Plan | None, desk: Desk) -> None:
         self._desk = desk
         self._trainer: Trainer | None = None
+        self._last_able = time.monotonic()
+        self._lacking = ""  # The roles that the run has waited too long for.
         self._next_reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS / 3
         self._roster = Roster(
             Briefing(
@@ -92,7 +95,7 @@ class _LearnerNode:
             if config.progress:
                 print(closing_lines(config, summary, plan.directory.path))
             return
-        interrupts.check()
+        self._check()
         raise Disconnected("A replay node has restarted.")
 
     def announce_end(self, failure: str = "") -> None:
@@ -103,7 +106,8 @@ class _LearnerNode:
                 return
             self._server.Start()
         least, most = (time.monotonic() + seconds for seconds in _LINGER_SECONDS)
-        while time.monotonic() < (least if roster.has_told_everyone() else most):
+        # With a run that was already over, there is no knowing which nodes are still to call.
+        while time.monotonic() < (least if self._trainer and roster.has_told_everyone() else most):
             if interrupts.is_pending():
                 return
             time.sleep(POLL_SECONDS)
@@ -113,8 +117,8 @@ class _LearnerNode:
         self._server.Start()
         notify(f"The learner is at port {self._desk.port}, for the run in {plan.directory.path}")
         while (addresses := self._roster.shard_addresses()) is None:
-            interrupts.check()
             self._keep_house()
+            self._check()
             time.sleep(POLL_SECONDS)
         self._addresses = addresses
         clients = [import_from_extra("reverb").Client(address) for address in addresses]
@@ -123,15 +127,31 @@ class _LearnerNode:
 
     def _should_stop(self) -> bool:
         self._keep_house()
-        return interrupts.is_pending() or self._roster.has_new_shard
+        return interrupts.is_pending() or self._roster.has_new_shard or bool(self._lacking)
+
+    def _check(self) -> None:
+        interrupts.check()
+        if self._lacking:
+            raise RunError(
+                f"The run has lacked {self._lacking} for {self._desk.patience:g} s. See that "
+                "node's output, or raise --patience. The same command resumes the run."
+            )
 
     def _keep_house(self) -> None:
         touch(self._desk.health_file)
         for node in self._roster.gone():
             self._release(node)
-        if time.monotonic() >= self._next_reminder and (missing := self._roster.missing_roles()):
+        missing, now = self._roster.missing_roles(), time.monotonic()
+        if missing and now >= self._next_reminder:
             notify(f"Waiting for {', '.join(missing)}.")
-            self._next_reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
+            self._next_reminder = now + _SECONDS_BETWEEN_REMINDERS
+        # Until the end a run can do without its evaluator, and from then on without its actors.
+        is_ending = self._trainer and self._trainer.coordinator.is_finished()
+        needed = [role for role in missing if (role == "an evaluator") == bool(is_ending)]
+        if not needed:
+            self._last_able = now
+        elif now - self._last_able > self._desk.patience:
+            self._lacking = ", ".join(needed)
 
     def _release(self, node: str) -> None:
         for slot in self._roster.release(node):

@@ -42,6 +42,13 @@ def checked_port(port: Any, flag: str = "--port") -> int:
     return int(port)
 
 
+def as_seen_from_afar(shard_address: str, learner_host: str) -> str:
+    """A shard that reached the learner over the loopback is on the learner's host."""
+    host, _, port = shard_address.rpartition(":")
+    is_loopback = host.startswith("127.") or host in ("[::1]", "localhost")
+    return f"{learner_host}:{port}" if is_loopback else shard_address
+
+
 def learner_address(text: str) -> tuple[str, int]:
     """`host`, `host:port`, or either with an IPv6 address in brackets."""
     host, colon, port = text.rpartition(":")

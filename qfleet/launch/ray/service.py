@@ -100,7 +100,8 @@ class LearnerService:
         if self._is_restart:
             deadline = time.monotonic() + _SECONDS_TO_OUTWAIT_A_LOCK
             while plan.directory.is_locked() and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+                if self._stop.wait(POLL_SECONDS):
+                    break
             plan = plan.after_crash()
         start_without_async_dispatch()
         self._table = _Locked(open_table(plan.config, plan.task.layout, plan.saved_replay))

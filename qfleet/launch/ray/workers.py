@@ -4,8 +4,10 @@ They import the rest only once they have work: a process that died while startin
 started again without end, unseen by the driver.
 """
 
+import os
 import pickle
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,7 +71,8 @@ class _Player:
     def ready(self) -> None:
         """Only a fresh process answers. Ray asks the next one when this one is killed."""
         if self._is_spent:
-            threading.Event().wait()
+            time.sleep(5)
+            os._exit(1)  # The driver never heard of the crash, as after a partition.
 
     def play(self, task: bytes, learner: Any, slot: int | None) -> Crash | Exception | None:
         """Returns nothing when the learner has gone, and is then called again."""

@@ -35,8 +35,13 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
     if difference := dataclasses.replace(recorded, actions=spec.actions).difference_from(spec):
         raise InputError(f"{path} was recorded in another environment: {difference}.")
     observations = {name: file.arrays[f"observations/{name}"] for name in spec.arrays()}
-    if spec.mask_source and observations[MASK].shape[1:] != spec.arrays()[MASK][1]:
-        raise InputError(f"{path} was recorded with an {MASK} of another shape.")
+    if spec.mask_source:
+        masks = observations[MASK]
+        if recorded.actions.branched and not spec.actions.branched:
+            masks = _joint(masks, recorded.actions.sizes)
+        if masks.shape[1:] != spec.choices:
+            raise InputError(f"{path} was recorded with an {MASK} of another shape.")
+        observations[MASK] = masks
     episodes, start = [], 0
     for index, length in enumerate(file.arrays["lengths"].tolist()):
         shown = {name: x[start + index :][: length + 1] for name, x in observations.items()}
@@ -44,3 +49,9 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
         episodes.append(Episode(shown, *steps))
         start += length
     return episodes
+
+
+def _joint(masks: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:
+    """From a mask for each branch to one over all combinations."""
+    digits = np.indices(sizes).reshape(len(sizes), -1)
+    return masks[..., np.arange(len(sizes))[:, None], digits].all(axis=-2)

@@ -55,11 +55,12 @@ def _episodes(source: Any, spec: Spec) -> Iterable[Episode]:
 
 def _of_episode(arrays: Mapping[str, Any], spec: Spec) -> Episode:
     """Minari's form: one more observation than there are steps."""
-    rewards, terminated, _ = _steps(arrays)
-    infos = arrays.get("infos") or {}
+    rewards, terminated, truncated = _steps(arrays)
+    infos = arrays.get("infos")
     observations = _observations(arrays, "observations", spec, infos, len(rewards) + 1)
-    if terminated[:-1].any():
-        raise SpecError("terminations is set before the last step.")
+    for name, flags in (("terminations", terminated), ("truncations", truncated)):
+        if flags[:-1].any():
+            raise SpecError(f"{name} is set before the last step.")
     return Episode(observations, _actions(arrays, spec, len(rewards)), rewards, 1.0 - terminated)
 
 
@@ -68,7 +69,7 @@ def _of_transitions(arrays: Mapping[str, Any], spec: Spec) -> Iterator[Episode]:
     rewards, terminated, truncated = _steps(arrays)
     count, actions = len(rewards), _actions(arrays, spec, len(rewards))
     before, after = (
-        _observations(arrays, f"{p}observations", spec, arrays.get(f"{p}infos") or {}, count)
+        _observations(arrays, f"{p}observations", spec, arrays.get(f"{p}infos"), count)
         for p in ("", "next_")
     )
     ends = terminated | truncated | (np.arange(count) == count - 1)
@@ -86,16 +87,23 @@ def _steps(arrays: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarra
     if not (len(rewards) and np.isfinite(rewards).all()):
         raise SpecError("rewards is empty, or holds NaN or infinity.")
     arrays = {"truncations": np.zeros(len(rewards)), **arrays}
-    terminated, truncated = (
-        _sized(as_batch(_required(arrays, name), name, ()), name, len(rewards)) != 0
-        for name in ("terminations", "truncations")
-    )
-    return rewards, terminated, truncated
+    count = len(rewards)
+    return rewards, _flags(arrays, "terminations", count), _flags(arrays, "truncations", count)
+
+
+def _flags(arrays: Mapping[str, Any], name: str, count: int) -> np.ndarray:
+    flags = _sized(as_batch(_required(arrays, name), name, ()), name, count)
+    if not np.isin(flags, (0, 1)).all():
+        raise SpecError(f"{name} holds a value that is neither true nor false.")
+    return flags != 0
 
 
 def _observations(arrays: Mapping[str, Any], key: str, spec: Spec, infos: Any, count: int) -> Any:
     nest = _required(arrays, key)
-    masks = {MASK: infos[MASK]} if spec.mask_source == "info" and MASK in infos else {}
+    if isinstance(nest, list) and spec.fields[0].path:
+        raise SpecError(f"{key} is a list. Give the nest, with time as each array's first axis.")
+    has_masks = spec.mask_source == "info" and isinstance(infos, Mapping) and MASK in infos
+    masks = {MASK: infos[MASK]} if has_masks else {}
     flat = spec.flatten(nest, masks)
     return {name: _sized(x, f"{key} ({name})", count) for name, x in flat.items()}
 
