@@ -34,7 +34,6 @@ class ReplaySaver:
             return
         partial = self._root / ".replay.partial"
         try:
-            shutil.rmtree(partial, ignore_errors=True)
             self._write(partial, env_steps)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
@@ -44,10 +43,11 @@ class ReplaySaver:
         self._not_before = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
     def _write(self, partial: Path, env_steps: int | None) -> None:
-        needed, free = self._table.size_on_disk(), shutil.disk_usage(self._root).free
-        if not needed:
+        needed = self._table.size_on_disk()
+        if not needed:  # Any partial save here is a replay node's, and under way.
             return
-        if needed + _SPARE_BYTES > free:
+        shutil.rmtree(partial, ignore_errors=True)
+        if needed + _SPARE_BYTES > (free := shutil.disk_usage(self._root).free):
             raise OSError(f"it needs {needed / 1e6:.0f} MB, and the disk has {free / 1e6:.0f} free")
         partial.mkdir()
         self._table.save(partial)

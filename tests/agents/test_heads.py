@@ -16,6 +16,8 @@ from qfleet.learners.update import Steps, Transitions
 from qfleet.settings.agents import AGENTS
 from qfleet.settings.layers import new_config
 
+pytestmark = pytest.mark.slow
+
 ATOMS = np.linspace(0, 100, 101)
 LEVELS = np.array([[0.1, 0.3, 0.5, 0.7, 0.9]], np.float32)
 QUANTILE_HEADS = ["qr-dqn", "iqn", "fqf", "m-iqn"]

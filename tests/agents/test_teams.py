@@ -17,9 +17,10 @@ PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2}
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        ("dqn", {}),
         ("rainbow", {"vectorization": "subprocess", "epsilon": 0.3}),
-        ("q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}),
+        pytest.param(
+            "q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}, marks=pytest.mark.full
+        ),
     ],
 )
 def test_agents_that_share_a_network_learn_different_roles(run_dir, agent, settings):

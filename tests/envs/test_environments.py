@@ -106,7 +106,7 @@ def test_b5_masks_hold_in_exploration_targets_and_the_policy(run_dir, source, se
 def test_masks_for_each_dimension_combine():
     actions = make_spec(spaces.Discrete(1), spaces.MultiDiscrete([2, 3]), {}).actions
     [mask] = actions.masks([(np.array([0, 1]), np.array([1, 0, 1]))])
-    assert actions.values[mask].tolist() == [[1, 0], [1, 2]]
+    assert actions.table[mask].tolist() == [[1, 0], [1, 2]]
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
@@ -208,7 +208,7 @@ def test_c3_a_broken_spec_names_the_actor_and_the_field(run_dir, fault, message,
         ({"env": "Pendulum-v1"}, "continuous"),
         ({"env": "no_such_module:make"}, "No module named 'no_such_module'"),
         ({"env": toy("Frok")}, "Did you mean 'Fork'"),
-        ({"env": lambda: 3}, "not a Gymnasium or dm-env"),
+        ({"env": lambda: 3}, "not a Gymnasium, dm-env"),
         ({"env_kwargs": {"gravity": 1}}, "no keyword 'gravity'"),
         ({"env": toy("Bandit"), "env_kwargs": {"sizes": [99] * 3, "start": None}}, "combinations"),
         ({"max_replay_size": 10**9, "frame_stack": 999, "steps": 10**9}, r"GB.*Lower max_replay"),
