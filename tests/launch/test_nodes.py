@@ -105,7 +105,7 @@ def test_ten_kills_and_two_partitions_still_solve_cartpole(tmp_path, run_dir):
             fail(host)
         fleet.nodes["learner"].process.send_signal(signal.SIGTERM)
         assert fleet.nodes["learner"].finish() == 130
-        budget = max(250_000, last_row(run_dir)["env_steps"] + 20_000)
+        budget = max(100_000, last_row(run_dir)["env_steps"] + 20_000)
         fleet.start("learner", "cartpole", run_dir=run_dir, steps=budget)
         assert fleet.finish() == {0}
     summary = summary_of(run_dir)
