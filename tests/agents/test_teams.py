@@ -14,13 +14,12 @@ pytestmark = pytest.mark.slow
 PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
         ("rainbow", {"vectorization": "subprocess", "epsilon": 0.3}),
-        pytest.param(
-            "q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}, marks=pytest.mark.full
-        ),
+        ("q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}),
     ],
 )
 def test_agents_that_share_a_network_learn_different_roles(run_dir, agent, settings):

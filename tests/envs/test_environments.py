@@ -121,7 +121,7 @@ def test_a_dm_env_keeps_its_discounts_and_values_are_in_raw_rewards(run_dir, vec
     np.testing.assert_allclose(policy.q_values({"x": np.ones(1)}), 2, atol=0.1)
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD, in_full_only(RAY)])
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_an_id_registered_by_the_caller_reaches_every_role(run_dir, monkeypatch, pairing):
     registration = EnvSpec("Mine-v0", lambda: Counting(length=99), max_episode_steps=4)
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", registration)

@@ -53,6 +53,7 @@ def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(r
     assert all("policy_lag" in row for row in rows_of(run_dir)[:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, *map(in_full_only, (REVERB, LAUNCHPAD, RAY))])
 def test_rainbow_learns_them_too(run_dir, pairing):
     check_fork(run_dir, agent="rainbow", **pairing)

@@ -186,6 +186,7 @@ def test_a_killed_node_ends_the_run_by_name(tmp_path, run_dir, label):
 
 
 @pytest.mark.launchpad
+@pytest.mark.full
 def test_a_private_network_has_only_a_loopback(tmp_path, run_dir):
     settings = ENDLESS | {"launch": "launchpad", "private_network": True}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:

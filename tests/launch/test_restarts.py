@@ -23,7 +23,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("pairing", [LAUNCHPAD, RAY])
+@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
 def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, pairing):
     settings = fragile_run(tmp_path) | pairing | {"step_timeout": 4}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:

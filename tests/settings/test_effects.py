@@ -127,7 +127,7 @@ def test_b6_no_setting_is_left_out():
 @pytest.mark.parametrize(
     ("base", "name"),
     [
-        pytest.param(base, name, marks=[] if base in ("dqn", "noisy", "c51") else pytest.mark.full)
+        pytest.param(base, name, marks=[] if base == "dqn" else pytest.mark.full)
         for base in BASES
         for name in CHANGES_TO_LEARNING[base]
     ],
