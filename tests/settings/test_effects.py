@@ -29,7 +29,7 @@ BASES = {
     "dqfd": DQN | {"agent": "dqfd", "demonstrations": [SHOWN], "pretraining_steps": 8},
     "bdq": DQN | {"agent": "bdq", "env": "MountainCarContinuous-v0", "eval_max_steps": 5},
     "branches": DQN
-    | {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"length": 3}},
+    | {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"length": 9}},
     **{agent: DQN | {"agent": agent} for agent in ("m-dqn", "sac-discrete", "q-lambda")},
 }
 CHANGES_TO_LEARNING = {
