@@ -1,8 +1,10 @@
 """How qfleet tells the user that something is wrong."""
 
 import difflib
+import importlib
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -22,6 +24,17 @@ def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> 
     else:
         remedy = hint or f"Choose from: {', '.join(by_lower_case.values())}."
     return InputError(f"Unknown {kind} {name!r}. {remedy}")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that an optional part of qfleet needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the {extra} extra, and {module} cannot be imported ({error}). "
+            f'Install it with: pip install ".[{extra}]" in a checkout of qfleet.'
+        ) from None
 
 
 def notify(text: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from qfleet.envs.batched import Step
 from qfleet.envs.spec import GAMMA, Observation, Spec
 from qfleet.envs.stacking import FrameStack
-from qfleet.losses.returns import sum_window
+from qfleet.losses.returns import learned_reward, sum_window
 from qfleet.replay.table import Block, Layout
 from qfleet.settings.config import Config
 
@@ -37,6 +37,7 @@ def run_blocks(
         n_step=config.n_step,
         discount=gammas,
         frame_stack=config.frame_stack,
+        reward_clip=config.reward_clip,
         reward_scale=config.reward_scale,
         steps=steps,
     )
@@ -67,6 +68,7 @@ class BlockBuilder:
         n_step: int,
         discount: float | np.ndarray,
         frame_stack: int = 1,
+        reward_clip: float | None = None,
         reward_scale: float = 1.0,
         steps: int = 0,
     ) -> None:
@@ -74,6 +76,7 @@ class BlockBuilder:
         self._n_step = n_step
         self._discount = discount  # One gamma, or one for each environment.
         self._single_steps = np.arange(steps)
+        self._reward_clip = reward_clip
         self._reward_scale = reward_scale
         self._observations: list[Observation] = []
         self._next_number = self._block_start = 0
@@ -169,7 +172,8 @@ class BlockBuilder:
                 q_tm1, values = q_tm1.mean(axis=inner), values.mean(axis=inner)
             # No forward pass saw a final observation; the one before it stands in.
             v_t = np.where(ended, values[:-1], values[1:])
-        reward, discount = reward * self._reward_scale, discount * self._discount
+        reward = learned_reward(reward, self._reward_clip, self._reward_scale)
+        discount = discount * self._discount
         rows = _Rows(s_tm1, a_tm1, reward, discount, s_t, ended, taken, q_tm1, v_t)
         if self._carried is None:
             return rows

@@ -7,6 +7,7 @@ import numpy as np
 from qfleet import interrupts
 from qfleet.actors.acting import Behaviour, Forward, greedy_forward
 from qfleet.actors.episodes import Episodes
+from qfleet.actors.exploration import nearly_greedy
 from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.batched import BatchedEnv
 from qfleet.messages import EvaluatorLink, Params
@@ -23,13 +24,15 @@ def greedy_returns(
     would favour short ones.
     """
     returns: list[float] = []
+    random = np.random.default_rng(seed)
     while (wanted := config.eval_episodes - len(returns)) > 0:
         round_seed = derive_seed(seed, "round", len(returns))
         episodes = Episodes(envs, round_seed, config.frame_stack, "the evaluator")
         playing = np.arange(envs.count) < wanted
         totals = np.zeros(envs.count)
         for _ in range(config.eval_max_steps):
-            step, _ = episodes.step(forward(params, episodes.stack.frames).argmax(axis=-1))
+            scores = forward(params, episodes.stack.frames)
+            step, _ = episodes.step(nearly_greedy(scores, config.eval_epsilon, random))
             totals += step.reward * playing
             playing &= ~step.ended
             if not playing.any():

@@ -37,6 +37,11 @@ def exploration_bonus(
     return random.random(shape) * explores[..., None] * 1e100
 
 
+def nearly_greedy(scores: np.ndarray, epsilon: float, random: np.random.Generator) -> np.ndarray:
+    bonus = exploration_bonus(epsilon, scores.shape, random) if epsilon else 0
+    return (scores + bonus).argmax(axis=-1)
+
+
 class HeldExploration:
     """Keeps each choice to explore, and its action, for `hold` steps, across blocks too.
 

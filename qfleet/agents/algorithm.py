@@ -31,6 +31,7 @@ class Algorithm:
     frame_stack: int = 1
     normalize: bool = False
     discounts: tuple[float, ...] = ()
+    normalize_images: bool = False
 
     @property
     def may_convolve(self) -> bool:
@@ -59,7 +60,7 @@ class Algorithm:
         features = self.torso.apply(torso, torso_key, self._example())
         if not isinstance(features, jax.Array) or features.shape[:1] != (1,):
             raise InputError("The network must return one array, with the batch axis first.")
-        statistics = normalizer.initial_statistics(self.spec) if self.normalize else {}
+        statistics = normalizer.initial_statistics(self.spec, self.normalize, self.normalize_images)
         head = self._top.init(top_key, self._with_labels(features, self._example()))
         return {"normalizer": statistics, "torso": torso, "head": head}
 

@@ -21,14 +21,20 @@ from qfleet.settings.config import Config
 
 
 def run_algorithm(config: Config, spec: Spec) -> Algorithm:
-    if config.torso is None:
-        torso = as_network(lambda observation: automatic_torso(observation, spec))
-    else:
+    if config.has_own_torso:
         own = as_network(references.resolve(config.torso, "torso"))
         torso = on_nests(own, spec.nest, config.frame_stack)
-    head = make_head(head_class(config.agent), config, spec.actions)
+    else:
+        kind = config.torso and str(config.torso)
+        torso = as_network(lambda x: automatic_torso(x, spec, kind, config.normalize_images))
     return Algorithm(
-        spec, torso, head, config.frame_stack, config.normalize_observations, config.discounts
+        spec,
+        torso,
+        make_head(head_class(config.agent), config, spec.actions),
+        config.frame_stack,
+        config.normalize_observations,
+        config.discounts,
+        config.normalize_images,
     )
 
 

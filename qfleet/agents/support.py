@@ -6,6 +6,7 @@ from qfleet.actors.episodes import Episodes
 from qfleet.envs.batched import BatchedEnv, Step
 from qfleet.envs.spec import MASK, Spec
 from qfleet.errors import notify
+from qfleet.losses.returns import learned_reward
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
@@ -35,7 +36,10 @@ def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, fl
     Each edge allows for twice the most extreme return or reward seen. Good play may also make
     episodes last, so unless their length is fixed the top allows for the usual gain going on.
     """
-    steps = _play_at_random(config, spec, envs)
+    steps = [
+        step._replace(reward=learned_reward(step.reward, config.reward_clip, 1.0))
+        for step in _play_at_random(config, spec, envs)
+    ]
     rewards = np.concatenate([step.reward[step.taken] for step in steps])
     returns, gamma = [np.zeros(envs.count)], max(config.discounts or [config.discount])
     for step in reversed(steps):

@@ -6,11 +6,14 @@ import psutil
 
 from qfleet.errors import InputError, notify
 from qfleet.replay.embedded import EmbeddedTable
-from qfleet.replay.reverb import LocalReverbTable, ReverbTable
+from qfleet.replay.reverb import LocalReverbTable
+from qfleet.replay.reverb_items import is_streamed, items_for
 from qfleet.replay.table import Layout, Table
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
+
+_BEST_COMPRESSION = 20  # About that of Pong, whose screen is nearly empty.
 
 
 def open_table(
@@ -23,22 +26,34 @@ def open_table(
     capacity, exponent = settings.max_replay_size, settings.priority_exponent
     if settings.replay == "reverb":
         return LocalReverbTable(layout, capacity, exponent, staging, saved)
-    table = EmbeddedTable(layout, capacity, exponent, derive_seed(settings.seed, "table"))
+    seed = derive_seed(settings.seed, "table")
+    table = EmbeddedTable(layout, capacity, exponent, seed, settings.replay_compression)
     if saved:
         table.restore(saved)
     return table
 
 
 def check_memory(config: Config, layout: Layout) -> None:
-    table = ReverbTable if config.replay == "reverb" else EmbeddedTable
-    per_item, memory = table.bytes_per_item(layout), psutil.virtual_memory().total
+    per_item, memory = _bytes_per_item(config, layout), psutil.virtual_memory().total
     if config.max_replay_size * per_item <= memory:
         return
+    compresses = is_streamed(layout) if config.replay == "reverb" else config.replay_compression
     message = (
         f"A full table of {config.max_replay_size:,} transitions needs "
-        f"{config.max_replay_size * per_item / 1e9:,.1f} GB, and this machine has "
-        f"{memory / 1e9:.1f} GB. Lower max_replay_size to {int(0.7 * memory / per_item):,} or less."
+        f"{config.max_replay_size * per_item / 1e9:,.1f} GB{' before compression' * compresses}, "
+        f"and this machine has {memory / 1e9:.1f} GB. "
+        f"Lower max_replay_size to {int(0.7 * memory / per_item):,} or less"
     )
-    if config.steps * per_item > memory:
-        raise InputError(message)
-    notify(f"{message} This run's budget is too small to fill it.")
+    saved = compresses * layout.observation_dtype.itemsize * (1 - 1 / _BEST_COMPRESSION)
+    if config.steps * per_item <= memory:
+        notify(f"{message}. This run's budget is too small to fill it.")
+    elif min(config.steps, config.max_replay_size) * (per_item - saved) <= memory:
+        notify(f"{message}, unless the observations are as plain as Atari's.")
+    else:
+        raise InputError(f"{message}.")
+
+
+def _bytes_per_item(config: Config, layout: Layout) -> int:
+    if config.replay == "reverb":
+        return items_for(layout).bytes_per_item
+    return layout.observation_dtype.itemsize + EmbeddedTable.overhead_per_item(layout)

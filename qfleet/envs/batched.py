@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from qfleet.envs.dm import DISCOUNT, DmAsGymnasium
+from qfleet.envs.dm import DISCOUNT
 from qfleet.envs.spec import MASK, Observation, Spec, SpecError
 from qfleet.seeds import derive_seed
 
@@ -40,7 +40,6 @@ class SyncEnvs:
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], spec: Spec) -> None:
         self._envs = envs
         self._spec = spec
-        self._has_discounts = isinstance(envs[0], DmAsGymnasium)
         self.count = len(envs)
         self._all_taken = np.ones(self.count, bool)
 
@@ -63,7 +62,7 @@ class SyncEnvs:
         if (finished := ended.nonzero()[0]).size:
             final = _rows(observation, finished)
             _put(observation, finished, self._stack([self._envs[i].reset() for i in finished]))
-        discount = [info[DISCOUNT] for info in infos] if self._has_discounts else ~terminated
+        discount = [info[DISCOUNT] for info in infos] if DISCOUNT in infos[0] else ~terminated
         reward, discount = numbers(rewards, "reward"), np.array(discount, np.float64)
         return Step(observation, ended, self._all_taken, reward, discount, ended, final)
 

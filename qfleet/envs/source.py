@@ -9,51 +9,41 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from qfleet.envs import registry
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs, numbers
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.spaces import actions_of, make_spec
 from qfleet.envs.spec import Spec, SpecError
 from qfleet.envs.team import Team
-from qfleet.errors import InputError, unknown_name
+from qfleet.errors import InputError
 from qfleet.seeds import derive_seed
-from qfleet.settings import references
+from qfleet.settings.config import Config
 from qfleet.settings.files import restored_keywords
 
 
 class EnvSource:
     """A Gymnasium id or a callable, with its keywords."""
 
-    def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
-        if env == references.GIVEN_IN_PYTHON:
-            raise InputError(
-                "This run's environment was a Python callable that a config file cannot name. "
-                "Give it again: env=make_env in Python, or --env module:callable."
-            )
-        self._kwargs = restored_keywords(kwargs)
-        # The registration itself, since another process's registry may lack the user's ids.
-        self._registration = _registration_of(env) if isinstance(env, str) else None
-        self._factory: Callable[..., Any] = (
-            functools.partial(gymnasium.make, self._registration, disable_env_checker=True)
-            if self._registration
-            else references.resolve(env, "env")
-        )
+    def __init__(self, config: Config) -> None:
+        self._makers = registry.find(config)
+        self._kwargs = restored_keywords(config.env_kwargs)
+        self.fixed_count: int | None = None  # Of a vector that the callable returns.
 
     def make(self, seed: int, **extra: Any) -> Any:
         """One Gymnasium environment, or the vector environment that the callable returns."""
         kwargs = self._kwargs | extra
-        if not self._registration:
-            signature = _signature(self._factory)
+        if self._makers.is_users:
+            signature = _signature(self._makers.single)
             if signature and "seed" in signature.parameters:  # dm-env has no other way to seed.
                 kwargs = {"seed": seed} | kwargs
         try:
-            env = self._factory(**kwargs)
+            env = self._makers.single(**kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             raise InputError(f"The environment needs another package. {_remedy(error)}") from None
         except TypeError as error:
@@ -71,11 +61,8 @@ class EnvSource:
             f"env returned {type(env).__name__}, not a Gymnasium, dm-env or PettingZoo environment."
         )
 
-    def inspect(self, **choosing: Any) -> tuple[Spec, int | None]:
-        """The spec, and the number of environments if the callable fixes it.
-
-        `choosing` is for `actions_of`.
-        """
+    def inspect(self, **choosing: Any) -> Spec:
+        """Makes one environment, and sets `fixed_count`. `choosing` is for `actions_of`."""
         with contextlib.closing(self.make(0)) as env:
             is_vector = isinstance(env, VectorEnv)
             prefix = "single_" if is_vector else "member_" if isinstance(env, Team) else ""
@@ -91,11 +78,13 @@ class EnvSource:
                 spec.flatten(*first) if is_vector else spec.stack([first[0]], [first[1]])
             except SpecError as error:
                 raise InputError(f"The environment breaks its spec at reset: {error}") from None
-            return spec, env.num_envs if is_vector else None
+            self.fixed_count = env.num_envs if is_vector else None
+            return spec
 
     def make_batched(self, spec: Spec, count: int, vectorization: str, seed: int) -> BatchedEnv:
         """`count` environments, unless the callable returns a vector of its own size."""
-        if vectorization == "auto" and (native := self._native(count)):
+        make_native = self._makers.vector if vectorization == "auto" else None
+        if make_native and (native := make_native(count, **self._kwargs)):
             return GymnasiumVectorEnvs(native, spec)
         seeds = [derive_seed(seed, "make", index) for index in range(count)]
         first = self.make(seeds[0])
@@ -110,15 +99,6 @@ class EnvSource:
             warnings.filterwarnings("ignore", message=".*fork.*")
             vector = AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.NEXT_STEP)
         return GymnasiumVectorEnvs(vector, spec)
-
-    def _native(self, count: int) -> VectorEnv | None:
-        registered = self._registration
-        if not registered or not registered.vector_entry_point or registered.additional_wrappers:
-            return None
-        try:
-            return gymnasium.make_vec(registered, count, "vector_entry_point", **self._kwargs)
-        except TypeError:  # The vector form takes fewer keywords than the single one.
-            return None
 
 
 class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -138,19 +118,6 @@ class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._checks.stack([result[0]], [result[4]])
         numbers([result[1]], "reward")
         return result
-
-
-def _registration_of(env: str) -> EnvSpec | None:
-    """What Gymnasium has registered as `env`, or None if it is module:callable."""
-    module_name, colon, name = env.rpartition(":")
-    if colon:  # Gymnasium's own `module:Id-v0` form imports the module to register the id.
-        module = references.import_module(module_name)
-        return None if hasattr(module, name) else gymnasium.registry.get(name)
-    if env not in gymnasium.registry:
-        family = [name for name in gymnasium.registry if name.split("-v")[0] == env.split("-v")[0]]
-        error = unknown_name("environment", env, family[-1:] or gymnasium.registry, "Check the id.")
-        raise InputError(f"{error} If a module registers it, give env as module:{env}.")
-    return gymnasium.registry[env]
 
 
 def _exit_with_parent(parent: int) -> None:

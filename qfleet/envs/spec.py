@@ -88,6 +88,10 @@ class Spec:
         return dataclasses.replace(self, agents=())
 
     @property
+    def has_images(self) -> bool:
+        return any(field.is_image for field in self.fields)
+
+    @property
     def choices(self) -> tuple[int, ...]:
         """The shape of one observation's values. An action is their argmax on the last axis."""
         return (*self._team_axis, *self.actions.exists.shape)

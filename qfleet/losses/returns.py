@@ -22,6 +22,11 @@ class NStep(NamedTuple):
     returns: Any
 
 
+def learned_reward(reward: Any, clip: float | None, scale: float) -> Any:
+    """One step's reward as learning sees it, in NumPy or JAX."""
+    return (reward.clip(-clip, clip) if clip else reward) * scale
+
+
 def sum_window(rewards: Any, discounts: Any, ended: Any) -> Window:
     """Sums up to and including the first step that ended an episode, in NumPy or JAX.
 

@@ -10,9 +10,10 @@ from qfleet.envs.spec import Spec
 Statistics = dict[str, dict[str, jax.Array]]
 
 _CLIP = 10.0  # Standard deviations: a value never seen before must not swamp the network.
+_ENOUGH_NUMBERS = 2**19  # For one update. Reading every pixel would slow the learner.
 
 
-def initial_statistics(spec: Spec) -> Statistics:
+def initial_statistics(spec: Spec, vectors: bool, images: bool) -> Statistics:
     return {
         field.name: {
             "count": jnp.zeros(()),
@@ -20,7 +21,7 @@ def initial_statistics(spec: Spec) -> Statistics:
             "variance": jnp.ones(field.shape),
         }
         for field in spec.fields
-        if not field.categories and not field.is_image and field.scale == 1
+        if (images if field.is_image else vectors and not field.categories and field.scale == 1)
     }
 
 
@@ -28,7 +29,8 @@ def update_statistics(statistics: Statistics, observation: dict[str, Any]) -> St
     """Merges in observations with any leading axes (Chan et al., 1979)."""
     updated = {}
     for name, old in statistics.items():
-        x = observation[name].astype(jnp.float32).reshape(-1, *old["mean"].shape)
+        x = observation[name].reshape(-1, *old["mean"].shape)
+        x = x[:: 1 + x.size // _ENOUGH_NUMBERS].astype(jnp.float32)
         count = old["count"] + len(x)
         share, shift = len(x) / count, x.mean(axis=0) - old["mean"]
         variance = (1 - share) * (old["variance"] + share * shift**2) + share * x.var(axis=0)

@@ -2,32 +2,32 @@
 
 from typing import Any
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 
 from qfleet.envs.spec import Field, Spec
-
-# Filters, kernel and stride of each layer.
-_NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-_SMALL_CNN = ((16, 3, 1),)
-_SMALLEST_NATURE_IMAGE = 36
+from qfleet.networks.convolutions import convolve, smallest_side
 
 
-def automatic_torso(observation: dict[str, Any], spec: Spec) -> jax.Array:
+def automatic_torso(
+    observation: dict[str, Any], spec: Spec, kind: str | None = None, normalized: bool = False
+) -> jax.Array:
     """One-hot for discrete fields, convolutions for images, and the rest as it is.
 
-    Arrays are [batch, frame stack, ...].
+    Arrays are [batch, frame stack, ...]. `kind` names the convolutions. Images that are
+    `normalized` need no scaling.
     """
     features = []
     for index, field in enumerate(spec.fields):
         x = observation[field.name]
         if field.categories:
             x = _one_hot(x, field)
+        elif field.is_image:
+            x = _channels_last(x, field).astype(jnp.float32) * (1 if normalized else field.scale)
+            fitting = "nature" if min(x.shape[1:3]) >= smallest_side("nature") else "minatar"
+            x = convolve(x, kind or fitting, f"image_{index}")
         else:
             x = x.astype(jnp.float32) * field.scale
-            if field.is_image:
-                x = _convolve(x, field, f"image_{index}")
         features.append(x.reshape(len(x), -1))
     return jnp.concatenate(features, axis=-1)
 
@@ -40,15 +40,10 @@ def _one_hot(x: jax.Array, field: Field) -> jax.Array:
     )
 
 
-def _convolve(x: jax.Array, field: Field, name: str) -> jax.Array:
+def _channels_last(x: jax.Array, field: Field) -> jax.Array:
     if len(field.shape) == 2:
         x = x[..., None]
     elif field.channels_first:
         x = jnp.moveaxis(x, 2, -1)
     x = jnp.moveaxis(x, 1, -2)
-    x = x.reshape(*x.shape[:3], -1)  # Stacked frames become channels.
-    layers = _NATURE_CNN if min(x.shape[1:3]) >= _SMALLEST_NATURE_IMAGE else _SMALL_CNN
-    for index, (filters, kernel, stride) in enumerate(layers):
-        conv = hk.Conv2D(filters, kernel, stride, padding="VALID", name=f"{name}_conv_{index}")
-        x = jax.nn.relu(conv(x))
-    return x
+    return x.reshape(*x.shape[:3], -1)  # Stacked frames become channels.

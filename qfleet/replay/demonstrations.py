@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from qfleet.replay.table import Sample, Table
+from qfleet.replay.table import Sample, Table, total_priority
 
 
 class _Keys(NamedTuple):
@@ -31,7 +31,8 @@ class WithDemonstrations:
             keys = _Keys(np.ones(count, bool), shown.keys, None)
             return Sample(keys, shown.probabilities, shown.data | {"is_demo": keys.is_demo})
         played = self._played.sample(count)
-        share = self._mass(shown) / (self._mass(shown) + self._mass(played))
+        masses = [total_priority(sample, self._exponent) for sample in (shown, played)]
+        share = masses[0] / sum(masses)
         is_demo = self._random.random(count) < share
 
         def mix(of_shown: np.ndarray, of_played: np.ndarray) -> np.ndarray:
@@ -48,7 +49,3 @@ class WithDemonstrations:
         self._shown.update_priorities(keys.shown[keys.is_demo], priorities[keys.is_demo])
         if not keys.is_demo.all():
             self._played.update_priorities(keys.played[~keys.is_demo], priorities[~keys.is_demo])
-
-    def _mass(self, sample: Sample) -> float:
-        assert sample.priorities is not None
-        return float(sample.priorities[0] ** self._exponent / sample.probabilities[0])

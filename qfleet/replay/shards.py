@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qfleet.messages import Disconnected
-from qfleet.replay.reverb import ReverbShard, Rows, Shipment
-from qfleet.replay.table import Block, Layout, Sample
+from qfleet.replay.reverb import ReverbShard, Shipment
+from qfleet.replay.reverb_items import items_for
+from qfleet.replay.table import Block, Layout, Sample, total_priority
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ _SECONDS_TO_ANSWER = 20
 
 
 class ShardedTable:
-    """Writes each block to the next shard, and draws from each in proportion to its priorities.
+    """Spreads blocks over the shards, and draws from each in proportion to its priorities.
 
     A shard's total priority is known from its last answer, so it may be a little stale. An item's
     probability uses the share that its shard was really given, so weights are exact regardless.
@@ -26,8 +27,8 @@ class ShardedTable:
     """
 
     def __init__(self, layout: Layout, clients: Sequence[Any], exponent: float, seed: int) -> None:
-        self._rows = Rows(layout)
-        self._shards = [ReverbShard(client, self._rows.width) for client in clients]
+        self._items = items_for(layout)
+        self._shards = [ReverbShard(client, self._items) for client in clients]
         self._exponent = exponent
         self._random = np.random.default_rng(seed)
         self._turn = int(self._random.integers(len(clients)))
@@ -38,9 +39,10 @@ class ShardedTable:
         return sum(_reach(shard.size, _SECONDS_TO_ANSWER) for shard in self._shards)
 
     def insert(self, block: Block) -> None:
-        if packed := self._rows.pack(block):
-            self._turn = (self._turn + 1) % len(self._shards)
-            _reach(self._shards[self._turn].write, *packed, tries=1)  # Part may have arrived.
+        self._items.gate.of_block(block)  # Bad priorities are no failure of a server.
+        self._turn += 1
+        shard = self._shards[self._items.shard_of(block, self._turn) % len(self._shards)]
+        _reach(shard.insert, block, tries=1)  # Part may have arrived.
 
     def sample(self, count: int) -> Sample:
         """A key is a pair: the shard, and the item's key there."""
@@ -68,11 +70,11 @@ class ShardedTable:
         ]
         order = self._random.permutation(count)  # The learner cuts a sample into batches.
         mixed = Shipment(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
-        data = self._rows.unpack(mixed.rows)
+        data = self._items.unpack(mixed.rows)
         return Sample(mixed.keys, mixed.probabilities, data, mixed.priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        priorities = self._rows.gate.check(priorities)
+        priorities = self._items.gate.check(priorities)
         for index, shard in enumerate(self._shards):
             if (own := keys[:, 0] == index).any():
                 _reach(shard.update, keys[own, 1], priorities[own])
@@ -85,12 +87,11 @@ class ShardedTable:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
-        for shard in self._shards:
-            shard.close()
+        self._items.close()
 
     def _draw(self, index: int, count: int) -> Shipment:
         shipment = _reach(self._shards[index].draw, count)
-        self._masses[index] = shipment.priorities[-1] ** self._exponent / shipment.probabilities[-1]
+        self._masses[index] = total_priority(shipment, self._exponent)
         return shipment
 
 

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from qfleet.envs.spec import Observation
-from qfleet.replay.table import Layout
+from qfleet.replay.cells import CompressedCells, PlainCells
 
 
 class ObservationStore:
@@ -14,14 +14,10 @@ class ObservationStore:
     Freed slots are used before new ones, so memory follows what is stored.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        slots = 64
-        self._arrays = {
-            name: np.empty((slots, *shape), dtype)
-            for name, (dtype, shape) in layout.observation.items()
-        }
-        self._references = np.zeros(slots, np.int32)
-        self._free = np.empty(slots, np.int32)
+    def __init__(self, cells: PlainCells | CompressedCells) -> None:
+        self.cells = cells
+        self._references = np.zeros(0, np.int32)
+        self._free = np.empty(0, np.int32)
         self._free_count = 0
         self.slots_used = 0  # The high-water mark.
 
@@ -35,8 +31,7 @@ class ObservationStore:
         self._grow_to(self.slots_used)
         slots = np.concatenate([self._free[self._free_count :][:reused], fresh])
         self._references[slots] = 1
-        for name, array in self._arrays.items():
-            array[slots] = observations[name]
+        self.cells.put(slots, observations)
         return slots
 
     def hold(self, slots: np.ndarray) -> None:
@@ -45,19 +40,12 @@ class ObservationStore:
     def release(self, slots: np.ndarray) -> None:
         self._free_count = _release(self._references, slots.ravel(), self._free, self._free_count)
 
-    def gather(self, slots: np.ndarray) -> Observation:
-        return {name: array.take(slots, axis=0) for name, array in self._arrays.items()}
-
-    def contents(self) -> Observation:
-        """Views of every slot in use, valid until the next `add`."""
-        return {name: array[: self.slots_used] for name, array in self._arrays.items()}
-
     def _grow_to(self, needed: int) -> None:
         if needed > len(self._references):
             slots = needed + needed // 32
-            for array in (*self._arrays.values(), self._references, self._free):
-                # In place: a copy would need twice the table's memory for a moment.
-                array.resize((slots, *array.shape[1:]), refcheck=False)
+            self.cells.grow(slots)
+            self._references.resize(slots, refcheck=False)
+            self._free.resize(slots, refcheck=False)
 
 
 @numba.njit(cache=True, nogil=True)

@@ -79,6 +79,19 @@ class Table(Inlet, Outlet, Protocol):
     def close(self) -> None: ...
 
 
+def packed(columns: dict[str, np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
+    """One record for each row of the columns."""
+    records = np.empty(len(next(iter(columns.values()))), dtype)
+    for name, column in columns.items():
+        records[name] = column
+    return records
+
+
+def total_priority(drawn: Any, exponent: float) -> float:
+    """The sum of priority ** exponent over a table, from any one item drawn from it."""
+    return float(drawn.priorities[-1] ** exponent / drawn.probabilities[-1])
+
+
 class PriorityGate:
     """Refuses priorities that would corrupt sampling, and remembers the largest."""
 
@@ -111,6 +124,9 @@ class RecentObservations:
         if block.start > oldest + len(entries):
             raise ValueError(f"An earlier block of writer {block.writer} never arrived.")
         return block.start < oldest + len(entries)
+
+    def count(self, writer: int) -> int:
+        return len(self._windows.get(writer, (0, ()))[1])
 
     def forget(self, writer: int) -> np.ndarray:
         """Lets a writer number from 0 again. Returns the entries that it could still point at."""

@@ -23,10 +23,12 @@ from qfleet.runs.saved_replay import usable_replay
 from qfleet.runs.tensors import TensorFile
 from qfleet.settings import references
 from qfleet.settings.agents import AGENTS, takers_of
-from qfleet.settings.config import Config
+from qfleet.settings.config import TORSOS, Config
+from qfleet.settings.declare import declarations
 from qfleet.settings.files import config_text, stored_form
+from qfleet.settings.games import GameSettings, is_atari, is_minatar
 from qfleet.settings.layers import new_config
-from qfleet.settings.presets import IMAGE_DEFAULTS
+from qfleet.settings.presets import defaults_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,9 @@ class Plan:
         check_memory(self.config, self.task.layout)
         if not (self.checkpoint and self.directory.has_metrics()):
             return self
-        saved = usable_replay(self.directory.checkpoints, self.config, self.run_id)
+        saved = usable_replay(
+            self.directory.checkpoints, self.config, self.task.layout, self.run_id
+        )
         return dataclasses.replace(self, saved_replay=saved)
 
 
@@ -73,9 +77,9 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     config = new_config(base, given, None, inherited)
     task = Task.of(config)
     source, spec = task.source, task.spec
-    if any(field.is_image for field in spec.fields):
-        config = new_config(base, given, IMAGE_DEFAULTS, inherited)
-    config = dataclasses.replace(config, envs_per_actor=task.config.envs_per_actor)
+    config = new_config(base, given, defaults_for(config.env, spec.has_images), inherited)
+    if source.fixed_count:
+        config = dataclasses.replace(config, envs_per_actor=source.fixed_count)
     _warn_of_idle_settings(given, task)
     if config.distributional and None in (config.v_min, config.v_max):
         # Refuses a head that cannot be C51's before any environment is stepped.
@@ -138,6 +142,10 @@ def _warn_of_idle_settings(given: Mapping[str, Any], task: Task) -> None:
         **dict.fromkeys(["v_min", "v_max", "num_atoms"], not config.distributional and lacks_c51),
         "rescale_eps": not config.value_rescale and "without value_rescale",
         "discount": config.discounts and "beside discounts",
+        **dict.fromkeys(declarations(GameSettings), not is_atari(config.env) and "outside Atari"),
+        "sticky_actions": not (is_atari(config.env) or is_minatar(config.env)) and "outside games",
+        "normalize_images": not task.spec.has_images and "without images",
+        "replay_compression": config.replay != "embedded" and f"on {config.replay}",
         "action_bins": not task.spec.actions.ends and "on discrete actions",
     }
     for name, reason in reasons.items():
@@ -152,6 +160,10 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
     if len(config.discounts) > config.actors * config.envs_per_actor:
         raise InputError(
             f"{len(config.discounts)} discounts need as many environments. Raise envs_per_actor."
+        )
+    if config.torso in TORSOS and not task.spec.has_images:
+        raise InputError(
+            f"The {config.torso} torso is for images, and there are none. Leave it out."
         )
     if start:
         start.require_spec(task.spec)

@@ -15,7 +15,7 @@ from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.tensors import TensorFile, read_tensors
 from qfleet.settings.agents import AGENTS, AgentSettings
-from qfleet.settings.config import Config
+from qfleet.settings.config import TORSOS, Config
 from qfleet.settings.declare import declarations
 from qfleet.settings.files import stored_form
 from qfleet.settings.learning import LearningSettings, NetworkSettings
@@ -25,6 +25,7 @@ POLICY_SETTINGS = (
     "agent",
     "frame_stack",
     "normalize_observations",
+    "normalize_images",
     "reward_scale",
     "discounts",
     "action_bins",
@@ -43,10 +44,11 @@ _FOR_OWN_HEADS = tuple(
 def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
     stored = stored_form(config)
     own = () if config.agent in AGENTS else _FOR_OWN_HEADS
+    torso = ("torso",) if config.torso in TORSOS else ()
     return {
         "spec": dataclasses.asdict(spec),
-        "settings": {name: stored[name] for name in POLICY_SETTINGS + own},
-        "own_torso": config.torso is not None,
+        "settings": {name: stored[name] for name in POLICY_SETTINGS + own + torso},
+        "own_torso": config.has_own_torso,
     }
 
 
@@ -75,7 +77,9 @@ class SavedPolicy(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """Only names that we know, so that a file cannot slip in a setting that imports code."""
         stored = self.file.about["settings"]
-        return {name: stored[name] for name in POLICY_SETTINGS + _FOR_OWN_HEADS if name in stored}
+        torso = ("torso",) if stored.get("torso") in TORSOS else ()
+        known = POLICY_SETTINGS + _FOR_OWN_HEADS + torso
+        return {name: stored[name] for name in known if name in stored}
 
     def algorithm(self, torso: str | Callable[..., Any] | None, agent: Any = None) -> Algorithm:
         if self.file.about["own_torso"] and torso is None:
@@ -83,7 +87,7 @@ class SavedPolicy(NamedTuple):
                 "This policy was trained with a torso of your own, and loading never runs code "
                 "that a file names. Pass it in: torso=my_torso, or --torso module:callable."
             )
-        settings = self.settings
+        settings: dict[str, Any] = self.settings | ({"torso": torso} if torso else {})
         if settings["agent"] in AGENTS:
             if agent not in (None, settings["agent"]):
                 raise InputError(f"This is a {settings['agent']} policy. Leave agent out.")
@@ -94,7 +98,7 @@ class SavedPolicy(NamedTuple):
             )
         else:
             settings["agent"] = agent
-        return run_algorithm(Config(env="unused", torso=torso, **settings), self.spec)
+        return run_algorithm(Config(env="unused", **settings), self.spec)
 
     def params(self, algorithm: Algorithm) -> Params:
         return self.file.as_nest(algorithm.param_shapes(), "params/")

@@ -31,12 +31,11 @@ class Task:
     @classmethod
     def of(cls, config: Config) -> "Task":
         """Makes one environment, to read its spec. A vector one also sets `envs_per_actor`."""
-        source = EnvSource(config.env, config.env_kwargs)
+        source = EnvSource(config)
         branched = head_class(config.agent)._branches
-        spec, count = source.inspect(bins=config.action_bins, branched=branched)
-        return cls(
-            dataclasses.replace(config, envs_per_actor=count or config.envs_per_actor), source, spec
-        )
+        spec = source.inspect(bins=config.action_bins, branched=branched)
+        count = source.fixed_count or config.envs_per_actor
+        return cls(dataclasses.replace(config, envs_per_actor=count), source, spec)
 
     @property
     def algorithm(self) -> Algorithm:

@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 
 from qfleet.errors import InputError, notify
-from qfleet.replay.table import Table
+from qfleet.replay.reverb_items import is_streamed
+from qfleet.replay.table import Layout, Table
 from qfleet.runs.directory import flush_to_disk
 from qfleet.settings.config import Config
 from qfleet.settings.files import FORMAT_VERSION, check_format_version
@@ -55,6 +56,7 @@ class ReplaySaver:
             "format_version": FORMAT_VERSION,
             **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
             "run_id": self._run_id,
+            "frames_once": True,
             "env_steps": env_steps,
             "crc32": _checksums(partial),
         }
@@ -69,7 +71,7 @@ class ReplaySaver:
             shutil.rmtree(old)
 
 
-def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
+def usable_replay(root: Path, config: Config, layout: Layout, run_id: str) -> Path | None:
     """The saved replay that a resumed run can start from. If there is none, says why."""
     refills = "The learner is kept; the table refills before learning goes on."
     folders = _oldest_first(root)
@@ -90,6 +92,9 @@ def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
         raise InputError(f"{folder} is the replay of another run. Move it, or use another run_dir.")
     if manifest["replay"] != config.replay:
         notify(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
+        return None
+    if config.replay == "reverb" and is_streamed(layout) and not manifest.get("frames_once"):
+        notify(f"{folder} holds copies of its frames, which Reverb cannot share. {refills}")
         return None
     for name in _BUILT_INTO_REVERB if config.replay == "reverb" else ():
         if manifest[name] != getattr(config, name):

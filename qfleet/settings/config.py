@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from qfleet.errors import InputError
+from qfleet.errors import InputError, unknown_name
 from qfleet.settings.agents import AgentSettings, foreign_settings, takers_of
 from qfleet.settings.declare import Settings, setting
+from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 
 # The tables that each launcher can use, its default first.
 TABLES = {"local": ("embedded", "reverb"), "launchpad": ("reverb",), "ray": ("embedded",)}
+TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,9 @@ class RunSettings(Settings):
     steps: int = setting(200_000, "The budget, in environment steps over all actors.", at_least=1)
     run_dir: str | None = setting(None, "Where the run is kept; none is a new folder in runs/.")
     torso: str | Callable[..., Any] | None = setting(
-        None, "module:callable, a Haiku function from observations to features."
+        None,
+        f"For images, one of {', '.join(TORSOS)}; none chooses by their size. Or "
+        "module:callable, a Haiku function from observations to features.",
     )
     init_from: str | None = setting(
         None, "A run directory or policy file whose parameters start this run.", fixed=True
@@ -36,6 +40,9 @@ class RunSettings(Settings):
         10_000, "Environment steps between evaluations; 0 is only at the end.", at_least=0
     )
     eval_episodes: int = setting(10, "Episodes per evaluation.", at_least=1)
+    eval_epsilon: float = setting(
+        0.0, "The chance of a random action in evaluation.", at_least=0, at_most=1
+    )
     eval_max_steps: int = setting(
         10_000, "Steps after which an evaluation episode is cut off.", at_least=1
     )
@@ -118,6 +125,13 @@ class ActingSettings(Settings):
     normalize_observations: bool = setting(
         False, "Standardises vector observations by their running mean and variance.", fixed=True
     )
+    normalize_images: bool = setting(False, "Does the same for each pixel of images.", fixed=True)
+    reward_clip: float | None = setting(
+        None,
+        "Each reward is cut to this size for learning, before reward_scale and the n-step sum.",
+        above=0,
+        fixed=True,
+    )
     reward_scale: float = setting(
         1.0, "Multiplies rewards for learning; reported returns stay raw.", above=0, fixed=True
     )
@@ -127,6 +141,7 @@ GROUPS = (
     RunSettings,
     LaunchSettings,
     ActingSettings,
+    GameSettings,
     LearningSettings,
     NetworkSettings,
     AgentSettings,
@@ -135,7 +150,13 @@ GROUPS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(
-    AgentSettings, NetworkSettings, LearningSettings, ActingSettings, LaunchSettings, RunSettings
+    AgentSettings,
+    NetworkSettings,
+    LearningSettings,
+    GameSettings,
+    ActingSettings,
+    LaunchSettings,
+    RunSettings,
 ):
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,6 +165,10 @@ class Config(
                 "Nothing to train on. Name a preset (`qfleet train cartpole`), a config file "
                 "or an environment (`qfleet train --env CartPole-v1`)."
             )
+        is_word = isinstance(self.torso, str) and self.torso.replace("-", "").isalnum()
+        if is_word and self.has_own_torso:
+            hint = f"Choose from {', '.join(TORSOS)}, or give module:callable."
+            raise unknown_name("torso", str(self.torso), TORSOS, hint)
         if self.replay not in TABLES[self.launch]:
             raise InputError(
                 f"launch={self.launch} cannot use replay={self.replay}. "
@@ -167,6 +192,10 @@ class Config(
                     f"{name} is for {', '.join(takers_of(name))}, and {self.agent} has no use for "
                     "it. Choose such an agent, or leave it out."
                 )
+
+    @property
+    def has_own_torso(self) -> bool:
+        return self.torso is not None and self.torso not in TORSOS
 
     def gammas(self, first: int, count: int) -> list[float]:
         """The discounts of `count` environments, from the one with the number `first`."""

@@ -19,6 +19,9 @@ class LearningSettings(Settings):
     max_replay_size: int = setting(
         100_000, "Transitions kept; the oldest go first.", at_least=1, at_most=10**9
     )
+    replay_compression: bool = setting(
+        False, "Compresses each observation in the embedded table, without loss."
+    )
     samples_per_insert: float | None = setting(
         16.0, "Transitions sampled per transition inserted; none lifts the limit.", above=0
     )

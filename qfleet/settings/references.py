@@ -33,7 +33,7 @@ def import_module(name: str) -> ModuleType:
         raise
 
 
-def resolve(reference: str | Callable[..., Any], setting: str) -> Callable[..., Any]:
+def resolve(reference: Any, setting: str) -> Callable[..., Any]:
     """The callable that a setting holds or names."""
     if callable(reference):
         return reference

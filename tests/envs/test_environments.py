@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 import qfleet
 from qfleet.envs.source import EnvSource
+from qfleet.settings.config import Config
 from qfleet.envs.spaces import make_spec
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, last_state, toy, train_tiny
 from tests.toy_envs import Bandit, Counting, Fork, Masked, Memory, Mixed, own_torso
@@ -141,8 +142,8 @@ def test_a_mask_that_reset_did_not_give_is_not_ignored(run_dir):
 
 
 def test_auto_takes_the_native_vector_form():
-    source = EnvSource("CartPole-v1", {})
-    spec, _ = source.inspect()
+    source = EnvSource(Config(env="CartPole-v1"))
+    spec = source.inspect()
     kinds = [type(source.make_batched(spec, 2, way, 0)).__name__ for way in ("auto", "sync")]
     assert kinds == ["GymnasiumVectorEnvs", "SyncEnvs"]
 

@@ -71,8 +71,8 @@ def second_action(params, frames):
 
 def film(env, path, forward=second_action, **settings):
     config = Config(env=env, **settings)
-    source = EnvSource(env, config.env_kwargs)
-    film_episode(Trial(Task(config, source, source.inspect()[0]), forward, {}), path)
+    source = EnvSource(config)
+    film_episode(Trial(Task(config, source, source.inspect()), forward, {}), path)
     return path
 
 

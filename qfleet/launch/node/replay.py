@@ -42,7 +42,9 @@ def serve(contact: Contact, place: Place, keeper: Keeper) -> None:
         check_memory(config, layout)
         root = _checkpoint_folder(place, briefing.shards)
         saved = (
-            usable_replay(root, config, briefing.run_id) if root and holds_replay(root) else None
+            usable_replay(root, config, layout, briefing.run_id)
+            if root and holds_replay(root)
+            else None
         )
         staging = root / ".reverb.partial" if root else None
         size = config.max_replay_size

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from qfleet.actors.exploration import nearly_greedy
 from qfleet.envs.batched import GymnasiumVectorEnvs
 from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
@@ -47,13 +48,14 @@ def film_episode(trial: Trial, path: Path) -> None:
 
 def _play_single(trial: Trial, env: gymnasium.Env[Any, Any], seed: int) -> Iterator[Observation]:
     """Steps it directly: `SyncEnvs` would reset it before its last state could be drawn."""
+    random = np.random.default_rng(seed)
     nest, info = env.reset(seed=seed)
     observation = trial.task.spec.stack([nest], [info])
     stack = FrameStack(observation, trial.task.config.frame_stack)
     yield observation
     terminated = truncated = False
     while not (terminated or truncated):
-        action = trial.task.spec.actions.decode(_best(trial, stack))[0]
+        action = trial.task.spec.actions.decode(_best(trial, stack, random))[0]
         nest, _, terminated, truncated, info = env.step(action if action.ndim else action.item())
         observation = trial.task.spec.stack([nest], [info])
         stack.push(observation, np.zeros(1, bool))
@@ -63,11 +65,12 @@ def _play_single(trial: Trial, env: gymnasium.Env[Any, Any], seed: int) -> Itera
 def _play_vector(trial: Trial, env: VectorEnv, seed: int) -> Iterator[Observation]:
     """Plays one episode of the environment at index 0."""
     envs = GymnasiumVectorEnvs(env, trial.task.spec)
+    random = np.random.default_rng(seed)
     observation = envs.reset(seed)
     stack = FrameStack(observation, trial.task.config.frame_stack)
     yield observation
     while True:
-        step = envs.step(_best(trial, stack))
+        step = envs.step(_best(trial, stack, random))
         stack.push(step.observation, step.first)
         if not step.first[0]:  # Or else it has been reset, and shows the next episode.
             yield step.observation
@@ -75,5 +78,6 @@ def _play_vector(trial: Trial, env: VectorEnv, seed: int) -> Iterator[Observatio
             return
 
 
-def _best(trial: Trial, stack: FrameStack) -> np.ndarray:
-    return trial.forward(trial.params, stack.frames).argmax(axis=-1)
+def _best(trial: Trial, stack: FrameStack, random: np.random.Generator) -> np.ndarray:
+    scores = trial.forward(trial.params, stack.frames)
+    return nearly_greedy(scores, trial.task.config.eval_epsilon, random)

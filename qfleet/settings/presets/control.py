@@ -1,18 +1,8 @@
-"""Recipes tuned for well-known environments."""
+"""Recipes tuned for Gymnasium's control tasks."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Preset(NamedTuple):
-    settings: dict[str, Any]
-    distributional: dict[str, Any]  # Changes for C51.
-    several_actors: Mapping[str, Any] = {}  # The least that more than one actor needs.
-    agents: Mapping[str, Mapping[str, Any]] = {}  # Changes for single agents.
-
-
-# Convolutions cost far more per sample, and frames far more memory, than vectors do.
-IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
+from qfleet.settings.presets.preset import Preset
 
 _CLASSIC = {
     "block_steps": 4,

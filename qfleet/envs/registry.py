@@ -1,0 +1,76 @@
+"""Finds what the `env` setting names."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from qfleet.envs.atari import AtariGame, AtariGames
+from qfleet.errors import InputError, import_extra, unknown_name
+from qfleet.settings import references
+from qfleet.settings.config import Config
+from qfleet.settings.games import is_atari
+
+
+class Makers(NamedTuple):
+    """Both take the user's keywords."""
+
+    single: Callable[..., Any]
+    vector: Callable[..., VectorEnv | None] | None = None  # The native form; takes a count first.
+    is_users: bool = False
+
+
+def find(config: Config) -> Makers:
+    env = config.env
+    if env == references.GIVEN_IN_PYTHON:
+        raise InputError(
+            "This run's environment was a Python callable that a config file cannot name. "
+            "Give it again: env=make_env in Python, or --env module:callable."
+        )
+    # The registration itself is kept, since another process's registry may lack the user's ids.
+    registered = _registration_of(env) if isinstance(env, str) else None
+    if not registered:
+        return Makers(references.resolve(env, "env"), is_users=True)
+    if is_atari(env):
+        game = registered.kwargs["game"]
+        threads = 0 if config.launch == "local" else 1
+        many = functools.partial(_atari_games, game, config, threads)
+        return Makers(functools.partial(AtariGame, game, config), many)
+    single = functools.partial(gymnasium.make, registered, disable_env_checker=True)
+    if registered.namespace == "MinAtar" and config.sticky_actions is not None:
+        single = functools.partial(single, sticky_action_prob=config.sticky_actions)
+    if registered.vector_entry_point and not registered.additional_wrappers:
+        return Makers(single, functools.partial(_native, registered))
+    return Makers(single)
+
+
+def _registration_of(env: str) -> EnvSpec | None:
+    """What Gymnasium has registered as `env`, or None if it is module:callable."""
+    if is_atari(env):
+        import_extra("ale_py", "atari")
+        env = env.removeprefix("ale_py:")
+    if env.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gymnasium.registry:
+        import_extra("minatar.gym", "minatar").register_envs()
+    module_name, colon, name = env.rpartition(":")
+    if colon:  # Gymnasium's own `module:Id-v0` form imports the module to register the id.
+        module = references.import_module(module_name)
+        return None if hasattr(module, name) else gymnasium.registry.get(name)
+    if env not in gymnasium.registry:
+        family = [name for name in gymnasium.registry if name.split("-v")[0] == env.split("-v")[0]]
+        error = unknown_name("environment", env, family[-1:] or gymnasium.registry, "Check the id.")
+        raise InputError(f"{error} If a module registers it, give env as module:{env}.")
+    return gymnasium.registry[env]
+
+
+def _atari_games(game: str, config: Config, threads: int, count: int, /, **keywords: Any) -> Any:
+    return AtariGames(game, config, count, threads, **keywords)
+
+
+def _native(registered: EnvSpec, count: int, /, **keywords: Any) -> VectorEnv | None:
+    try:
+        return gymnasium.make_vec(registered, count, "vector_entry_point", **keywords)
+    except TypeError:  # The vector form takes fewer keywords than the single one.
+        return None

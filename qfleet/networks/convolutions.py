@@ -1,0 +1,132 @@
+"""Convolutional networks, from [batch, height, width, channels] to features."""
+
+import itertools
+import math
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qfleet.errors import InputError
+
+# Filters, kernel and stride of each layer.
+_PLAIN = {
+    "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),  # Mnih et al., 2015.
+    "data-efficient": ((32, 5, 5), (64, 5, 5)),  # Van Hasselt et al., 2019.
+    "minatar": ((16, 3, 1),),  # Young and Tian, 2019.
+}
+_IMPALA_FILTERS = (16, 32, 32)  # Espeholt et al., 2018.
+_BTR_WIDTH, _BTR_SIDE = 2, 6  # Clark et al., 2024.
+_LARGEST_SIDE_FOR_PATCHES = 48
+
+
+def smallest_side(kind: str) -> int:
+    side = 1
+    for _, kernel, stride in reversed(_PLAIN.get(kind, ())):
+        side = (side - 1) * stride + kernel
+    return side
+
+
+def convolve(x: jax.Array, kind: str, name: str) -> jax.Array:
+    if kind not in _PLAIN:
+        return _impala(x, name, as_btr=kind == "impala-btr")
+    if min(x.shape[1:3]) < (side := smallest_side(kind)):
+        raise InputError(
+            f"The {kind} torso needs images of {side}x{side} or more, not "
+            f"{x.shape[1]}x{x.shape[2]}. Choose another, or leave torso out."
+        )
+    # On a CPU, one matrix product is up to three times faster than XLA's convolution, unless
+    # many overlapping patches must be copied for it. It also stays fast inside a loop.
+    overlaps = any(kernel > stride for _, kernel, stride in _PLAIN[kind])
+    are_few = not overlaps or max(x.shape[1:3]) <= _LARGEST_SIDE_FOR_PATCHES
+    by_patches = are_few and jax.default_backend() == "cpu"
+    for index, layer in enumerate(_PLAIN[kind]):
+        x = jax.nn.relu(Convolution(*layer, f"{name}_conv_{index}", by_patches=by_patches)(x))
+    return x
+
+
+class Convolution(hk.Module):
+    """Has the parameters of `hk.Conv2D`, and starts from the same values."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel: int,
+        stride: int,
+        name: str,
+        *,
+        padding: str = "VALID",
+        by_patches: bool = False,
+        spectral_norm: bool = False,
+    ) -> None:
+        super().__init__(name=name)
+        self._filters, self._kernel, self._stride = filters, kernel, stride
+        self._padding = padding
+        self._by_patches = by_patches
+        self._spectral_norm = spectral_norm
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (self._kernel, self._kernel, x.shape[-1], self._filters)
+        w_init = hk.initializers.TruncatedNormal(1 / np.sqrt(math.prod(shape[:-1])))
+        w = hk.get_parameter("w", shape, init=w_init)
+        b = hk.get_parameter("b", shape[-1:], init=jnp.zeros)
+        if self._spectral_norm:
+            w = w / spectral_norm(w.reshape(-1, self._filters)).astype(w.dtype)
+        if self._by_patches:
+            return _patches_times_weights(x, w, self._stride) + b
+        strides, axes = (self._stride,) * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, strides, self._padding, None, None, axes) + b
+
+
+def spectral_norm(matrix: jax.Array) -> jax.Array:
+    """The largest singular value, by 64 steps of power iteration in six squarings.
+
+    That is cheap beside the convolution, and unlike the usual single step it needs no state, so
+    actors, target and saved policy all get the norm of their own weights.
+    """
+    matrix = matrix.astype(jnp.float32)
+    power = jax.lax.stop_gradient(matrix.T @ matrix)
+    for _ in range(6):
+        power = power / jnp.abs(power).max()
+        power = power @ power
+    # `power` now projects on the first singular vector, whose own gradient adds nothing.
+    return jnp.sqrt(jnp.square(matrix @ power).sum() / jnp.square(power).sum())
+
+
+def _patches_times_weights(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
+    """Cuts the image into tiles of one stride. The kernel must be a whole number of them."""
+    reach = len(w) // stride
+    rows, columns = (side // stride for side in x.shape[1:3])
+    tiles = x[:, : rows * stride, : columns * stride].reshape(len(x), rows, stride, columns, -1)
+    tiles = tiles.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
+    rows, columns = rows - reach + 1, columns - reach + 1
+    corners = itertools.product(range(reach), repeat=2)
+    patches = jnp.concatenate([tiles[:, i : i + rows, j : j + columns] for i, j in corners], -1)
+    w = w.reshape(reach, stride, reach, -1, w.shape[-1]).swapaxes(1, 2).reshape(-1, w.shape[-1])
+    return (patches.reshape(-1, len(w)) @ w).reshape(len(x), rows, columns, -1)
+
+
+def _impala(x: jax.Array, name: str, as_btr: bool) -> jax.Array:
+    for stage, filters in enumerate(_IMPALA_FILTERS):
+        layer = (filters * (_BTR_WIDTH if as_btr else 1), 3, 1)
+        x = Convolution(*layer, f"{name}_stage_{stage}", padding="SAME")(x)
+        x = hk.max_pool(x, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        for block in range(2):
+            change = x
+            for index in range(2):
+                label = f"{name}_stage_{stage}_block_{block}_conv_{index}"
+                convolution = Convolution(*layer, label, padding="SAME", spectral_norm=as_btr)
+                change = convolution(jax.nn.relu(change))
+            x = x + change
+    x = jax.nn.relu(x)
+    return _pooled_to(x, _BTR_SIDE) if as_btr else x
+
+
+def _pooled_to(x: jax.Array, side: int) -> jax.Array:
+    """Adaptive max-pooling: `side` windows along each axis, which overlap where they must."""
+    for axis in (1, 2):
+        length = x.shape[axis]
+        edges = [(i * length // side, -(-(i + 1) * length // side)) for i in range(side)]
+        x = jnp.stack([jax.lax.slice_in_dim(x, *e, axis=axis).max(axis) for e in edges], axis)
+    return x

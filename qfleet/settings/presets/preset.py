@@ -1,0 +1,11 @@
+"""A recipe, and how it changes with the agent."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Preset(NamedTuple):
+    settings: dict[str, Any]
+    distributional: dict[str, Any]  # Changes for C51.
+    several_actors: Mapping[str, Any] = {}  # The least that more than one actor needs.
+    agents: Mapping[str, Mapping[str, Any]] = {}  # Changes for single agents.
