@@ -1,16 +1,17 @@
 """Starting and resuming runs."""
 
+import contextlib
 import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from qfleet import interrupts
-from qfleet.errors import InputError, notify
-from qfleet.launch import local, supervisor
+from qfleet.errors import InputError, import_extra, notify
+from qfleet.launch import compiled, local, supervisor
 from qfleet.launch.private_network import require_private_network, warn_of_open_ports
 from qfleet.launch.ray.order import require_ray
 from qfleet.replay.reverb_import import import_from_extra, require_installed
@@ -18,6 +19,7 @@ from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
 from qfleet.runs.progress import closing_lines, listening
 from qfleet.settings.config import Config
+from qfleet.settings.declare import checked
 from qfleet.settings.layers import new_config, resumed_config
 
 _LAUNCHERS = {
@@ -40,19 +42,51 @@ def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Resu
     takes a checkpoint and raises `KeyboardInterrupt`.
     """
     _require_launcher(new_config(preset, settings))
-    return _run(lambda: plan_new(preset, settings))
+    return _run(lambda: [plan_new(preset, settings)])[0]
+
+
+def train_seeds(
+    preset: str | os.PathLike[str] | None = None, *, seeds: Iterable[Any], **settings: Any
+) -> list[Result]:
+    """Trains each seed in `run_dir/seed-N`: all at once with launch="compiled", or else in turn."""
+    if "seed" in settings:
+        raise InputError("Give --seed or --seeds, not both.")
+    config = new_config(preset, settings)
+    _require_launcher(config)
+    group = RunDirectory.of_config(config).path
+    numbers = dict.fromkeys(checked(Config, {"seed": seed})["seed"] for seed in seeds)
+    if not numbers:
+        raise InputError("seeds is empty. Give at least one.")
+    for seed in numbers:
+        RunDirectory(group / f"seed-{seed}").require_unused()
+
+    def plan(seed: int) -> Plan:
+        made = plan_new(preset, settings | {"seed": seed, "run_dir": group / f"seed-{seed}"})
+        if made.config.distributional:  # One fit serves every seed.
+            settings.update(v_min=made.config.v_min, v_max=made.config.v_max)
+        return made
+
+    return _run(lambda: [plan(seed) for seed in numbers])
 
 
 def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
     """Goes on from a run's last checkpoint, to its budget or to a larger `steps`."""
-    directory = RunDirectory(run_dir)
-    config = resumed_config(directory.read_config(), settings)
-    directory.require_unlocked()
-    if summary := directory.finished_summary(config.steps):
-        notify(f"The run has finished its {config.steps:,} steps. Raise steps to go on.")
-        return Result(directory.path, summary)
-    _require_launcher(config)
-    return _run(lambda: plan_resumed(directory, config))
+    return resume_all([RunDirectory(run_dir)], settings)[0]
+
+
+def resume_all(directories: list[RunDirectory], settings: dict[str, Any]) -> list[Result]:
+    """Compiled runs go on together if only their seeds differ. Finished ones are listed first."""
+    results, unfinished = [], []
+    for directory in directories:
+        config = resumed_config(directory.read_config(), settings)
+        directory.require_unlocked()
+        if summary := directory.finished_summary(config.steps):
+            notify(f"The run has finished its {config.steps:,} steps. Raise steps to go on.")
+            results.append(Result(directory.path, summary))
+        else:
+            _require_launcher(config)
+            unfinished.append((directory, config))
+    return results + _run(lambda: [plan_resumed(*each) for each in unfinished])
 
 
 def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
@@ -75,30 +109,52 @@ def _require_launcher(config: Config) -> None:
         require_installed("launchpad")
     if config.launch == "ray":
         require_ray()
+    if config.launch == "compiled":
+        import_extra("flashbax", "compiled")
     if config.replay == "reverb":
         require_installed("reverb")
     if config.private_network:
         require_private_network()
 
 
-def _run(make_plan: Callable[[], Plan]) -> Result:
+def _run(make_plans: Callable[[], list[Plan]]) -> list[Result]:
     started = time.time()
+    results: list[Result] = []
     with interrupts.held():
         with interrupts.allowed():
-            plan = dataclasses.replace(make_plan().with_table(), started=started)
-        config, directory = plan.config, plan.directory
-        if config.progress:
-            agent = getattr(config.agent, "__name__", config.agent)
-            notify(f"Training {agent} for {config.steps:,} steps in {directory.path}")
-        try:
-            with listening(config) as listener:
-                _LAUNCHERS[config.launch](plan, listener)
-        except KeyboardInterrupt:
-            if directory.config.exists():
-                notify(f"Interrupted. Go on with: qfleet resume {shlex.quote(str(directory.path))}")
-            raise
-    summary = directory.read_summary()
-    assert summary is not None
+            plans = [plan.with_table() for plan in make_plans()]
+        is_vectorised = compiled.can_run_together(plans)
+        for group in [plans] if is_vectorised else [[plan] for plan in plans]:
+            _launch([dataclasses.replace(plan, started=started) for plan in group])
+            results += map(_result, group)
+            started = time.time()
+    return results
+
+
+def _launch(plans: list[Plan]) -> None:
+    config, first = plans[0].config, plans[0].directory
+    place = first.path if len(plans) == 1 else first.path.parent
     if config.progress:
-        print(closing_lines(config, summary, directory.path))
-    return Result(directory.path, summary)
+        agent = getattr(config.agent, "__name__", config.agent)
+        notify(f"Training {agent} for {config.steps:,} steps in {place}")
+    # The first seed's progress stands for all.
+    quiet = [dataclasses.replace(plan.config, progress=False) for plan in plans[1:]]
+    try:
+        with contextlib.ExitStack() as stack:
+            listeners = [stack.enter_context(listening(each)) for each in (config, *quiet)]
+            if config.launch == "compiled":
+                compiled.run(plans, listeners)
+            else:
+                _LAUNCHERS[config.launch](plans[0], listeners[0])
+    except KeyboardInterrupt:
+        if first.config.exists():
+            notify(f"Interrupted. Go on with: qfleet resume {shlex.quote(str(place))}")
+        raise
+
+
+def _result(plan: Plan) -> Result:
+    summary = plan.directory.read_summary()
+    assert summary is not None
+    if plan.config.progress:
+        print(closing_lines(plan.config, summary, plan.directory.path))
+    return Result(plan.directory.path, summary)

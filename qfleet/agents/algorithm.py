@@ -19,7 +19,7 @@ from qfleet.envs.spec import GAMMA, Spec
 from qfleet.errors import InputError
 from qfleet.learners.update import PRIORITY_FLOOR, LossOutput, Transitions
 from qfleet.messages import Params
-from qfleet.networks import normalizer
+from qfleet.networks import normalizer, precision
 from qfleet.networks.network import Network
 
 
@@ -48,11 +48,7 @@ class Algorithm:
 
     def check(self) -> None:
         """Traces acting, so that a network of the wrong shape is refused before anything starts."""
-        shown = {
-            name: jax.ShapeDtypeStruct((1, self.frame_stack, *shape), dtype)
-            for name, (dtype, shape) in self.spec.arrays().items()
-        }
-        jax.eval_shape(self.choose, self.param_shapes(), None, shown)
+        jax.eval_shape(self.choose, self.param_shapes(), None, self._zeros(self.spec.arrays()))
 
     def init(self, key: jax.Array) -> Params:
         torso_key, top_key = jax.random.split(key)
@@ -96,15 +92,15 @@ class Algorithm:
     def loss(
         self, params: Params, target_params: Params, batch: Transitions, key: jax.Array
     ) -> LossOutput:
-        keys = _pairs_of_keys(key)
+        keys, dtype = _pairs_of_keys(key), self.head.settings.compute_dtype
         # Statistics are not learned, so the target has no reason to lag behind them.
         target_params = target_params | {"normalizer": params["normalizer"]}
 
         def online(observation: Any, **options: Any) -> Any:
-            return self._outputs(params, next(keys), observation, **options)
+            return self._outputs(params, next(keys), observation, dtype, **options)
 
         def target(observation: Any, **options: Any) -> Any:
-            outputs = self._outputs(target_params, next(keys), observation, **options)
+            outputs = self._outputs(target_params, next(keys), observation, dtype, **options)
             return jax.lax.stop_gradient(outputs)
 
         if size := len(self.spec.agents):
@@ -123,19 +119,23 @@ class Algorithm:
     def _top(self) -> hk.Transformed:
         return hk.transform(self.head.network)
 
-    def _outputs(self, params: Params, keys: Any, observation: Any, **options: Any) -> Any:
+    def _outputs(
+        self, params: Params, keys: Any, observation: Any, dtype: str = "float32", /, **options: Any
+    ) -> Any:
         """Observations may have several leading axes, and the outputs then have them too."""
         field = self.spec.fields[0]
         leading = observation[field.name].shape[: -1 - len(field.shape)]
         if len(leading) > 1:
             flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), observation)
-            outputs = self._outputs(params, keys, flat, **options)
+            outputs = self._outputs(params, keys, flat, dtype, **options)
             return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), outputs)
         torso_key, top_key = keys
         observation = normalizer.normalize(params["normalizer"], observation)
-        features = self.torso.apply(params["torso"], torso_key, observation)
+        with precision.computing_in(dtype, precision.TORSO_LAYERS):
+            features = self.torso.apply(params["torso"], torso_key, observation)
         features = self._with_labels(features, observation)
-        return self._top.apply(params["head"], top_key, features, **options)
+        with precision.computing_in(dtype, precision.HEAD_LAYERS):
+            return self._top.apply(params["head"], top_key, features, **options)
 
     def _with_labels(self, features: jax.Array, observation: Any) -> jax.Array:
         """Tells the head which agent of a team this is, and which discount it has."""
@@ -153,8 +153,11 @@ class Algorithm:
 
     def _example(self) -> dict[str, jax.Array]:
         arrays = self.spec.member.arrays() | {teams.MEMBER: ("int32", ())}
+        return jax.tree.map(jnp.asarray, self._zeros(arrays))
+
+    def _zeros(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return {
-            name: jnp.zeros((1, self.frame_stack, *shape), dtype)
+            name: np.zeros((1, self.frame_stack, *shape), dtype)
             for name, (dtype, shape) in arrays.items()
         }
 

@@ -24,6 +24,8 @@ def open_table(
 ) -> Table:
     """`saved` is a folder that this kind of table saved; `staging` is where Reverb may write."""
     capacity, exponent = settings.max_replay_size, settings.priority_exponent
+    if settings.replay == "flashbax":
+        raise InputError("replay=flashbax is for launch=compiled. Use embedded or reverb.")
     if settings.replay == "reverb":
         return LocalReverbTable(layout, capacity, exponent, staging, saved)
     seed = derive_seed(settings.seed, "table")
@@ -37,7 +39,9 @@ def check_memory(config: Config, layout: Layout) -> None:
     per_item, memory = _bytes_per_item(config, layout), psutil.virtual_memory().total
     if config.max_replay_size * per_item <= memory:
         return
-    compresses = is_streamed(layout) if config.replay == "reverb" else config.replay_compression
+    compresses = {"reverb": is_streamed(layout), "embedded": config.replay_compression}.get(
+        config.replay, False
+    )
     message = (
         f"A full table of {config.max_replay_size:,} transitions needs "
         f"{config.max_replay_size * per_item / 1e9:,.1f} GB{' before compression' * compresses}, "
@@ -45,9 +49,9 @@ def check_memory(config: Config, layout: Layout) -> None:
         f"Lower max_replay_size to {int(0.7 * memory / per_item):,} or less"
     )
     saved = compresses * layout.observation_dtype.itemsize * (1 - 1 / _BEST_COMPRESSION)
-    if config.steps * per_item <= memory:
+    if config.steps * per_item <= memory and config.replay != "flashbax":  # It is made whole.
         notify(f"{message}. This run's budget is too small to fill it.")
-    elif min(config.steps, config.max_replay_size) * (per_item - saved) <= memory:
+    elif compresses and min(config.steps, config.max_replay_size) * (per_item - saved) <= memory:
         notify(f"{message}, unless the observations are as plain as Atari's.")
     else:
         raise InputError(f"{message}.")
@@ -56,4 +60,6 @@ def check_memory(config: Config, layout: Layout) -> None:
 def _bytes_per_item(config: Config, layout: Layout) -> int:
     if config.replay == "reverb":
         return items_for(layout).bytes_per_item
+    if config.replay == "flashbax":  # It holds both stacks of each step whole.
+        return sum(layout.pointers.values()) * layout.observation_dtype.itemsize + 32
     return layout.observation_dtype.itemsize + EmbeddedTable.overhead_per_item(layout)

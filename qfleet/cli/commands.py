@@ -9,40 +9,29 @@ import qfleet
 from qfleet.errors import InputError
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings.agents import AGENTS
-from qfleet.settings.config import Config
-from qfleet.settings.declare import checked
 from qfleet.settings.layers import new_config
 from qfleet.settings.presets import PRESETS
 
 
 def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
     """Train an agent."""
-    config = new_config(preset, settings)  # Refuses a typo before the slow imports.
+    new_config(preset, settings)  # Refuses a typo before the slow imports.
     if seeds is None:
         qfleet.train(preset, **settings)
-        return
-    if "seed" in settings:
-        raise InputError("Give --seed or --seeds, not both.")
-    numbers = dict.fromkeys(checked(Config, {"seed": seed})["seed"] for seed in seeds)
-    group = RunDirectory.of_config(config).path
-    run_dirs = {seed: group / f"seed-{seed}" for seed in numbers}
-    for run_dir in run_dirs.values():
-        RunDirectory(run_dir).require_unused()
-    scores = []
-    for seed, run_dir in run_dirs.items():
-        result = qfleet.train(preset, **settings | {"seed": seed, "run_dir": run_dir})
-        scores.append(result.summary["eval_return"])
-        used = RunDirectory(run_dir).read_config()
-        settings |= {edge: used[edge] for edge in ("v_min", "v_max")}  # One fit serves every seed.
-    each = ", ".join(f"{score:.4g}" for score in scores)
-    print(f"Mean over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")
+    else:
+        _print_mean(qfleet.train_seeds(preset, seeds=seeds, **settings))
 
 
 def resume(directory: str, **settings: Any) -> None:
-    """Go on with a run from its last checkpoint."""
+    """Go on with a run, or with each in a folder made by --seeds, from its last checkpoint."""
     if "run_dir" in settings:
         raise InputError("A run resumes where it is. To move it, move its directory first.")
-    qfleet.resume(directory, **settings)
+    if seeds := RunDirectory(directory).seeds():
+        from qfleet.training import resume_all
+
+        _print_mean(resume_all(seeds, settings))
+    else:
+        qfleet.resume(directory, **settings)
 
 
 def evaluate(
@@ -115,3 +104,9 @@ def doctor() -> None:
     from qfleet.cli.doctor import report
 
     print(report())
+
+
+def _print_mean(results: list[Any]) -> None:
+    scores = [result.summary["eval_return"] for result in results]
+    each, group = ", ".join(f"{score:.4g}" for score in scores), results[0].run_dir.parent
+    print(f"Mean over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")

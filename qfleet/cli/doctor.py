@@ -48,6 +48,9 @@ _EXTRAS = {
         "Launchpad and Reverb", ("launchpad", "reverb", "acme", "tensorflow"), _IMPORT_LAUNCHPAD
     ),
     "ray": _Extra("launch=ray", ("ray",)),
+    "compiled": _Extra("launch=compiled", ("flashbax", "gymnax")),
+    "atari": _Extra("Atari", ("ale_py",)),
+    "minatar": _Extra("MinAtar", ("minatar",)),
     "box2d": _Extra("LunarLander", ("Box2D", "pygame")),
     "minari": _Extra("demonstrations from Minari", ("minari", "h5py")),
     "onnx": _Extra("qfleet export", ("onnx",)),

@@ -60,7 +60,12 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
 
     train = add("train", commands.train, "%(prog)s [PRESET | FILE.toml] [--setting value ...]")
     train.add_argument("preset", nargs="?", help=f"{', '.join(PRESETS)}, or a config file.")
-    train.add_argument("--seeds", nargs="+", metavar="N", help="One run for each, in turn.")
+    train.add_argument(
+        "--seeds",
+        nargs="+",
+        metavar="N",
+        help="One run for each: in turn, or all at once if compiled.",
+    )
     add_all_settings(train)
 
     resume = add("resume", commands.resume, "%(prog)s RUN_DIR [--steps N] [--setting value ...]")

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from qfleet.envs.atari import AtariGame, AtariGames
+from qfleet.envs.gymnax_ids import gymnax_ids, make_gymnax
 from qfleet.errors import InputError, import_extra, unknown_name
 from qfleet.settings import references
 from qfleet.settings.config import Config
@@ -30,6 +31,8 @@ def find(config: Config) -> Makers:
             "This run's environment was a Python callable that a config file cannot name. "
             "Give it again: env=make_env in Python, or --env module:callable."
         )
+    if isinstance(env, str) and _is_gymnax(env, config.launch):
+        return Makers(functools.partial(make_gymnax, env, config.sticky_actions))
     # The registration itself is kept, since another process's registry may lack the user's ids.
     registered = _registration_of(env) if isinstance(env, str) else None
     if not registered:
@@ -45,6 +48,13 @@ def find(config: Config) -> Makers:
     if registered.vector_entry_point and not registered.additional_wrappers:
         return Makers(single, functools.partial(_native, registered))
     return Makers(single)
+
+
+def _is_gymnax(env: str, launch: str) -> bool:
+    """Where both have an id, the launcher decides."""
+    if ":" in env or launch == "compiled":
+        return ":" not in env
+    return "/" not in env and env not in gymnasium.registry and env in gymnax_ids()
 
 
 def _registration_of(env: str) -> EnvSpec | None:

@@ -18,6 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from qfleet.envs import registry
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs, numbers
 from qfleet.envs.dm import DmAsGymnasium
+from qfleet.envs.jax_env import JaxEnv, JaxEnvs
 from qfleet.envs.spaces import actions_of, make_spec
 from qfleet.envs.spec import Spec, SpecError
 from qfleet.envs.team import Team
@@ -34,6 +35,7 @@ class EnvSource:
         self._makers = registry.find(config)
         self._kwargs = restored_keywords(config.env_kwargs)
         self.fixed_count: int | None = None  # Of a vector that the callable returns.
+        self.is_jax = False
 
     def make(self, seed: int, **extra: Any) -> Any:
         """One Gymnasium environment, or the vector environment that the callable returns."""
@@ -53,16 +55,20 @@ class EnvSource:
             raise
         if isinstance(env, gymnasium.Env | VectorEnv):
             return env
+        parts = env if isinstance(env, tuple) and len(env) == 2 else (env,)  # With its parameters.
+        if hasattr(parts[0], "step_env"):
+            return JaxEnv(*parts)
         if hasattr(env, "possible_agents"):
             return Team(env)
         if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
             return DmAsGymnasium(env)
         raise InputError(
-            f"env returned {type(env).__name__}, not a Gymnasium, dm-env or PettingZoo environment."
+            f"env returned {type(env).__name__}, not a Gymnasium, dm-env, PettingZoo or gymnax "
+            "environment."
         )
 
     def inspect(self, **choosing: Any) -> Spec:
-        """Makes one environment, and sets `fixed_count`. `choosing` is for `actions_of`."""
+        """Makes one environment, and sets the two attributes. `choosing` is for `actions_of`."""
         with contextlib.closing(self.make(0)) as env:
             is_vector = isinstance(env, VectorEnv)
             prefix = "single_" if is_vector else "member_" if isinstance(env, Team) else ""
@@ -79,6 +85,7 @@ class EnvSource:
             except SpecError as error:
                 raise InputError(f"The environment breaks its spec at reset: {error}") from None
             self.fixed_count = env.num_envs if is_vector else None
+            self.is_jax = isinstance(env, JaxEnv)
             return spec
 
     def make_batched(self, spec: Spec, count: int, vectorization: str, seed: int) -> BatchedEnv:
@@ -90,6 +97,8 @@ class EnvSource:
         first = self.make(seeds[0])
         if isinstance(first, VectorEnv):
             return GymnasiumVectorEnvs(first, spec)
+        if isinstance(first, JaxEnv):
+            return GymnasiumVectorEnvs(JaxEnvs(first, count), spec)
         if vectorization != "subprocess":
             return SyncEnvs([first, *map(self.make, seeds[1:])], spec)
         first.close()

@@ -1,5 +1,6 @@
 """Compiles several updates into one call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from qfleet.learners.update import (
     importance_weights,
 )
 from qfleet.messages import Params
+from qfleet.settings.learning import LearningSettings
 from qfleet.xla import jit_for_one_thread
 
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
@@ -28,35 +30,35 @@ class CallOutput(NamedTuple):
 
 
 # Takes the state, transitions and probabilities of shape [updates, batch], and the exponent.
-Call = Callable[[LearnerState, Transitions, Any, float], tuple[LearnerState, CallOutput]]
+Call = Callable[[LearnerState, Transitions, Any, Any], tuple[LearnerState, CallOutput]]
 
 
-def compile_call(objective: Objective, update: Update, weights_times_batch: int) -> Call:
-    def begin(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
-        state = state._replace(params=objective.observe(state.params, batches.s_tm1))
-        return state, importance_weights(probabilities, exponent)
-
-    def end(params: Params, outputs: LossOutput) -> CallOutput:
-        per_item = {"loss": outputs.loss, "priority": outputs.priority, **outputs.metrics}
-        metrics = {name: values.mean() for name, values in per_item.items()}
-        # Rounding can take a KL divergence just below zero.
-        priorities = jnp.abs(outputs.priority).ravel() + PRIORITY_FLOOR
-        return CallOutput(jax.tree.map(jnp.copy, params), priorities, metrics)
-
+def fused_call(objective: Objective, update: Update) -> Call:
     def fused(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
-        state, weights = begin(state, batches, probabilities, exponent)
+        state, weights = _begin(objective, state, batches, probabilities, exponent)
         state, outputs = jax.lax.scan(lambda s, x: update(s, *x), state, (batches, weights))
-        return state, end(state.params, outputs)
+        return state, _end(state.params, outputs)
 
-    if jax.default_backend() != "cpu":
-        return jax.jit(fused, donate_argnums=0)
-    if not objective.may_convolve:
-        is_small = weights_times_batch < _WORTH_MANY_THREADS
-        return (jit_for_one_thread if is_small else jax.jit)(fused, donate_argnums=0)
+    return fused
+
+
+def jit_for(params: Params, batch_size: int) -> Callable[..., Any]:
+    """The way of compiling that suits these parameters on the default device."""
+    weights = sum(leaf.size for leaf in jax.tree.leaves(params))
+    is_small = weights * batch_size < _WORTH_MANY_THREADS
+    return jit_for_one_thread if is_small and jax.default_backend() == "cpu" else jax.jit
+
+
+def compile_call(
+    objective: Objective, update: Update, params: Params, settings: LearningSettings
+) -> Call:
+    if jax.default_backend() != "cpu" or not objective.may_convolve:
+        jit = jit_for(params, settings.batch_size) if settings.learner_devices == 1 else jax.jit
+        return jit(fused_call(objective, update), donate_argnums=0)
 
     # On a CPU, XLA runs a convolution inside a loop many times slower than outside one.
-    jitted_begin = jax.jit(begin, donate_argnums=0)
-    jitted_end = jax.jit(lambda params, outputs: end(params, jax.tree.map(_stack, *outputs)))
+    jitted_begin = jax.jit(functools.partial(_begin, objective), donate_argnums=0)
+    jitted_end = jax.jit(lambda params, outputs: _end(params, jax.tree.map(_stack, *outputs)))
     update_at = jax.jit(
         lambda state, inputs, i: update(state, *jax.tree.map(lambda x: x[i], inputs)),
         donate_argnums=0,
@@ -71,6 +73,25 @@ def compile_call(objective: Objective, update: Update, weights_times_batch: int)
         return state, jitted_end(state.params, outputs)
 
     return looped
+
+
+def _begin(
+    objective: Objective,
+    state: LearnerState,
+    batches: Transitions,
+    probabilities: Any,
+    exponent: Any,
+) -> tuple[LearnerState, jax.Array]:
+    state = state._replace(params=objective.observe(state.params, batches.s_tm1))
+    return state, importance_weights(probabilities, exponent)
+
+
+def _end(params: Params, outputs: LossOutput) -> CallOutput:
+    per_item = {"loss": outputs.loss, "priority": outputs.priority, **outputs.metrics}
+    metrics = {name: values.mean() for name, values in per_item.items()}
+    # Rounding can take a KL divergence just below zero.
+    priorities = jnp.abs(outputs.priority).ravel() + PRIORITY_FLOOR
+    return CallOutput(jax.tree.map(jnp.copy, params), priorities, metrics)
 
 
 def _stack(*arrays: jax.Array) -> jax.Array:

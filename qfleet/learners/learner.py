@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from qfleet.errors import RunError
+from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import CallOutput, compile_call
 from qfleet.learners.update import LearnerState, Objective, Transitions, Update
 from qfleet.messages import Snapshot
@@ -28,6 +29,22 @@ def make_limiter(settings: LearningSettings, items_per_block: int) -> RateLimite
     updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / settings.batch_size)))
     per_call = (settings.updates_per_call or updates) * settings.batch_size
     return RateLimiter(ratio, settings.min_replay_size, per_call, slack=max(per_call, earned))
+
+
+def first_state(update: Update, seed: int) -> LearnerState:
+    return jax.jit(lambda seed: update.init(jax.random.key(seed)))(derive_seed(seed, "learner"))
+
+
+def is_finite(nest: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(nest))
+
+
+def divergence(learner_steps: int) -> RunError:
+    return RunError(
+        f"Learning diverged: the loss is NaN or infinite by learner step {learner_steps}. "
+        "The last checkpoint is from before that. Lower learning_rate, or scale the "
+        "observations and rewards (normalize_observations, reward_scale)."
+    )
 
 
 class _Batches(NamedTuple):
@@ -51,6 +68,7 @@ class Learner:
         self._settings = settings
         self._shape = (samples_per_call // settings.batch_size, settings.batch_size)
         update = Update(objective, settings)
+        self._devices = Devices(settings.learner_devices)
         self._thread = ThreadPoolExecutor(1, "learner")
         self._prefetched: collections.deque[_Batches] = collections.deque()
         self._running: tuple[Any, Future[CallOutput]] | None = None
@@ -58,10 +76,8 @@ class Learner:
         self.metrics: dict[str, float] = {}
         self.has_diverged = False
         self.snapshot: Snapshot
-        seed = derive_seed(settings.seed, "learner")
-        self.restore(jax.jit(lambda seed: update.init(jax.random.key(seed)))(seed))
-        weights = sum(leaf.size for leaf in jax.tree.leaves(self.snapshot.params))
-        self._call = compile_call(objective, update, weights * settings.batch_size)
+        self.restore(first_state(update, settings.seed))
+        self._call = compile_call(objective, update, self.snapshot.params, settings)
 
     @property
     def busy_seconds(self) -> float:
@@ -72,15 +88,11 @@ class Learner:
     def steps_begun(self) -> int:
         return self.snapshot.version + self._shape[0] * (self._running is not None)
 
-    def importance_exponent(self, env_steps: int) -> float:
-        start = self._settings.importance_sampling_exponent
-        span = self._settings.importance_sampling_anneal_steps or math.inf
-        return start + (1 - start) * min(1.0, env_steps / span)
-
     def step(self, env_steps: int) -> None:
         started = time.perf_counter()
         batches = self._prefetched.popleft() if self._prefetched else self._draw()
-        future = self._thread.submit(self._compute, batches, self.importance_exponent(env_steps))
+        exponent = np.float32(self._settings.importance_exponent(env_steps))
+        future = self._thread.submit(self._compute, batches, exponent)
         self.finish()
         self._running = (batches.keys, future)
         while len(self._prefetched) < self._settings.prefetch_size:
@@ -96,22 +108,24 @@ class Learner:
         version = self.snapshot.version + self._shape[0]
         self.metrics = {name: float(value) for name, value in output.metrics.items()}
         if not all(map(math.isfinite, self.metrics.values())):
-            raise self._diverged(version)
+            self.has_diverged = True
+            raise divergence(version)
         self._table.update_priorities(keys, np.asarray(output.priorities))
         self.snapshot = Snapshot(version, output.params)
 
     def save(self) -> LearnerState:
         """The state after every call so far, on the host. The pipeline is left as it is."""
         state = self._thread.submit(lambda: jax.tree.map(np.array, self._state)).result()
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-            raise self._diverged(int(state.steps))
+        if not is_finite(state):
+            self.has_diverged = True
+            raise divergence(int(state.steps))
         return state
 
     def restore(self, state: LearnerState) -> None:
         self.finish()
         # Through the host, so that no two leaves share a buffer that is then donated.
-        self._state, params = jax.device_put(jax.tree.map(np.array, (state, state.params)))
-        self.snapshot = Snapshot(int(state.steps), params)
+        self._state, params = self._devices.put_whole(jax.tree.map(np.array, (state, state.params)))
+        self.snapshot = Snapshot(int(state.steps), self._devices.one_copy(params))
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -122,22 +136,20 @@ class Learner:
             lambda x: x.reshape(*self._shape, *x.shape[1:]),
             (Transitions.of(sample.data), sample.probabilities.astype(np.float32)),
         )
-        is_cpu = jax.default_backend() == "cpu"  # There the call reads NumPy arrays in place.
-        return _Batches(sample.keys, *(arrays if is_cpu else jax.device_put(arrays)))
+        return _Batches(sample.keys, *self._devices.put_batches(arrays))
 
-    def _compute(self, batches: _Batches, exponent: float) -> CallOutput:
-        started = time.perf_counter()
+    def _compute(self, batches: _Batches, exponent: Any) -> CallOutput:
+        """On an accelerator this only queues work, so the next call is queued before it ends."""
+        started, devices = time.perf_counter(), self._devices
+        exponent = exponent if devices.is_host else devices.put_whole(exponent)
         self._state, output = self._call(
             self._state, batches.transitions, batches.probabilities, exponent
         )
-        output.priorities.block_until_ready()
+        output = output._replace(params=devices.one_copy(output.params))
+        if devices.is_host:
+            output.priorities.block_until_ready()
+        else:
+            for array in jax.tree.leaves(output):
+                array.copy_to_host_async()
         self._computing_seconds += time.perf_counter() - started
         return output
-
-    def _diverged(self, learner_steps: int) -> RunError:
-        self.has_diverged = True
-        return RunError(
-            f"Learning diverged: the loss is NaN or infinite by learner step {learner_steps}. "
-            "The last checkpoint is from before that. Lower learning_rate, or scale the "
-            "observations and rewards (normalize_observations, reward_scale)."
-        )

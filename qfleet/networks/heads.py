@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qfleet.networks.layers import Dense, Noise, hidden_layer
+from qfleet.networks.layers import Dense, HiddenDense, Noise, hidden_layer
 from qfleet.settings.learning import NetworkSettings
 
 
@@ -54,7 +54,7 @@ def quantiles_at(levels: jax.Array, x: jax.Array, actions: int, settings: Any) -
     Takes levels of shape [batch, quantiles], and returns [batch, actions, quantiles].
     """
     cosines = _cosines(np.pi * levels.ravel(), settings.cosines)
-    gates = jax.nn.relu(Dense(x.shape[-1], settings, "embedding")(cosines, None))
+    gates = jax.nn.relu(HiddenDense(x.shape[-1], settings, "embedding")(cosines, None))
     gated = (x[:, None] * gates.reshape(*levels.shape, -1)).reshape(gates.shape)
     return streams(gated, actions, 1, settings).reshape(*levels.shape, actions).swapaxes(1, 2)
 

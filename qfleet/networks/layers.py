@@ -59,13 +59,17 @@ class Dense(hk.Module):
             b_sigma = hk.get_parameter("b_sigma", (outputs,), init=sigma)
             if drawn := noise.take(inputs, outputs):
                 w, b = w + w_sigma * drawn[0], b + b_sigma * drawn[1]
-        return x @ w + b
+        return x @ w.astype(x.dtype) + b
+
+
+class HiddenDense(Dense):
+    """A class of its own, by which a mixed-precision policy tells it from an output layer."""
 
 
 def hidden_layer(
     x: jax.Array, size: int, settings: NetworkSettings, name: str, noise: Noise | None = None
 ) -> jax.Array:
-    x = Dense(size, settings, name, gain=math.sqrt(2))(x, noise)
+    x = HiddenDense(size, settings, name, gain=math.sqrt(2))(x, noise)
     if settings.layer_norm:
         x = hk.LayerNorm(-1, create_scale=True, create_offset=True, name=f"{name}_norm")(x)
     return getattr(jax.nn, settings.activation)(x)

@@ -39,6 +39,15 @@ class RateLimiter:
         self.samples += self.samples_per_call
         self.credit = max(0.0, self.credit - self.samples_per_call)
 
+    def calls_for(self, inserts: int) -> int:
+        """Records the inserts, and every call that is then allowed. Needs a ratio."""
+        self.record_inserts(inserts)
+        calls = 0
+        while self.can_sample():
+            self.record_call()
+            calls += 1
+        return calls
+
     def save(self) -> dict[str, Any]:
         names = ("samples_per_insert", "credit", "counted_inserts", "samples")
         return {name: getattr(self, name) for name in names}

@@ -112,7 +112,9 @@ class Streams(Rows):
     def dataset(self, address: str, **options: Any) -> Any:
         reverb, tf = import_from_extra("reverb"), import_from_extra("tensorflow")
         shapes = tuple(tf.TensorShape([width]) for width in self._widths)
-        return reverb.TrajectoryDataset(address, TABLE, (tf.uint8,) * len(shapes), shapes, **options)
+        return reverb.TrajectoryDataset(
+            address, TABLE, (tf.uint8,) * len(shapes), shapes, **options
+        )
 
     def as_rows(self, batch: Any) -> Any:
         return import_from_extra("tensorflow").concat(batch, axis=1)
@@ -126,7 +128,9 @@ class Streams(Rows):
         pointers = self._recent.resolve(block, references)[0]
         frames = np.concatenate([pointers[name] for name in self._layout.pointers], axis=1)
         fields = _as_bytes(packed(block.fields, self._fields))
-        for columns, row, priority in zip(frames[..., None].tolist(), fields, priorities, strict=True):
+        for columns, row, priority in zip(
+            frames[..., None].tolist(), fields, priorities, strict=True
+        ):
             columns.append(writer.Append([None, row])[1:])
             writer.CreateItem(TABLE, priority, columns, [True] * len(columns))
         writer.Flush(0, -1)

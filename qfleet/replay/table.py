@@ -66,8 +66,8 @@ class Outlet(Protocol):
         """Keys of items that have since been removed are passed over."""
 
 
-class Table(Inlet, Outlet, Protocol):
-    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
+class Saveable(Protocol):
+    """A table, as a checkpoint sees it."""
 
     def __len__(self) -> int: ...
 
@@ -75,6 +75,10 @@ class Table(Inlet, Outlet, Protocol):
         """At most how many bytes `save` would write."""
 
     def save(self, folder: Path) -> None: ...
+
+
+class Table(Inlet, Outlet, Saveable, Protocol):
+    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
 
     def close(self) -> None: ...
 

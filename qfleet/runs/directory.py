@@ -41,6 +41,11 @@ class RunDirectory:
         name = f"{env}-{agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return cls(Path("runs") / re.sub(r"[^\w.-]+", "-", name).strip(".-"))
 
+    def seeds(self) -> list["RunDirectory"]:
+        """The runs within, if this is not a run but a folder of seeds."""
+        configs = [] if self.config.exists() else sorted(self.path.glob("seed-*/config.toml"))
+        return [RunDirectory(config.parent) for config in configs]
+
     def require_unused(self) -> None:
         self.require_unlocked()
         self._require_no_files()

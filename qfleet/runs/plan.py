@@ -13,6 +13,7 @@ from qfleet.agents.assemble import run_layout
 from qfleet.agents.support import fit_support
 from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
+from qfleet.learners.update import LearnerState
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.demonstrations.episodes import Episode
 from qfleet.runs.demonstrations.sources import load_demonstrations
@@ -20,7 +21,7 @@ from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.roles import Task
 from qfleet.runs.saved_replay import usable_replay
-from qfleet.runs.tensors import TensorFile
+from qfleet.runs.tensors import TensorFile, read_tensors
 from qfleet.settings import references
 from qfleet.settings.agents import AGENTS, takers_of
 from qfleet.settings.config import TORSOS, Config
@@ -49,6 +50,17 @@ class Plan:
     @property
     def config(self) -> Config:
         return self.task.config
+
+    def starting_point(self, fresh: LearnerState) -> tuple[LearnerState, Counters]:
+        if self.checkpoint:
+            checkpoint = read_tensors(self.checkpoint)
+            counters = Counters.of(checkpoint)
+            counters.incarnation += 1
+            return checkpoint.as_nest(fresh), counters
+        if self.config.init_from:
+            params = SavedPolicy.read(self.config.init_from).params(self.task.algorithm)
+            return fresh._replace(params=params, target_params=params), Counters()
+        return fresh, Counters()
 
     def after_crash(self) -> "Plan":
         """The plan of a learner that takes over from one that died."""
@@ -113,7 +125,8 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
             f"The run has taken {env_steps} steps, more than steps={config.steps}. "
             "steps is the budget for the whole run, not for what is left of it."
         )
-    scoring = ("env", "env_kwargs", "eval_max_steps")
+    scoring = ("env", "env_kwargs", "eval_max_steps", "eval_epsilon", "sticky_actions", "noop_max")
+    now, before = stored_form(config), vars(Config(env="any")) | stored
     kept = directory.demonstrations
     shown = str(kept) if kept.exists() else config.demonstrations
     plan = Plan(
@@ -122,7 +135,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         directory,
         load_demonstrations(shown, task.spec) if shown else (),
         is_resumed=True,
-        has_new_task=any(stored_form(config)[name] != stored.get(name) for name in scoring),
+        has_new_task=any(now[name] != before[name] for name in scoring),
     )
     return _from_checkpoint(plan, checkpoint)
 
@@ -144,6 +157,9 @@ def _warn_of_idle_settings(given: Mapping[str, Any], task: Task) -> None:
         "discount": config.discounts and "beside discounts",
         **dict.fromkeys(declarations(GameSettings), not is_atari(config.env) and "outside Atari"),
         "sticky_actions": not (is_atari(config.env) or is_minatar(config.env)) and "outside games",
+        **dict.fromkeys(
+            ["prefetch_size", "vectorization"], config.launch == "compiled" and "when compiled"
+        ),
         "normalize_images": not task.spec.has_images and "without images",
         "replay_compression": config.replay != "embedded" and f"on {config.replay}",
         "action_bins": not task.spec.actions.ends and "on discrete actions",
@@ -160,6 +176,11 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
     if len(config.discounts) > config.actors * config.envs_per_actor:
         raise InputError(
             f"{len(config.discounts)} discounts need as many environments. Raise envs_per_actor."
+        )
+    if config.launch == "compiled" and not task.source.is_jax:
+        raise InputError(
+            "launch=compiled needs an environment written in JAX: a gymnax id, or module:callable "
+            "that returns a gymnax environment. For this one, use launch=local."
         )
     if config.torso in TORSOS and not task.spec.has_images:
         raise InputError(

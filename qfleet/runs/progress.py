@@ -106,7 +106,7 @@ def _bottleneck(config: Config, summary: dict[str, Any]) -> str:
             else "Add actors if there are cores for them, or raise envs_per_actor."
         ),
     }
-    if is_local:  # Elsewhere the evaluator holds nobody up.
+    if is_local or config.launch == "compiled":  # Elsewhere the evaluator holds nobody up.
         advice["evaluator"] = "Raise eval_every, or lower eval_episodes."
     role = min(advice, key=lambda name: summary[f"{name}_waiting"])
     busy = 1 - summary[f"{role}_waiting"]

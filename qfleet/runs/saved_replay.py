@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qfleet.errors import InputError, notify
 from qfleet.replay.reverb_items import is_streamed
-from qfleet.replay.table import Layout, Table
+from qfleet.replay.table import Layout, Saveable
 from qfleet.runs.directory import flush_to_disk
 from qfleet.settings.config import Config
 from qfleet.settings.files import FORMAT_VERSION, check_format_version
@@ -20,7 +20,7 @@ _SPARE_BYTES = 64 * 2**20  # Left free, so that replay never crowds out a learne
 
 
 class ReplaySaver:
-    def __init__(self, root: Path, config: Config, table: Table, run_id: str) -> None:
+    def __init__(self, root: Path, config: Config, table: Saveable, run_id: str) -> None:
         self._root = root
         self._run_id = run_id
         self._config = config
@@ -55,6 +55,7 @@ class ReplaySaver:
         manifest = {
             "format_version": FORMAT_VERSION,
             **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
+            "envs_per_actor": self._config.envs_per_actor,
             "run_id": self._run_id,
             "frames_once": True,
             "env_steps": env_steps,
@@ -95,6 +96,11 @@ def usable_replay(root: Path, config: Config, layout: Layout, run_id: str) -> Pa
         return None
     if config.replay == "reverb" and is_streamed(layout) and not manifest.get("frames_once"):
         notify(f"{folder} holds copies of its frames, which Reverb cannot share. {refills}")
+        return None
+    if config.replay == "flashbax" and manifest["envs_per_actor"] != config.envs_per_actor:
+        notify(
+            f"The saved replay has rows for {manifest['envs_per_actor']} environments. {refills}"
+        )
         return None
     for name in _BUILT_INTO_REVERB if config.replay == "reverb" else ():
         if manifest[name] != getattr(config, name):

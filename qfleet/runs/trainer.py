@@ -1,126 +1,55 @@
-"""The learner's role: learns when the limiter allows, and keeps the run's records."""
+"""The learner's role: learns when the limiter allows."""
 
 import contextlib
-import dataclasses
-import threading
-import time
 from collections.abc import Callable
 
-from qfleet.agents.support import EdgeWatch
 from qfleet.errors import notify
-from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.learner import Learner, make_limiter
-from qfleet.messages import Snapshot
 from qfleet.replay.table import Outlet, Table
-from qfleet.runs.checkpoints import Counters, save_checkpoint
 from qfleet.runs.demonstrations.episodes import write_episodes
 from qfleet.runs.demonstrations.table import with_demonstrations
-from qfleet.runs.meter import Meter
-from qfleet.runs.metrics import MetricsLog, Row
 from qfleet.runs.plan import Plan
-from qfleet.runs.policy_file import SavedPolicy, describe_policy
 from qfleet.runs.progress import Listener
-from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
-from qfleet.runs.selection import PolicySelection
-from qfleet.runs.tensors import read_tensors
-
-_SECONDS_BETWEEN_ROWS = 1.0
-_FEWEST_ROWS = 100
+from qfleet.runs.records import Records
 
 
 class Trainer:
     """Owns the run directory from construction until `close`."""
 
     def __init__(self, plan: Plan, open_table: Callable[[], Table], listener: Listener) -> None:
-        config, directory = self._config, self._directory = plan.config, plan.directory
-        self._listener = listener
-        self._run_id = plan.run_id
-        self._about = describe_policy(config, plan.task.spec)
-        self._limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
-        self._unlogged: Row = {}
-        self._edge_watch = EdgeWatch()
-        self._checkpointing = threading.Lock()  # `close` may come from another thread.
+        config = self._config = plan.config
+        limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(directory.claimed(plan.config_toml, plan.is_resumed))
+            stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
             self.table = stack.enter_context(contextlib.closing(open_table()))
-            self._learner, counters = self._start_learner(plan)
+            outlet = self._outlet(plan)
+            self._learner = Learner(plan.task.algorithm, outlet, config, limiter.samples_per_call)
             stack.callback(self._learner.close)
-            self._log = MetricsLog(directory, counters.metrics_bytes)
-            stack.callback(self._log.close)
-            faults = Faults(**counters.faults)
-            faults.dropped_transitions += self._missing_from_replay(plan, counters)
-            faults.rewound_steps += self._log.rewound_steps
-            snapshot = self._learner.snapshot
-            self.coordinator = Coordinator(
-                budget=config.steps,
-                actors=config.actors,
-                limiter=self._limiter,
-                snapshot=snapshot,
-                env_steps=counters.env_steps,
-                incarnation=counters.incarnation,
-                faults=faults,
-                is_held=bool(plan.demonstrations) and snapshot.version < config.pretraining_steps,
-            )
-            self.selection = PolicySelection(
-                config, directory.policy, self._about, snapshot, counters.env_steps
-            )
-            if plan.has_new_task:
-                self.selection.rescore_best(counters.env_steps)
-            self._meter = Meter(config, counters, plan.started)
-            self._replay_saver = ReplaySaver(directory.checkpoints, config, self.table, plan.run_id)
-            self._save_learner()
+            state, counters = plan.starting_point(self._learner.save())
+            self._learner.restore(state)
+            self._records = Records(plan, listener, self._learner, self.table, limiter, counters)
+            stack.callback(self._records.close)
             self._resources = stack.pop_all()
+        self.coordinator = self._records.coordinator
+        self.selection = self._records.selection
 
     @property
     def is_done(self) -> bool:
-        return self.selection.fresh_score is not None
-
-    @property
-    def _replay_size(self) -> int:
-        return min(self._limiter.size, self._config.max_replay_size)
+        return self._records.is_done
 
     def step(self, timeout: float) -> None:
         """Makes at most one learner call, and does whatever else is due."""
         if self.coordinator.is_held:
             self._pretrain()
             return
-        if self.coordinator.claim_call(timeout):
+        if learns := self.coordinator.claim_call(timeout):
             self._learner.step(self.coordinator.env_steps)
             self.coordinator.publish(self._learner.snapshot)
-            self._unlogged |= self._learner.metrics
-        is_finished = self.coordinator.is_finished()
-        if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
-            self._unlogged["eval_return"] = score
-        self._measure()
-        if is_finished:
-            self._learner.finish()
-            self._meter.mark_end()
-            self.selection.wind_up(self._learner.snapshot, self._meter.env_steps)
-        elif self._meter.env_steps < self._config.steps:  # The last row waits for the last score.
-            self._do_periodic_work()
+        self._records.update(learns, timeout)
 
     def close(self) -> None:
         """Takes a last checkpoint, unless learning has diverged."""
-        self.coordinator.close()
-        with self._resources:
-            if self._learner.has_diverged:
-                return
-            self._measure()
-            self._checkpoint(is_last=True)
-            if self.selection.fresh_score is not None:
-                self._directory.write_summary(
-                    self._totals()
-                    | self._meter.steady_rates()
-                    | {"eval_return": self.selection.fresh_score}
-                )
-
-    def _missing_from_replay(self, plan: Plan, counters: Counters) -> int:
-        missing = max(0, counters.replay_size - self._limiter.size)
-        if plan.saved_replay and self._limiter.size >= self._config.max_replay_size:
-            # A full table lacks nothing in number, but it may be older than the checkpoint.
-            saved_at = saved_at_step(plan.saved_replay) or counters.env_steps
-            missing = max(missing, min(self._limiter.size, counters.env_steps - saved_at))
-        return missing
+        self._resources.close()
 
     def _pretrain(self) -> None:
         self._learner.step(env_steps=0)
@@ -128,7 +57,7 @@ class Trainer:
             self._learner.finish()
             self.coordinator.publish(self._learner.snapshot)
             self.coordinator.release()
-        self._do_periodic_work()
+        self._records.do_periodic_work()
 
     def _outlet(self, plan: Plan) -> Outlet:
         if not plan.demonstrations:
@@ -138,93 +67,3 @@ class Trainer:
         if plan.config.progress:
             notify(f"Learning from {len(plan.demonstrations):,} demonstrated episodes.")
         return with_demonstrations(self.table, plan.demonstrations, plan.task)
-
-    def _start_learner(self, plan: Plan) -> tuple[Learner, Counters]:
-        algorithm, per_call = plan.task.algorithm, self._limiter.samples_per_call
-        learner = Learner(algorithm, self._outlet(plan), plan.config, per_call)
-        if plan.checkpoint:
-            checkpoint = read_tensors(plan.checkpoint)
-            learner.restore(checkpoint.as_nest(learner.save()))
-            counters = Counters.of(checkpoint)
-            counters.incarnation += 1
-            self._limiter.restore(counters.limiter, size=len(self.table))
-            return learner, counters
-        if plan.config.init_from:
-            params = SavedPolicy.read(plan.config.init_from).params(algorithm)
-            learner.restore(learner.save()._replace(params=params, target_params=params))
-        return learner, Counters()
-
-    def _measure(self) -> None:
-        reports = self.coordinator.take_reports()
-        busy = (self._learner.busy_seconds, self.selection.busy_seconds)
-        self._meter.add(reports, self.coordinator.seated, *busy)
-        if self._learner.metrics:
-            self._meter.mark_learning()
-
-    def _do_periodic_work(self) -> None:
-        self.selection.ask_if_due(self._learner.snapshot, self._meter.env_steps)
-        steps_since_row = self._meter.env_steps - self._log.last_env_steps
-        if (
-            "eval_return" in self._unlogged
-            or self._meter.seconds_since_row >= _SECONDS_BETWEEN_ROWS
-            or steps_since_row >= self._config.steps / _FEWEST_ROWS
-        ):
-            self._log_row()
-        if 0 < self._config.checkpoint_every <= time.monotonic() - self._last_checkpoint:
-            self._checkpoint(is_last=False)
-
-    def _log_row(self) -> None:
-        if self._meter.env_steps <= self._log.last_env_steps:
-            return
-        row = {
-            **self._totals(),
-            **self._meter.take_row(),
-            "actors": self.coordinator.seated,
-            "replay_size": self._replay_size,
-            "importance_exponent": self._learner.importance_exponent(self._meter.env_steps),
-            **self._unlogged,
-        }
-        self._unlogged = {}
-        self._log.write(row)
-        self._edge_watch.check(row)
-        self._listener(row)
-
-    def _checkpoint(self, is_last: bool) -> None:
-        started = time.monotonic()
-        with self._checkpointing:
-            try:
-                self._log_row()
-            finally:  # The user's callback may raise.
-                with self.coordinator.paused():  # So that counters and table agree.
-                    self._measure()
-                    self._save_learner()
-                    self._replay_saver.save(is_last, self._meter.env_steps)
-        self._meter.checkpoint_seconds += time.monotonic() - started
-
-    def _save_learner(self) -> None:
-        state = self._learner.save()
-        counters = Counters(
-            env_steps=self._meter.env_steps,
-            episodes=self._meter.episodes,
-            wall_seconds=self._meter.wall_seconds,
-            incarnation=self.coordinator.incarnation,
-            metrics_bytes=self._log.durable_bytes(),
-            replay_size=self._replay_size,
-            run_id=self._run_id,
-            limiter=self._limiter.save(),
-            faults=dataclasses.asdict(self.coordinator.faults(if_stopped_now=True)),
-        )
-        save_checkpoint(self._directory, state, counters, self._about)
-        self.selection.offer(Snapshot(int(state.steps), state.params), score=None)
-        self._last_checkpoint = time.monotonic()
-
-    def _totals(self) -> Row:
-        return {
-            "env_steps": self._meter.env_steps,
-            "learner_steps": self._learner.snapshot.version,
-            "episodes": self._meter.episodes,
-            "wall_seconds": self._meter.wall_seconds,
-            "checkpoint_seconds": self._meter.checkpoint_seconds,
-            "samples_per_insert": self._limiter.achieved_ratio,
-            **dataclasses.asdict(self.coordinator.faults()),
-        }

@@ -11,7 +11,13 @@ from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 
 # The tables that each launcher can use, its default first.
-TABLES = {"local": ("embedded", "reverb"), "launchpad": ("reverb",), "ray": ("embedded",)}
+TABLES = {
+    "local": ("embedded", "reverb"),
+    "launchpad": ("reverb",),
+    "ray": ("embedded",),
+    "compiled": ("flashbax",),
+}
+COMPILED_AGENTS = ("dqn", "rainbow", "qr-dqn", "qr-rainbow", "iqn", "fqf", "m-iqn")
 TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar")
 
 
@@ -60,7 +66,9 @@ class RunSettings(Settings):
 class LaunchSettings(Settings):
     """Processes"""
 
-    launch: Literal["local", "launchpad", "ray"] = setting("local", "Where the roles run.")
+    launch: Literal["local", "launchpad", "ray", "compiled"] = setting(
+        "local", "Where the roles run. compiled is one loop on the device, for environments in JAX."
+    )
     private_network: bool = setting(
         False, "Runs a Launchpad program, or a local Ray, in a network namespace of its own."
     )
@@ -174,11 +182,13 @@ class Config(
                 f"launch={self.launch} cannot use replay={self.replay}. "
                 f"Use replay={' or '.join(TABLES[self.launch])}, or leave it out."
             )
-        if self.private_network and (self.launch == "local" or self.address):
+        if self.private_network and (self.launch in ("local", "compiled") or self.address):
             raise InputError(
                 "private_network needs launch=launchpad, or launch=ray with no address. "
                 "Add that, or leave it out."
             )
+        if self.launch == "compiled":
+            self._check_compiled()
         if self.address and self.launch != "ray":
             raise InputError("address names a Ray cluster. Add launch=ray, or leave it out.")
         if len(set(self.discounts)) < len(self.discounts):
@@ -201,3 +211,21 @@ class Config(
         """The discounts of `count` environments, from the one with the number `first`."""
         choices = self.discounts or (self.discount,)
         return [choices[number % len(choices)] for number in range(first, first + count)]
+
+    def _check_compiled(self) -> None:
+        if self.agent not in COMPILED_AGENTS:
+            raise InputError(
+                f"launch=compiled cannot run {getattr(self.agent, '__name__', self.agent)}. "
+                f"Choose one of {', '.join(COMPILED_AGENTS)}, or use launch=local."
+            )
+        refusals = {
+            "several actors. Raise envs_per_actor instead": self.actors > 1,
+            "several learner_devices": self.learner_devices > 1,
+            "discounts": self.discounts,
+            "samples_per_insert=none: acting and learning take turns": not self.samples_per_insert,
+            "a max_replay_size below envs_per_actor times block_steps plus n_step": (
+                self.max_replay_size < self.envs_per_actor * (self.block_steps + self.n_step)
+            ),
+        }
+        for what in filter(refusals.get, refusals):
+            raise InputError(f"launch=compiled cannot have {what}. Or use launch=local.")

@@ -12,8 +12,8 @@ class LearningSettings(Settings):
     """Replay and learning"""
 
     seed: int = setting(0, "Seeds every random stream.", at_least=0, fixed=True)
-    replay: Literal["embedded", "reverb"] = setting(
-        "embedded", "The kind of replay table. Launchpad always uses Reverb."
+    replay: Literal["embedded", "reverb", "flashbax"] = setting(
+        "embedded", "The kind of table. Launchpad always uses Reverb, and compiled flashbax."
     )
     min_replay_size: int = setting(1000, "Transitions stored before learning starts.", at_least=1)
     max_replay_size: int = setting(
@@ -78,6 +78,12 @@ class LearningSettings(Settings):
     prefetch_size: int = setting(
         1, "Dispatches whose batches are sampled and put on the device ahead of need.", at_least=0
     )
+    learner_devices: int = setting(1, "Devices that share each batch.", at_least=1)
+    compute_dtype: Literal["float32", "bfloat16"] = setting(
+        "float32",
+        "What the learner multiplies convolutions and hidden layers in. Parameters, outputs, "
+        "losses and acting stay float32.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,6 +93,15 @@ class LearningSettings(Settings):
                 f"({self.max_replay_size}), so learning could never start. Lower the first or "
                 "raise the second."
             )
+        if self.batch_size % self.learner_devices:
+            raise InputError(
+                f"learner_devices ({self.learner_devices}) cannot share batch_size "
+                f"({self.batch_size}) evenly. Make the second a multiple of the first."
+            )
+
+    def importance_exponent(self, env_steps: int) -> float:
+        start, span = self.importance_sampling_exponent, self.importance_sampling_anneal_steps
+        return start + (1 - start) * min(1.0, env_steps / span) if span else start
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode
 
 import qfleet
 from qfleet.envs.source import EnvSource
-from qfleet.settings.config import Config
 from qfleet.envs.spaces import make_spec
+from qfleet.settings.config import Config
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, last_state, toy, train_tiny
 from tests.toy_envs import Bandit, Counting, Fork, Masked, Memory, Mixed, own_torso
 

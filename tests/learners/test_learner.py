@@ -123,8 +123,8 @@ def test_a_named_group_has_its_own_optimiser_and_a_wrong_name_is_refused():
 
 
 def test_the_importance_exponent_rises_to_one_and_stays():
-    learner = make(TwoItems(), importance_sampling_anneal_steps=100)
-    assert [learner.importance_exponent(n) for n in (0, 50, 900)] == pytest.approx([0.4, 0.7, 1])
+    settings = LearningSettings(importance_sampling_anneal_steps=100)
+    assert [settings.importance_exponent(n) for n in (0, 50, 900)] == pytest.approx([0.4, 0.7, 1])
 
 
 def test_a6_wide_keys_survive_and_priorities_land_one_call_late():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from qfleet.errors import notify
 from qfleet.runs.plot.records import Record
 from qfleet.settings.agents import AGENTS, AgentSettings
+from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
 
 # The budget is among these because the schedules that follow from it are settings too.
@@ -19,6 +20,7 @@ _NO_EFFECT_ON_LEARNING = {
     "on_metrics",
     "private_network",
     "progress",
+    "replay_compression",
     "run_dir",
     "seed",
     "step_timeout",
@@ -63,6 +65,7 @@ def group_runs(records: list[Record]) -> list[Group]:
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:
+    settings = vars(Config(env="any")) | settings  # An older run lacks the newer settings.
     flat = {name: value for name, value in settings.items() if name not in _NO_EFFECT_ON_LEARNING}
     flat |= {f"env_kwargs.{key}": value for key, value in flat.pop("env_kwargs", {}).items()}
     return {name: _as_text(value) for name, value in flat.items()}

@@ -140,7 +140,7 @@ PRESETS = {
         | {
             "env": "ALE/Pong-v5",
             "sticky_actions": 0.0,
-            "steps": 600_000,
+            "steps": 400_000,
             "screen_size": 50,
             "torso": "data-efficient",
             "normalize_images": True,

@@ -1,0 +1,101 @@
+"""One jitted loop on the device, for one seed or for several at once."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from qfleet import interrupts
+from qfleet.actors.exploration import epsilons
+from qfleet.agents.compiled import Schedule
+from qfleet.launch.compiled.lanes import Lane, Lanes
+from qfleet.learners.coordinator import Coordinator
+from qfleet.messages import EvaluationJob
+from qfleet.runs.checkpoints import Counters
+from qfleet.runs.plan import Plan
+from qfleet.runs.progress import Listener
+from qfleet.runs.records import FEWEST_ROWS
+from qfleet.runs.saved_replay import saved_at_step
+from qfleet.runs.tensors import read_tensors
+from qfleet.settings.config import Config
+from qfleet.settings.files import stored_form
+from qfleet.xla import start_without_async_dispatch
+
+_MOST_BLOCKS = 256  # In one run of the loop.
+_SECONDS_PER_RUN = 0.5  # The loop cannot be interrupted, or show its progress, within one.
+
+
+def can_run_together(plans: Sequence[Plan]) -> bool:
+    """Whether they are compiled, differ only in their seeds, and have come equally far."""
+    if {plan.config.launch for plan in plans} != {"compiled"}:
+        return False
+    first, *others = map(_position, plans)
+    return all(position == first for position in others)
+
+
+def run(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
+    start_without_async_dispatch()
+    config = plans[0].config
+    with contextlib.ExitStack() as stack:
+        lanes = Lanes(plans, listeners, stack)
+        first = lanes.each[0].records.coordinator
+        with interrupts.allowed():
+            evaluator = plans[0].task.evaluator(_Evaluations(lanes.each))
+            stack.callback(evaluator.close)
+            lanes.compile(_schedule(config, first, 0))
+        blocks = 1
+        while not all(lane.records.is_done for lane in lanes.each):
+            interrupts.check()
+            calls = 0
+            if first.env_steps < config.steps:
+                schedule, started = _schedule(config, first, blocks), time.perf_counter()
+                lanes.run(schedule)
+                calls = schedule.calls.sum()
+                fitting = schedule.blocks * _SECONDS_PER_RUN / (time.perf_counter() - started)
+                blocks = max(1, min(int(fitting), 2 * blocks, _MOST_BLOCKS)) if calls else 1
+            for lane in lanes.each:
+                lane.records.update(has_learned=calls > 0, timeout=0)
+            while evaluator.step(timeout=0):
+                pass
+
+
+def _position(plan: Plan) -> object:
+    counters = Counters.of(read_tensors(plan.checkpoint)) if plan.checkpoint else Counters()
+    replay = plan.saved_replay and saved_at_step(plan.saved_replay)
+    return stored_form(plan.config) | {"seed": 0}, counters.env_steps, counters.limiter, replay
+
+
+def _schedule(config: Config, coordinator: Coordinator, most_blocks: int) -> Schedule:
+    """Stops at the next evaluation and row, so that timing changes neither."""
+    size, start = config.envs_per_actor * config.block_steps, coordinator.env_steps
+    periods = (config.eval_every or config.steps, math.ceil(config.steps / FEWEST_ROWS))
+    stop = min(config.steps, *((start // period + 1) * period for period in periods))
+    schedule = Schedule(
+        np.int32(min(most_blocks, math.ceil((stop - start) / size))),
+        np.zeros((_MOST_BLOCKS, config.envs_per_actor), np.float32),
+        np.zeros(_MOST_BLOCKS, np.float32),
+        np.zeros(_MOST_BLOCKS, np.int32),
+    )
+    limiter = dataclasses.replace(coordinator.limiter)
+    for index in range(schedule.blocks):
+        schedule.epsilon[index] = epsilons(config, 0, start + index * size)
+        schedule.importance_exponent[index] = config.importance_exponent(start + (index + 1) * size)
+        schedule.calls[index] = limiter.calls_for(size)
+    return schedule
+
+
+class _Evaluations:
+    """Every lane's queue as one, so that one evaluator, compiled once, serves them all."""
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self._queues = [lane.records.selection.queue for lane in lanes]
+
+    def take_job(self, timeout: float) -> EvaluationJob | None:
+        return next(filter(None, (queue.take_job(0) for queue in self._queues)), None)
+
+    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
+        for queue in self._queues:  # Each passes over an answer to another's job.
+            queue.report_returns(seed, returns, busy_seconds)

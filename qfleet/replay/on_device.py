@@ -1,0 +1,104 @@
+"""The compiled loop's table: flashbax's prioritised trajectory buffer, as pure functions."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qfleet.errors import import_extra
+from qfleet.replay.table import Sample
+
+Buffer = Any  # flashbax's state.
+
+
+class Steps(NamedTuple):
+    """One-step transitions, [environments, time, ...]."""
+
+    s_tm1: Any
+    a_tm1: Any
+    reward: Any
+    discount: Any  # Gamma, or 0 on termination.
+    ended: Any
+    s_t: Any
+
+
+class DeviceTable:
+    """A row for each environment. An item is the n steps from some place in a row on."""
+
+    def __init__(self, envs: int, capacity: int, n_step: int, exponent: float, draws: int) -> None:
+        self._envs, self._length = envs, -(-capacity // envs)
+        self._n_step = n_step
+        self._exponent = exponent
+        self._flashbax = import_extra("flashbax", "compiled").make_prioritised_trajectory_buffer(
+            add_batch_size=envs,
+            sample_batch_size=draws,
+            sample_sequence_length=n_step,
+            period=1,
+            min_length_time_axis=n_step,
+            max_length_time_axis=self._length,
+            device=jax.default_backend(),
+        )
+
+    def empty(self, step: Steps) -> Buffer:
+        """`step` is one transition, with no leading axes."""
+        return self._flashbax.init(step)
+
+    def add(self, buffer: Buffer, steps: Steps) -> Buffer:
+        """Items enter at the largest weight so far, which flashbax takes as a whole number."""
+        return self._flashbax.add(buffer, steps)
+
+    def sample(self, buffer: Buffer, key: jax.Array) -> Sample:
+        """One item from each of `draws` equal shares of the total, in order, as `Steps`."""
+        drawn = self._flashbax.sample(buffer, key)
+        rows = jnp.arange(len(drawn.indices))
+        # In float32, a draw at the very edge of a share can slip into a place that holds no item.
+        # The likeliest of the other draws stands in for it.
+        rows = jnp.where(drawn.probabilities > 0, rows, drawn.probabilities.argmax())
+        return jax.tree.map(
+            lambda x: x[rows],
+            Sample(drawn.indices, drawn.probabilities, drawn.experience._asdict()),
+        )
+
+    def update_priorities(self, buffer: Buffer, keys: jax.Array, priorities: jax.Array) -> Buffer:
+        weights = jnp.maximum(priorities**self._exponent, jnp.finfo(jnp.float32).tiny)
+        return _with_weights(buffer, keys, weights)
+
+    def size(self, buffer: Buffer) -> int:
+        return self._envs * min(int(buffer.running_index), self._length)
+
+    def save(self, buffer: Buffer, folder: Path) -> None:
+        """Each row, oldest step first."""
+        end, tree = int(buffer.running_index), buffer.sum_tree_state
+        order = np.arange(max(0, end - self._length), end) % self._length
+        weights = tree.nodes[2**tree.tree_depth - 1 :][: tree.capacity].reshape(self._envs, -1)
+        for index, column in enumerate(jax.tree.leaves(buffer.experience)):
+            np.save(folder / f"steps-{index}.npy", np.asarray(column)[:, order])
+        np.save(folder / "weights.npy", np.asarray(weights)[:, order])
+        np.save(folder / "exponent.npy", self._exponent)
+
+    def restore(self, buffer: Buffer, folder: Path) -> Buffer:
+        """Fills an empty buffer with as many rows, whose length and exponent may differ."""
+        columns, structure = jax.tree.flatten(buffer.experience)
+        names = [*(f"steps-{index}" for index in range(len(columns))), "weights"]
+        *columns, weights = (np.load(folder / f"{n}.npy")[:, -self._length :] for n in names)
+        steps = jax.tree.unflatten(structure, columns)
+        steps.ended[:, -1] = True  # The episodes under way are cut off here.
+        buffer = jax.jit(self.add)(buffer, steps)
+        rows, places = weights.nonzero()
+        power = self._exponent / (float(np.load(folder / "exponent.npy")) or 1)
+        keys = rows * self._length + places
+        return jax.jit(_with_weights)(buffer, keys, weights[rows, places] ** power)
+
+
+def _with_weights(buffer: Buffer, keys: jax.Array, weights: jax.Array) -> Buffer:
+    """Sums each parent afresh. flashbax would add differences, which drift in float32."""
+    tree = buffer.sum_tree_state
+    places = keys + 2**tree.tree_depth - 1
+    nodes = tree.nodes.at[places].set(weights)
+    for _ in range(tree.tree_depth):
+        places = (places - 1) // 2
+        nodes = nodes.at[places].set(nodes[2 * places + 1] + nodes[2 * places + 2])
+    largest = jnp.maximum(tree.max_recorded_priority, jnp.ceil(weights.max(initial=1)))
+    return buffer.replace(sum_tree_state=tree.replace(nodes=nodes, max_recorded_priority=largest))

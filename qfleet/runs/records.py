@@ -1,0 +1,211 @@
+"""Keeps a run's directory up to date, whatever loop does the learning."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from typing import Protocol
+
+from qfleet.agents.support import EdgeWatch
+from qfleet.learners.coordinator import Coordinator, Faults
+from qfleet.learners.update import LearnerState
+from qfleet.messages import Snapshot
+from qfleet.replay.limiter import RateLimiter
+from qfleet.replay.table import Saveable
+from qfleet.runs.checkpoints import Counters, save_checkpoint
+from qfleet.runs.meter import Meter
+from qfleet.runs.metrics import MetricsLog, Row
+from qfleet.runs.plan import Plan
+from qfleet.runs.policy_file import describe_policy
+from qfleet.runs.progress import Listener
+from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
+from qfleet.runs.selection import PolicySelection
+
+_SECONDS_BETWEEN_ROWS = 1.0
+FEWEST_ROWS = 100
+
+
+class Learning(Protocol):
+    """What the records need from a learner."""
+
+    snapshot: Snapshot
+    metrics: dict[str, float]
+    has_diverged: bool
+
+    @property
+    def busy_seconds(self) -> float: ...
+
+    def finish(self) -> None: ...
+
+    def save(self) -> LearnerState: ...
+
+
+class Records:
+    """Metrics, evaluations, checkpoints and the summary, and the coordinator that counts for them.
+
+    The caller has claimed the directory.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        listener: Listener,
+        learner: Learning,
+        table: Saveable,
+        limiter: RateLimiter,
+        counters: Counters,
+    ) -> None:
+        config, directory = self._config, self._directory = plan.config, plan.directory
+        self._listener = listener
+        self._learner = learner
+        self._limiter = limiter
+        self._run_id = plan.run_id
+        self._about = describe_policy(config, plan.task.spec)
+        self._unlogged: Row = {}
+        self._edge_watch = EdgeWatch()
+        self._checkpointing = threading.Lock()  # `close` may come from another thread.
+        if plan.checkpoint:
+            limiter.restore(counters.limiter, size=len(table))
+        self._log = MetricsLog(directory, counters.metrics_bytes)
+        faults = Faults(**counters.faults)
+        faults.dropped_transitions += self._missing_from_replay(plan, counters)
+        faults.rewound_steps += self._log.rewound_steps
+        snapshot = learner.snapshot
+        self.coordinator = Coordinator(
+            budget=config.steps,
+            actors=config.actors,
+            limiter=limiter,
+            snapshot=snapshot,
+            env_steps=counters.env_steps,
+            incarnation=counters.incarnation,
+            faults=faults,
+            is_held=bool(plan.demonstrations) and snapshot.version < config.pretraining_steps,
+        )
+        self.selection = PolicySelection(
+            config, directory.policy, self._about, snapshot, counters.env_steps
+        )
+        if plan.has_new_task:
+            self.selection.rescore_best(counters.env_steps)
+        self._meter = Meter(config, counters, plan.started)
+        self._replay_saver = ReplaySaver(directory.checkpoints, config, table, plan.run_id)
+        self._save_learner()
+
+    @property
+    def is_done(self) -> bool:
+        return self.selection.fresh_score is not None
+
+    def update(self, has_learned: bool, timeout: float) -> None:
+        """Does whatever is due. Once the budget is spent, it waits that long for a score."""
+        self._unlogged |= self._learner.metrics if has_learned else {}
+        is_finished = self.coordinator.is_finished()
+        if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
+            self._unlogged["eval_return"] = score
+        self._measure()
+        if is_finished:
+            self._learner.finish()
+            self._meter.mark_end()
+            self.selection.wind_up(self._learner.snapshot, self._meter.env_steps)
+        elif self._meter.env_steps < self._config.steps:  # The last row waits for the last score.
+            self.do_periodic_work()
+
+    def do_periodic_work(self) -> None:
+        self.selection.ask_if_due(self._learner.snapshot, self._meter.env_steps)
+        steps_since_row = self._meter.env_steps - self._log.last_env_steps
+        if (
+            "eval_return" in self._unlogged
+            or self._meter.seconds_since_row >= _SECONDS_BETWEEN_ROWS
+            or steps_since_row >= self._config.steps / FEWEST_ROWS
+        ):
+            self._log_row()
+        if 0 < self._config.checkpoint_every <= time.monotonic() - self._last_checkpoint:
+            self._checkpoint(is_last=False)
+
+    def close(self) -> None:
+        """Takes a last checkpoint, unless learning has diverged."""
+        self.coordinator.close()
+        with contextlib.closing(self._log):
+            if self._learner.has_diverged:
+                return
+            self._measure()
+            self._checkpoint(is_last=True)
+            if self.selection.fresh_score is not None:
+                self._directory.write_summary(
+                    self._totals()
+                    | self._meter.steady_rates()
+                    | {"eval_return": self.selection.fresh_score}
+                )
+
+    @property
+    def _replay_size(self) -> int:
+        return min(self._limiter.size, self._config.max_replay_size)
+
+    def _missing_from_replay(self, plan: Plan, counters: Counters) -> int:
+        missing = max(0, counters.replay_size - self._limiter.size)
+        if plan.saved_replay and self._limiter.size >= self._config.max_replay_size:
+            # A full table lacks nothing in number, but it may be older than the checkpoint.
+            saved_at = saved_at_step(plan.saved_replay) or counters.env_steps
+            missing = max(missing, min(self._limiter.size, counters.env_steps - saved_at))
+        return missing
+
+    def _measure(self) -> None:
+        reports = self.coordinator.take_reports()
+        busy = (self._learner.busy_seconds, self.selection.busy_seconds)
+        self._meter.add(reports, self.coordinator.seated, *busy)
+        if self._learner.metrics:
+            self._meter.mark_learning()
+
+    def _log_row(self) -> None:
+        if self._meter.env_steps <= self._log.last_env_steps:
+            return
+        row = {
+            **self._totals(),
+            **self._meter.take_row(),
+            "actors": self.coordinator.seated,
+            "replay_size": self._replay_size,
+            "importance_exponent": self._config.importance_exponent(self._meter.env_steps),
+            **self._unlogged,
+        }
+        self._unlogged = {}
+        self._log.write(row)
+        self._edge_watch.check(row)
+        self._listener(row)
+
+    def _checkpoint(self, is_last: bool) -> None:
+        started = time.monotonic()
+        with self._checkpointing:
+            try:
+                self._log_row()
+            finally:  # The user's callback may raise.
+                with self.coordinator.paused():  # So that counters and table agree.
+                    self._measure()
+                    self._save_learner()
+                    self._replay_saver.save(is_last, self._meter.env_steps)
+        self._meter.checkpoint_seconds += time.monotonic() - started
+
+    def _save_learner(self) -> None:
+        state = self._learner.save()
+        counters = Counters(
+            env_steps=self._meter.env_steps,
+            episodes=self._meter.episodes,
+            wall_seconds=self._meter.wall_seconds,
+            incarnation=self.coordinator.incarnation,
+            metrics_bytes=self._log.durable_bytes(),
+            replay_size=self._replay_size,
+            run_id=self._run_id,
+            limiter=self._limiter.save(),
+            faults=dataclasses.asdict(self.coordinator.faults(if_stopped_now=True)),
+        )
+        save_checkpoint(self._directory, state, counters, self._about)
+        self.selection.offer(Snapshot(int(state.steps), state.params), score=None)
+        self._last_checkpoint = time.monotonic()
+
+    def _totals(self) -> Row:
+        return {
+            "env_steps": self._meter.env_steps,
+            "learner_steps": self._learner.snapshot.version,
+            "episodes": self._meter.episodes,
+            "wall_seconds": self._meter.wall_seconds,
+            "checkpoint_seconds": self._meter.checkpoint_seconds,
+            "samples_per_insert": self._limiter.achieved_ratio,
+            **dataclasses.asdict(self.coordinator.faults()),
+        }
