@@ -18,34 +18,34 @@ test-full: $(UV)  ## Adds the whole matrix and the long runs.
 	@scripts/test "full or not full"
 
 benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)  ## Beside the peers.
-	scripts/install .venv .venv/bin/python --editable ".[box2d,ray]" mpe2
-	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" --editable ".[launchpad]"
-	.venv/bin/python -m benchmarks.w1 --only qfleet sbx sb3 qfleet-launchpad acme
-	.venv/bin/python -m benchmarks.w1 --only qfleet qfleet-ray rllib --store-as w1-ray
+	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray]" mpe2
+	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
+	  --editable ".[atari,launchpad]"
+	.venv/bin/python -m benchmarks
 	.venv/bin/python -m benchmarks.scaling
 	.venv/bin/python -m benchmarks.ceilings
-	.venv/bin/python -m benchmarks.scores
 	.venv/bin/python -m benchmarks.teams
 
 gpu-check: install  ## Checks and times the learner on an NVIDIA GPU.
-	scripts/install .venv .venv/bin/python --editable ".[cuda]"
+	scripts/install .venv .venv/bin/python --editable ".[compiled,cuda]"
 	.venv/bin/python -m benchmarks.gpu_check
 
 gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no network.
 	.venvs/uv/bin/pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 	  --constraint constraints/python-3.11-and-later.txt --dest .wheels \
-	  dm-env dm-haiku dm-tree farama-notifications gymnasium jmp rlax tensorboardX tomli-w wrapt
+	  dm-env dm-haiku dm-tree farama-notifications gymnasium jmp lz4 rlax tensorboardX tomli-w wrapt
 
 # Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.
 COMPILE := $(UV) pip compile pyproject.toml tests/requirements.txt --quiet --no-config --upgrade \
   --universal --no-header --no-annotate --no-emit-package tfp-nightly \
-  --extra box2d --extra onnx --extra video
+  --extra atari --extra box2d --extra minatar --extra onnx --extra video
 COMPILE_FOR_3_10 := $(subst --universal,--python-platform linux,$(COMPILE)) --python-version 3.10
 
 constraints: $(UV)  ## Pins the newest versions that fit together.
-	$(COMPILE) --python-version 3.11 --extra ray --output-file constraints/python-3.11-and-later.txt
-	$(COMPILE_FOR_3_10) --extra ray --output-file constraints/python-3.10.txt
+	$(COMPILE) --python-version 3.11 --extra ray --extra compiled \
+	  --output-file constraints/python-3.11-and-later.txt
+	$(COMPILE_FOR_3_10) --extra ray --extra compiled --output-file constraints/python-3.10.txt
 	$(COMPILE_FOR_3_10) --extra launchpad --output-file constraints/launchpad.txt
 
 $(UV):

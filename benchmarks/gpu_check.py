@@ -21,7 +21,7 @@ SOLVED = 475
 def measure(search_path: list[str], arguments: list[str], **variables: str) -> dict[str, Any]:
     """In a process of its own, since JAX chooses its platform once."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)} | variables
-    command = [sys.executable, "-m", "benchmarks.learner_on_device", *arguments]
+    command = [sys.executable, "-m", "benchmarks.probes.learner_on_device", *arguments]
     done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

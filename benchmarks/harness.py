@@ -1,8 +1,10 @@
 """Runs the `qfleet` command for a benchmark, and stores what was measured."""
 
+import functools
 import json
 import os
 import platform
+import re
 import secrets
 import shutil
 import subprocess
@@ -36,6 +38,31 @@ def output_of(command: list[Any]) -> str:
     return done.stdout
 
 
+def speed_of_qfleet(python: Path, arguments: str, seed: int) -> dict[str, Any]:
+    summary = train(python, f"{arguments} --seed {seed}", RUNS / "speed")
+    figures = {name: summary[name] for name in ("steps_per_second", "samples_per_insert")}
+    return figures | {"versions": versions_in(python)}
+
+
+def peer(venv: str, script: str, seed: int) -> dict[str, Any]:
+    """`script` is one of benchmarks/peers, and any arguments."""
+    name, *arguments = script.split()
+    python = ROOT / ".venvs" / venv / "bin/python"
+    return last_line([python, f"benchmarks/peers/{name}.py", *arguments, "--seed", str(seed)])
+
+
+def probe(python: Path, module: str, seed: int) -> dict[str, Any]:
+    """`module` is one of benchmarks/probes, and any arguments."""
+    name, *arguments = module.split()
+    command = [python, "-m", f"benchmarks.probes.{name}", *arguments, "--seed", str(seed)]
+    return last_line(command) | {"versions": versions_in(python)}
+
+
+def last_line(command: list[Any]) -> dict[str, Any]:
+    return json.loads(output_of(command).splitlines()[-1])
+
+
+@functools.cache
 def versions_in(python: Path) -> dict[str, str]:
     script = (
         "import json, platform; from importlib.metadata import version; "
@@ -45,11 +72,27 @@ def versions_in(python: Path) -> dict[str, str]:
     return json.loads(output_of([python, "-c", script]))
 
 
-def store(name: str, results: dict[str, Any]) -> None:
-    """Replaces these entries in results/NAME.json, and keeps the others."""
+def stored(name: str) -> dict[str, Any]:
     path = ROOT / "benchmarks/results" / f"{name}.json"
-    stored = json.loads(path.read_text()) if path.exists() else {}
-    machine = {"system": platform.system(), "arch": platform.machine(), "cores": os.cpu_count()}
-    text = json.dumps(stored | {"machine": machine} | results, indent=1)
-    rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))
-    path.write_text(json.dumps(rounded, indent=1) + "\n")
+    results = json.loads(path.read_text()) if path.exists() else {}
+    return {key: figures for key, figures in results.items() if key != "machine"}
+
+
+def store(name: str, results: dict[str, Any]) -> None:
+    """Replaces these entries in results/NAME.json, and keeps the others. Each gets one line."""
+    entries = {"machine": machine()} | stored(name) | results
+    rounded = json.loads(json.dumps(entries), parse_float=lambda x: float(f"{float(x):.5g}"))
+    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in rounded.items())
+    (ROOT / "benchmarks/results" / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def machine() -> dict[str, Any]:
+    cpus = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpus.read_text() if cpus.exists() else "")
+    cpu = model[1] if model else platform.processor()
+    return {
+        "system": platform.system(),
+        "arch": platform.machine(),
+        "cpu": cpu,
+        "cores": os.cpu_count(),
+    }

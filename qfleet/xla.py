@@ -1,8 +1,5 @@
-"""Tunes XLA for small networks on a CPU, where handing work between threads costs more than the
-work itself.
-"""
+"""Tunes XLA for a CPU."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -11,17 +8,24 @@ from typing import Any
 import jax
 import numpy as np
 
-_ONE_THREAD = {
+# For small networks, handing work between threads costs more than the work itself.
+_ONE_THREAD: dict[str, Any] = {
     "xla_cpu_multi_thread_eigen": False,
     # Reusing buffers chains the operations, so XLA stops spreading them over its pool.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 if jax.__version_info__ < (0, 7):  # Its newer runtime is a third slower on small loops.
     _ONE_THREAD["xla_cpu_use_thunk_runtime"] = False
+# Without YNNPACK, XLA uses Eigen, whose gradients of large convolutions are a sixth faster.
+_CONVOLUTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def jit_for_one_thread(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=_accepted_options(), **options)
+    return jax.jit(function, compiler_options=_accepted(_ONE_THREAD), **options)
+
+
+def jit_for_convolutions(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=_accepted(_CONVOLUTIONS), **options)
 
 
 def start_without_async_dispatch() -> None:
@@ -50,12 +54,15 @@ def on_host(nest: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, nest)
 
 
+def _accepted(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
 @functools.cache
-def _accepted_options() -> dict[str, Any]:
+def _is_known(option: str, value: Any) -> bool:
     """XLA's options come and go between versions, and it refuses those that it does not know."""
-    accepted = {}
-    for name, value in _ONE_THREAD.items():
-        with contextlib.suppress(Exception):
-            jax.jit(lambda: ()).lower().compile({name: value})
-            accepted[name] = value
-    return accepted
+    try:
+        jax.jit(lambda: ()).lower().compile({option: value})
+    except Exception:
+        return False
+    return True

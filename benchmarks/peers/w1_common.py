@@ -72,7 +72,9 @@ def pin_to_cores(count: int) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
-def time_and_report(run_round: RunRound, seconds: float, packages: Sequence[str]) -> None:
+def time_and_report(
+    run_round: RunRound, seconds: float, packages: Sequence[str], batch_size: int = BATCH_SIZE
+) -> None:
     """Warms a peer up, times it for at least `seconds`, and prints the result as one JSON line."""
     while run_round().learner_steps == 0:
         pass
@@ -84,9 +86,7 @@ def time_and_report(run_round: RunRound, seconds: float, packages: Sequence[str]
     learner_steps = end.learner_steps - start.learner_steps
     result = {
         "steps_per_second": env_steps / elapsed,
-        "env_steps": env_steps,
-        "learner_steps": learner_steps,
-        "samples_per_insert": learner_steps * BATCH_SIZE / (end.inserts - start.inserts),
+        "samples_per_insert": learner_steps * batch_size / (end.inserts - start.inserts),
         "versions": {package: metadata.version(package) for package in packages},
     }
     print(json.dumps(result), flush=True)

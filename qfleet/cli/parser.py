@@ -82,7 +82,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "--record", metavar="FILE", help="Writes the episodes as demonstrations: .safetensors."
     )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(overrides, ["seed", "env", "env_kwargs", "torso", "agent", "eval_max_steps"])
+    add_settings(overrides, ["seed", "env", "env_kwargs", "torso", "agent", "sticky_actions"])
+    add_settings(overrides, ["eval_max_steps", "eval_epsilon"])
 
     plot = add("plot", commands.plot)
     plot.add_argument("directories", nargs="+", metavar="RUN_DIR", help="Or a folder of runs.")

@@ -18,7 +18,7 @@ from qfleet.learners.update import (
 )
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
-from qfleet.xla import jit_for_one_thread
+from qfleet.xla import jit_for_convolutions, jit_for_one_thread
 
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
@@ -59,7 +59,7 @@ def compile_call(
     # On a CPU, XLA runs a convolution inside a loop many times slower than outside one.
     jitted_begin = jax.jit(functools.partial(_begin, objective), donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: _end(params, jax.tree.map(_stack, *outputs)))
-    update_at = jax.jit(
+    update_at = jit_for_convolutions(
         lambda state, inputs, i: update(state, *jax.tree.map(lambda x: x[i], inputs)),
         donate_argnums=0,
     )

@@ -73,9 +73,12 @@ class Convolution(hk.Module):
         b = hk.get_parameter("b", shape[-1:], init=jnp.zeros)
         if self._spectral_norm:
             w = w / spectral_norm(w.reshape(-1, self._filters)).astype(w.dtype)
+        stride = self._stride
+        if stride > 1 and jax.default_backend() == "cpu":
+            x, w, stride = *_in_tiles(x, w, stride), 1
         if self._by_patches:
-            return _patches_times_weights(x, w, self._stride) + b
-        strides, axes = (self._stride,) * 2, ("NHWC", "HWIO", "NHWC")
+            return _patches_times_weights(x, w) + b
+        strides, axes = (stride, stride), ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(x, w, strides, self._padding, None, None, axes) + b
 
 
@@ -94,17 +97,28 @@ def spectral_norm(matrix: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(matrix @ power).sum() / jnp.square(power).sum())
 
 
-def _patches_times_weights(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
-    """Cuts the image into tiles of one stride. The kernel must be a whole number of them."""
-    reach = len(w) // stride
-    rows, columns = (side // stride for side in x.shape[1:3])
-    tiles = x[:, : rows * stride, : columns * stride].reshape(len(x), rows, stride, columns, -1)
-    tiles = tiles.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
-    rows, columns = rows - reach + 1, columns - reach + 1
-    corners = itertools.product(range(reach), repeat=2)
-    patches = jnp.concatenate([tiles[:, i : i + rows, j : j + columns] for i, j in corners], -1)
-    w = w.reshape(reach, stride, reach, -1, w.shape[-1]).swapaxes(1, 2).reshape(-1, w.shape[-1])
-    return (patches.reshape(-1, len(w)) @ w).reshape(len(x), rows, columns, -1)
+def _in_tiles(x: jax.Array, w: jax.Array, stride: int) -> tuple[jax.Array, jax.Array]:
+    """The same convolution with a stride of 1, which is faster on a CPU.
+
+    Each square of one stride becomes one pixel. The kernel must be a whole number of them.
+    """
+
+    def tiled(image: jax.Array) -> jax.Array:
+        rows, columns = (side // stride for side in image.shape[1:3])
+        image = image[:, : rows * stride, : columns * stride]
+        image = image.reshape(len(image), rows, stride, columns, -1).swapaxes(2, 3)
+        return image.reshape(len(image), rows, columns, -1)
+
+    kernel = tiled(w.reshape(1, *w.shape[:2], -1))[0]
+    return tiled(x), kernel.reshape(*kernel.shape[:2], -1, w.shape[-1])
+
+
+def _patches_times_weights(x: jax.Array, w: jax.Array) -> jax.Array:
+    rows, columns = (side - len(w) + 1 for side in x.shape[1:3])
+    corners = itertools.product(range(len(w)), repeat=2)
+    patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i, j in corners], axis=-1)
+    product = patches.reshape(-1, patches.shape[-1]) @ w.reshape(-1, w.shape[-1])
+    return product.reshape(len(x), rows, columns, -1)
 
 
 def _impala(x: jax.Array, name: str, as_btr: bool) -> jax.Array:

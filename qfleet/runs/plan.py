@@ -13,6 +13,7 @@ from qfleet.agents.assemble import run_layout
 from qfleet.agents.support import fit_support
 from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
+from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.demonstrations.episodes import Episode
@@ -182,6 +183,8 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
             "launch=compiled needs an environment written in JAX: a gymnax id, or module:callable "
             "that returns a gymnax environment. For this one, use launch=local."
         )
+    if config.learner_devices > 1 and config.launch == "local":
+        Devices(config.learner_devices)  # Elsewhere, only the learner may touch them.
     if config.torso in TORSOS and not task.spec.has_images:
         raise InputError(
             f"The {config.torso} torso is for images, and there are none. Leave it out."

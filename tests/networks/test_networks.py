@@ -85,7 +85,9 @@ def test_discrete_fields_are_one_hot_from_their_start():
 
 def test_running_statistics_agree_with_numpy():
     data = np.random.default_rng(0).normal([100, -3], [20, 0.001], (300, 2)).astype(np.float32)
-    statistics = normalizer.initial_statistics(spec_of(spaces.Box(-np.inf, np.inf, (2,))))
+    statistics = normalizer.initial_statistics(
+        spec_of(spaces.Box(-np.inf, np.inf, (2,))), True, False
+    )
     for part in np.split(data, [10, 110]):
         statistics = normalizer.update_statistics(statistics, {"observation": part})
     normalized = normalizer.normalize(statistics, {"observation": data})["observation"]

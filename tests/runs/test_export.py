@@ -16,7 +16,7 @@ from qfleet.envs.spaces import make_spec
 from qfleet.runs.export import export_policy
 from qfleet.runs.policy_file import describe_policy
 from qfleet.runs.tensors import write_tensors
-from qfleet.settings.config import Config
+from qfleet.settings.config import TORSOS, Config
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -59,6 +59,7 @@ def exported(run_dir, torso=None, last=False):
 def check_export(run_dir, space=VECTOR, actions=ACTIONS, info=(), sizes=(1, 5), **settings):
     spec = save_policy(run_dir, space, actions, info, **settings)
     torso, depth = settings.get("torso"), settings.get("frame_stack", 1)
+    torso = None if torso in TORSOS else torso  # The file says which.
     session, policy = exported(run_dir, torso), qfleet.load(run_dir, torso=torso)
     for size in sizes:
         batched = batch_space(space, size)
@@ -116,6 +117,13 @@ def test_heads(tmp_path, settings):
 )
 def test_automatic_torsos(tmp_path, space, frame_stack):
     check_export(tmp_path, space, frame_stack=frame_stack, normalize_observations=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("torso", ["data-efficient", "impala-btr"])
+def test_named_torsos(tmp_path, torso):
+    space = spaces.Box(0, 255, (52, 56), np.uint8)
+    check_export(tmp_path, space, torso=torso, frame_stack=2, normalize_images=True)
 
 
 def test_mask_from_info_with_frames_and_a_discrete_start(tmp_path):

@@ -19,10 +19,14 @@ SHOWN = {
     "rewards": [1] * 3,
     "terminations": [0] * 3,
 }
+ATARI = {"env": "ALE/Breakout-v5", "envs_per_actor": 1, "eval_episodes": 1, "eval_max_steps": 2}
+ATARI |= {"steps": 300, "screen_size": 36, "epsilon": 0.5}
 BASES = {
     "dqn": DQN,
     "noisy": DQN | {"noisy": True},
     "c51": DQN | {"distributional": True, "v_min": 0, "v_max": 10, "num_atoms": 5},
+    "images": DQN | {"env": "MinAtar/Breakout-v1", "steps": 300},
+    "atari": DQN | ATARI,
     "rescaled": DQN | {"value_rescale": True},
     "iqn": DQN | {"agent": "iqn"} | dict.fromkeys(QUANTILE_COUNTS, 4),
     "fqf": DQN | {"agent": "fqf", "num_quantiles": 4, "cosines": 4, "fraction_learning_rate": 0.01},
@@ -51,6 +55,8 @@ CHANGES_TO_LEARNING = {
         "frame_stack": 2,
         "normalize_observations": True,
         "reward_scale": 0.1,
+        "reward_clip": 0.5,
+        "compute_dtype": "bfloat16",
         "seed": 1,
         "min_replay_size": 200,
         "max_replay_size": 150,
@@ -84,6 +90,9 @@ CHANGES_TO_LEARNING = {
     },
     "noisy": {"noise": "independent", "sigma_zero": 0.1},
     "c51": {"num_atoms": 7, "v_min": -5, "v_max": 20},
+    "images": {"normalize_images": True, "sticky_actions": 0.5, "torso": "impala"},
+    "atari": {"frame_skip": 3, "max_pool": False, "screen_size": 44, "noop_max": 0}
+    | {"sticky_actions": 0, "full_action_space": True, "terminal_on_life_loss": True},
     "rescaled": {"rescale_eps": 0.1},
     "iqn": dict.fromkeys(QUANTILE_COUNTS, 3) | {"kappa": 0.1, "cvar": 0.25},
     "fqf": {"fraction_learning_rate": 0.001, "fraction_entropy_weight": 10},
@@ -105,13 +114,15 @@ CHANGES_TO_RECORDS = {
     "eval_every": (200, evaluations),
     "eval_episodes": (7, lambda result: result.summary["eval_return"]),
     "eval_max_steps": (3, lambda result: result.summary["eval_return"]),
+    "eval_epsilon": (1, lambda result: result.summary["eval_return"]),
+    "replay_compression": (True, lambda result: any(result.run_dir.rglob("*.lz4"))),
     "checkpoint_every": (1e-9, lambda result: checkpoints_of(result.run_dir)[-1].name),
     "checkpoint_replay": (False, lambda result: any(result.run_dir.glob("checkpoints/replay-*"))),
 }
 # These have tests of their own, which need more than a second run to compare with.
 TESTED_APART = {"run_dir", "launch", "replay", "private_network", "init_from"}
 TESTED_APART |= {"progress", "on_metrics", "address", "cpus_per_actor", "max_restarts"}
-TESTED_APART |= {"step_timeout"}
+TESTED_APART |= {"step_timeout", "learner_devices"}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,46 @@
+"""Runs the benchmarks, and rewrites the tables and plots of the docs from their results.
+
+It can be stopped at any time, and goes on from the last finished trial.
+"""
+
+import argparse
+
+from benchmarks import harness, suite, tables
+from benchmarks.suites import SUITES
+
+
+def publish(name: str) -> None:
+    results, chosen = harness.stored(name), SUITES[name]
+    if not results:
+        return
+    table = chosen.table(results)
+    if not any(tables.put_in(page, name, table) for page in harness.ROOT.glob("docs/*.md")):
+        raise SystemExit(f"{table}\nNo page has the marker <!-- {name} -->.")
+    if chosen.draw:
+        chosen.draw(results)
+    print(f"\n{name}\n{table}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"Of {', '.join(SUITES)}.")
+    parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="Keeps the others' results.")
+    parser.add_argument("--again", action="store_true", help="Forgets finished trials first.")
+    parser.add_argument("--redraw", action="store_true", help="Measures nothing.")
+    options = parser.parse_args()
+    names = options.suites or list(SUITES)
+    if unknown := set(names) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    known = [key for name in names for key in SUITES[name].contenders]
+    if unknown := set(options.only or ()) - set(known):
+        parser.error(f"no such contender: {', '.join(unknown)}. Choose from {', '.join(known)}")
+    for name in names if options.again else ():
+        suite.forget(name, options.only)
+    for name in names:
+        if not options.redraw:
+            suite.run(name, SUITES[name], options.only)
+        publish(name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Trains presets from the command line, times them, and evaluates each on 100 new episodes."""
+
+from functools import partial
+
+from benchmarks import harness, tables
+from benchmarks.suite import Contender, Figures, Results, Suite
+from qfleet.settings.agents import AGENTS as FAMILY
+
+AGENTS = ("dqn", "rainbow")
+RELATIVES = [agent for agent in FAMILY if agent not in AGENTS]
+# Each task's arguments and number of seeds. Presets were tuned on seeds from 100 up.
+TASKS = {
+    **{f"cartpole-{agent}": (f"cartpole --agent {agent}", 10) for agent in AGENTS},
+    **{f"cartpole-{agent}": (f"cartpole --agent {agent}", 5) for agent in RELATIVES},
+    **{
+        f"launchpad-{a}": (f"cartpole --agent {a} --launch launchpad --actors 4", 2) for a in AGENTS
+    },
+    "compiled-cartpole": ("cartpole --launch compiled", 5),
+    "compiled-minatar": ("minatar --launch compiled --steps 300000", 2),
+    "pendulum-bdq": ("pendulum", 3),
+    **{
+        f"{preset}-{agent}": (f"{preset} --agent {agent}", 1)
+        for preset in ("acrobot", "mountain-car", "lunar-lander")
+        for agent in AGENTS
+    },
+}
+
+
+def measure(name: str, seed: int) -> Figures:
+    python = harness.LAUNCHPAD_PYTHON if name.startswith("launchpad") else harness.PYTHON
+    run_dir = harness.RUNS / name / f"seed-{seed}"
+    summary = harness.train(python, f"{TASKS[name][0]} --seed {seed}", run_dir)
+    evaluate = [python, "-m", "qfleet", "eval", run_dir, "--json", "--episodes", "100"]
+    return {
+        "mean_return": harness.last_line(evaluate)["mean_return"],
+        "command_seconds": summary["command_seconds"],
+        "checkpoint_seconds": summary["checkpoint_seconds"],
+        "versions": harness.versions_in(python),
+    }
+
+
+def table(results: Results) -> str:
+    rows = [
+        (
+            f"`{arguments}`",
+            ", ".join(map(tables.rounded, results[name]["mean_return"])),
+            tables.mean_and_interval(results[name]["mean_return"]),
+            tables.spread(seconds) if (seconds := results[name].get("command_seconds")) else "",
+        )
+        for name, (arguments, _) in TASKS.items()
+        if name in results
+    ]
+    return tables.markdown(["`qfleet train`", "Each seed", "Mean", "Seconds"], rows)
+
+
+def draw(_: Results) -> None:
+    """From the runs themselves, so only where they have been made."""
+    folders = [harness.RUNS / f"cartpole-{agent}" for agent in AGENTS]
+    if all(folder.exists() for folder in folders):
+        plot = [harness.PYTHON, "-m", "qfleet", "plot", *folders, "--output", "docs/cartpole.png"]
+        harness.output_of(plot)
+
+
+CONTENDERS = {
+    name: Contender(partial(measure, name), name, seeds=seeds) for name, (_, seeds) in TASKS.items()
+}
+SUITE = Suite(CONTENDERS, 1, table, draw)

@@ -1,0 +1,57 @@
+"""Environments in JAX whose right values can be worked out by hand."""
+
+import jax.numpy as jnp
+from flax import struct
+from gymnax.environments import environment, spaces
+
+
+@struct.dataclass
+class Params(environment.EnvParams):
+    max_steps_in_episode: int = 100
+
+
+class Ladder(environment.Environment):
+    """Shows its step, and pays 1, 2, 3... It ends after `length` steps, or at its time limit."""
+
+    def __init__(self, length=4, poison=None):
+        self.length, self.poison = length, poison
+
+    @property
+    def default_params(self):
+        return Params()
+
+    def reset_env(self, key, params):
+        return jnp.zeros(1), environment.EnvState(time=0)
+
+    def step_env(self, key, state, action, params):
+        time = state.time + 1
+        done = (time >= self.length) | (time >= params.max_steps_in_episode)
+        reward = jnp.where(time == (self.poison or -1), jnp.nan, time)
+        return jnp.float32(time)[None], environment.EnvState(time=time), reward, done, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 100, (1,))
+
+
+def cut_short():
+    return Ladder(length=99), Params(max_steps_in_episode=4)
+
+
+class Doors(Ladder):
+    """One step. Action i pays i, but only the first two of three are allowed."""
+
+    def reset_env(self, key, params):
+        shown = {"place": jnp.int32(1), "action_mask": jnp.array([1.0, 1.0, 0.0])}
+        return shown, environment.EnvState(time=0)
+
+    def step_env(self, key, state, action, params):
+        return *self.reset_env(key, params), action, True, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(3)
+
+    def observation_space(self, params):
+        return spaces.Dict({"place": spaces.Discrete(2), "action_mask": spaces.Box(0, 1, (3,))})
