@@ -33,7 +33,7 @@ def _suite(contenders: dict[str, Contender]) -> Suite:
     return Suite(contenders, 3, partial(tables.speeds, contenders, ours=next(iter(contenders))))
 
 
-_PONG = f"atari-dqn {_arguments(LARGE, 3000)}"
+_PONG = f"atari-dqn {_arguments(LARGE, 2600)}"
 PONG = _suite(
     {
         "qfleet": _qfleet(f"{_PONG} {_PLAIN}", "qfleet", "Compressed replay"),
@@ -42,7 +42,7 @@ PONG = _suite(
     }
 )
 _MINATAR = (
-    f"{_arguments(SMALL, 60_000)} --agent dqn --dueling false --layer-norm false --block-steps 8"
+    f"{_arguments(SMALL, 40_000)} --agent dqn --dueling false --layer-norm false --block-steps 8"
 )
 MINATAR = _suite(
     {
@@ -69,9 +69,9 @@ ACTOR = _suite(
     }
 )
 _BRIEF = {
-    "atari-dqn": "--min-replay-size 1000 --steps 3000",
-    "atari-100k": "--min-replay-size 500 --steps 1500",
-    "pong": "--min-replay-size 1000 --steps 12000",
+    "atari-dqn": "--min-replay-size 1000 --steps 2200",
+    "atari-100k": "--min-replay-size 300 --steps 900",
+    "pong": "--min-replay-size 1000 --steps 9000",
 }
 
 

@@ -1,5 +1,6 @@
 """The `qfleet` command."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -12,6 +13,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     Other exceptions, such as those of the user's own code, keep their traceback.
     """
+    # Importing and tracing make millions of objects that last. Searching them over and over for
+    # cycles would take a quarter of the start.
+    gc.set_threshold(100_000)
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
         command(**arguments)

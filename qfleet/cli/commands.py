@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import qfleet
+from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.errors import InputError
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings.agents import AGENTS
@@ -16,6 +17,7 @@ from qfleet.settings.presets import PRESETS
 def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
     """Train an agent."""
     new_config(preset, settings)  # Refuses a typo before the slow imports.
+    keep_compilations()
     if seeds is None:
         qfleet.train(preset, **settings)
     else:
@@ -26,6 +28,7 @@ def resume(directory: str, **settings: Any) -> None:
     """Go on with a run, or with each in a folder made by --seeds, from its last checkpoint."""
     if "run_dir" in settings:
         raise InputError("A run resumes where it is. To move it, move its directory first.")
+    keep_compilations()
     if seeds := RunDirectory(directory).seeds():
         from qfleet.training import resume_all
 
@@ -48,6 +51,7 @@ def evaluate(
 
     if episodes is not None:
         changes["eval_episodes"] = episodes
+    keep_compilations()
     trial = Trial.of_run(RunDirectory(directory), changes, last)
     if video:
         from qfleet.runs.video import film_episode

@@ -1,0 +1,34 @@
+"""Keeps what the command compiles, so that a repeated run starts at once."""
+
+import contextlib
+import os
+import platform
+from pathlib import Path
+
+_MOST_BYTES = 2**28
+
+
+def keep_compilations() -> None:
+    """Unless the user has told JAX what to do. A cache that cannot be written is done without."""
+    if os.environ.keys() & {"JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"}:
+        return
+    import jax
+
+    with contextlib.suppress(OSError, RuntimeError):
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        # Machines that share a home may not share a kind of CPU.
+        folder = home / "qfleet" / (platform.node() or "compiled")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and folder.stat().st_uid == os.getuid():  # It holds code.
+            _trim(folder)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _trim(folder: Path) -> None:
+    files = {path: path.stat() for path in folder.glob("*-cache")}
+    total = 0
+    for path in sorted(files, key=lambda path: -files[path].st_mtime):
+        total += files[path].st_size
+        if total > _MOST_BYTES:
+            path.unlink(missing_ok=True)
