@@ -34,8 +34,11 @@ def faults(device: dict[str, Any], cpu: dict[str, Any]) -> list[str]:
         found.append("an actor's parameters are not on the CPU")
     for agent, losses in device["losses"].items():
         pairs = zip(losses, cpu["losses"][agent], strict=True)
-        if not all(abs(ours / reference - 1) <= TOLERANCE for ours, reference in pairs):
+        tolerance = TOLERANCE * (3 if "bfloat16" in agent else 1)
+        if not all(abs(ours / reference - 1) <= tolerance for ours, reference in pairs):
             found.append(f"{agent}'s losses are {losses}, but on the CPU {cpu['losses'][agent]}")
+    if "not_checked" in device:
+        found.append(f"could not check {device['not_checked']}")
     found += [
         f"{agent} scored {score:.0f} on CartPole"
         for agent, score in device["scores"].items()
@@ -63,7 +66,7 @@ def main() -> None:
     print(f"Samples/s through table and learner on {device['device']}, and on the CPU:")
     for name, speed in device["speeds"].items():
         reference = cpu["speeds"][name]
-        print(f"  {name:32}{speed:12,.0f}{reference:12,.0f}{speed / reference:8.1f}x")
+        print(f"  {name:42}{speed:12,.0f}{reference:12,.0f}{speed / reference:8.1f}x")
     print(json.dumps({"device": device, "cpu": cpu}))
     if found := faults(device, cpu):
         raise SystemExit("FAILED: " + "; ".join(found))

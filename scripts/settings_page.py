@@ -7,7 +7,7 @@ from qfleet.cli.flags import default_text
 from qfleet.settings.agents import AGENTS, AgentSettings, takers_of
 from qfleet.settings.config import GROUPS
 from qfleet.settings.declare import declarations, describe
-from qfleet.settings.presets import IMAGE_DEFAULTS, PRESETS
+from qfleet.settings.presets import IMAGE_DEFAULTS, PRESETS, games
 
 INTRODUCTION = """\
 <!-- Written by `python -m scripts.settings_page`. -->
@@ -66,7 +66,9 @@ def render() -> str:
             for name, preset in PRESETS.items()
             for agent, changes in preset.agents.items()
         ),
-        f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.\n",
+        f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.",
+        f"An Atari game also gets {listed(games.ATARI)}.",
+        "A MinAtar game gets the `minatar` preset's settings, but for its agent and budget.\n",
     ]
     return "\n".join(lines)
 

@@ -50,7 +50,8 @@ def test_the_settings_page_is_current():
 def test_the_gpu_check_can_be_rehearsed(tmp_path):
     with Command(tmp_path, "-m", "benchmarks.gpu_check", "--rehearse") as command:
         assert command.finish() == 0, command.output
-        assert "rainbow, 128x128" in command.output
+        assert "rainbow, Nature CNN" in command.output
+        assert "compiled, CartPole" in command.output
 
 
 @pytest.mark.parametrize(

@@ -22,28 +22,55 @@ from qfleet.replay.table import Block
 from qfleet.settings.layers import new_config
 
 AGENTS = ("dqn", "rainbow")
-SIZES = {"128x128, batch 64": (128, 64), "1024x1024, batch 1024": (1024, 1024)}
-UPDATES_PER_CALL = 16
-ITEMS = 50_000
+VECTOR, FRAME = spaces.Box(-9, 9, (8,)), spaces.Box(0, 255, (84, 84), np.uint8)
+ATARI = {"frame_stack": 4, "hidden_sizes": [512], "learning_rate": 1e-5, "updates_per_call": 4}
+SIZES: dict[str, tuple[spaces.Box, dict[str, Any]]] = {
+    "128x128, batch 64": (VECTOR, {"batch_size": 64}),
+    "Nature CNN, batch 32": (FRAME, ATARI | {"batch_size": 32}),
+    "Nature CNN, batch 32, bfloat16": (
+        FRAME,
+        ATARI | {"batch_size": 32, "compute_dtype": "bfloat16"},
+    ),
+    "Nature CNN, batch 512": (FRAME, ATARI | {"batch_size": 512}),
+    "1024x1024, batch 1024": (VECTOR, {"batch_size": 1024, "hidden_sizes": [1024] * 2}),
+}
+LOOPS = {
+    "CartPole, 32 environments": ("cartpole", {}),
+    "MinAtar, 1,024 environments": (
+        "minatar",
+        {"envs_per_actor": 1024, "batch_size": 1024, "steps": 200_000},
+    ),
+}
+ITEMS = 20_000
 
 
-def learner_on_random_data(agent: str, width: int, batch_size: int) -> Learner:
-    settings = {"agent": agent, "hidden_sizes": [width] * 2, "batch_size": batch_size}
+def learner_on_random_data(agent: str, space: spaces.Box, settings: dict[str, Any]) -> Learner:
     # Uniform replay draws the same batches on every device, whatever the rounding.
-    config = new_config(
-        None, {"env": "-", "v_min": -9, "v_max": 9, "priority_exponent": 0} | settings
-    )
-    spec = make_spec(spaces.Box(-9, 9, (8,)), spaces.Discrete(4), {})
-    random, numbers = np.random.default_rng(0), np.arange(ITEMS)[:, None]
+    usual = {"env": "-", "v_min": -9, "v_max": 9, "priority_exponent": 0, "updates_per_call": 16}
+    config = new_config(None, usual | {"agent": agent} | settings)
+    spec, random = make_spec(space, spaces.Discrete(4), {}), np.random.default_rng(0)
+    stacks = np.arange(ITEMS)[:, None] + np.arange(config.frame_stack)
     fields = {
         "a_tm1": random.integers(4, size=ITEMS),
         "r_t": random.normal(size=ITEMS),
         "discount_t": np.full(ITEMS, 0.9),
     }
-    observations = {"observation": random.normal(size=(ITEMS + 1, 8))}
-    table = open_table(config, transition_layout(spec, 1))
-    table.insert(Block(0, 0, 0, observations, {"s_tm1": numbers, "s_t": numbers + 1}, fields, None))
-    return Learner(run_algorithm(config, spec), table, config, UPDATES_PER_CALL * batch_size)
+    shape = (ITEMS + config.frame_stack, *space.shape)
+    shown = (
+        random.integers(256, size=shape, dtype="u1")
+        if space is FRAME
+        else random.normal(size=shape)
+    )
+    table = open_table(config, transition_layout(spec, config.frame_stack))
+    pointers = {"s_tm1": stacks, "s_t": stacks + 1}
+    table.insert(Block(0, 0, 0, {"observation": shown}, pointers, fields, None))
+    samples_per_call = config.updates_per_call * config.batch_size
+    return Learner(run_algorithm(config, spec), table, config, samples_per_call)
+
+
+def trained(preset: str, **settings: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as run_dir:
+        return qfleet.train(preset, run_dir=run_dir, progress=False, **settings).summary
 
 
 def first_losses(learner: Learner) -> list[float]:
@@ -70,7 +97,7 @@ def platform_of(params: Any) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", action="store_true", help="Also trains CartPole.")
-    parser.add_argument("--brief", action="store_true", help="The smallest size only.")
+    parser.add_argument("--brief", action="store_true", help="The smallest sizes only.")
     options = parser.parse_args()
     result: dict[str, Any] = {"speeds": {}, "losses": {}, "scores": {}}
     result |= {"default_platform": jax.default_backend(), "device": jax.devices()[0].device_kind}
@@ -78,17 +105,28 @@ def main() -> None:
         print(json.dumps(result))
         return
     for agent in AGENTS:
-        for name, (width, batch_size) in list(SIZES.items())[: 1 if options.brief else None]:
-            with contextlib.closing(learner_on_random_data(agent, width, batch_size)) as learner:
-                result["losses"].setdefault(agent, first_losses(learner))
-                speed = updates_per_second(learner, 0.2 if options.brief else 5)
-                result["speeds"][f"{agent}, {name}"] = speed * batch_size
+        for name, (space, settings) in list(SIZES.items())[: 2 if options.brief else None]:
+            with contextlib.closing(learner_on_random_data(agent, space, settings)) as learner:
+                result["losses"][f"{agent}, {name}"] = first_losses(learner)
+                speed = updates_per_second(learner, 0.2 if options.brief else 3)
+                result["speeds"][f"{agent}, {name}"] = speed * settings["batch_size"]
                 result["learner_platform"] = platform_of(learner.snapshot.params)
                 result["actor_platform"] = platform_of(on_cpu(learner.snapshot.params))
         if options.train:
-            with tempfile.TemporaryDirectory() as run_dir:
-                run = qfleet.train("cartpole", agent=agent, run_dir=run_dir, progress=False)
-                result["scores"][agent] = run.summary["eval_return"]
+            result["scores"][agent] = trained("cartpole", agent=agent)["eval_return"]
+    for name, (preset, settings) in list(LOOPS.items())[: 1 if options.brief else None]:
+        settings = settings | ({"steps": 3000} if options.brief else {})
+        try:
+            summary = trained(
+                preset, launch="compiled", eval_every=0 if settings else 5000, **settings
+            )
+        except qfleet.InputError as error:  # It lacks the extra.
+            result["not_checked"] = f"the compiled loop. {error}"
+            break
+        speed = summary["steps_per_second"] * summary["samples_per_insert"]
+        result["speeds"][f"compiled, {name}"] = speed
+        if options.train and preset == "cartpole":
+            result["scores"]["the compiled loop"] = summary["eval_return"]
     print(json.dumps(result))
 
 
