@@ -22,9 +22,6 @@ benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
 	  --editable ".[atari,launchpad]"
 	.venv/bin/python -m benchmarks
-	.venv/bin/python -m benchmarks.scaling
-	.venv/bin/python -m benchmarks.ceilings
-	.venv/bin/python -m benchmarks.teams
 
 gpu-check: install  ## Checks and times the learner on an NVIDIA GPU.
 	scripts/install .venv .venv/bin/python --editable ".[compiled,cuda]"

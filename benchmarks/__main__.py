@@ -13,7 +13,7 @@ def publish(name: str) -> None:
     results, chosen = harness.stored(name), SUITES[name]
     if not results:
         return
-    table = chosen.table(results)
+    table = f"{chosen.table(results)}\n\n{tables.machines(results)}"
     if not any(tables.put_in(page, name, table) for page in harness.ROOT.glob("docs/*.md")):
         raise SystemExit(f"{table}\nNo page has the marker <!-- {name} -->.")
     if chosen.draw:

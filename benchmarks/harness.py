@@ -28,6 +28,11 @@ def train(python: Path, arguments: str, run_dir: Path) -> dict[str, Any]:
     return json.loads((run_dir / "summary.json").read_text()) | {"command_seconds": seconds}
 
 
+def evaluate(python: Path, run_dir: Path, episodes: int, *flags: str) -> dict[str, Any]:
+    command = [python, "-m", "qfleet", "eval", run_dir, "--json", "--episodes", str(episodes)]
+    return last_line([*command, *flags])
+
+
 def output_of(command: list[Any]) -> str:
     """Runs it with no network but a loopback, and with no token left in ~/.ray."""
     variables = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
@@ -74,25 +79,19 @@ def versions_in(python: Path) -> dict[str, str]:
 
 def stored(name: str) -> dict[str, Any]:
     path = ROOT / "benchmarks/results" / f"{name}.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    return {key: figures for key, figures in results.items() if key != "machine"}
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def store(name: str, results: dict[str, Any]) -> None:
     """Replaces these entries in results/NAME.json, and keeps the others. Each gets one line."""
-    entries = {"machine": machine()} | stored(name) | results
+    entries = stored(name) | results
     rounded = json.loads(json.dumps(entries), parse_float=lambda x: float(f"{float(x):.5g}"))
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in rounded.items())
     (ROOT / "benchmarks/results" / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
 
 
-def machine() -> dict[str, Any]:
+def machine() -> str:
     cpus = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpus.read_text() if cpus.exists() else "")
-    cpu = model[1] if model else platform.processor()
-    return {
-        "system": platform.system(),
-        "arch": platform.machine(),
-        "cpu": cpu,
-        "cores": os.cpu_count(),
-    }
+    cpu = re.sub(r"\((R|TM)\)| Processor", "", model[1] if model else platform.processor())
+    return f"{os.cpu_count()} cores of {cpu}"

@@ -34,7 +34,8 @@ def run(name: str, suite: Suite, only: list[str] | None) -> None:
     for seed in range(max(counts.values(), default=0)):
         for key, contender in chosen.items():
             if len(trials[key]) == seed < counts[key]:
-                trials[key].append(figures := contender.measure(seed))
+                figures = contender.measure(seed)
+                trials[key].append(figures | {"machine": harness.machine()})
                 _keep(name, trials)
                 numbers = (f"{k} {x:.5g}" for k, x in figures.items() if isinstance(x, int | float))
                 print(f"{name}, {key}, seed {seed}:", ", ".join(numbers), flush=True)
@@ -60,4 +61,4 @@ def _keep(name: str, trials: dict[str, list[Figures]]) -> None:
 
 def _by_figure(trials: list[Figures]) -> Figures:
     figures = {name: [trial[name] for trial in trials] for name in trials[0]}
-    return figures | {"versions": trials[-1]["versions"]}
+    return figures | {name: trials[-1][name] for name in ("versions", "machine")}

@@ -43,7 +43,7 @@ def speeds(
     medians = {key: statistics.median(x["steps_per_second"]) for key, x in results.items()}
     rows = [
         (
-            _with_version(contender.label, results[key]["versions"]),
+            with_version(contender.label, results[key]["versions"]),
             spread(results[key]["steps_per_second"]),
             "" if key == ours else f"{rounded(medians[ours] / medians[key])}x",
             contender.work,
@@ -54,6 +54,10 @@ def speeds(
     return markdown(["Contender", unit, "First row's ratio", "Its work"], rows)
 
 
+def machines(results: Results) -> str:
+    return f"On {' or '.join(sorted({figures['machine'] for figures in results.values()}))}."
+
+
 def put_in(page: Path, name: str, text: str) -> bool:
     """Whether the page has a place for it."""
     place = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
@@ -62,7 +66,7 @@ def put_in(page: Path, name: str, text: str) -> bool:
     return count > 0
 
 
-def _with_version(label: str, versions: Mapping[str, str]) -> str:
+def with_version(label: str, versions: Mapping[str, str]) -> str:
     """A peer lists its own package first."""
     package = next(iter(versions))
     return f"{label} {versions[package]}" if package in _NAMED_VERSIONS else label

@@ -1,12 +1,24 @@
 """Every suite, by the name of its results file and of its marker in the docs."""
 
-from benchmarks.suites import memory, pixels, pong, scores, startup, w1
+from benchmarks.suites import (
+    ceilings,
+    memory,
+    pixels,
+    pong,
+    replay,
+    scaling,
+    scores,
+    startup,
+    teams,
+    w1,
+)
 
 SUITES = {
     "w1": w1.ONE_PROCESS,
     "w1-launchpad": w1.ON_LAUNCHPAD,
     "w1-ray": w1.ON_RAY,
     "startup": startup.SUITE,
+    "replay": replay.SUITE,
     "pong-speed": pixels.PONG,
     "minatar-speed": pixels.MINATAR,
     "atari-actor": pixels.ACTOR,
@@ -14,4 +26,7 @@ SUITES = {
     "memory": memory.SUITE,
     "scores": scores.SUITE,
     "pong": pong.SUITE,
+    "teams": teams.SUITE,
+    "scaling": scaling.SUITE,
+    "ceilings": ceilings.SUITE,
 }

@@ -13,11 +13,10 @@ def measure(seed: int) -> Figures:
     run_dir = harness.RUNS / "pong" / f"seed-{seed}"
     summary = harness.train(harness.PYTHON, f"pong --seed {seed}", run_dir)
     curve = curves.rolling_returns(run_dir, EPISODES)
-    evaluate = [harness.PYTHON, "-m", "qfleet", "eval", run_dir, "--json", "--episodes"]
-    score = harness.last_line([*evaluate, str(EPISODES)])["mean_return"]
+    score = harness.evaluate(harness.PYTHON, run_dir, EPISODES)["mean_return"]
     if seed == 0:
         clip = ["--video", "docs/pong.gif", "--eval-max-steps", str(CLIP_STEPS)]
-        harness.output_of([*evaluate, "1", *clip])
+        harness.evaluate(harness.PYTHON, run_dir, 1, *clip)
     return {
         "reached": next((point for point in curve if point[2] >= GOAL), None),
         "curve": curve[:: 1 + len(curve) // 60],

@@ -30,9 +30,8 @@ def measure(name: str, seed: int) -> Figures:
     python = harness.LAUNCHPAD_PYTHON if name.startswith("launchpad") else harness.PYTHON
     run_dir = harness.RUNS / name / f"seed-{seed}"
     summary = harness.train(python, f"{TASKS[name][0]} --seed {seed}", run_dir)
-    evaluate = [python, "-m", "qfleet", "eval", run_dir, "--json", "--episodes", "100"]
     return {
-        "mean_return": harness.last_line(evaluate)["mean_return"],
+        "mean_return": harness.evaluate(python, run_dir, 100)["mean_return"],
         "command_seconds": summary["command_seconds"],
         "checkpoint_seconds": summary["checkpoint_seconds"],
         "versions": harness.versions_in(python),

@@ -43,6 +43,7 @@ ONE_PROCESS = _suite(
             "Stable-Baselines3",
             f"{_UNIFORM}; clips gradients",
         ),
+        "tianshou": Contender(partial(peer, "baselines", "w1_tianshou"), "Tianshou", _OURS),
         "bare": Contender(
             partial(probe, PYTHON, "bare_w1"),
             "A bare loop",

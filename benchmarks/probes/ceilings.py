@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import harness
 from qfleet.actors.blocks import transition_layout
 from qfleet.agents.tables import open_table
 from qfleet.envs.spec import Actions, Field, Spec
@@ -87,10 +86,8 @@ def on_ray() -> dict[str, float]:
     ray.init(num_cpus=1, include_dashboard=False)
     server, stream = Server.remote(), blocks()
     return rates | {
-        "inserts_through_ray": per_second(
-            lambda: ray.get(server.insert.remote(next(stream))), BLOCK
-        ),
-        "versions": per_second(lambda: ray.get(ray.get(server.newest.remote()).reference)),
+        "inserts": per_second(lambda: ray.get(server.insert.remote(next(stream))), BLOCK),
+        "fetches": per_second(lambda: ray.get(ray.get(server.newest.remote()).reference)),
     }
 
 
@@ -102,20 +99,11 @@ def on_launchpad() -> dict[str, float]:
     return rates | {"fetches": per_second(courier.Client(f"localhost:{server.port}").fetch)}
 
 
-ENGINES = {"ray": (harness.PYTHON, on_ray), "launchpad": (harness.LAUNCHPAD_PYTHON, on_launchpad)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worker", choices=ENGINES, help=argparse.SUPPRESS)
-    if engine := parser.parse_args().worker:
-        print(json.dumps(ENGINES[engine][1]()))
-        return
-    for engine, (python, _) in ENGINES.items():
-        command = [python, "-m", "benchmarks.ceilings", "--worker", engine]
-        rates = json.loads(harness.output_of(command).splitlines()[-1])
-        harness.store("ceilings", {engine: rates})
-        print(engine, *(f"{name} {rate:,.0f}/s" for name, rate in rates.items()))
+    parser.add_argument("engine", choices=("ray", "launchpad"))
+    parser.add_argument("--seed", help="Unused: every trial does the same.")
+    print(json.dumps(on_ray() if parser.parse_args().engine == "ray" else on_launchpad()))
 
 
 if __name__ == "__main__":

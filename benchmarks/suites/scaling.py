@@ -1,14 +1,15 @@
 """Throughput and memory as actors are added, each with one slow environment."""
 
-import argparse
 import contextlib
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
-from benchmarks import harness
+from benchmarks import harness, tables
+from benchmarks.suite import Contender, Figures, Results, Suite
 
 ENGINES = {
     "ray": (harness.PYTHON, (1, 16, 32)),
@@ -22,21 +23,23 @@ SETTINGS = """
 WARM_UP_STEPS, TIMED_STEPS = 400, 2000  # For each actor.
 
 
-def measure(engine: str, actors: int) -> dict[str, float]:
+def measure(engine: str, actors: int, seed: int) -> Figures:
+    python = ENGINES[engine][0]
     run_dir = harness.RUNS / "scaling" / f"{engine}-{time.time_ns()}"
     arguments = (
         f"{SETTINGS} --launch {engine} --actors {actors} --min-replay-size {WARM_UP_STEPS * actors}"
-        f" --steps {(WARM_UP_STEPS + TIMED_STEPS) * actors}"
+        f" --steps {(WARM_UP_STEPS + TIMED_STEPS) * actors} --seed {seed}"
     )
     with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(harness.train, ENGINES[engine][0], arguments, run_dir)
+        run = pool.submit(harness.train, python, arguments, run_dir)
         metrics = run_dir / "metrics.jsonl"
         while not (run.done() or (metrics.exists() and '"loss"' in metrics.read_text())):
             time.sleep(0.5)
         sizes = actor_megabytes()
         speed = run.result()["steps_per_second"]
     assert len(sizes) == actors
-    return {"steps_per_second": speed, "actor_megabytes": statistics.median(sizes)}
+    figures = {"steps_per_second": speed, "actor_megabytes": statistics.median(sizes)}
+    return figures | {"versions": harness.versions_in(python)}
 
 
 def actor_megabytes() -> list[float]:
@@ -51,23 +54,20 @@ def actor_megabytes() -> list[float]:
     return sizes
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=ENGINES, default=list(ENGINES))
-    for engine in parser.parse_args().only:
-        python, counts = ENGINES[engine]
-        results = {}
-        for actors in counts:
-            result = results[actors] = measure(engine, actors)
-            linear = actors * results[1]["steps_per_second"]
-            print(
-                f"{engine}, {actors} actors: {result['steps_per_second']:,.0f} steps/s, "
-                f"{result['steps_per_second'] / linear:.0%} of linear, "
-                f"{result['actor_megabytes']:.0f} MB each",
-                flush=True,
-            )
-        harness.store("scaling", {engine: results | {"versions": harness.versions_in(python)}})
+def table(results: Results) -> str:
+    rows = []
+    for key, figures in results.items():
+        engine, actors = key.split("-")
+        speeds, sizes = figures["steps_per_second"], figures["actor_megabytes"]
+        linear = int(actors) * statistics.median(results[f"{engine}-1"]["steps_per_second"])
+        share = f"{statistics.median(speeds) / linear:.0%}"
+        rows.append((engine.title(), actors, tables.spread(speeds), share, tables.spread(sizes)))
+    return tables.markdown(["Engine", "Actors", "Steps/s", "Of linear", "MB per actor"], rows)
 
 
-if __name__ == "__main__":
-    main()
+CONTENDERS = {
+    f"{engine}-{actors}": Contender(partial(measure, engine, actors), engine)
+    for engine, (_, counts) in ENGINES.items()
+    for actors in counts
+}
+SUITE = Suite(CONTENDERS, 1, table)
