@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from qfleet.agents.loop import EnvironmentLoop
     from qfleet.envs.dm import make_environment_spec
     from qfleet.runs.policy import Policy, load
-    from qfleet.training import Result, make_program, resume, train, train_seeds
+    from qfleet.training import Result, make_program, resume, train
 else:
     __getattr__ = lazy_attributes(
         __name__,
@@ -24,9 +24,7 @@ else:
             "EnvironmentLoop": "qfleet.agents.loop",
             "make_environment_spec": "qfleet.envs.dm",
             **dict.fromkeys(["Policy", "load"], "qfleet.runs.policy"),
-            **dict.fromkeys(
-                ["Result", "make_program", "resume", "train", "train_seeds"], "qfleet.training"
-            ),
+            **dict.fromkeys(["Result", "make_program", "resume", "train"], "qfleet.training"),
         },
     )
 
@@ -44,5 +42,4 @@ __all__ = [
     "make_program",
     "resume",
     "train",
-    "train_seeds",
 ]

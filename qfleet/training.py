@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qfleet import interrupts
+from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import compiled, local, supervisor
 from qfleet.launch.private_network import require_private_network, warn_of_open_ports
@@ -123,33 +124,49 @@ def _run(make_plans: Callable[[], list[Plan]]) -> list[Result]:
     with interrupts.held():
         with interrupts.allowed():
             plans = [plan.with_table() for plan in make_plans()]
-        is_vectorised = compiled.can_run_together(plans)
-        for group in [plans] if is_vectorised else [[plan] for plan in plans]:
-            _launch([dataclasses.replace(plan, started=started) for plan in group])
-            results += map(_result, group)
-            started = time.time()
+        groups = [[plan] for plan in plans]
+        if compiled.can_run_together(plans):
+            check_memory(plans[0].config, plans[0].task.layout, len(plans))
+            groups = [plans]
+        else:
+            groups[1:] = [[_reserved(plan)] for plan in plans[1:]]
+        try:
+            for group in groups:
+                _launch([dataclasses.replace(plan, started=started) for plan in group])
+                results += map(_result, group)
+                started = time.time()
+        except KeyboardInterrupt:
+            if plans[0].directory.config.exists():
+                notify(f"Interrupted. Go on with: qfleet resume {shlex.quote(_place(plans))}")
+            raise
     return results
 
 
+def _reserved(plan: Plan) -> Plan:
+    """Stores the config of a run that waits its turn, so that a resume does not miss it."""
+    if not plan.is_resumed:
+        with plan.directory.claimed(plan.config_toml, is_resumed=False):
+            pass
+    return dataclasses.replace(plan, is_resumed=True)
+
+
+def _place(plans: list[Plan]) -> str:
+    return str(plans[0].directory.path.parent if plans[1:] else plans[0].directory.path)
+
+
 def _launch(plans: list[Plan]) -> None:
-    config, first = plans[0].config, plans[0].directory
-    place = first.path if len(plans) == 1 else first.path.parent
+    config = plans[0].config
     if config.progress:
         agent = getattr(config.agent, "__name__", config.agent)
-        notify(f"Training {agent} for {config.steps:,} steps in {place}")
+        notify(f"Training {agent} for {config.steps:,} steps in {_place(plans)}")
     # The first seed's progress stands for all.
     quiet = [dataclasses.replace(plan.config, progress=False) for plan in plans[1:]]
-    try:
-        with contextlib.ExitStack() as stack:
-            listeners = [stack.enter_context(listening(each)) for each in (config, *quiet)]
-            if config.launch == "compiled":
-                compiled.run(plans, listeners)
-            else:
-                _LAUNCHERS[config.launch](plans[0], listeners[0])
-    except KeyboardInterrupt:
-        if first.config.exists():
-            notify(f"Interrupted. Go on with: qfleet resume {shlex.quote(str(place))}")
-        raise
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(listening(each)) for each in (config, *quiet)]
+        if config.launch == "compiled":
+            compiled.run(plans, listeners)
+        else:
+            _LAUNCHERS[config.launch](plans[0], listeners[0])
 
 
 def _result(plan: Plan) -> Result:

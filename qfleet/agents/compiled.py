@@ -115,11 +115,11 @@ class CompiledLoop:
 
         inputs = (jax.random.split(act_key, length), bonuses, redraws)
         acting, (steps, scores) = jax.lax.scan(step, state.acting, inputs)
-        given = {"reward": steps.reward, **steps.s_t}
+        given = {"reward": [steps.reward]} | {n: [x, steps.s_tm1[n]] for n, x in steps.s_t.items()}
         tally = Tally(
             tally.episodes + steps.ended.sum(),
             tally.score + scores.sum(),
-            {name: tally.is_broken[name] | ~jnp.isfinite(x).all() for name, x in given.items()},
+            {n: tally.is_broken[n] | ~jnp.isfinite(jnp.stack(x)).all() for n, x in given.items()},
             tally.metrics,
         )
         reward = learned_reward(steps.reward, config.reward_clip, config.reward_scale)

@@ -35,15 +35,16 @@ def open_table(
     return table
 
 
-def check_memory(config: Config, layout: Layout) -> None:
-    per_item, memory = _bytes_per_item(config, layout), psutil.virtual_memory().total
+def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
+    per_item, memory = seeds * _bytes_per_item(config, layout), psutil.virtual_memory().total
     if config.max_replay_size * per_item <= memory:
         return
     compresses = {"reverb": is_streamed(layout), "embedded": config.replay_compression}.get(
         config.replay, False
     )
+    each = f" for each of {seeds} seeds" if seeds > 1 else ""
     message = (
-        f"A full table of {config.max_replay_size:,} transitions needs "
+        f"A full table of {config.max_replay_size:,} transitions{each} needs "
         f"{config.max_replay_size * per_item / 1e9:,.1f} GB{' before compression' * compresses}, "
         f"and this machine has {memory / 1e9:.1f} GB. "
         f"Lower max_replay_size to {int(0.7 * memory / per_item):,} or less"
@@ -60,6 +61,6 @@ def check_memory(config: Config, layout: Layout) -> None:
 def _bytes_per_item(config: Config, layout: Layout) -> int:
     if config.replay == "reverb":
         return items_for(layout).bytes_per_item
-    if config.replay == "flashbax":  # It holds both stacks of each step whole.
-        return sum(layout.pointers.values()) * layout.observation_dtype.itemsize + 32
+    if config.replay == "flashbax":  # It holds both stacks of each step, and is copied at first.
+        return 2 * (sum(layout.pointers.values()) * layout.observation_dtype.itemsize + 32)
     return layout.observation_dtype.itemsize + EmbeddedTable.overhead_per_item(layout)

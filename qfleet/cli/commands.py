@@ -21,7 +21,9 @@ def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
     if seeds is None:
         qfleet.train(preset, **settings)
     else:
-        _print_mean(qfleet.train_seeds(preset, seeds=seeds, **settings))
+        from qfleet.training import train_seeds
+
+        _print_mean(train_seeds(preset, seeds=seeds, **settings))
 
 
 def resume(directory: str, **settings: Any) -> None:

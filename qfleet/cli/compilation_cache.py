@@ -9,8 +9,8 @@ _MOST_BYTES = 2**28
 
 
 def keep_compilations() -> None:
-    """Unless the user has told JAX what to do. A cache that cannot be written is done without."""
-    if os.environ.keys() & {"JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"}:
+    """Unless the user has given JAX a folder. A cache that cannot be written is done without."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     import jax
 
@@ -20,13 +20,13 @@ def keep_compilations() -> None:
         folder = home / "qfleet" / (platform.node() or "compiled")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK) and folder.stat().st_uid == os.getuid():  # It holds code.
-            _trim(folder)
+            _trim(folder.parent)
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _trim(folder: Path) -> None:
-    files = {path: path.stat() for path in folder.glob("*-cache")}
+    files = {path: path.stat() for path in folder.glob("*/*-cache")}
     total = 0
     for path in sorted(files, key=lambda path: -files[path].st_mtime):
         total += files[path].st_size

@@ -88,7 +88,8 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
         if self._twin:
             self._screen = self._twin.step(actions)[0]
         *results, info = self._games.step(actions)
-        return *(column[0] for column in results), {DISCOUNT: info[DISCOUNT][0]}
+        # Gymnasium's vectors would batch a NumPy bool as an object, with None for a resetting game.
+        return *(column[0] for column in results), {DISCOUNT: float(info[DISCOUNT][0])}
 
     def render(self) -> Any:
         return self._screen[0, 0] if self._twin else None
@@ -109,7 +110,12 @@ def _open(game: str, settings: GameSettings, count: int, keywords: dict[str, Any
         "use_fire_reset": False,
     }
     vector_env = import_extra("ale_py.vector_env", "atari")
-    return vector_env.AtariVectorEnv(game, count, **protocol | keywords)
+    try:
+        return vector_env.AtariVectorEnv(game, count, **protocol | keywords)
+    except TypeError as error:
+        if "incompatible" not in str(error):
+            raise
+        raise InputError(f"ale-py cannot take the type of a value in {keywords}.") from None
 
 
 def _allowed(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -79,16 +79,19 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         observation, state, reward, done, _ = self._env.step_env(
             key, now.state, action, self._params
         )
-        terminated, limit = done, getattr(self._params, "max_steps_in_episode", _NO_LIMIT)
+        terminated, limit = done, _NO_LIMIT
         if hasattr(self._params, "max_steps_in_episode"):
             # Before 1.0, gymnax counts the time limit as an end like any other. XLA computes
             # what the two steps share only once.
             unlimited = self._params.replace(max_steps_in_episode=_NO_LIMIT)
             terminated = self._env.step_env(key, now.state, action, unlimited)[3]
+            if self._params.max_steps_in_episode > 1:  # gymnax's base class says 1, to no effect.
+                limit = self._params.max_steps_in_episode
         observation, time = self._shown(observation), now.time + 1
         reward = jnp.asarray(reward, jnp.float32).reshape(())
-        flags = (jnp.asarray(x, bool).reshape(()) for x in (terminated, time >= limit))
-        return Moment(observation, state, time, action), Outcome(observation, reward, *flags)
+        terminated, done = (jnp.asarray(x, bool).reshape(()) for x in (terminated, done))
+        outcome = Outcome(observation, reward, terminated, (done & ~terminated) | (time >= limit))
+        return Moment(observation, state, time, action), outcome
 
     def _shown(self, observation: Any) -> Any:
         return observation.astype(self._dtype) if self._dtype else observation

@@ -1,6 +1,7 @@
 """Finds what the `env` setting names."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ def find(config: Config) -> Makers:
         return Makers(functools.partial(AtariGame, game, config), many)
     single = functools.partial(gymnasium.make, registered, disable_env_checker=True)
     if registered.namespace == "MinAtar" and config.sticky_actions is not None:
+        if "sticky_action_prob" in config.env_kwargs:
+            raise InputError("sticky_actions and env_kwargs' sticky_action_prob clash. Give one.")
         single = functools.partial(single, sticky_action_prob=config.sticky_actions)
     if registered.vector_entry_point and not registered.additional_wrappers:
         return Makers(single, functools.partial(_native, registered))
@@ -69,6 +72,8 @@ def _registration_of(env: str) -> EnvSpec | None:
         module = references.import_module(module_name)
         return None if hasattr(module, name) else gymnasium.registry.get(name)
     if env not in gymnasium.registry:
+        if old := re.fullmatch(r"(\w+)(NoFrameskip|Deterministic)-v\d", env):
+            raise InputError(f"For {env}, use ALE/{old[1]}-v5 with sticky_actions=0.")
         family = [name for name in gymnasium.registry if name.split("-v")[0] == env.split("-v")[0]]
         error = unknown_name("environment", env, family[-1:] or gymnasium.registry, "Check the id.")
         raise InputError(f"{error} If a module registers it, give env as module:{env}.")
@@ -76,6 +81,7 @@ def _registration_of(env: str) -> EnvSpec | None:
 
 
 def _atari_games(game: str, config: Config, threads: int, count: int, /, **keywords: Any) -> Any:
+    keywords.pop("render_mode", None)  # Only a single game is ever filmed.
     return AtariGames(game, config, count, threads, **keywords)
 
 

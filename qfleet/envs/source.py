@@ -43,7 +43,8 @@ class EnvSource:
         if self._makers.is_users:
             signature = _signature(self._makers.single)
             if signature and "seed" in signature.parameters:  # dm-env has no other way to seed.
-                kwargs = {"seed": seed} | kwargs
+                # One JAX environment serves every copy and every seed, which differ by their keys.
+                kwargs = {"seed": 0 if self.is_jax else seed} | kwargs
         try:
             env = self._makers.single(**kwargs)
         except gymnasium.error.DependencyNotInstalled as error:

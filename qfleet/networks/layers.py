@@ -58,8 +58,8 @@ class Dense(hk.Module):
             w_sigma = hk.get_parameter("w_sigma", (inputs, outputs), init=sigma)
             b_sigma = hk.get_parameter("b_sigma", (outputs,), init=sigma)
             if drawn := noise.take(inputs, outputs):
-                w, b = w + w_sigma * drawn[0], b + b_sigma * drawn[1]
-        return x @ w.astype(x.dtype) + b
+                w, b = (w + w_sigma * drawn[0]).astype(w.dtype), b + b_sigma * drawn[1]
+        return x @ w + b
 
 
 class HiddenDense(Dense):

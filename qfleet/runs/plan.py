@@ -128,6 +128,8 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         )
     scoring = ("env", "env_kwargs", "eval_max_steps", "eval_epsilon", "sticky_actions", "noop_max")
     now, before = stored_form(config), vars(Config(env="any")) | stored
+    # The same id then stands for gymnax's version of the environment, or no longer does.
+    swaps_env = (now["launch"] == "compiled") != (before["launch"] == "compiled")
     kept = directory.demonstrations
     shown = str(kept) if kept.exists() else config.demonstrations
     plan = Plan(
@@ -136,7 +138,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         directory,
         load_demonstrations(shown, task.spec) if shown else (),
         is_resumed=True,
-        has_new_task=any(now[name] != before[name] for name in scoring),
+        has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
     )
     return _from_checkpoint(plan, checkpoint)
 
@@ -168,6 +170,8 @@ def _warn_of_idle_settings(given: Mapping[str, Any], task: Task) -> None:
     for name, reason in reasons.items():
         if reason and given.get(name) is not None and config.agent in AGENTS:
             notify(f"{name} has no effect {reason}.")
+    if str(config.env).startswith("ale_py:") and not is_atari(config.env):
+        notify(f"{config.env} gives raw frames. Only ALE/...-v5 ids get Atari's protocol.")
 
 
 def _check(task: Task, start: SavedPolicy | None) -> None:

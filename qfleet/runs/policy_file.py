@@ -18,6 +18,7 @@ from qfleet.settings.agents import AGENTS, AgentSettings
 from qfleet.settings.config import TORSOS, Config
 from qfleet.settings.declare import declarations
 from qfleet.settings.files import stored_form
+from qfleet.settings.games import is_atari
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 
 POLICY_SETTINGS = (
@@ -33,6 +34,7 @@ POLICY_SETTINGS = (
     "rescale_eps",
     *("num_quantiles", "acting_quantiles", "cosines", "cvar"),
 )
+_FOR_ATARI = ("frame_skip", "max_pool", "screen_size", "full_action_space")
 # Nothing tells which settings these read, so all that hold only numbers are kept.
 _FOR_OWN_HEADS = tuple(
     name
@@ -45,9 +47,10 @@ def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
     stored = stored_form(config)
     own = () if config.agent in AGENTS else _FOR_OWN_HEADS
     torso = ("torso",) if config.torso in TORSOS else ()
+    game = _FOR_ATARI if is_atari(config.env) else ()
     return {
         "spec": dataclasses.asdict(spec),
-        "settings": {name: stored[name] for name in POLICY_SETTINGS + own + torso},
+        "settings": {name: stored[name] for name in POLICY_SETTINGS + own + torso + game},
         "own_torso": config.has_own_torso,
     }
 
@@ -78,7 +81,7 @@ class SavedPolicy(NamedTuple):
         """Only names that we know, so that a file cannot slip in a setting that imports code."""
         stored = self.file.about["settings"]
         torso = ("torso",) if stored.get("torso") in TORSOS else ()
-        known = POLICY_SETTINGS + _FOR_OWN_HEADS + torso
+        known = POLICY_SETTINGS + _FOR_OWN_HEADS + _FOR_ATARI + torso
         return {name: stored[name] for name in known if name in stored}
 
     def algorithm(self, torso: str | Callable[..., Any] | None, agent: Any = None) -> Algorithm:

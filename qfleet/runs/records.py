@@ -54,7 +54,10 @@ class Records:
         table: Saveable,
         limiter: RateLimiter,
         counters: Counters,
+        is_timed: bool = True,
     ) -> None:
+        """Unless it `is_timed`, the caller takes the periodic checkpoints."""
+        self._is_timed = is_timed
         config, directory = self._config, self._directory = plan.config, plan.directory
         self._listener = listener
         self._learner = learner
@@ -94,6 +97,14 @@ class Records:
     def is_done(self) -> bool:
         return self.selection.fresh_score is not None
 
+    @property
+    def is_checkpoint_due(self) -> bool:
+        return 0 < self._config.checkpoint_every <= time.monotonic() - self._last_checkpoint
+
+    @property
+    def is_replay_due(self) -> bool:
+        return self._replay_saver.is_due
+
     def update(self, has_learned: bool, timeout: float) -> None:
         """Does whatever is due. Once the budget is spent, it waits that long for a score."""
         self._unlogged |= self._learner.metrics if has_learned else {}
@@ -117,8 +128,21 @@ class Records:
             or steps_since_row >= self._config.steps / FEWEST_ROWS
         ):
             self._log_row()
-        if 0 < self._config.checkpoint_every <= time.monotonic() - self._last_checkpoint:
-            self._checkpoint(is_last=False)
+        if self._is_timed and self.is_checkpoint_due:
+            self.checkpoint(self.is_replay_due)
+
+    def checkpoint(self, with_replay: bool) -> None:
+        started = time.monotonic()
+        with self._checkpointing:
+            try:
+                self._log_row()
+            finally:  # The user's callback may raise.
+                with self.coordinator.paused():  # So that counters and table agree.
+                    self._measure()
+                    self._save_learner()
+                    if with_replay:
+                        self._replay_saver.save(self._meter.env_steps)
+        self._meter.checkpoint_seconds += time.monotonic() - started
 
     def close(self) -> None:
         """Takes a last checkpoint, unless learning has diverged."""
@@ -127,7 +151,7 @@ class Records:
             if self._learner.has_diverged:
                 return
             self._measure()
-            self._checkpoint(is_last=True)
+            self.checkpoint(with_replay=True)
             if self.selection.fresh_score is not None:
                 self._directory.write_summary(
                     self._totals()
@@ -169,18 +193,6 @@ class Records:
         self._log.write(row)
         self._edge_watch.check(row)
         self._listener(row)
-
-    def _checkpoint(self, is_last: bool) -> None:
-        started = time.monotonic()
-        with self._checkpointing:
-            try:
-                self._log_row()
-            finally:  # The user's callback may raise.
-                with self.coordinator.paused():  # So that counters and table agree.
-                    self._measure()
-                    self._save_learner()
-                    self._replay_saver.save(is_last, self._meter.env_steps)
-        self._meter.checkpoint_seconds += time.monotonic() - started
 
     def _save_learner(self) -> None:
         state = self._learner.save()

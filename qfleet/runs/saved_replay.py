@@ -28,11 +28,15 @@ class ReplaySaver:
         self._not_before = 0.0
         self._has_warned = False
 
-    def save(self, urgent: bool, env_steps: int | None = None) -> None:
-        """Unless urgent, saves only as often as fits in a small share of the run's time."""
-        started = time.monotonic()
-        if not self._config.checkpoint_replay or (started < self._not_before and not urgent):
+    @property
+    def is_due(self) -> bool:
+        """Periodic saves may take only a small share of the run's time."""
+        return time.monotonic() >= self._not_before
+
+    def save(self, env_steps: int | None = None) -> None:
+        if not self._config.checkpoint_replay:
             return
+        started = time.monotonic()
         partial = self._root / ".replay.partial"
         try:
             self._write(partial, env_steps)

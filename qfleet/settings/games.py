@@ -17,7 +17,10 @@ class GameSettings(Settings):
         84, "The side of the grey square that is shown.", at_least=16, at_most=160, fixed=True
     )
     noop_max: int = setting(
-        30, "A game begins with up to this many frames of no action.", at_least=0, at_most=10**4
+        30,
+        "A game begins with fewer than this many frames of no action.",
+        at_least=0,
+        at_most=10**4,
     )
     sticky_actions: float | None = setting(
         None,

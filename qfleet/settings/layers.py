@@ -46,6 +46,8 @@ def new_config(
     values = {**preset.settings, **changes, **chosen}
     if given.get("demonstrations") is not None and "epsilon" not in given:
         values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
+    if given.keys() & _SCHEDULE and "exploration" not in given:
+        values.pop("exploration", None)
     if base in PRESETS and "envs_per_actor" not in given:
         # More environments would leave each too few steps of the budget to finish its episodes.
         total = values.get("envs_per_actor", Config.envs_per_actor)

@@ -8,6 +8,8 @@ from qfleet.actors.acting import NoisyForward, greedy_forward
 from qfleet.agents.assemble import run_algorithm
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.update import Transitions
+from qfleet.runs.roles import Task
+from qfleet.settings.config import Config
 from qfleet.settings.layers import new_config
 
 SPEC = make_spec(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), {})
@@ -34,3 +36,10 @@ def test_b4_noise_is_fresh_for_acting_and_for_each_network_and_absent_from_evalu
     batch = Transitions(shown, jnp.arange(3), jnp.zeros(3), jnp.ones(3), shown)
     assert algorithm.loss(no_sigma, no_sigma, batch, KEY).priority.min() == 0
     assert algorithm.loss(params, params, batch, KEY).priority.min() > 1e-4
+
+
+def test_an_own_torso_may_give_booleans():
+    task = Task.of(Config(env="FrozenLake-v1", torso=lambda x: x[:, None] == np.arange(16)))
+    params = task.algorithm.init(jax.random.key(0))
+    values = task.algorithm.choose(params, None, {"observation": np.arange(16)[:, None]}).values
+    assert len(np.unique(values[:, 0])) == 16

@@ -10,6 +10,7 @@ import pytest
 
 from qfleet.cli import main
 from qfleet.runs.directory import RunDirectory
+from qfleet.training import train_seeds
 from tests.support import ROOT, TINY, Command, flags, toy
 
 pytestmark = pytest.mark.slow
@@ -78,6 +79,17 @@ def test_seeds_share_a_folder_and_one_fitted_support(tmp_path):
     assert main(["train", *words]) == 0
     first, second = (RunDirectory(tmp_path / f"seed-{seed}").read_config() for seed in (3, 4))
     assert first | {"seed": 4} == second != first
+
+
+def test_seeds_that_an_interrupt_kept_from_starting_are_resumed_too(tmp_path, capsys):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_seeds(seeds=[3, 4], run_dir=tmp_path, on_metrics=interrupt, **BANDIT)
+    assert capsys.readouterr().err.endswith(f"qfleet resume {tmp_path}\n")
+    assert main(["resume", str(tmp_path), "--on-metrics", "none"]) == 0
+    assert len(list(tmp_path.glob("seed-*/summary.json"))) == 2
 
 
 def test_an_environment_is_found_in_the_working_directory(tmp_path, monkeypatch):

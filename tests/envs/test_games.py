@@ -18,6 +18,7 @@ from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.runs.directory import RunDirectory
+from qfleet.runs.plan import plan_new
 from qfleet.runs.roles import Task
 from qfleet.settings.config import Config
 from qfleet.settings.presets import games
@@ -50,6 +51,15 @@ def test_a_game_is_whole_and_raw_and_each_lost_life_ends_only_the_return():
         lives = info["lives"]
     assert max(step.reward for step in steps) >= 5
     assert sum(step.discount == 0 for step in steps[:-1]) >= 2
+
+
+def test_games_in_subprocesses_have_discounts_while_one_of_them_resets():
+    random = np.random.default_rng(0)
+    with contextlib.closing(envs_of(2, "subprocess", env="ALE/Breakout-v5")) as envs:
+        envs.reset(0)
+        steps = [envs.step(random.integers(4, size=2)) for _ in range(400)]
+    assert any(step.taken.sum() == 1 for step in steps)
+    assert {*np.ravel([step.discount for step in steps])} == {0, 1}
 
 
 class ThreeLives(gymnasium.Env):
@@ -94,6 +104,7 @@ def test_an_id_alone_gets_the_protocol_and_its_run_can_be_resumed_and_filmed(run
     assert (stored["frame_stack"], stored["reward_clip"]) == (4, 1)
     assert qfleet.resume(run_dir, steps=130).summary["dropped_transitions"] <= 4
     assert qfleet.load(run_dir).q_values(np.zeros((40, 40), np.uint8)).shape == (4,)
+    assert plan_new(None, {"env": "ALE/Breakout-v5", "init_from": run_dir}).config.screen_size == 40
     assert main(["eval", str(run_dir), "--video", str(tmp_path / "game.gif")]) == 0
     with Image.open(tmp_path / "game.gif") as clip:
         red, _, blue = np.array(clip.convert("RGB")).T
@@ -131,6 +142,8 @@ def test_minatar_is_found_by_its_id_and_takes_sticky_actions(sticky, moves):
         ({"env": "ALE/Brekout-v5"}, "Did you mean 'ALE/Breakout-v5'"),
         ({"env": "ALE/Pong-v5", "env_kwargs": {"frameskip": 2}}, "Use the setting frame_skip"),
         ({"env": "ALE/Pong-v5", "env_kwargs": {"speed": 2}}, "no keyword 'speed'"),
+        ({"env": "ALE/Pong-v5", "env_kwargs": {"num_threads": "x"}}, "type of a value"),
+        ({"env": "PongNoFrameskip-v9"}, "use ALE/Pong-v5"),
         ({"env": "CartPole-v1", "torso": "nature"}, "is for images"),
         ({"env": "MinAtar/Breakout-v0", "torso": "natur"}, "Did you mean 'nature'"),
         ({"env": "MinAtar/Breakout-v0", "torso": "nature"}, "36x36 or more"),

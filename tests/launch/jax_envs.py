@@ -40,6 +40,34 @@ def cut_short():
     return Ladder(length=99), Params(max_steps_in_episode=4)
 
 
+def as_long_as_its_seed(seed):
+    return Ladder(length=seed + 2)
+
+
+def without_a_limit():
+    return _Ending(lambda time, _: time >= 4), environment.EnvParams()
+
+
+def one_short():
+    return _Ending(lambda time, limit: time >= limit - 1), Params(max_steps_in_episode=4)
+
+
+class _Ending(Ladder):
+    def __init__(self, is_done):
+        super().__init__()
+        self.is_done = is_done
+
+    def step_env(self, key, state, action, params):
+        observation, state, reward, _, info = super().step_env(key, state, action, params)
+        return (
+            observation,
+            state,
+            reward,
+            self.is_done(state.time, params.max_steps_in_episode),
+            info,
+        )
+
+
 class Doors(Ladder):
     """One step. Action i pays i, but only the first two of three are allowed."""
 

@@ -4,6 +4,7 @@ import signal
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 import qfleet
@@ -15,8 +16,10 @@ from qfleet.runs.roles import Task
 from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import COMPILED_AGENTS
 from qfleet.settings.layers import new_config
+from qfleet.training import train_seeds
 from tests.support import (
     TINY,
+    checkpoints_of,
     is_learning,
     last_state,
     qfleet_command,
@@ -62,6 +65,36 @@ def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discou
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "end"), [("without_a_limit", (4, True, False)), ("one_short", (3, False, True))]
+)
+def test_an_episode_ends_where_the_environment_says(name, end):
+    env = Task.of(new_config(None, {"env": f"tests.launch.jax_envs:{name}"})).source.make(0)
+    env.reset(seed=0)
+    assert next(x for x in (env.step(0)[1:4] for _ in range(9)) if any(x[1:])) == end
+
+
+def test_a_factory_builds_the_same_environment_for_every_seed():
+    source = Task.of(new_config(None, {"env": "tests.launch.jax_envs:as_long_as_its_seed"})).source
+    assert source.make(3)._env.length == source.make(4)._env.length
+
+
+def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
+    settings = {"env": LADDER, "learning_rate": 1e-12, "n_step": 1, "priority_exponent": 1}
+    task = Task.of(config := new_config(None, COMPILED | settings | {"max_replay_size": 128}))
+    loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws=64)
+    schedule = jax.device_put(Schedule(1, np.ones((1, 4)), np.ones(1), np.array([20])))
+    state = jax.jit(lambda: loop.run(loop.begin(first_state(loop.update, 0), 0), schedule)[0])()
+    loop.table.save(state.buffer, tmp_path)
+    steps = jax.tree.map(lambda x: np.concatenate(x[:, :8]), state.buffer.experience)
+    q_tm1, q_t = (
+        task.algorithm.choose(state.learner.params, None, x).values
+        for x in (steps.s_tm1, steps.s_t)
+    )
+    errors = steps.reward + steps.discount * q_t.max(axis=1) - q_tm1[np.arange(32), steps.a_tm1]
+    np.testing.assert_allclose(np.load(tmp_path / "weights.npy").ravel(), abs(errors), atol=1e-4)
+
+
 def named_steps(names):
     names = np.array([names], np.int32)
     return Steps(names, names, names, names, names < 0, names)
@@ -99,6 +132,15 @@ def test_a4_a7_priorities_shape_the_draws_leave_no_drift_and_survive_saving(tmp_
     assert shares(table, buffer) == pytest.approx({0: 1 / 8, 1: 3 / 8, 2: 4 / 8})
 
 
+def test_no_return_spans_a_resume(tmp_path):
+    table = DeviceTable(envs=1, capacity=8, n_step=2, exponent=1, draws=64)
+    empty = table.empty(jax.tree.map(lambda x: x[0, 0], named_steps([0])))
+    table.save(jax.jit(table.add)(empty, named_steps([1, 2])), tmp_path)
+    buffer = jax.jit(table.add)(table.restore(empty, tmp_path), named_steps([3, 4]))
+    batch = _n_step(Steps(**jax.jit(table.sample)(buffer, jax.random.PRNGKey(0)).data))
+    assert {*zip(batch.s_tm1.tolist(), batch.s_t.tolist(), strict=True)} == {(1, 2), (2, 2), (3, 4)}
+
+
 def test_a_run_learns_the_values_keeps_its_ratio_and_resumes_on_either_launcher(run_dir, capsys):
     settings = {"discount": 0.5, "samples_per_insert": 12.5, "learning_rate": 0.02, "steps": 2000}
     settings |= {"target_update_period": 10, "eval_every": 500, "epsilon": 1}
@@ -120,7 +162,7 @@ def test_a_run_learns_the_values_keeps_its_ratio_and_resumes_on_either_launcher(
 
 def test_seeds_run_at_once_each_as_it_would_alone_and_resume_together(tmp_path, capsys):
     settings = COMPILED | {"env": "CartPole-v1", "epsilon": 1, "priority_exponent": 0}
-    results = qfleet.train_seeds(seeds=[3, 4], run_dir=tmp_path / "both", **settings)
+    results = train_seeds(seeds=[3, 4], run_dir=tmp_path / "both", **settings)
     alone = last_state(qfleet.train(seed=4, run_dir=tmp_path / "alone", **settings).run_dir)
     three, four = (last_state(result.run_dir) for result in results)
     for name in alone:
@@ -129,6 +171,27 @@ def test_seeds_run_at_once_each_as_it_would_alone_and_resume_together(tmp_path, 
     assert main(["resume", str(tmp_path / "both"), "--steps", "700", "--progress"]) == 0
     assert capsys.readouterr().err.count("Training dqn") == 1
     assert [summary_of(result.run_dir)["env_steps"] for result in results] == [704, 704]
+
+
+@pytest.mark.full
+def test_a_seed_is_untouched_by_its_neighbour_and_all_save_at_the_same_steps(tmp_path):
+    settings = COMPILED | {"env": "CartPole-v1", "steps": 20_000, "epsilon": 0.2}
+    for other in (3, 5):
+        train_seeds(
+            seeds=[other, 4], run_dir=tmp_path / str(other), checkpoint_every=0.1, **settings
+        )
+    assert same_arrays(last_state(tmp_path / "3/seed-4"), last_state(tmp_path / "5/seed-4"))
+    three, four = ([x.name for x in checkpoints_of(tmp_path / f"3/seed-{n}")] for n in (3, 4))
+    assert three == four
+
+
+def test_c8_every_seed_counts_towards_the_memory(run_dir):
+    size = psutil.virtual_memory().total // 300
+    with pytest.raises(qfleet.InputError, match="for each of 3 seeds"):
+        train_seeds(
+            seeds=range(3), env="CartPole-v1", run_dir=run_dir, max_replay_size=size, **COMPILED
+        )
+    assert not run_dir.exists()
 
 
 @pytest.mark.parametrize(

@@ -164,3 +164,7 @@ def test_a_presets_support_follows_the_reward_scale():
 def test_a_preset_shares_its_environments_among_the_actors():
     assert new_config("cartpole", {"actors": 4}).envs_per_actor == 8
     assert new_config("cartpole", {"actors": 4, "envs_per_actor": 32}).envs_per_actor == 32
+
+
+def test_a_given_schedule_replaces_a_presets_ladder():
+    assert new_config("atari-apex", {"epsilon_end": 0.3}).exploration == "schedule"

@@ -11,6 +11,7 @@ import numpy as np
 from qfleet import interrupts
 from qfleet.actors.exploration import epsilons
 from qfleet.agents.compiled import Schedule
+from qfleet.errors import notify
 from qfleet.launch.compiled.lanes import Lane, Lanes
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import EvaluationJob
@@ -33,7 +34,9 @@ def can_run_together(plans: Sequence[Plan]) -> bool:
     if {plan.config.launch for plan in plans} != {"compiled"}:
         return False
     first, *others = map(_position, plans)
-    return all(position == first for position in others)
+    if not (are_alike := all(position == first for position in others)):
+        notify("These runs differ in their settings or their progress, so they go on in turn.")
+    return are_alike
 
 
 def run(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
@@ -58,6 +61,8 @@ def run(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
                 blocks = max(1, min(int(fitting), 2 * blocks, _MOST_BLOCKS)) if calls else 1
             for lane in lanes.each:
                 lane.records.update(has_learned=calls > 0, timeout=0)
+            if first.env_steps < config.steps:
+                lanes.checkpoint_if_due()
             while evaluator.step(timeout=0):
                 pass
 

@@ -35,7 +35,7 @@ class Lanes:
         self._config = config
         self._is_vectorised = len(plans) > 1
         draws = _limiter(config).samples_per_call
-        self.loop = CompiledLoop(config, task.algorithm, task.source.make(config.seed), draws)
+        self.loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws)
         if jax.default_backend() == "cpu" and task.algorithm.may_convolve:
             notify(
                 "On a CPU, this torso's convolutions are several times faster with launch=local."
@@ -70,6 +70,14 @@ class Lanes:
         for fault in filter(None, faults):  # Only now, so that the other seeds are whole.
             raise fault
 
+    def checkpoint_if_due(self) -> None:
+        """All at one step, so that they can resume together."""
+        records = [lane.records for lane in self.each]
+        if records[0].is_checkpoint_due:
+            with_replay = all(each.is_replay_due for each in records)
+            for each in records:
+                each.checkpoint(with_replay)
+
     def part(self, nest: Any, index: int) -> Any:
         return jax.tree.map(lambda x: x[index], nest) if self._is_vectorised else nest
 
@@ -96,7 +104,9 @@ class Lane:
         state = self.save()
         self.snapshot = Snapshot(int(state.steps), state.params)
         limiter = _limiter(plan.config)
-        self.records = Records(plan, listener, self, _Replay(lanes, index), limiter, counters)
+        replay = _Replay(lanes, index)
+        self.records = Records(plan, listener, self, replay, limiter, counters, is_timed=False)
+        limiter.credit %= limiter.samples_per_call  # Calls may have shrunk, and only follow blocks.
         self._seat = self.records.coordinator.join(0)
 
     def take(
@@ -109,7 +119,7 @@ class Lane:
             blame = f"An environment of seed {self._config.seed} broke its spec"
             if broken:
                 return RunError(f"{blame}: {broken[0]} holds NaN or infinity.")
-            return divergence(int(snapshot.version))
+            return RunError(f"{divergence(int(snapshot.version))} The seed is {self._config.seed}.")
         coordinator, size = self.records.coordinator, _block_size(self._config)
         returns = [float(tally.score / max(1, tally.episodes))] * int(tally.episodes)
         for index in range(schedule.blocks):

@@ -20,6 +20,7 @@ from qfleet.launch.node.roster import Roster
 from qfleet.launch.stepping import POLL_SECONDS, repeat
 from qfleet.messages import Disconnected
 from qfleet.replay.reverb_import import import_from_extra
+from qfleet.replay.reverb_items import is_streamed
 from qfleet.replay.shards import ShardedTable
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import closing_lines, listening
@@ -49,6 +50,11 @@ def learn(make_plan: Callable[[], Plan | None], desk: Desk, keeper: Keeper) -> N
     try:
         if plan:
             keeper.set_max_restarts(plan.config.max_restarts)
+            if is_streamed(plan.task.layout) and plan.config.actors % desk.shards:
+                notify(
+                    "With observations this large each actor writes to one shard, so shards fill "
+                    "unevenly or stay empty. Make actors a multiple of shards."
+                )
             node.train(plan)
     except (InputError, RunError) as error:
         node.announce_end(failure=str(error))

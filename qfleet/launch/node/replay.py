@@ -62,15 +62,15 @@ def _save_until_the_end(member: Member, saver: ReplaySaver | None, period: float
         while True:
             member.check()
             time.sleep(POLL_SECONDS)
-            if saver and 0 < period <= time.monotonic() - last_save:
-                saver.save(urgent=False)
+            if saver and saver.is_due and 0 < period <= time.monotonic() - last_save:
+                saver.save()
                 last_save = time.monotonic()
     except InputError:
         saver = None  # It was refused, so the saved shard is another server's.
         raise
     finally:
         if saver:
-            saver.save(urgent=True)
+            saver.save()
 
 
 def _shard_config(briefing: Briefing) -> Config:
