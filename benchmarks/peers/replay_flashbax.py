@@ -1,6 +1,5 @@
-"""Times a round of flashbax's prioritised buffer: one jitted call, on inputs already in place."""
+"""Times a round of flashbax's prioritised buffer, on inputs already in place."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -40,19 +39,21 @@ def main() -> None:
     for _ in range(options.items // FILLED_AT_ONCE):
         state = add(state, many)
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def one_round(state: Any, new: Any, priorities: jax.Array) -> Any:
-        state = buffer.add(state, new)
+    # Three calls: within a single one, XLA copies the whole tree.
+    @jax.jit
+    def sample(state: Any) -> Any:
         drawn = buffer.sample(state, jax.random.key(state.running_index))
-        weights = (drawn.probabilities.min() / drawn.probabilities) ** common.IMPORTANCE_EXPONENT
-        return buffer.set_priorities(state, drawn.indices, priorities), drawn.experience, weights
+        return drawn, (
+            drawn.probabilities.min() / drawn.probabilities
+        ) ** common.IMPORTANCE_EXPONENT
 
+    set_priorities = jax.jit(buffer.set_priorities, donate_argnums=0)
     priorities = jax.device_put(random.random(common.DRAWN, np.float32))
 
     def run_round() -> None:
         nonlocal state
-        state, _, weights = one_round(state, new, priorities)
-        weights.block_until_ready()
+        state = add(state, new)
+        state = set_priorities(state, sample(state)[0].indices, priorities)
 
     common.time_and_report(run_round, ["flashbax", "jax"])
 

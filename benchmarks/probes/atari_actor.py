@@ -1,9 +1,9 @@
-"""Steps per second on one core of an actor with the Nature CNN on Pong, or of a bare loop."""
+"""Steps per second on one core of an actor with the Nature CNN on Pong, and of a bare loop."""
 
 import argparse
 import json
 import os
-import time
+import timeit
 from collections.abc import Callable
 
 import jax
@@ -18,7 +18,7 @@ from qfleet.runs.roles import Task
 from qfleet.settings.layers import new_config
 from qfleet.xla import start_on_one_cpu_thread
 
-SECONDS = 8
+BLOCKS = 25
 
 
 def blocks_of(kind: str, task: Task) -> Callable[[], object]:
@@ -44,19 +44,18 @@ def blocks_of(kind: str, task: Task) -> Callable[[], object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["actor", "bare"])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     start_on_one_cpu_thread()
     config = new_config("atari-apex", {"seed": options.seed, "epsilon": 0.05})
-    block = blocks_of(options.kind, Task.of(config))
-    block()
-    started, steps = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < SECONDS:
-        block()
-        steps += config.envs_per_actor * config.block_steps
-    print(json.dumps({"steps_per_second": steps / elapsed}))
+    blocks = {kind: blocks_of(kind, Task.of(config)) for kind in ("actor", "bare")}
+    seconds: dict[str, list[float]] = {kind: [] for kind in blocks}
+    for _ in range(1 + BLOCKS):  # In turn, since the machine's speed swings more than they differ.
+        for kind, block in blocks.items():
+            seconds[kind].append(timeit.timeit(block, "gc.enable()", number=1))
+    steps = BLOCKS * config.envs_per_actor * config.block_steps
+    print(json.dumps({kind: steps / sum(times[1:]) for kind, times in seconds.items()}))
 
 
 if __name__ == "__main__":

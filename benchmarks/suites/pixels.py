@@ -7,7 +7,7 @@ from benchmarks.harness import PYTHON, peer, probe, speed_of_qfleet
 from benchmarks.peers.pixels_common import MINATAR as SMALL
 from benchmarks.peers.pixels_common import PONG as LARGE
 from benchmarks.peers.pixels_common import Workload
-from benchmarks.suite import Contender, Suite
+from benchmarks.suite import Contender, Results, Suite
 
 _PLAIN = "--double false --n-step 1 --priority-exponent 0"
 _FULL = "--double true --n-step 3 --priority-exponent 0.6"
@@ -33,7 +33,7 @@ def _suite(contenders: dict[str, Contender]) -> Suite:
     return Suite(contenders, 3, partial(tables.speeds, contenders, ours=next(iter(contenders))))
 
 
-_PONG = f"atari-dqn {_arguments(LARGE, 2600)}"
+_PONG = f"atari-dqn {_arguments(LARGE, 4000)}"
 PONG = _suite(
     {
         "qfleet": _qfleet(f"{_PONG} {_PLAIN}", "qfleet", "Compressed replay"),
@@ -56,18 +56,16 @@ MINATAR = _suite(
         ),
     }
 )
-ACTOR = _suite(
-    {
-        "actor": Contender(
-            partial(probe, PYTHON, "atari_actor actor"),
-            "An actor",
-            "Also explores, sums returns, sets priorities and fills a compressed table",
-        ),
-        "bare": Contender(
-            partial(probe, PYTHON, "atari_actor bare"), "A bare loop", "Steps and forward passes"
-        ),
-    }
-)
+
+
+def _actor_table(results: Results) -> str:
+    ours, bare = results["pong"]["actor"], results["pong"]["bare"]
+    ratios = [x / y for x, y in zip(ours, bare, strict=True)]
+    header = ["An actor's steps/s", "A bare loop's", "Ratio in each round"]
+    return tables.markdown(header, [[*map(tables.spread, (ours, bare, ratios))]])
+
+
+ACTOR = Suite({"pong": Contender(partial(probe, PYTHON, "atari_actor"), "Pong")}, 3, _actor_table)
 _BRIEF = {
     "atari-dqn": "--min-replay-size 1000 --steps 2200",
     "atari-100k": "--min-replay-size 300 --steps 900",
@@ -75,7 +73,7 @@ _BRIEF = {
 }
 
 
-def _compression_table(results: dict) -> str:
+def _compression_table(results: Results) -> str:
     speeds = {key: figures["steps_per_second"] for key, figures in results.items()}
     rows = []
     for preset in _BRIEF:

@@ -18,7 +18,7 @@ CONTENDERS = {
     "qfleet": Contender(partial(probe, PYTHON, "replay_round embedded"), "qfleet"),
     "cpprb": Contender(partial(peer, "baselines", "replay_cpprb"), "cpprb", "Stratified draws"),
     "flashbax": Contender(
-        _flashbax, "flashbax", "Stratified draws; one jitted call, on inputs already in place"
+        _flashbax, "flashbax", "Stratified draws; jitted, on inputs already in place"
     ),
     "reverb": Contender(
         partial(probe, LAUNCHPAD_PYTHON, "replay_round reverb"),

@@ -18,7 +18,7 @@ from qfleet.learners.update import (
 )
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
-from qfleet.xla import jit_for_convolutions, jit_for_one_thread
+from qfleet.xla import jit_for_convolutions, jit_for_one_thread, keep_freed_memory
 
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
@@ -56,6 +56,7 @@ def compile_call(
         jit = jit_for(params, settings.batch_size) if settings.learner_devices == 1 else jax.jit
         return jit(fused_call(objective, update), donate_argnums=0)
 
+    keep_freed_memory()
     # On a CPU, XLA runs a convolution inside a loop many times slower than outside one.
     jitted_begin = jax.jit(functools.partial(_begin, objective), donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: _end(params, jax.tree.map(_stack, *outputs)))

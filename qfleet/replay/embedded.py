@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
+import numba
 import numpy as np
 
 from qfleet.replay.cells import CompressedCells, PlainCells, saved_observations
@@ -11,6 +13,7 @@ from qfleet.replay.sum_tree import SumTree
 from qfleet.replay.table import Block, Layout, PriorityGate, RecentObservations, Sample
 
 Columns = dict[str, np.ndarray]
+_PRIORITY = "priorities"
 
 
 class EmbeddedTable:
@@ -32,21 +35,16 @@ class EmbeddedTable:
         self._recent = RecentObservations()
         self._gate = PriorityGate()
         self._tree = SumTree(capacity)
-        self._pointers = {
-            name: np.empty((capacity, width), np.int32) for name, width in layout.pointers.items()
-        }
-        self._fields = {name: np.empty(capacity, dtype) for name, dtype in layout.fields.items()}
-        self._priorities = np.empty(capacity)
+        self._items = np.empty(capacity, _item_dtype(layout))
+        self._priorities = self._items[_PRIORITY]
         self._next_key = 0
         self.dropped_updates = 0
 
     @staticmethod
     def overhead_per_item(layout: Layout) -> int:
         """In bytes, beside its one observation."""
-        fields = sum(np.dtype(dtype).itemsize for dtype in layout.fields.values())
-        bookkeeping = 26  # A priority, its tree nodes, a reference count and a free-list entry.
-        pointers = 4 * sum(layout.pointers.values())
-        return pointers + fields + bookkeeping
+        bookkeeping = 18  # Its tree nodes, a reference count and a free-list entry.
+        return _item_dtype(layout).itemsize + bookkeeping
 
     def __len__(self) -> int:
         return min(self._next_key, self._capacity)
@@ -66,28 +64,23 @@ class EmbeddedTable:
     def sample(self, count: int) -> Sample:
         if not len(self):
             raise ValueError("Cannot sample from an empty table.")
-        if self._tree.total > 0:
-            slots = self._tree.find(self._random.random(count))
-            probabilities = self._tree.weights(slots) / self._tree.total
+        if total := self._tree.total:
+            slots, weights = self._tree.find(self._random.random(count))
+            probabilities = weights / total
         else:
             slots = self._random.integers(len(self), size=count)
             probabilities = np.full(count, 1 / len(self))
-        newest = self._next_key - 1
-        keys = newest - (newest - slots) % self._capacity
-        observations = {
-            name: self._store.cells.take(column.take(slots, axis=0))
-            for name, column in self._pointers.items()
-        }
-        fields = {name: column.take(slots, axis=0) for name, column in self._fields.items()}
-        priorities = self._priorities.take(slots)
-        return Sample(keys.view(np.uint64), probabilities, observations | fields, priorities)
+        items, cells = self._items.take(slots), self._store.cells
+        data = {name: cells.take(items[name]) for name in self._layout.pointers}
+        data |= {name: items[name] for name in self._layout.fields}
+        keys = _keys_of(slots, self._next_key, self._capacity)
+        return Sample(keys, probabilities, data, items[_PRIORITY])
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = self._gate.check(priorities)
-        keys = keys.astype(np.int64)
-        live = (keys >= self._next_key - len(self)) & (keys < self._next_key)
-        self.dropped_updates += len(keys) - int(np.count_nonzero(live))
-        self._set_priorities(keys[live] % self._capacity, priorities[live])
+        slots, priorities = _still_held(keys, priorities, self._next_key, self._capacity)
+        self.dropped_updates += len(keys) - len(slots)
+        self._set_priorities(slots, priorities)
 
     def size_on_disk(self) -> int:
         observations = self._store.cells.size_on_disk(self._store.slots_used)
@@ -97,9 +90,8 @@ class EmbeddedTable:
         """Writes the contents as one block, oldest item first."""
         order = np.arange(self._next_key - len(self), self._next_key) % self._capacity
         self._store.cells.save(folder, self._store.slots_used)
-        columns = self._pointers | self._fields | {"priorities": self._priorities}
-        for name, column in columns.items():
-            np.save(folder / f"{name}.npy", column[order])
+        for name in (*self._layout.pointers, *self._layout.fields, _PRIORITY):
+            np.save(folder / f"{name}.npy", self._items[name][order])
         state = {"largest_priority": self._gate.largest, "random": self._random.bit_generator.state}
         (folder / "table.json").write_text(json.dumps(state))
 
@@ -112,9 +104,9 @@ class EmbeddedTable:
         # An empty store hands out its slots in order, so the saved pointers still hold.
         for part in saved_observations(folder, self._layout):
             self._store.add(part)
-        pointers = {name: load(name) for name in self._pointers}
-        fields = {name: load(name) for name in self._fields}
-        self._add_items(pointers, fields, self._gate.check(load("priorities")))
+        pointers = {name: load(name) for name in self._layout.pointers}
+        fields = {name: load(name) for name in self._layout.fields}
+        self._add_items(pointers, fields, self._gate.check(load(_PRIORITY)))
         self._store.release(np.arange(self._store.slots_used, dtype=np.int32))
         state = json.loads((folder / "table.json").read_text())
         self._gate.largest = state["largest_priority"]
@@ -124,18 +116,44 @@ class EmbeddedTable:
         pass
 
     def _add_items(self, pointers: Columns, fields: Columns, priorities: np.ndarray) -> None:
-        kept = slice(-self._capacity, None)  # A block may be larger than the whole table.
-        slots = np.arange(self._next_key, self._next_key + len(priorities))[kept] % self._capacity
-        overwritten = slots[slots < len(self)]
-        for name, column in self._pointers.items():
-            self._store.hold(pointers[name][kept])
-            self._store.release(column[overwritten])
-            column[slots] = pointers[name][kept]
-        for name, values in self._fields.items():
-            values[slots] = fields[name][kept]
-        self._set_priorities(slots, priorities[kept])
-        self._next_key += len(priorities)
+        done = 0
+        while done < len(priorities):  # Once for each time that they reach the ring's end.
+            first = self._next_key % self._capacity
+            count = min(len(priorities) - done, self._capacity - first)
+            items, part = self._items[first : first + count], slice(done, done + count)
+            for name, column in pointers.items():
+                self._store.hold(column[part])
+                if self._next_key >= self._capacity:
+                    self._store.release(items[name])
+                items[name] = column[part]
+            for name in self._layout.fields:
+                items[name] = fields[name][part]
+            self._set_priorities(np.arange(first, first + count), priorities[part])
+            self._next_key += count
+            done += count
 
     def _set_priorities(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         self._priorities[slots] = priorities
         self._tree.set(slots, priorities**self._exponent)
+
+
+def _item_dtype(layout: Layout) -> np.dtype[Any]:
+    """One record, so that drawing an item costs one cache miss and not one for each field."""
+    pointers = [(name, np.int32, (width,)) for name, width in layout.pointers.items()]
+    return np.dtype([(_PRIORITY, np.float64), *pointers, *layout.fields.items()], align=True)
+
+
+@numba.njit(cache=True, nogil=True)
+def _keys_of(slots: np.ndarray, next_key: int, capacity: int) -> np.ndarray:
+    laps, end = divmod(next_key, capacity)
+    return (slots + capacity * (laps - (slots >= end))).astype(np.uint64)
+
+
+@numba.njit(cache=True, nogil=True)
+def _still_held(
+    keys: np.ndarray, priorities: np.ndarray, next_key: int, capacity: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slots and priorities of the keys whose items have not been removed."""
+    keys = keys.astype(np.int64)
+    is_held = (keys >= max(0, next_key - capacity)) & (keys < next_key)
+    return keys[is_held] % capacity, priorities[is_held]

@@ -19,57 +19,61 @@ class SumTree:
         while sizes[-1] > _WIDTH:
             sizes.append(-(-sizes[-1] // _WIDTH**2) * _WIDTH)
         self._level_starts = np.cumsum([0, *sizes])  # Leaves first; the root is the last node.
-        self._nodes = np.zeros(sum(sizes) + 1)
+        spare = np.zeros(sum(sizes) + _WIDTH)
+        self._nodes = spare[-spare.ctypes.data % (8 * _WIDTH) // 8 :][: sum(sizes) + 1]  # Aligned.
 
     @property
     def total(self) -> float:
         return float(self._nodes[-1])
 
-    def weights(self, slots: np.ndarray) -> np.ndarray:
-        return self._nodes[slots]
-
     def set(self, slots: np.ndarray, weights: np.ndarray) -> None:
         """Where a slot is named twice, the later weight holds."""
         _set(self._nodes, self._level_starts, slots, weights)
 
-    def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The slot that lies at each fraction of the total. Never one of weight zero."""
-        return _find(self._nodes, self._level_starts, fractions * self.total)
+    def find(self, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slot that lies at each fraction of the total, and its weight, which is never 0."""
+        return _find(self._nodes, self._level_starts, fractions)
 
 
 @numba.njit(cache=True, nogil=True)
 def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
-    for i in range(len(slots)):
-        nodes[slots[i]] = weights[i]
-    indices = slots.copy()
+    indices = slots.astype(np.uint64)  # Numba would check a signed index for being negative.
+    for i in range(len(indices)):
+        nodes[indices[i]] = weights[i]
     for level in range(len(starts) - 1):
+        children = nodes[starts[level] : starts[level + 1]].reshape(-1, _WIDTH)
+        parents = nodes[starts[level + 1] :]
+        if len(children) < len(indices):  # Near the root, summing every node is less work.
+            indices = np.arange(len(children)).astype(np.uint64) * np.uint64(_WIDTH)
         for i in range(len(indices)):
-            parent = indices[i] // _WIDTH
-            first_child = starts[level] + parent * _WIDTH
+            parent = indices[i] = indices[i] // np.uint64(_WIDTH)
             total = 0.0
             for child in range(_WIDTH):
-                total += nodes[first_child + child]
-            nodes[starts[level + 1] + parent] = total
-            indices[i] = parent
+                total += children[parent, child]
+            parents[parent] = total
 
 
 @numba.njit(cache=True, nogil=True)
-def _find(nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _find(
+    nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     # Level by level, and counting instead of branching, so that the processor overlaps draws.
-    indices = np.zeros(len(targets), np.int64)
-    sums = np.zeros(_WIDTH + 1)
+    targets, indices = fractions * nodes[-1], np.zeros(len(fractions), np.uint64)
+    sums, weights = np.zeros(_WIDTH + 1), np.empty(len(targets))
     for level in range(len(starts) - 2, -1, -1):
+        children = nodes[starts[level] : starts[level + 1]].reshape(-1, _WIDTH)
+        for i in range(len(targets)):  # A loop this short has many cache misses under way at once.
+            weights[i] = children[indices[i], 0]
         for i in range(len(targets)):
-            first_child = np.uint64(starts[level] + indices[i] * _WIDTH)
-            target, running, chosen = targets[i], 0.0, 0
+            parent, target, running, chosen = indices[i], targets[i], 0.0, 0
             for child in range(_WIDTH):
-                running += nodes[first_child + np.uint64(child)]
+                running += children[parent, child]
                 sums[child + 1] = running
                 chosen += running <= target
             if chosen == _WIDTH:  # Rounding took the target past the end.
                 chosen -= 1
-                while nodes[first_child + np.uint64(chosen)] == 0.0:
+                while children[parent, chosen] == 0.0:
                     chosen -= 1
-            targets[i] = target - sums[chosen]
-            indices[i] = indices[i] * _WIDTH + chosen
-    return indices
+            targets[i] = target - sums[np.uint64(chosen)]
+            indices[i] = parent * np.uint64(_WIDTH) + np.uint64(chosen)
+    return indices.view(np.int64), nodes[indices]

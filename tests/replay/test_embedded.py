@@ -21,8 +21,8 @@ def test_the_sum_tree_agrees_with_a_search_of_running_sums(capacity, updates):
     assert tree.total == weights.sum()
     targets = np.arange(weights.sum()) + 0.5
     expected = np.searchsorted(weights.cumsum(), targets)
-    np.testing.assert_array_equal(tree.find(targets / weights.sum()), expected)
-    assert weights[tree.find(np.array([0.0, 1.0]))].all()
+    np.testing.assert_array_equal(tree.find(targets / weights.sum()), (expected, weights[expected]))
+    assert weights[tree.find(np.array([0.0, 1.0]))[0]].all()
 
 
 def frames(start, count, size, writer=0):
