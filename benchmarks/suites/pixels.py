@@ -58,37 +58,25 @@ MINATAR = _suite(
 )
 
 
-def _actor_table(results: Results) -> str:
-    ours, bare = results["pong"]["actor"], results["pong"]["bare"]
-    ratios = [x / y for x, y in zip(ours, bare, strict=True)]
-    header = ["An actor's steps/s", "A bare loop's", "Ratio in each round"]
-    return tables.markdown(header, [[*map(tables.spread, (ours, bare, ratios))]])
-
-
-ACTOR = Suite({"pong": Contender(partial(probe, PYTHON, "atari_actor"), "Pong")}, 3, _actor_table)
-_BRIEF = {
-    "atari-dqn": "--min-replay-size 1000 --steps 2200",
-    "atari-100k": "--min-replay-size 300 --steps 900",
-    "pong": "--min-replay-size 1000 --steps 9000",
-}
-
-
-def _compression_table(results: Results) -> str:
-    speeds = {key: figures["steps_per_second"] for key, figures in results.items()}
+def _pairs(header: list[str], first: str, second: str, results: Results) -> str:
+    """For a probe that times two things in turn."""
     rows = []
-    for preset in _BRIEF:
-        on, off = speeds[f"{preset}-true"], speeds[f"{preset}-false"]
-        ratios = [x / y for x, y in zip(on, off, strict=True)]
-        rows.append((f"`{preset}`", *map(tables.spread, (off, on, ratios))))
-    return tables.markdown(["Preset", "Steps/s, plain", "Compressed", "Ratio in each round"], rows)
+    for key, figures in results.items():
+        ratios = [x / y for x, y in zip(figures[first], figures[second], strict=True)]
+        rows.append((f"`{key}`", *map(tables.spread, (figures[first], figures[second], ratios))))
+    return tables.markdown(["Preset", *header, "Ratio"], rows)
 
 
+ACTOR = Suite(
+    {"atari-apex": Contender(partial(probe, PYTHON, "atari_actor"), "atari-apex")},
+    3,
+    partial(_pairs, ["An actor's steps/s", "A bare loop's"], "actor", "bare"),
+)
 COMPRESSION = Suite(
     {
-        f"{preset}-{switch}": _qfleet(f"{preset} {brief} --replay-compression {switch}", preset)
-        for preset, brief in _BRIEF.items()
-        for switch in ("false", "true")
+        preset: Contender(partial(probe, PYTHON, f"compression {preset}"), preset)
+        for preset in ("atari-dqn", "atari-100k", "pong")
     },
-    3,
-    _compression_table,
+    1,
+    partial(_pairs, ["Steps/s, compressed", "Plain"], "compressed", "plain"),
 )

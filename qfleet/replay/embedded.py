@@ -71,7 +71,7 @@ class EmbeddedTable:
             slots = self._random.integers(len(self), size=count)
             probabilities = np.full(count, 1 / len(self))
         items, cells = self._items.take(slots), self._store.cells
-        data = {name: cells.take(items[name]) for name in self._layout.pointers}
+        data: dict[str, Any] = {name: cells.take(items[name]) for name in self._layout.pointers}
         data |= {name: items[name] for name in self._layout.fields}
         keys = _keys_of(slots, self._next_key, self._capacity)
         return Sample(keys, probabilities, data, items[_PRIORITY])

@@ -142,7 +142,6 @@ PRESETS = {
             "sticky_actions": 0.0,
             "steps": 400_000,
             "screen_size": 50,
-            "replay_compression": False,
             "torso": "data-efficient",
             "normalize_images": True,
             "hidden_sizes": (256,),

@@ -1,0 +1,61 @@
+"""Steps per second of a preset's actor, table and learner, with replay plain and compressed."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+
+from qfleet.agents.tables import open_table
+from qfleet.learners.coordinator import Coordinator
+from qfleet.learners.learner import Learner, make_limiter
+from qfleet.runs.roles import Task
+from qfleet.settings.layers import new_config
+from qfleet.xla import start_without_async_dispatch
+
+SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.
+
+
+def turns_of(task: Task) -> Callable[[], int]:
+    """A turn gives the steps that it took."""
+    config, table = task.config, open_table(task.config, task.layout)
+    limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
+    learner = Learner(task.algorithm, table, config, limiter.samples_per_call)
+    link = Coordinator(budget=10**9, actors=1, limiter=limiter, snapshot=learner.snapshot)
+    actor = task.actor(0, table, link, remote=False)
+
+    def turn() -> int:
+        before = link.env_steps
+        for _ in range(BLOCKS_PER_TURN):
+            actor.step(timeout=0)
+            while link.claim_call(timeout=0):
+                learner.step(link.env_steps)
+        learner.finish()
+        return link.env_steps - before
+
+    while not learner.snapshot.version:
+        turn()
+    return turn
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    start_without_async_dispatch()
+    settings = {"seed": options.seed, "min_replay_size": 1000}
+    turns = {
+        kind: turns_of(Task.of(new_config(options.preset, settings | {"replay_compression": on})))
+        for kind, on in (("plain", False), ("compressed", True))
+    }
+    steps, seconds = dict.fromkeys(turns, 0), dict.fromkeys(turns, 0.0)
+    while seconds["plain"] < SECONDS:  # In turn, since the machine swings more than they differ.
+        for kind, turn in turns.items():
+            started = time.perf_counter()
+            steps[kind] += turn()
+            seconds[kind] += time.perf_counter() - started
+    print(json.dumps({kind: steps[kind] / seconds[kind] for kind in turns}))
+
+
+if __name__ == "__main__":
+    main()
