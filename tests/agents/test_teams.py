@@ -11,14 +11,15 @@ from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
 
 pytestmark = pytest.mark.slow
 
-PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2}
+# With little exploration, two agents that are both wrong may never try being right together.
+PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2, "epsilon": 0.5}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        ("rainbow", {"vectorization": "subprocess", "epsilon": 0.3}),
+        ("rainbow", {"vectorization": "subprocess"}),
         ("q-lambda", {"frame_stack": 2, "discounts": (0.25, 0.5)}),
     ],
 )
