@@ -38,6 +38,7 @@ TABLES = ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)]
 
 
 def in_full_only(param):
+    param = param if hasattr(param, "marks") else pytest.param(param)
     return pytest.param(*param.values, id=param.id, marks=[*param.marks, pytest.mark.full])
 
 

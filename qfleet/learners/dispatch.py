@@ -1,6 +1,5 @@
 """Compiles several updates into one call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,20 +55,29 @@ def compile_call(
         jit = jit_for(params, settings.batch_size) if settings.learner_devices == 1 else jax.jit
         return jit(fused_call(objective, update), donate_argnums=0)
 
+    return _looped_call(objective, update)
+
+
+def _looped_call(objective: Objective, update: Update) -> Call:
+    """On a CPU, XLA runs a convolution inside a loop many times slower than outside one."""
     keep_freed_memory()
-    # On a CPU, XLA runs a convolution inside a loop many times slower than outside one.
-    jitted_begin = jax.jit(functools.partial(_begin, objective), donate_argnums=0)
+
+    def begin(*arguments: Any) -> Any:
+        return *_begin(objective, *arguments), jnp.int32(0)
+
+    # The index stays on the device, so that no update waits for a copy from the host.
+    def next_update(state: LearnerState, inputs: Any, index: jax.Array) -> Any:
+        return *update(state, *jax.tree.map(lambda x: x[index], inputs)), index + 1
+
+    jitted_begin = jax.jit(begin, donate_argnums=0)
+    jitted_update = jit_for_convolutions(next_update, donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: _end(params, jax.tree.map(_stack, *outputs)))
-    update_at = jit_for_convolutions(
-        lambda state, inputs, i: update(state, *jax.tree.map(lambda x: x[i], inputs)),
-        donate_argnums=0,
-    )
 
     def looped(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
-        state, weights = jitted_begin(state, batches, probabilities, exponent)
+        state, weights, index = jitted_begin(state, batches, probabilities, exponent)
         outputs = []
-        for index in range(len(probabilities)):
-            state, output = update_at(state, (batches, weights), index)
+        for _ in range(len(probabilities)):
+            state, output, index = jitted_update(state, (batches, weights), index)
             outputs.append(output)
         return state, jitted_end(state.params, outputs)
 

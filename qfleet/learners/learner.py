@@ -104,6 +104,8 @@ class Learner:
         if self._running is None:
             return
         (keys, future), self._running = self._running, None
+        if future.exception():
+            self.has_diverged = True  # The call took the state's buffers, so none can be saved.
         output = future.result()
         version = self.snapshot.version + self._shape[0]
         self.metrics = {name: float(value) for name, value in output.metrics.items()}

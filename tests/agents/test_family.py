@@ -68,7 +68,7 @@ def test_each_agent_learns_under_masks_resumes_evaluates_and_exports(
     assert Guarded.action_space.contains(policy(0, masks[0]))
 
 
-@pytest.mark.parametrize("agent", ["c51", "qr-dqn", "iqn", "fqf"])
+@pytest.mark.parametrize("agent", ["qr-dqn", *map(in_full_only, ("c51", "iqn", "fqf"))])
 def test_distributional_heads_recover_the_quantiles_of_a_gamble(run_dir, agent):
     settings = {"epsilon": 1, "priority_exponent": 0, "steps": 16_000, "batch_size": 64}
     settings |= {"learning_rate": 1e-3, "envs_per_actor": 16}
@@ -90,6 +90,7 @@ def test_distributional_heads_recover_the_quantiles_of_a_gamble(run_dir, agent):
 
 
 @pytest.mark.parametrize(("cvar", "arm", "worth"), [(1, 1, 1), (0.25, 0, -0.5)])
+@pytest.mark.full
 def test_a_risk_averse_policy_takes_the_safe_arm(run_dir, cvar, arm, worth):
     settings = {"epsilon": 0.5, "priority_exponent": 0, "kappa": 0, "learning_rate": 1e-3}
     learn(run_dir, task("Gamble"), "iqn", cvar=cvar, steps=8000, **settings)
@@ -98,6 +99,7 @@ def test_a_risk_averse_policy_takes_the_safe_arm(run_dir, cvar, arm, worth):
     np.testing.assert_allclose(policy.q_values(LIT), [0.5, worth], atol=0.25)
 
 
+@pytest.mark.full
 def test_soft_q_learns_the_soft_values_and_acts_by_their_softmax(run_dir):
     learn(run_dir, task("Steady"), "soft-q", temperature=1, discount=0.5, steps=6000)
     soft_value = np.log(1 + np.e) / (1 - 0.5)
@@ -107,6 +109,7 @@ def test_soft_q_learns_the_soft_values_and_acts_by_their_softmax(run_dir):
     assert np.mean(returns) == pytest.approx(6 * np.e / (1 + np.e), abs=0.25)
 
 
+@pytest.mark.full
 def test_sac_finds_the_temperature_that_gives_the_entropy_asked_for(run_dir):
     # Two actions a reward apart, at temperature 1, are taken with the odds 1 to e.
     entropy = np.log(1 + np.e) - np.e / (1 + np.e)
@@ -157,12 +160,14 @@ def test_one_network_learns_the_values_of_several_discounts(run_dir, pairing):
         qfleet.load(run_dir, discount=0.9)
 
 
+@pytest.mark.full
 def test_bdq_learns_15625_joint_actions(run_dir):
     settings = {"steps": 20_000, "envs_per_actor": 16, "hidden_sizes": (128,), "eval_episodes": 50}
     assert learn(run_dir, task("Dials"), "bdq", **settings).summary["eval_return"] > 0.95
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD)])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD])
 def test_bdq_takes_uneven_and_masked_branches(run_dir, pairing):
     kwargs = {"sizes": (2, 4), "masked": True, "length": 2}
     result = learn(
@@ -183,7 +188,7 @@ def test_bdq_takes_uneven_and_masked_branches(run_dir, pairing):
     )
 
 
-@pytest.mark.parametrize("agent", ["bdq", "dqn"])
+@pytest.mark.parametrize("agent", ["bdq", in_full_only("dqn")])
 def test_a_box_is_cut_into_bins_that_include_its_bounds(run_dir, agent):
     settings = {"env_kwargs": {"best": [-1, 2.5]}, "action_bins": 5, "epsilon": 0.5}
     learn(run_dir, task("Aim"), agent, **settings)

@@ -85,7 +85,9 @@ def test_c2_the_policy_gives_the_environments_own_actions(run_dir, kwargs):
     ("source", "settings"),
     [
         ("info", {}),
-        ("info", {"vectorization": "subprocess", "agent": "c51"}),
+        pytest.param(
+            "info", {"vectorization": "subprocess", "agent": "c51"}, marks=pytest.mark.full
+        ),
         ("observation", {"actors": 2}),
         pytest.param(
             "info", {"launch": "launchpad"}, marks=[pytest.mark.launchpad, pytest.mark.full]

@@ -79,6 +79,7 @@ def test_a_factory_builds_the_same_environment_for_every_seed():
     assert source.make(3)._env.length == source.make(4)._env.length
 
 
+@pytest.mark.full
 def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
     settings = {"env": LADDER, "learning_rate": 1e-12, "n_step": 1, "priority_exponent": 1}
     task = Task.of(config := new_config(None, COMPILED | settings | {"max_replay_size": 128}))
@@ -160,6 +161,7 @@ def test_a_run_learns_the_values_keeps_its_ratio_and_resumes_on_either_launcher(
     assert "The saved replay is flashbax, not embedded" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_seeds_run_at_once_each_as_it_would_alone_and_resume_together(tmp_path, capsys):
     settings = COMPILED | {"env": "CartPole-v1", "epsilon": 1, "priority_exponent": 0}
     results = train_seeds(seeds=[3, 4], run_dir=tmp_path / "both", **settings)
@@ -194,10 +196,8 @@ def test_c8_every_seed_counts_towards_the_memory(run_dir):
     assert not run_dir.exists()
 
 
-@pytest.mark.parametrize(
-    "agent",
-    [a if a == "rainbow" else pytest.param(a, marks=pytest.mark.full) for a in COMPILED_AGENTS],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("agent", COMPILED_AGENTS)
 def test_b5_each_agent_finds_the_best_door_that_is_allowed(run_dir, agent):
     settings = {"agent": agent, "epsilon": 1, "learning_rate": 0.01, "steps": 1500}
     result = train_tiny(run_dir, "tests.launch.jax_envs:Doors", launch="compiled", **settings)

@@ -8,7 +8,6 @@ from tests.support import (
     LAUNCHPAD,
     LOCAL,
     PAIRINGS,
-    RAY,
     REVERB,
     in_full_only,
     rows_of,
@@ -53,8 +52,8 @@ def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(r
     assert all("policy_lag" in row for row in rows_of(run_dir)[:-1])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("pairing", [LOCAL, *map(in_full_only, (REVERB, LAUNCHPAD, RAY))])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", PAIRINGS)
 def test_rainbow_learns_them_too(run_dir, pairing):
     check_fork(run_dir, agent="rainbow", **pairing)
 
@@ -69,7 +68,8 @@ def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, a
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", pytest.param("rainbow", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
-    "preset", ["cartpole", "acrobot", "mountain-car", "lunar-lander", "pendulum"]
+    "preset",
+    ["lunar-lander", *map(in_full_only, ("cartpole", "acrobot", "mountain-car", "pendulum"))],
 )
 def test_each_preset_runs_with_either_agent(run_dir, preset, agent):
     result = qfleet.train(

@@ -12,7 +12,6 @@ from tests.conftest import HAS_LAUNCHPAD, HAS_RAY
 from tests.support import (
     LAUNCHPAD,
     LOCAL,
-    PAIRINGS,
     RAY,
     REVERB,
     TINY,
@@ -74,7 +73,7 @@ def test_d1_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pa
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD, RAY])
-@pytest.mark.parametrize("kind", [signal.SIGINT, in_full_only(pytest.param(signal.SIGTERM))])
+@pytest.mark.parametrize("kind", [signal.SIGINT, in_full_only(signal.SIGTERM)])
 def test_d2_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir, pairing, kind):
     settings = ENDLESS | pairing | {"samples_per_insert": 100_000}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
@@ -123,7 +122,9 @@ except KeyboardInterrupt:
     assert rows_of(run_dir)[-1]["env_steps"] == 9
 
 
-@pytest.mark.parametrize("pairing", [*PAIRINGS, pytest.param({"vectorization": "subprocess"})])
+@pytest.mark.parametrize(
+    "pairing", [LOCAL, REVERB, LAUNCHPAD, in_full_only(RAY), {"vectorization": "subprocess"}]
+)
 def test_d3_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
     me = psutil.Process()
 
@@ -142,7 +143,7 @@ def test_d3_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
 
 
 @pytest.mark.parametrize(
-    "settings", [LAUNCHPAD, RAY, pytest.param({"vectorization": "subprocess"})]
+    "settings", [LAUNCHPAD, in_full_only(RAY), {"vectorization": "subprocess"}]
 )
 def test_d4_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings):
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **ENDLESS | settings) as command:
@@ -198,7 +199,8 @@ def test_a_private_network_has_only_a_loopback(tmp_path, run_dir):
 
 
 @pytest.mark.launchpad
-@pytest.mark.parametrize("kind", ["local_mp", pytest.param("local_mt", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["local_mp", "local_mt"])
 def test_users_can_launch_the_program_themselves(tmp_path, run_dir, kind):
     script = f"""
 import qfleet

@@ -51,7 +51,8 @@ def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, pai
     assert 0 <= uncounted <= (0 if is_ray else 2 * 8)
 
 
-@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", [LAUNCHPAD, RAY])
 def test_d6_an_environment_that_always_raises_ends_the_run(tmp_path, run_dir, pairing):
     settings = TINY | pairing | {"env": toy("Faulty"), "env_kwargs": {"fault": "raise"}}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, max_restarts=2, **settings) as run:

@@ -1,5 +1,6 @@
+import tracemalloc
+
 import numpy as np
-import psutil
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -39,12 +40,15 @@ def table_of_frames(capacity, size):
 
 def test_memory_follows_the_frames_held_not_the_capacity_or_the_frames_seen():
     table_of_frames(1, 1).insert(frames(0, 1, 1))  # Compilation takes memory too.
-    process, size = psutil.Process(), 100_000
-    before = process.memory_info().rss
-    table, grown = table_of_frames(4000, size), {}
-    for start in range(0, 12_000, 50):
-        table.insert(frames(start, 50, size))
-        grown[start + 50] = (process.memory_info().rss - before) / size
+    size = 100_000
+    tracemalloc.start()  # The resident size would also count what the allocator keeps spare.
+    try:
+        table, grown = table_of_frames(4000, size), {}
+        for start in range(0, 12_000, 50):
+            table.insert(frames(start, 50, size))
+            grown[start + 50] = tracemalloc.get_traced_memory()[0] / size
+    finally:
+        tracemalloc.stop()
     assert grown[1000] < 1500
     assert 3500 < grown[12_000] < 4800
 

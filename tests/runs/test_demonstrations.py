@@ -118,6 +118,7 @@ def test_rows_of_a_npz_file_are_cut_into_episodes(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.full
 def test_a_minari_dataset_serves_by_its_id_or_as_it_is(run_dir, tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

@@ -49,7 +49,7 @@ def copy(stored, run_dir):
     return shutil.copytree(stored, run_dir)
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, REVERB, LAUNCHPAD, in_full_only(RAY)])
+@pytest.mark.parametrize("pairing", [LOCAL, REVERB, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_c4_everything_carries_on(run_dir, pairing):
     first = train_tiny(run_dir, **ONE_ENV | pairing).summary
     assert first["env_steps"] == 600

@@ -135,13 +135,9 @@ def test_b6_no_setting_is_left_out():
     assert learning | CHANGES_TO_RECORDS.keys() | TESTED_APART == declarations(Config).keys()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("base", "name"),
-    [
-        pytest.param(base, name, marks=[] if base == "dqn" else pytest.mark.full)
-        for base in BASES
-        for name in CHANGES_TO_LEARNING[base]
-    ],
+    ("base", "name"), [(base, name) for base in BASES for name in CHANGES_TO_LEARNING[base]]
 )
 def test_b6_the_parameters_change(baseline, run_dir, base, name):
     train_tiny(run_dir, **BASES[base] | {name: CHANGES_TO_LEARNING[base][name]})
