@@ -85,8 +85,8 @@ class JaxEnv(gymnasium.Env[Any, Any]):
             # what the two steps share only once.
             unlimited = self._params.replace(max_steps_in_episode=_NO_LIMIT)
             terminated = self._env.step_env(key, now.state, action, unlimited)[3]
-            if self._params.max_steps_in_episode > 1:  # gymnax's base class says 1, to no effect.
-                limit = self._params.max_steps_in_episode
+            if (steps := float(self._params.max_steps_in_episode)) > 1:
+                limit = int(min(steps, limit))  # gymnax's base class says 1, to no effect.
         observation, time = self._shown(observation), now.time + 1
         reward = jnp.asarray(reward, jnp.float32).reshape(())
         terminated, done = (jnp.asarray(x, bool).reshape(()) for x in (terminated, done))
