@@ -9,9 +9,19 @@ import time
 import pytest
 
 import qfleet
+from qfleet.runs.checkpoints import Counters
+from qfleet.runs.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.ray_cluster import Cluster, workers_of
-from tests.support import ROOT, TINY, flags, is_learning, rows_of, summary_of, train_tiny
+from tests.support import (
+    ROOT,
+    TINY,
+    checkpoints_of,
+    flags,
+    is_learning,
+    summary_of,
+    train_tiny,
+)
 
 WITNESS = """
 import json, os, pathlib, gymnasium, haiku, jax, ray
@@ -94,10 +104,10 @@ def test_nodes_that_join_are_cut_off_for_30_s_or_leave_change_only_the_speed(tmp
         assert learner.is_running()
         run.process.send_signal(signal.SIGTERM)
         assert run.finish() == 130
-    row = rows_of(run_dir)[-1]
-    open_windows = 2 * 2
+    # A checkpoint counts open windows as dropped. The last actor to join may have none yet.
+    counters = Counters.of(read_tensors(checkpoints_of(run_dir)[-1]))
     stored = audit(next(run_dir.glob("checkpoints/replay-*")), "embedded")
-    assert stored + row["dropped_transitions"] + open_windows == row["env_steps"]
+    assert stored + counters.faults["dropped_transitions"] == counters.env_steps
 
 
 @pytest.mark.ray
