@@ -6,12 +6,10 @@ import numpy as np
 import replay_common as common
 import w1_common
 
-FILLED_AT_ONCE = 2**15
-
 
 def main() -> None:
     options = common.parser_for(__doc__).parse_args()
-    w1_common.pin_to_cores(1)  # Handing such small work to a second thread slows it.
+    w1_common.pin_to_cores(1)  # A second core brings nothing on work this small.
 
     import flashbax
     import jax
@@ -33,19 +31,17 @@ def main() -> None:
         fields = {"a": numbers.astype(np.int32), "r": numbers, "discount": numbers}
         return jax.device_put({"s": common.observations(random, *numbers.shape), **fields})
 
-    new, many = steps(1), steps(FILLED_AT_ONCE // common.ADDED)
+    new, many = steps(1), steps(common.FILLED_AT_ONCE // common.ADDED)
     state = jax.jit(buffer.init)(jax.tree.map(lambda x: x[0, 0], new))
     add = jax.jit(buffer.add, donate_argnums=0)
-    for _ in range(options.items // FILLED_AT_ONCE):
+    for _ in range(options.items // common.FILLED_AT_ONCE):
         state = add(state, many)
 
     # Three calls: within a single one, XLA copies the whole tree.
     @jax.jit
     def sample(state: Any) -> Any:
         drawn = buffer.sample(state, jax.random.key(state.running_index))
-        return drawn, (
-            drawn.probabilities.min() / drawn.probabilities
-        ) ** common.IMPORTANCE_EXPONENT
+        return drawn, common.importance_weights(drawn.probabilities)
 
     set_priorities = jax.jit(buffer.set_priorities, donate_argnums=0)
     priorities = jax.device_put(random.random(common.DRAWN, np.float32))

@@ -12,8 +12,6 @@ from qfleet.envs.spaces import make_spec
 from qfleet.replay.table import Block
 from qfleet.settings.learning import LearningSettings
 
-FILLED_AT_ONCE = 2**15
-
 
 def main() -> None:
     parser = common.parser_for(__doc__)
@@ -26,10 +24,8 @@ def main() -> None:
         max_replay_size=options.items,
         priority_exponent=common.PRIORITY_EXPONENT,
     )
-    shown, numbers = (
-        common.observations(random, FILLED_AT_ONCE),
-        random.random(FILLED_AT_ONCE, "f4"),
-    )
+    shown = common.observations(random, common.FILLED_AT_ONCE)
+    numbers = random.random(common.FILLED_AT_ONCE, "f4")
     columns = {"a_tm1": numbers.astype(np.int32), "r_t": numbers, "discount_t": numbers}
     priorities, start = random.random(common.DRAWN, np.float32), 0
 
@@ -47,11 +43,11 @@ def main() -> None:
         table.insert(block(common.ADDED))
         drawn = table.sample(common.DRAWN)
         table.update_priorities(drawn.keys, priorities)
-        return (drawn.probabilities.min() / drawn.probabilities) ** common.IMPORTANCE_EXPONENT
+        return common.importance_weights(drawn.probabilities)
 
     with contextlib.closing(open_table(settings, transition_layout(spec, 1))) as table:
         while start < options.items:
-            table.insert(block(FILLED_AT_ONCE))
+            table.insert(block(common.FILLED_AT_ONCE))
         common.time_and_report(run_round, ["numba"])
 
 
