@@ -35,7 +35,7 @@ def main() -> None:
     if unknown := set(options.only or ()) - set(known):
         parser.error(f"no such contender: {', '.join(unknown)}. Choose from {', '.join(known)}")
     for name in names if options.again else ():
-        suite.forget(name, options.only)
+        suite.forget(name, SUITES[name], options.only)
     for name in names:
         if not options.redraw:
             suite.run(name, SUITES[name], options.only)

@@ -20,11 +20,18 @@ def rolling_returns(run_dir: Path, episodes: int) -> list[tuple[int, float, floa
     return curve
 
 
-def final_return(run_dir: Path, steps: int) -> float:
-    """The mean return of the training episodes that ended in the last so many steps."""
+def returns_by_span(run_dir: Path, span: int, steps: int) -> list[float]:
+    """The mean return of the training episodes that ended in each `span` of a budget of `steps`.
+
+    Rows come every hundredth of the budget or sooner, so a span's edges are that exact. A span in
+    which no episode ended repeats the one before.
+    """
     rows, counts = _episodes(run_dir)
-    is_late = np.array([row["env_steps"] > rows[-1]["env_steps"] - steps for row in rows])
-    return float(np.average([row["episode_return"] for row in rows], weights=counts * is_late))
+    places = np.minimum([row["env_steps"] - 1 for row in rows], steps - 1) // span
+    ended = np.bincount(places, counts, steps // span)
+    sums = np.bincount(places, counts * [row["episode_return"] for row in rows], steps // span)
+    known = np.maximum.accumulate(np.where(ended > 0, np.arange(len(ended)), places[0]))
+    return (sums[known] / ended[known]).tolist()
 
 
 def _episodes(run_dir: Path) -> tuple[list[dict[str, float]], np.ndarray]:

@@ -33,14 +33,19 @@ def evaluate(python: Path, run_dir: Path, episodes: int, *flags: str) -> dict[st
     return last_line([*command, *flags])
 
 
-def output_of(command: list[Any]) -> str:
-    """Runs it with no network but a loopback, and with no token left in ~/.ray."""
+def start(command: list[Any], **streams: Any) -> "subprocess.Popen[str]":
+    """With no network but a loopback, and with no token left in ~/.ray."""
     variables = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     offline = [ROOT / "scripts/offline", *command]
-    done = subprocess.run(offline, capture_output=True, text=True, cwd=ROOT, env=variables)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
-    return done.stdout
+    return subprocess.Popen(offline, text=True, cwd=ROOT, env=variables, **streams)
+
+
+def output_of(command: list[Any]) -> str:
+    process = start(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    output, errors = process.communicate()
+    if process.returncode:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{errors}")
+    return output
 
 
 def speed_of_qfleet(python: Path, arguments: str, seed: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import harness
@@ -26,37 +27,40 @@ class Suite(NamedTuple):
 
 def run(name: str, suite: Suite, only: list[str] | None) -> None:
     """Goes on from the last finished trial. Results are stored only once all are in."""
-    trials = _finished(name)
     chosen = {key: x for key, x in suite.contenders.items() if not only or key in only}
-    for key in chosen:
-        trials[key] = trials.get(key, [])
+    trials = {key: _finished(name, key) for key in chosen}
     counts = {key: contender.seeds or suite.seeds for key, contender in chosen.items()}
     for seed in range(max(counts.values(), default=0)):
         for key, contender in chosen.items():
             if len(trials[key]) == seed < counts[key]:
                 figures = contender.measure(seed)
                 trials[key].append(figures | {"machine": harness.machine()})
-                _keep(name, trials)
+                _keep(name, key, trials[key])
                 numbers = (f"{k} {x:.5g}" for k, x in figures.items() if isinstance(x, int | float))
                 print(f"{name}, {key}, seed {seed}:", ", ".join(numbers), flush=True)
     if chosen:
         harness.store(name, {key: _by_figure(trials[key]) for key in chosen})
 
 
-def forget(name: str, only: list[str] | None) -> None:
-    _keep(name, {key: x for key, x in _finished(name).items() if only and key not in only})
+def forget(name: str, suite: Suite, only: list[str] | None) -> None:
+    for key in only or suite.contenders:
+        _progress(name, key).unlink(missing_ok=True)
 
 
-def _finished(name: str) -> dict[str, list[Figures]]:
-    path = harness.RUNS / "progress" / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+def _progress(name: str, key: str) -> Path:
+    return harness.RUNS / "progress" / name / f"{key}.json"
 
 
-def _keep(name: str, trials: dict[str, list[Figures]]) -> None:
-    partial = harness.RUNS / "progress" / f"{name}.partial"
+def _finished(name: str, key: str) -> list[Figures]:
+    path = _progress(name, key)
+    return json.loads(path.read_text()) if path.exists() else []
+
+
+def _keep(name: str, key: str, trials: list[Figures]) -> None:
+    partial = _progress(name, key).with_suffix(".partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
     partial.write_text(json.dumps(trials))
-    partial.replace(partial.with_suffix(".json"))
+    partial.replace(_progress(name, key))
 
 
 def _by_figure(trials: list[Figures]) -> Figures:

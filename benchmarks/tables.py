@@ -21,6 +21,10 @@ def rounded(number: float) -> str:
     return f"{float(f'{number:.3g}'):,g}"
 
 
+def each(values: Sequence[float]) -> str:
+    return ", ".join(map(rounded, values))
+
+
 def spread(values: Sequence[float]) -> str:
     """The median, and the range."""
     middle = rounded(statistics.median(values))

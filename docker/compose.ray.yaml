@@ -13,6 +13,7 @@ x-node: &node
       PACKAGES: ${QFLEET_PACKAGES:-}
   init: true
   restart: on-failure:5
+  logging: {driver: local}  # The default never drops old lines.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   shm_size: 1gb  # For Ray's object store.

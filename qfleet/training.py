@@ -15,7 +15,7 @@ from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import compiled, local, supervisor
 from qfleet.launch.private_network import require_private_network, warn_of_open_ports
 from qfleet.launch.ray.order import require_ray
-from qfleet.replay.reverb_import import import_from_extra, require_installed
+from qfleet.launchpad_extra import import_launchpad_module, require_installed
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
 from qfleet.runs.progress import closing_lines, listening
@@ -96,8 +96,8 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     config = new_config(preset, settings)
     if config.launch != "launchpad" or config.private_network:
         raise InputError("make_program launches nothing. Leave out launch and private_network.")
-    import_from_extra("launchpad")
-    import_from_extra("reverb")
+    import_launchpad_module("launchpad")
+    import_launchpad_module("reverb")
     from qfleet.launch.launchpad.program import build_program
 
     plan = plan_new(preset, settings).with_table()

@@ -9,11 +9,15 @@ import json
 import os
 import time
 from importlib import metadata
+from typing import Any
 
 from w1_common import pin_to_cores
 
 EPISODES = 16
-PACKAGES = {"sbx": ("sbx-rl", "jax", "gymnasium"), "sb3": ("stable-baselines3", "torch", "gymnasium")}
+PACKAGES = {
+    "sbx": ("sbx-rl", "jax", "gymnasium"),
+    "sb3": ("stable-baselines3", "torch", "gymnasium"),
+}
 
 # The settings that RL Baselines3 Zoo publishes for DQN (hyperparams/dqn.yml).
 _ZOO = {"envs": 1, "net_arch": [256, 256], "gamma": 0.99}
@@ -79,7 +83,7 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def mean_return(model, envs, seed: int) -> float:
+def mean_return(model: Any, envs: list[Any], seed: int) -> float:
     """Of the first episode of each environment."""
     import numpy as np
 
@@ -140,7 +144,10 @@ def main() -> None:
         now, evaluations = time.time(), evaluations + 1
         if now - evaluating - started > options.limit:
             return False
-        if mean_return(model, envs, 10**6 * (options.seed + 1) + model.num_timesteps) >= options.goal:
+        if (
+            mean_return(model, envs, 10**6 * (options.seed + 1) + model.num_timesteps)
+            >= options.goal
+        ):
             solved_at = now - evaluating
         evaluating += time.time() - now
         return solved_at is None

@@ -14,7 +14,7 @@ from qfleet.agents.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.layers import new_config
 from qfleet.xla import start_on_one_cpu_thread
 

@@ -13,8 +13,8 @@ import numpy as np
 from qfleet.actors.blocks import transition_layout
 from qfleet.agents.tables import open_table
 from qfleet.envs.spec import Actions, Field, Spec
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Snapshot
-from qfleet.replay.reverb_import import import_from_extra
 from qfleet.replay.table import Block, Table
 from qfleet.settings.learning import LearningSettings
 
@@ -92,7 +92,7 @@ def on_ray() -> dict[str, float]:
 
 
 def on_launchpad() -> dict[str, float]:
-    rates, courier = table_rates("reverb"), import_from_extra("courier")
+    rates, courier = table_rates("reverb"), import_launchpad_module("courier")
     server = courier.Server()
     server.Bind("fetch", lambda: Snapshot(0, PARAMS))
     server.Start()

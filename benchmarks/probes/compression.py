@@ -8,7 +8,7 @@ from collections.abc import Callable
 from qfleet.agents.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.layers import new_config
 from qfleet.xla import start_without_async_dispatch
 

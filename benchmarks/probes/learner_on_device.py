@@ -14,7 +14,7 @@ from gymnasium import spaces
 import qfleet
 from qfleet.actors.blocks import transition_layout
 from qfleet.actors.variable_client import on_cpu
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.tables import open_table
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.learner import Learner
@@ -65,7 +65,7 @@ def learner_on_random_data(agent: str, space: spaces.Box, settings: dict[str, An
     pointers = {"s_tm1": stacks, "s_t": stacks + 1}
     table.insert(Block(0, 0, 0, {"observation": shown}, pointers, fields, None))
     samples_per_call = config.updates_per_call * config.batch_size
-    return Learner(run_algorithm(config, spec), table, config, samples_per_call)
+    return Learner(make_algorithm(config, spec), table, config, samples_per_call)
 
 
 def trained(preset: str, **settings: Any) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import json
 import numpy as np
 import psutil
 
-from qfleet.actors.blocks import run_blocks
+from qfleet.actors.blocks import block_builder
 from qfleet.agents.tables import open_table
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.layers import new_config
 
 KINDS = {
@@ -28,7 +28,7 @@ def main() -> None:
     task = Task.of(config := new_config("atari-rainbow", KINDS[options.kind]))
     count, random = config.envs_per_actor, np.random.default_rng(options.seed)
     envs = task.source.make_batched(task.spec, count, "auto", options.seed)
-    blocks = run_blocks(config, 0, envs.reset(options.seed), np.full(count, config.discount), 0)
+    blocks = block_builder(config, 0, envs.reset(options.seed), np.full(count, config.discount), 0)
     items, sizes = [], []
     with contextlib.closing(open_table(config, task.layout)) as table:
         for wanted in READINGS:

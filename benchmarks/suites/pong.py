@@ -1,8 +1,6 @@
 """`qfleet train pong` from the command to its end, with its curve and a clip."""
 
-from matplotlib.figure import Figure
-
-from benchmarks import curves, harness, tables
+from benchmarks import curves, harness, plots, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 
 GOAL, EPISODES = 15, 30
@@ -42,15 +40,13 @@ def table(results: Results) -> str:
 
 
 def draw(results: Results) -> None:
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.subplots()
+    figure, [axes] = plots.panels(1, 6, 3.6)
     for curve in results["pong"]["curve"]:
         axes.plot([seconds / 60 for _, seconds, _ in curve], [score for *_, score in curve])
     axes.axhline(GOAL, color="grey", linestyle=":")
     axes.set(xlabel="Minutes on two cores", ylabel=f"Mean of the last {EPISODES} training games")
     axes.set(title="qfleet train pong", xlim=0, ylim=(-21, 21))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(harness.ROOT / "docs/pong.png", dpi=110)
+    plots.save(figure, "pong")
 
 
 SUITE = Suite({"pong": Contender(measure, "pong")}, 1, table, draw)

@@ -8,7 +8,7 @@ import numpy as np
 
 from qfleet import interrupts
 from qfleet.actors.acting import Behaviour, NoisyForward
-from qfleet.actors.blocks import run_blocks
+from qfleet.actors.blocks import block_builder
 from qfleet.actors.episodes import Episodes
 from qfleet.actors.exploration import HeldExploration, epsilons
 from qfleet.actors.variable_client import VariableClient
@@ -30,9 +30,9 @@ class Actor:
         coordinator: ActorLink,
         slot: int,
         remote: bool,
-        steps: int = 0,
+        single_steps: int = 0,
     ) -> None:
-        """Each item also holds its first `steps` steps one by one."""
+        """Each item also holds its first `single_steps` steps one by one."""
         self._config = config
         self._behaviour = behaviour
         self._table = table
@@ -49,7 +49,9 @@ class Actor:
         if config.discounts:
             self._envs = ShowingDiscounts(self._envs, gammas)
         self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {slot}")
-        self._blocks = run_blocks(config, slot, self._episodes.first_observation, gammas, steps)
+        self._blocks = block_builder(
+            config, slot, self._episodes.first_observation, gammas, single_steps
+        )
         self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
         self._exploration = HeldExploration(
             config.exploration_hold, self._choice.scores.shape, np.random.default_rng(seed)
@@ -87,6 +89,8 @@ class Actor:
             values.append(self._choice.values)
             taken.append(step.taken)
             returns += ended_returns
-        known = np.array(values) if self._sets_priorities else None
-        block = self._blocks.build(known, self._behaviour.first_priorities)
+        if self._sets_priorities:
+            block = self._blocks.build(np.array(values), self._behaviour.first_priorities)
+        else:
+            block = self._blocks.build()
         return block, int(np.count_nonzero(taken)), returns

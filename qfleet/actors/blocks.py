@@ -14,22 +14,22 @@ from qfleet.settings.config import Config
 
 
 def transition_layout(
-    spec: Spec, frame_stack: int, steps: int = 0, shows_gamma: bool = False
+    spec: Spec, frame_stack: int, single_steps: int = 0, shows_gamma: bool = False
 ) -> Layout:
-    """With `steps`, each item also holds that many of its steps one by one."""
+    """Each item also holds its first `single_steps` steps one by one."""
     action = spec.choices[:-1]
     pointers = {"s_tm1": frame_stack, "s_t": frame_stack}
     fields = {"a_tm1": f"{action or ''}int32", "r_t": "float32", "discount_t": "float32"}
-    if steps:
-        pointers["steps_s_t"] = steps * frame_stack
-        fields["steps_a_tm1"] = f"{(steps, *action)}int32"
-        fields |= dict.fromkeys(["steps_r_t", "steps_discount_t"], f"{(steps,)}float32")
+    if single_steps:
+        pointers["steps_s_t"] = single_steps * frame_stack
+        fields["steps_a_tm1"] = f"{(single_steps, *action)}int32"
+        fields |= dict.fromkeys(["steps_r_t", "steps_discount_t"], f"{(single_steps,)}float32")
     gamma = {GAMMA: ("float32", ())} if shows_gamma else {}
     return Layout(spec.arrays() | gamma, pointers, fields)
 
 
-def run_blocks(
-    config: Config, writer: int, first: Observation, gammas: np.ndarray, steps: int
+def block_builder(
+    config: Config, writer: int, first: Observation, gammas: np.ndarray, single_steps: int
 ) -> "BlockBuilder":
     return BlockBuilder(
         writer,
@@ -39,7 +39,7 @@ def run_blocks(
         frame_stack=config.frame_stack,
         reward_clip=config.reward_clip,
         reward_scale=config.reward_scale,
-        steps=steps,
+        single_steps=single_steps,
     )
 
 
@@ -70,12 +70,12 @@ class BlockBuilder:
         frame_stack: int = 1,
         reward_clip: float | None = None,
         reward_scale: float = 1.0,
-        steps: int = 0,
+        single_steps: int = 0,
     ) -> None:
         self._writer = writer
         self._n_step = n_step
         self._discount = discount  # One gamma, or one for each environment.
-        self._single_steps = np.arange(steps)
+        self._single_steps = np.arange(single_steps)
         self._reward_clip = reward_clip
         self._reward_scale = reward_scale
         self._observations: list[Observation] = []
@@ -111,12 +111,12 @@ class BlockBuilder:
     def build(
         self,
         q_values: np.ndarray | None = None,
-        priority: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda x, y: abs(x - y),
+        priority: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
     ) -> Block:
         """The transitions completed since the last block.
 
-        `q_values` holds the actor's values before each step added and after the last. With it,
-        each item gets the `priority` of its n-step target and its value.
+        `q_values` holds the actor's values before each step added and after the last. From them,
+        `priority` is given each item's n-step target and its value.
         """
         rows = self._rows(q_values)
         length = len(rows.ended)
@@ -155,7 +155,7 @@ class BlockBuilder:
             },
             pointers=pointers,
             fields=fields,
-            priorities=None if q_values is None else priority(targets, rows.q_tm1[items]),
+            priorities=priority(targets, rows.q_tm1[items]) if priority else None,
         )
         self._observations, self._steps, self._block_start = [], [], self._next_number
         return block

@@ -27,3 +27,7 @@ __all__ = [
     "RainbowConfig",
     "RainbowFromConfig",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -20,7 +20,7 @@ from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import Config
 
 
-def run_algorithm(config: Config, spec: Spec) -> Algorithm:
+def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     if config.has_own_torso:
         own = as_network(references.resolve(config.torso, "torso"))
         torso = on_nests(own, spec.nest, config.frame_stack)
@@ -38,7 +38,7 @@ def run_algorithm(config: Config, spec: Spec) -> Algorithm:
     )
 
 
-def run_layout(config: Config, spec: Spec) -> Layout:
+def make_layout(config: Config, spec: Spec) -> Layout:
     steps = make_head(head_class(config.agent), config, spec.actions).steps()
     return transition_layout(spec, config.frame_stack, steps, bool(config.discounts))
 
@@ -65,8 +65,11 @@ def make_head(kind: type[Head], settings: Any, actions: Actions) -> Head:
         if settings.v_min is None or settings.v_max is None:
             raise InputError("C51 needs v_min and v_max, the lowest and highest discounted return.")
         kind = Categorical
-    if settings.value_rescale and not kind._rescales:
-        raise InputError("value_rescale is for agents with one value per action. Leave it out.")
+    if settings.value_rescale and not kind.rescales:
+        raise InputError(
+            "value_rescale is for agents with one value per action, and for heads of your own "
+            "that set rescales = True. Leave it out."
+        )
     head = kind(settings, actions)
     if not 0 <= head.steps() <= settings.n_step:
         raise InputError(

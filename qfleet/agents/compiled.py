@@ -12,7 +12,7 @@ from qfleet.learners.dispatch import fused_call
 from qfleet.learners.update import LearnerState, Transitions, Update
 from qfleet.losses.returns import learned_reward, sum_window
 from qfleet.messages import Params
-from qfleet.replay.on_device import Buffer, DeviceTable, Steps
+from qfleet.replay.on_device import Buffer, DeviceTable, StoredSteps
 from qfleet.settings.config import Config
 
 
@@ -57,7 +57,7 @@ class CompiledLoop:
         self._spec = algorithm.spec
         self._env = env
         self.update = Update(algorithm, config)
-        self._call = fused_call(algorithm, self.update)
+        self._call = fused_call(self.update)
         self.table = DeviceTable(
             config.envs_per_actor,
             config.max_replay_size,
@@ -76,7 +76,7 @@ class CompiledLoop:
         }
         acting = Acting(moment, frames, jnp.zeros(count), jnp.zeros((count, *self._spec.choices)))
         stack, number = jax.tree.map(lambda x: x[0], frames), jnp.float32(0)
-        step = Steps(stack, jnp.int32(0), number, number, jnp.bool_(False), stack)
+        step = StoredSteps(stack, jnp.int32(0), number, number, jnp.bool_(False), stack)
         return LoopState(learner, self.table.empty(step), acting, key, jnp.int32(0))
 
     def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, Tally]:
@@ -142,7 +142,9 @@ class CompiledLoop:
             self._flat(moment.observation),
         )
         discount = jnp.float32(self._config.discount) * ~outcome.terminated
-        step = Steps(acting.frames, actions.astype(jnp.int32), outcome.reward, discount, ended, s_t)
+        step = StoredSteps(
+            acting.frames, actions.astype(jnp.int32), outcome.reward, discount, ended, s_t
+        )
         score = acting.score + outcome.reward
         return Acting(moment, frames, score * ~ended, acting.bonus), (step, score * ended)
 
@@ -152,7 +154,7 @@ class CompiledLoop:
         # Dealt out like cards, so that each batch spans the whole table.
         keys, probabilities, batches = jax.tree.map(
             lambda x: x.reshape(self._config.batch_size, -1, *x.shape[1:]).swapaxes(0, 1),
-            (sample.keys, sample.probabilities, _n_step(Steps(**sample.data))),
+            (sample.keys, sample.probabilities, _n_step(StoredSteps(**sample.data))),
         )
         learner, output = self._call(state.learner, batches, probabilities, exponent)
         buffer = self.table.update_priorities(state.buffer, keys.ravel(), output.priorities)
@@ -163,7 +165,7 @@ class CompiledLoop:
         return flat | ({MASK: nest[MASK] != 0} if self._spec.mask_source else {})
 
 
-def _n_step(steps: Steps) -> Transitions:
+def _n_step(steps: StoredSteps) -> Transitions:
     """From sequences, [batch, n, ...], each cut at the end of its episode."""
     window, rows = (
         sum_window(steps.reward, steps.discount, steps.ended),

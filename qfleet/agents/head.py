@@ -23,8 +23,8 @@ class Head:
     Left as they are, the other methods give one value per action and act greedily on it.
     """
 
+    rescales: ClassVar[bool] = False  # Its loss honours `value_rescale`.
     _branches: ClassVar[bool] = False  # Each dimension of an action is chosen on its own.
-    _rescales: ClassVar[bool] = True  # It can honour `value_rescale`.
 
     def __init__(self, settings: Any, actions: Actions) -> None:
         self.settings = settings

@@ -1,7 +1,7 @@
 """An actor, a table and a learner in one object, for the user's own loop."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import dm_env
 import jax
@@ -23,16 +23,15 @@ from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Observation
 from qfleet.errors import InputError
 from qfleet.learners.learner import Learner, make_limiter
-from qfleet.learners.update import LearnerState
 from qfleet.messages import Params
 from qfleet.networks.network import as_network
 from qfleet.seeds import derive_seed
 from qfleet.settings.declare import checked
+from qfleet.settings.files import FORMAT_VERSION, check_format_version
 
 
-class AgentState(NamedTuple):
-    learner: LearnerState
-    env_steps: int
+def _by_path(nest: Any) -> dict[str, np.ndarray]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(nest)}
 
 
 class _GivenValues(DoubleQ):
@@ -131,16 +130,25 @@ class _LocalAgent:
         """The newest parameters, once for each name."""
         return [self._own_params(self._learner.save().params)] * max(1, len(names))
 
-    def save(self) -> AgentState:
-        """The networks, the optimiser and the counters, as NumPy arrays. Replay is left out."""
-        return AgentState(self._learner.save(), self._env_steps)
+    def save(self) -> dict[str, Any]:
+        """The networks, the optimiser and the counters, but not replay.
 
-    def restore(self, state: AgentState) -> None:
-        shapes = [jax.tree.map(np.shape, each) for each in (state.learner, self._learner.save())]
-        if shapes[0] != shapes[1]:
+        It is made of built-in types and NumPy arrays, so a pickle of it names nothing of ours.
+        """
+        arrays = _by_path(self._learner.save())
+        return {"format_version": FORMAT_VERSION, "env_steps": self._env_steps, "arrays": arrays}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if not isinstance(state, dict) or {"format_version", "env_steps", "arrays"} - state.keys():
+            raise InputError("restore takes what an agent's save returned.")
+        check_format_version(state["format_version"], "This state")
+        own = self._learner.save()
+        arrays, wanted = state["arrays"], _by_path(own)
+        if jax.tree.map(np.shape, arrays) != jax.tree.map(np.shape, wanted):
             raise InputError("This state was saved by an agent with another network.")
-        self._learner.restore(state.learner)
-        self._env_steps = state.env_steps
+        leaves = [arrays[path] for path in wanted]
+        self._learner.restore(jax.tree.unflatten(jax.tree.structure(own), leaves))
+        self._env_steps = state["env_steps"]
         self._params = on_cpu(self._learner.snapshot.params)
 
     @property
@@ -167,6 +175,11 @@ class DQNFromConfig(_LocalAgent):
     """DQN. `network` maps a batch of observations to action values."""
 
     _head = _GivenValues
+
+    def __init__(self, environment_spec: EnvironmentSpec, network: Any, config: DQNConfig) -> None:
+        if not isinstance(config, DQNConfig) or isinstance(config, RainbowConfig):
+            raise InputError(f"DQN needs a DQNConfig, not {type(config).__name__}.")
+        super().__init__(environment_spec, network, config)
 
     def _own_params(self, params: Params) -> Params:
         return params["torso"]

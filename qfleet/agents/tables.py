@@ -1,5 +1,6 @@
 """Opens the table that the settings ask for, in this process."""
 
+import contextlib
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
 
+_CONTROL_GROUP = Path("/sys/fs/cgroup")
 _BEST_COMPRESSION = 20  # About that of Pong, whose screen is nearly empty.
 
 
@@ -36,7 +38,7 @@ def open_table(
 
 
 def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
-    per_item, memory = seeds * _bytes_per_item(config, layout), psutil.virtual_memory().total
+    per_item, memory = seeds * _bytes_per_item(config, layout), usable_memory()
     if config.max_replay_size * per_item <= memory:
         return
     compresses = {"reverb": is_streamed(layout), "embedded": config.replay_compression}.get(
@@ -56,6 +58,15 @@ def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
         notify(f"{message}, unless the observations are as plain as Atari's.")
     else:
         raise InputError(f"{message}.")
+
+
+def usable_memory() -> int:
+    """The machine's, or a container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int((_CONTROL_GROUP / name).read_text()))
+    return int(min(limits))
 
 
 def _bytes_per_item(config: Config, layout: Layout) -> int:

@@ -26,9 +26,9 @@ kinds = collections.Counter((device.platform, device.device_kind) for device in 
 print(", ".join(f"{n} {p}" + f" ({kind})" * (kind != p) for (p, kind), n in kinds.items()))
 """
 _IMPORT_LAUNCHPAD = """
-from qfleet.replay.reverb_import import import_from_extra
+from qfleet.launchpad_extra import import_launchpad_module
 for module in ("reverb", "launchpad", "acme"):
-    import_from_extra(module)
+    import_launchpad_module(module)
 """
 
 

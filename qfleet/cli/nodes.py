@@ -11,7 +11,7 @@ from qfleet.errors import InputError, notify
 from qfleet.launch.node.keeper import keep
 from qfleet.launch.node.protocol import REPLAY_PORT, checked_port, learner_address
 from qfleet.launch.private_network import warn_of_open_ports
-from qfleet.replay.reverb_import import import_from_extra
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked
@@ -122,7 +122,7 @@ def _contact(learner: str, patience: str, health_file: str | None) -> "Contact":
 
 def _import_engine() -> None:
     for module in ("reverb", "courier"):
-        import_from_extra(module)
+        import_launchpad_module(module)
 
 
 def _count(text: str, flag: str, least: int) -> int:

@@ -115,7 +115,7 @@ class GymnasiumVectorEnvs:
 
     def close(self) -> None:
         # A subprocess may be in the middle of a step that never ends.
-        is_async = isinstance(self._env, gymnasium.vector.AsyncVectorEnv)
+        is_async = isinstance(self._env.unwrapped, gymnasium.vector.AsyncVectorEnv)
         self._env.close(**({"timeout": 2} if is_async else {}))
 
     def _final_from(self, info: dict[str, Any], finished: np.ndarray) -> Observation:

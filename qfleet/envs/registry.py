@@ -43,12 +43,17 @@ def find(config: Config) -> Makers:
         threads = 0 if config.launch == "local" else 1
         many = functools.partial(_atari_games, game, config, threads)
         return Makers(functools.partial(AtariGame, game, config), many)
+    if registered.entry_point is None:
+        count, mode = config.envs_per_actor, "vector_entry_point"
+        return Makers(functools.partial(gymnasium.make_vec, registered, count, mode))
     single = functools.partial(gymnasium.make, registered, disable_env_checker=True)
     if registered.namespace == "MinAtar" and config.sticky_actions is not None:
         if "sticky_action_prob" in config.env_kwargs:
             raise InputError("sticky_actions and env_kwargs' sticky_action_prob clash. Give one.")
         single = functools.partial(single, sticky_action_prob=config.sticky_actions)
-    if registered.vector_entry_point and not registered.additional_wrappers:
+    # Gymnasium's vectors for phys2d drop a step of every other copy whenever one resets.
+    is_sound = not registered.additional_wrappers and registered.namespace != "phys2d"
+    if registered.vector_entry_point and is_sound:
         return Makers(single, functools.partial(_native, registered))
     return Makers(single)
 
@@ -86,6 +91,8 @@ def _atari_games(game: str, config: Config, threads: int, count: int, /, **keywo
 
 
 def _native(registered: EnvSpec, count: int, /, **keywords: Any) -> VectorEnv | None:
+    if keywords.get("max_episode_steps", 1) in (-1, None):  # Only `make` knows what these mean.
+        return None
     try:
         return gymnasium.make_vec(registered, count, "vector_entry_point", **keywords)
     except TypeError:  # The vector form takes fewer keywords than the single one.

@@ -4,23 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import os
-import signal
-import threading
-import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from qfleet.envs import registry
-from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs, numbers
+from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.jax_env import JaxEnv, JaxEnvs
 from qfleet.envs.spaces import actions_of, make_spec
 from qfleet.envs.spec import Spec, SpecError
+from qfleet.envs.subprocesses import SubprocessEnvs
 from qfleet.envs.team import Team
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed
@@ -103,38 +99,7 @@ class EnvSource:
         if vectorization != "subprocess":
             return SyncEnvs([first, *map(self.make, seeds[1:])], spec)
         first.close()
-        makers = [functools.partial(_Checked, self, spec, seed, os.getpid()) for seed in seeds]
-        with warnings.catch_warnings():
-            # JAX warns of any fork, but these children only step environments.
-            warnings.filterwarnings("ignore", message=".*fork.*")
-            vector = AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.NEXT_STEP)
-        return GymnasiumVectorEnvs(vector, spec)
-
-
-class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Checks steps inside a subprocess, before shared memory hides which field was wrong."""
-
-    def __init__(self, source: EnvSource, spec: Spec, seed: int, run_pid: int) -> None:
-        if os.getpid() != run_pid:  # Gymnasium also makes one in the parent, for its spaces.
-            # Ctrl-C reaches the whole process group; the parent decides when this child ends.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-        super().__init__(source.make(seed))
-        self._checks = spec
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._checks.stack([result[0]], [result[4]])
-        numbers([result[1]], "reward")
-        return result
-
-
-def _exit_with_parent(parent: int) -> None:
-    """A stuck simulator would otherwise outlive a killed run, and hold its directory's lock."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+        return SubprocessEnvs([functools.partial(self.make, seed) for seed in seeds], spec)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:

@@ -122,6 +122,9 @@ class Spec:
         flat = {field.name: field.batch(field.pick(nest)) for field in self.fields}
         if self.mask_source:
             masks = self._mask_in(info if self.mask_source == "info" else nest)
+            if getattr(masks, "dtype", None) == "object":  # How Gymnasium batches lists.
+                given = next(mask for mask in masks if mask is not None)
+                masks = [given if mask is None else mask for mask in masks]  # A partial reset's.
             is_per_dimension = isinstance(masks, tuple)
             rows = list(zip(*masks, strict=True)) if is_per_dimension else masks
             flat[MASK] = self.actions.masks(rows)

@@ -7,7 +7,7 @@ from qfleet import interrupts
 from qfleet.actors.actor import Actor
 from qfleet.agents.tables import open_table
 from qfleet.errors import notify
-from qfleet.replay.reverb_import import import_from_extra
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.replay.table import Table
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
@@ -18,7 +18,7 @@ from qfleet.xla import start_without_async_dispatch
 def run(plan: Plan, listener: Listener) -> None:
     if plan.config.replay == "reverb":
         with interrupts.allowed():
-            import_from_extra("reverb")
+            import_launchpad_module("reverb")
         notify("Reverb's port has no authentication and listens on every interface.")
 
     start_without_async_dispatch()

@@ -25,6 +25,7 @@ from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
 
 _POLL_SECONDS = 0.05
+_MOST_OUTPUT_BYTES = 2**24
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _CHATTER = re.compile(
     r"\[reverb/cc/|\[courier/|Reverb client connecting|Writer-object deleted|^\[\w+/\d+\] *$"
@@ -83,6 +84,9 @@ class _Relay:
             line = _COLOURS.sub("", raw.decode(errors="replace")).rstrip()
             if line and not _CHATTER.search(line):
                 print(line, file=sys.stderr)
+        if self._output.tell() > _MOST_OUTPUT_BYTES:  # A chatty environment would fill the disk.
+            self._output.truncate(0)  # Its writers append, so they follow.
+            self._output.seek(0)
         for kind, body in map(json.loads, _new_lines(self._letters)):
             if kind == "row":
                 self._listener(body)

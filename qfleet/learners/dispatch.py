@@ -1,20 +1,12 @@
 """Compiles several updates into one call."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from qfleet.learners.update import (
-    PRIORITY_FLOOR,
-    LearnerState,
-    LossOutput,
-    Objective,
-    Transitions,
-    Update,
-    importance_weights,
-)
+from qfleet.learners.update import CallOutput, LearnerState, Transitions, Update
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
 from qfleet.xla import jit_for_convolutions, jit_for_one_thread, keep_freed_memory
@@ -22,21 +14,15 @@ from qfleet.xla import jit_for_convolutions, jit_for_one_thread, keep_freed_memo
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
 
-class CallOutput(NamedTuple):
-    params: Params  # A copy: the state's own buffers are donated to the next call.
-    priorities: jax.Array
-    metrics: dict[str, jax.Array]
-
-
 # Takes the state, transitions and probabilities of shape [updates, batch], and the exponent.
 Call = Callable[[LearnerState, Transitions, Any, Any], tuple[LearnerState, CallOutput]]
 
 
-def fused_call(objective: Objective, update: Update) -> Call:
+def fused_call(update: Update) -> Call:
     def fused(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
-        state, weights = _begin(objective, state, batches, probabilities, exponent)
-        state, outputs = jax.lax.scan(lambda s, x: update(s, *x), state, (batches, weights))
-        return state, _end(state.params, outputs)
+        state, weights = update.begin(state, batches, probabilities, exponent)
+        state, outputs = jax.lax.scan(lambda s, x: update.step(s, *x), state, (batches, weights))
+        return state, update.end(state.params, outputs)
 
     return fused
 
@@ -48,30 +34,28 @@ def jit_for(params: Params, batch_size: int) -> Callable[..., Any]:
     return jit_for_one_thread if is_small and jax.default_backend() == "cpu" else jax.jit
 
 
-def compile_call(
-    objective: Objective, update: Update, params: Params, settings: LearningSettings
-) -> Call:
-    if jax.default_backend() != "cpu" or not objective.may_convolve:
+def compile_call(update: Update, params: Params, settings: LearningSettings) -> Call:
+    if jax.default_backend() != "cpu" or not update.objective.may_convolve:
         jit = jit_for(params, settings.batch_size) if settings.learner_devices == 1 else jax.jit
-        return jit(fused_call(objective, update), donate_argnums=0)
+        return jit(fused_call(update), donate_argnums=0)
 
-    return _looped_call(objective, update)
+    return _looped_call(update)
 
 
-def _looped_call(objective: Objective, update: Update) -> Call:
+def _looped_call(update: Update) -> Call:
     """On a CPU, XLA runs a convolution inside a loop many times slower than outside one."""
     keep_freed_memory()
 
     def begin(*arguments: Any) -> Any:
-        return *_begin(objective, *arguments), jnp.int32(0)
+        return *update.begin(*arguments), jnp.int32(0)
 
     # The index stays on the device, so that no update waits for a copy from the host.
     def next_update(state: LearnerState, inputs: Any, index: jax.Array) -> Any:
-        return *update(state, *jax.tree.map(lambda x: x[index], inputs)), index + 1
+        return *update.step(state, *jax.tree.map(lambda x: x[index], inputs)), index + 1
 
     jitted_begin = jax.jit(begin, donate_argnums=0)
     jitted_update = jit_for_convolutions(next_update, donate_argnums=0)
-    jitted_end = jax.jit(lambda params, outputs: _end(params, jax.tree.map(_stack, *outputs)))
+    jitted_end = jax.jit(lambda params, outputs: update.end(params, jax.tree.map(_stack, *outputs)))
 
     def looped(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
         state, weights, index = jitted_begin(state, batches, probabilities, exponent)
@@ -82,25 +66,6 @@ def _looped_call(objective: Objective, update: Update) -> Call:
         return state, jitted_end(state.params, outputs)
 
     return looped
-
-
-def _begin(
-    objective: Objective,
-    state: LearnerState,
-    batches: Transitions,
-    probabilities: Any,
-    exponent: Any,
-) -> tuple[LearnerState, jax.Array]:
-    state = state._replace(params=objective.observe(state.params, batches.s_tm1))
-    return state, importance_weights(probabilities, exponent)
-
-
-def _end(params: Params, outputs: LossOutput) -> CallOutput:
-    per_item = {"loss": outputs.loss, "priority": outputs.priority, **outputs.metrics}
-    metrics = {name: values.mean() for name, values in per_item.items()}
-    # Rounding can take a KL divergence just below zero.
-    priorities = jnp.abs(outputs.priority).ravel() + PRIORITY_FLOOR
-    return CallOutput(jax.tree.map(jnp.copy, params), priorities, metrics)
 
 
 def _stack(*arrays: jax.Array) -> jax.Array:

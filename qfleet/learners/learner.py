@@ -11,13 +11,13 @@ import numpy as np
 
 from qfleet.errors import RunError
 from qfleet.learners.devices import Devices
-from qfleet.learners.dispatch import CallOutput, compile_call
-from qfleet.learners.update import LearnerState, Objective, Transitions, Update
+from qfleet.learners.dispatch import compile_call
+from qfleet.learners.update import CallOutput, LearnerState, Objective, Steps, Transitions, Update
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.table import Outlet
 from qfleet.seeds import derive_seed
-from qfleet.settings.learning import LearningSettings
+from qfleet.settings.learning import LearningSettings, importance_exponent
 
 _MOST_UPDATES_PER_CALL = 64
 
@@ -74,10 +74,10 @@ class Learner:
         self._running: tuple[Any, Future[CallOutput]] | None = None
         self._computing_seconds = self._feeding_seconds = 0.0
         self.metrics: dict[str, float] = {}
-        self.has_diverged = False
+        self.is_ruined = False
         self.snapshot: Snapshot
         self.restore(first_state(update, settings.seed))
-        self._call = compile_call(objective, update, self.snapshot.params, settings)
+        self._call = compile_call(update, self.snapshot.params, settings)
 
     @property
     def busy_seconds(self) -> float:
@@ -91,7 +91,7 @@ class Learner:
     def step(self, env_steps: int) -> None:
         started = time.perf_counter()
         batches = self._prefetched.popleft() if self._prefetched else self._draw()
-        exponent = np.float32(self._settings.importance_exponent(env_steps))
+        exponent = np.float32(importance_exponent(self._settings, env_steps))
         future = self._thread.submit(self._compute, batches, exponent)
         self.finish()
         self._running = (batches.keys, future)
@@ -105,12 +105,12 @@ class Learner:
             return
         (keys, future), self._running = self._running, None
         if future.exception():
-            self.has_diverged = True  # The call took the state's buffers, so none can be saved.
+            self.is_ruined = True  # The call took the state's buffers, so none can be saved.
         output = future.result()
         version = self.snapshot.version + self._shape[0]
         self.metrics = {name: float(value) for name, value in output.metrics.items()}
         if not all(map(math.isfinite, self.metrics.values())):
-            self.has_diverged = True
+            self.is_ruined = True
             raise divergence(version)
         self._table.update_priorities(keys, np.asarray(output.priorities))
         self.snapshot = Snapshot(version, output.params)
@@ -119,7 +119,7 @@ class Learner:
         """The state after every call so far, on the host. The pipeline is left as it is."""
         state = self._thread.submit(lambda: jax.tree.map(np.array, self._state)).result()
         if not is_finite(state):
-            self.has_diverged = True
+            self.is_ruined = True
             raise divergence(int(state.steps))
         return state
 
@@ -136,7 +136,7 @@ class Learner:
         sample = self._table.sample(math.prod(self._shape))
         arrays = jax.tree.map(
             lambda x: x.reshape(*self._shape, *x.shape[1:]),
-            (Transitions.of(sample.data), sample.probabilities.astype(np.float32)),
+            (_transitions(sample.data), sample.probabilities.astype(np.float32)),
         )
         return _Batches(sample.keys, *self._devices.put_batches(arrays))
 
@@ -155,3 +155,13 @@ class Learner:
                 array.copy_to_host_async()
         self._computing_seconds += time.perf_counter() - started
         return output
+
+
+def _transitions(data: dict[str, Any]) -> Transitions:
+    """From the columns of a table's sample."""
+    batch = Transitions(**{name: data[name] for name in Transitions._fields if name in data})
+    if "steps_r_t" not in data:
+        return batch
+    steps = Steps(*(data[f"steps_{name}"] for name in Steps._fields))
+    stacks = {n: x.reshape(*steps.r_t.shape, -1, *x.shape[2:]) for n, x in steps.s_t.items()}
+    return batch._replace(steps=steps._replace(s_t=stacks))

@@ -1,4 +1,4 @@
-"""One SGD step, the same for every algorithm."""
+"""From batches to new parameters and priorities, the same for every algorithm."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -36,16 +36,6 @@ class Transitions(NamedTuple):
     s_t: Any
     steps: Any = None  # `Steps`, if the head asks for any.
     is_demo: Any = None  # If the run has demonstrations.
-
-    @classmethod
-    def of(cls, data: Mapping[str, Any]) -> "Transitions":
-        """From a table's sample."""
-        batch = cls(**{name: data[name] for name in cls._fields if name in data})
-        if "steps_r_t" not in data:
-            return batch
-        steps = Steps(*(data[f"steps_{name}"] for name in Steps._fields))
-        stacks = {n: x.reshape(*steps.r_t.shape, -1, *x.shape[2:]) for n, x in steps.s_t.items()}
-        return batch._replace(steps=steps._replace(s_t=stacks))
 
 
 class LossOutput(NamedTuple):
@@ -87,6 +77,12 @@ class LearnerState(NamedTuple):
     key: jax.Array  # Raw key data; each step folds its number in.
 
 
+class CallOutput(NamedTuple):
+    params: Params  # A copy: the state's own buffers are donated to the next call.
+    priorities: jax.Array
+    metrics: dict[str, jax.Array]
+
+
 def importance_weights(probabilities: jax.Array, exponent: jax.Array) -> jax.Array:
     """Each batch's weights, scaled by its largest (Schaul et al., 2016)."""
     probabilities = jnp.maximum(probabilities, jnp.finfo(jnp.float32).tiny)
@@ -94,10 +90,13 @@ def importance_weights(probabilities: jax.Array, exponent: jax.Array) -> jax.Arr
 
 
 class Update:
-    """Adds importance weights, clipping, Adam and the target network to an algorithm's loss."""
+    """Adds importance weights, clipping, Adam and the target network to an algorithm's loss.
+
+    A call of the learner is `begin`, one `step` for each batch, and `end`.
+    """
 
     def __init__(self, objective: Objective, settings: LearningSettings) -> None:
-        self._objective = objective
+        self.objective = objective
         self._settings = settings
         limit, l2 = settings.max_gradient_norm, settings.l2_weight
         self._optimizer: Any = optax.named_chain(
@@ -111,17 +110,24 @@ class Update:
 
     def init(self, key: jax.Array) -> LearnerState:
         init_key, noise_key = jax.random.split(key)
-        params = self._objective.init(init_key)
+        params = self.objective.init(init_key)
         optimizer = self._optimizer.init(params)
         return LearnerState(params, params, optimizer, jnp.int32(0), jax.random.key_data(noise_key))
 
-    def __call__(
+    def begin(
+        self, state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any
+    ) -> tuple[LearnerState, jax.Array]:
+        """Takes arrays of shape [updates, batch, ...], and also gives their weights."""
+        state = state._replace(params=self.objective.observe(state.params, batches.s_tm1))
+        return state, importance_weights(probabilities, exponent)
+
+    def step(
         self, state: LearnerState, batch: Transitions, weights: jax.Array
     ) -> tuple[LearnerState, LossOutput]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.steps)
 
         def weighted_loss(params: Params) -> tuple[jax.Array, LossOutput]:
-            output = self._objective.loss(params, state.target_params, batch, key)
+            output = self.objective.loss(params, state.target_params, batch, key)
             return jnp.mean(weights * output.loss), output
 
         gradients, output = jax.grad(weighted_loss, has_aux=True)(state.params)
@@ -137,8 +143,15 @@ class Update:
         )
         return LearnerState(params, target_params, optimizer, steps, state.key), output
 
+    def end(self, params: Params, outputs: LossOutput) -> CallOutput:
+        per_item = {"loss": outputs.loss, "priority": outputs.priority, **outputs.metrics}
+        metrics = {name: values.mean() for name, values in per_item.items()}
+        # Rounding can take a KL divergence just below zero.
+        priorities = jnp.abs(outputs.priority).ravel() + PRIORITY_FLOOR
+        return CallOutput(jax.tree.map(jnp.copy, params), priorities, metrics)
+
     def _groups(self, params: Params) -> Params:
-        own = self._objective.optimizers
+        own = self.objective.optimizers
         groups = jax.tree.map_with_path(
             lambda path, _: next((k.key for k in path if getattr(k, "key", None) in own), _USUAL),
             params,

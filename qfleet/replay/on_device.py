@@ -13,7 +13,7 @@ from qfleet.replay.table import Sample
 Buffer = Any  # flashbax's state.
 
 
-class Steps(NamedTuple):
+class StoredSteps(NamedTuple):
     """One-step transitions, [environments, time, ...]."""
 
     s_tm1: Any
@@ -41,16 +41,16 @@ class DeviceTable:
             device=jax.default_backend(),
         )
 
-    def empty(self, step: Steps) -> Buffer:
+    def empty(self, step: StoredSteps) -> Buffer:
         """`step` is one transition, with no leading axes."""
         return self._flashbax.init(step)
 
-    def add(self, buffer: Buffer, steps: Steps) -> Buffer:
+    def add(self, buffer: Buffer, steps: StoredSteps) -> Buffer:
         """Items enter at the largest weight so far, which flashbax takes as a whole number."""
         return self._flashbax.add(buffer, steps)
 
     def sample(self, buffer: Buffer, key: jax.Array) -> Sample:
-        """One item from each of `draws` equal shares of the total, in order, as `Steps`."""
+        """One item from each of `draws` equal shares of the total, in order, as `StoredSteps`."""
         drawn = self._flashbax.sample(buffer, key)
         rows = jnp.arange(len(drawn.indices))
         # In float32, a draw at the very edge of a share can slip into a place that holds no item.

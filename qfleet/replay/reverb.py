@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfleet.replay.reverb_import import import_from_extra
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.replay.reverb_items import TABLE, Rows, items_for
 from qfleet.replay.table import Block, Layout, Sample
 
 
 def server_tables(capacity: int, priority_exponent: float) -> list[Any]:
     """The server only stores and samples: with its own limiter it could block for ever."""
-    reverb = import_from_extra("reverb")
+    reverb = import_launchpad_module("reverb")
     selectors = reverb.selectors
     # Reverb gives a priority of 0 no weight even when the exponent is 0.
     sampler = selectors.Prioritized(priority_exponent) if priority_exponent else selectors.Uniform()
@@ -28,7 +28,7 @@ def server_tables(capacity: int, priority_exponent: float) -> list[Any]:
 
 def server_checkpointer(staging: Path, saved: Path | None) -> Any:
     """Saves into `staging`, which Reverb empties as it likes, and starts from `saved`."""
-    checkpointers = import_from_extra("reverb").checkpointers
+    checkpointers = import_launchpad_module("reverb").checkpointers
     shutil.rmtree(staging, ignore_errors=True)  # Reverb would prefer a leftover to `saved`.
     fallback = str(saved / "reverb") if saved else None
     return checkpointers.DefaultCheckpointer(str(staging), fallback_checkpoint_path=fallback)
@@ -69,7 +69,7 @@ class ReverbShard:
 
     def _make_sampler(self, count: int) -> Callable[[], Any]:
         """Asks for exactly `count` items per call, so nothing stale waits in a hidden buffer."""
-        tf = import_from_extra("tensorflow")
+        tf = import_launchpad_module("tensorflow")
         options = tf.data.Options()
         options.experimental_optimization.apply_default_optimizations = False
         options.autotune.enabled = False
@@ -116,6 +116,8 @@ class ReverbTable:
             items = self._shard.size(timeout=2)
         except Exception as error:
             raise OSError("the Reverb server does not answer") from error
+        if items * self._items.bytes_per_record >= 2**31:  # It would save what it cannot restore.
+            raise OSError("Reverb saves at most 2 GB of item records; use more replay nodes")
         return items * self._items.bytes_per_item
 
     def save(self, folder: Path) -> None:
@@ -143,7 +145,7 @@ class LocalReverbTable(ReverbTable):
         saved: Path | None = None,
         port: int | None = None,
     ) -> None:
-        reverb = import_from_extra("reverb")
+        reverb = import_launchpad_module("reverb")
         self._scratch = tempfile.TemporaryDirectory(prefix="qfleet-reverb-")
         checkpointer = server_checkpointer(staging or Path(self._scratch.name) / "staging", saved)
         with _quiet():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.replay.reverb_import import import_from_extra
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.replay.table import Block, Layout, PriorityGate, RecentObservations, packed
 
 TABLE = "replay"
@@ -37,6 +37,12 @@ class Rows:
     def bytes_per_item(self) -> int:
         return self._dtype.itemsize + _BYTES_PER_ITEM
 
+    @property
+    def bytes_per_record(self) -> int:
+        """Roughly what an item adds to the one protobuf in which Reverb saves them all."""
+        columns = 1 + is_streamed(self._layout) * sum(self._layout.pointers.values())
+        return 50 + 21 * columns
+
     def shard_of(self, block: Block, turn: int) -> int:
         return turn
 
@@ -48,7 +54,7 @@ class Rows:
             self._write(block, observations, priorities.tolist(), client)
 
     def dataset(self, address: str, **options: Any) -> Any:
-        reverb, tf = import_from_extra("reverb"), import_from_extra("tensorflow")
+        reverb, tf = import_launchpad_module("reverb"), import_launchpad_module("tensorflow")
         shape = tf.TensorShape([self._dtype.itemsize])
         return reverb.TimestepDataset(address, TABLE, tf.uint8, shape, **options)
 
@@ -110,14 +116,14 @@ class Streams(Rows):
         return block.writer
 
     def dataset(self, address: str, **options: Any) -> Any:
-        reverb, tf = import_from_extra("reverb"), import_from_extra("tensorflow")
+        reverb, tf = import_launchpad_module("reverb"), import_launchpad_module("tensorflow")
         shapes = tuple(tf.TensorShape([width]) for width in self._widths)
         return reverb.TrajectoryDataset(
             address, TABLE, (tf.uint8,) * len(shapes), shapes, **options
         )
 
     def as_rows(self, batch: Any) -> Any:
-        return import_from_extra("tensorflow").concat(batch, axis=1)
+        return import_launchpad_module("tensorflow").concat(batch, axis=1)
 
     def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> None:
         # Reverb's Python writer finds a frame by its age, at several times the cost. The one
@@ -137,7 +143,7 @@ class Streams(Rows):
 
     def _writer_of(self, block: Block, new: int, client: Any) -> Any:
         """It keeps as many frames alive as this block can point at."""
-        options = import_from_extra("reverb").pybind.ConstantChunkerOptions
+        options = import_launchpad_module("reverb").pybind.ConstantChunkerOptions
         if block.writer not in self._writers:
             writer = self._writers[block.writer] = client.trajectory_writer(_ROWS_PER_CHUNK)
             writer._writer.ConfigureChunker(1, options(_ROWS_PER_CHUNK, _ROWS_PER_CHUNK))

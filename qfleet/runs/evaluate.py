@@ -15,7 +15,7 @@ from qfleet.runs.demonstrations.recording import Recorder
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.output import prepare_output
 from qfleet.runs.policy_file import SavedPolicy
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.settings.layers import override

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qfleet.agents.assemble import run_layout
+from qfleet.agents.assemble import make_layout
 from qfleet.agents.support import fit_support
 from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
@@ -20,16 +20,16 @@ from qfleet.runs.demonstrations.episodes import Episode
 from qfleet.runs.demonstrations.sources import load_demonstrations
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
-from qfleet.runs.roles import Task
 from qfleet.runs.saved_replay import usable_replay
+from qfleet.runs.task import Task
 from qfleet.runs.tensors import TensorFile, read_tensors
 from qfleet.settings import references
 from qfleet.settings.agents import AGENTS, takers_of
 from qfleet.settings.config import TORSOS, Config
-from qfleet.settings.declare import declarations
 from qfleet.settings.files import config_text, stored_form
-from qfleet.settings.games import GameSettings, is_atari, is_minatar
-from qfleet.settings.layers import new_config
+from qfleet.settings.games import is_atari
+from qfleet.settings.idle import idle_settings
+from qfleet.settings.layers import chosen_by_user, new_config
 from qfleet.settings.presets import defaults_for
 
 
@@ -75,9 +75,7 @@ class Plan:
         check_memory(self.config, self.task.layout)
         if not (self.checkpoint and self.directory.has_metrics()):
             return self
-        saved = usable_replay(
-            self.directory.checkpoints, self.config, self.task.layout, self.run_id
-        )
+        saved = usable_replay(self.directory.checkpoints, self.config, self.run_id)
         return dataclasses.replace(self, saved_replay=saved)
 
 
@@ -86,17 +84,17 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     directory = RunDirectory.of_config(config)
     directory.require_unused()
     start = SavedPolicy.read(config.init_from) if config.init_from else None
-    inherited = start.settings if start else {}
+    inherited = start.network_settings if start else {}
     config = new_config(base, given, None, inherited)
-    task = Task.of(config)
-    source, spec = task.source, task.spec
+    first = Task.of(config)
+    source, spec = first.source, first.spec
     config = new_config(base, given, defaults_for(config.env, spec.has_images), inherited)
     if source.fixed_count:
         config = dataclasses.replace(config, envs_per_actor=source.fixed_count)
-    _warn_of_idle_settings(given, task)
+    _warn_of_idle_settings(chosen_by_user(base, given), Task(config, source, spec))
     if config.distributional and None in (config.v_min, config.v_max):
         # Refuses a head that cannot be C51's before any environment is stepped.
-        run_layout(dataclasses.replace(config, v_min=0, v_max=1), spec)
+        make_layout(dataclasses.replace(config, v_min=0, v_max=1), spec)
         with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
@@ -128,6 +126,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         )
     scoring = ("env", "env_kwargs", "eval_max_steps", "eval_epsilon", "sticky_actions", "noop_max")
     now, before = stored_form(config), vars(Config(env="any")) | stored
+    _warn_of_idle_settings({name: x for name, x in now.items() if x != before[name]}, task)
     # The same id then stands for gymnax's version of the environment, or no longer does.
     swaps_env = (now["launch"] == "compiled") != (before["launch"] == "compiled")
     kept = directory.demonstrations
@@ -152,23 +151,10 @@ def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:
     return dataclasses.replace(plan, checkpoint=checkpoint.path, run_id=counters.run_id)
 
 
-def _warn_of_idle_settings(given: Mapping[str, Any], task: Task) -> None:
-    config, lacks_c51 = task.config, "without distributional"
-    reasons = {
-        **dict.fromkeys(["v_min", "v_max", "num_atoms"], not config.distributional and lacks_c51),
-        "rescale_eps": not config.value_rescale and "without value_rescale",
-        "discount": config.discounts and "beside discounts",
-        **dict.fromkeys(declarations(GameSettings), not is_atari(config.env) and "outside Atari"),
-        "sticky_actions": not (is_atari(config.env) or is_minatar(config.env)) and "outside games",
-        **dict.fromkeys(
-            ["prefetch_size", "vectorization"], config.launch == "compiled" and "when compiled"
-        ),
-        "normalize_images": not task.spec.has_images and "without images",
-        "replay_compression": config.replay != "embedded" and f"on {config.replay}",
-        "action_bins": not task.spec.actions.ends and "on discrete actions",
-    }
-    for name, reason in reasons.items():
-        if reason and given.get(name) is not None and config.agent in AGENTS:
+def _warn_of_idle_settings(chosen: Mapping[str, Any], task: Task) -> None:
+    config, spec = task.config, task.spec
+    for name, reason in idle_settings(config, spec.has_images, bool(spec.actions.ends)).items():
+        if chosen.get(name) is not None:
             notify(f"{name} has no effect {reason}.")
     if str(config.env).startswith("ale_py:") and not is_atari(config.env):
         notify(f"{config.env} gives raw frames. Only ALE/...-v5 ids get Atari's protocol.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
 from qfleet.messages import Params
@@ -84,6 +84,12 @@ class SavedPolicy(NamedTuple):
         known = POLICY_SETTINGS + _FOR_OWN_HEADS + _FOR_ATARI + torso
         return {name: stored[name] for name in known if name in stored}
 
+    @property
+    def network_settings(self) -> dict[str, Any]:
+        """What a new run takes over: nothing of how this policy was trained."""
+        training = declarations(LearningSettings).keys() - set(POLICY_SETTINGS)
+        return {name: x for name, x in self.settings.items() if name not in training}
+
     def algorithm(self, torso: str | Callable[..., Any] | None, agent: Any = None) -> Algorithm:
         if self.file.about["own_torso"] and torso is None:
             raise InputError(
@@ -101,7 +107,7 @@ class SavedPolicy(NamedTuple):
             )
         else:
             settings["agent"] = agent
-        return run_algorithm(Config(env="unused", **settings), self.spec)
+        return make_algorithm(Config(env="unused", **settings), self.spec)
 
     def params(self, algorithm: Algorithm) -> Params:
         return self.file.as_nest(algorithm.param_shapes(), "params/")

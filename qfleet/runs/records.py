@@ -20,6 +20,7 @@ from qfleet.runs.policy_file import describe_policy
 from qfleet.runs.progress import Listener
 from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
 from qfleet.runs.selection import PolicySelection
+from qfleet.settings.learning import importance_exponent
 
 _SECONDS_BETWEEN_ROWS = 1.0
 FEWEST_ROWS = 100
@@ -30,7 +31,7 @@ class Learning(Protocol):
 
     snapshot: Snapshot
     metrics: dict[str, float]
-    has_diverged: bool
+    is_ruined: bool  # It has diverged, or a call failed: its state must not be saved.
 
     @property
     def busy_seconds(self) -> float: ...
@@ -145,10 +146,10 @@ class Records:
         self._meter.checkpoint_seconds += time.monotonic() - started
 
     def close(self) -> None:
-        """Takes a last checkpoint, unless learning has diverged."""
+        """Takes a last checkpoint, unless the learner is ruined."""
         self.coordinator.close()
         with contextlib.closing(self._log):
-            if self._learner.has_diverged:
+            if self._learner.is_ruined:
                 return
             self._measure()
             self.checkpoint(with_replay=True)
@@ -186,7 +187,7 @@ class Records:
             **self._meter.take_row(),
             "actors": self.coordinator.seated,
             "replay_size": self._replay_size,
-            "importance_exponent": self._config.importance_exponent(self._meter.env_steps),
+            "importance_exponent": importance_exponent(self._config, self._meter.env_steps),
             **self._unlogged,
         }
         self._unlogged = {}

@@ -7,8 +7,7 @@ import zlib
 from pathlib import Path
 
 from qfleet.errors import InputError, notify
-from qfleet.replay.reverb_items import is_streamed
-from qfleet.replay.table import Layout, Saveable
+from qfleet.replay.table import Saveable
 from qfleet.runs.directory import flush_to_disk
 from qfleet.settings.config import Config
 from qfleet.settings.files import FORMAT_VERSION, check_format_version
@@ -61,7 +60,6 @@ class ReplaySaver:
             **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
             "envs_per_actor": self._config.envs_per_actor,
             "run_id": self._run_id,
-            "frames_once": True,
             "env_steps": env_steps,
             "crc32": _checksums(partial),
         }
@@ -76,7 +74,7 @@ class ReplaySaver:
             shutil.rmtree(old)
 
 
-def usable_replay(root: Path, config: Config, layout: Layout, run_id: str) -> Path | None:
+def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
     """The saved replay that a resumed run can start from. If there is none, says why."""
     refills = "The learner is kept; the table refills before learning goes on."
     folders = _oldest_first(root)
@@ -97,9 +95,6 @@ def usable_replay(root: Path, config: Config, layout: Layout, run_id: str) -> Pa
         raise InputError(f"{folder} is the replay of another run. Move it, or use another run_dir.")
     if manifest["replay"] != config.replay:
         notify(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
-        return None
-    if config.replay == "reverb" and is_streamed(layout) and not manifest.get("frames_once"):
-        notify(f"{folder} holds copies of its frames, which Reverb cannot share. {refills}")
         return None
     if config.replay == "flashbax" and manifest["envs_per_actor"] != config.envs_per_actor:
         notify(

@@ -48,7 +48,7 @@ class Trainer:
         self._records.update(learns, timeout)
 
     def close(self) -> None:
-        """Takes a last checkpoint, unless learning has diverged."""
+        """Takes a last checkpoint, unless the learner is ruined."""
         self._resources.close()
 
     def _pretrain(self) -> None:

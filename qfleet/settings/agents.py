@@ -64,7 +64,7 @@ class AgentSettings(Settings):
 class Agent(NamedTuple):
     about: str
     head: str  # Its class, as module:name within qfleet.agents.heads.
-    parts: Mapping[str, Any] = {}  # These define the agent, so they beat a preset.
+    parts: Mapping[str, Any] = {}  # These beat a preset's general settings.
     takes: str = ""  # The names of its own settings, of those above.
     acts_softly: bool = False  # It explores without epsilon.
     anneals: bool = False  # Its importance exponent rises to 1 over the budget.

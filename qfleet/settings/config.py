@@ -79,12 +79,15 @@ class LaunchSettings(Settings):
         1.0, "CPUs that each actor reserves on a Ray cluster.", at_least=0
     )
     max_restarts: int = setting(
-        10, "Restarts that each role's process is allowed within an hour.", at_least=0
+        10,
+        "Restarts allowed to each role within an hour. Not for local runs.",
+        at_least=0,
     )
     step_timeout: float | None = setting(
         60.0,
         "Seconds after which a process whose environments have not finished a step is "
-        "restarted. Starting them may take ten times as long; none waits for ever.",
+        "restarted. Starting them may take ten times as long; none waits for ever. A local run "
+        "is not watched.",
         above=0,
         at_most=10**6,
     )

@@ -22,7 +22,7 @@ else:
 FORMAT_VERSION = 1
 
 
-def check_format_version(version: Any, path: Path) -> None:
+def check_format_version(version: Any, path: Path | str) -> None:
     if str(version) != str(FORMAT_VERSION):
         raise InputError(
             f"{path} has format version {version}, but this qfleet reads version "

@@ -21,8 +21,8 @@ def new_config(
     defaults: Mapping[str, Any] | None = None,
     inherited: Mapping[str, Any] | None = None,
 ) -> Config:
-    """From weakest to strongest: `defaults` or a preset, the agent's parts, the settings
-    `inherited` from a starting policy, a file, and `given`.
+    """From weakest to strongest: `defaults` or a preset, the agent's parts, the preset's changes
+    for that agent, the settings `inherited` from a starting policy, a file, and `given`.
     """
     given = checked(Config, given)
     preset = Preset({**(defaults or {})}, {})
@@ -36,14 +36,14 @@ def new_config(
 
     given = _with_inherited(given, inherited) if inherited else given
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
-    chosen = {**agent_of(agent).parts, **given}
+    chosen = {**agent_of(agent).parts, **preset.agents.get(agent, {}), **given}
     changes = preset.distributional if chosen.get("distributional") else {}
     scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
-    changes |= preset.agents.get(agent, {})
-    if given.get("actors", Config.actors) > 1:
-        changes |= {name: max(x, changes.get(name, x)) for name, x in preset.several_actors.items()}
     values = {**preset.settings, **changes, **chosen}
+    if given.get("actors", Config.actors) > 1:
+        floors = {name: x for name, x in preset.several_actors.items() if name not in given}
+        values |= {name: max(x, values.get(name, x)) for name, x in floors.items()}
     if given.get("demonstrations") is not None and "epsilon" not in given:
         values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
     if given.keys() & _SCHEDULE and "exploration" not in given:
@@ -53,6 +53,13 @@ def new_config(
         total = values.get("envs_per_actor", Config.envs_per_actor)
         values["envs_per_actor"] = max(1, total // values.get("actors", Config.actors))
     return Config(**{**_implied(values, given), **values})
+
+
+def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, and what a file says that is not the default, since a run's own file says it all."""
+    stored = {} if base is None or base in PRESETS else read_config(Path(base))
+    usual = _usual(stored, {"agent": stored.get("agent", Config.agent)})
+    return {name: x for name, x in stored.items() if x != usual[name]} | dict(given)
 
 
 def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:

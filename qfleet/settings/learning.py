@@ -99,9 +99,10 @@ class LearningSettings(Settings):
                 f"({self.batch_size}) evenly. Make the second a multiple of the first."
             )
 
-    def importance_exponent(self, env_steps: int) -> float:
-        start, span = self.importance_sampling_exponent, self.importance_sampling_anneal_steps
-        return start + (1 - start) * min(1.0, env_steps / span) if span else start
+
+def importance_exponent(settings: LearningSettings, env_steps: int) -> float:
+    start, span = settings.importance_sampling_exponent, settings.importance_sampling_anneal_steps
+    return start + (1 - start) * min(1.0, env_steps / span) if span else start
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from qfleet.actors.actor import Actor
 from qfleet.actors.blocks import transition_layout
 from qfleet.actors.exploration import HeldExploration, epsilons, exploration_bonus
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.tables import open_table
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
@@ -31,7 +31,7 @@ def spec_of(env):
 def fleet(spec, batches, **settings):
     shape = {"actors": len(batches), "envs_per_actor": batches[0].count, "hidden_sizes": [4]}
     config = new_config(None, {"env": "unused", "min_replay_size": 1} | shape | settings)
-    algorithm = run_algorithm(config, spec)
+    algorithm = make_algorithm(config, spec)
     coordinator = Coordinator(
         budget=config.steps,
         actors=config.actors,

@@ -9,6 +9,10 @@ from qfleet.envs.batched import Step
 GOING, TERMINATED, TRUNCATED = range(3)
 
 
+def absolute_error(targets, values):
+    return abs(targets - values)
+
+
 def items_of(streams, n_step, block_steps, q_values=None, **options):
     """Plays streams of (reward, ending). Stream e shows 1000e + t after t steps, and the first
     observation of a later episode is the negative of the final one before it.
@@ -31,7 +35,7 @@ def items_of(streams, n_step, block_steps, q_values=None, **options):
         builder.add(np.full(len(streams), time % 2), step)
         if time % block_steps == 0 or time == len(streams[0]):
             values = None if q_values is None else q_values[time - len(builder) : time + 1]
-            block = builder.build(values)
+            block = builder.build() if values is None else builder.build(values, absolute_error)
             assert block.start == len(observations)
             observations += block.observations["x"].tolist()
             for index in range(block.items):
@@ -79,7 +83,7 @@ def test_first_priorities_are_td_errors_of_the_values_acted_on():
 @pytest.mark.parametrize("block_steps", [1, 2, 8])
 def test_single_steps_stand_still_once_their_episode_has_ended(block_steps):
     stream = [(1, GOING), (2, TRUNCATED), (3, GOING), (4, GOING), (5, GOING), (6, TERMINATED)]
-    items = items_of([stream], 3, block_steps, steps=3, reward_scale=10)
+    items = items_of([stream], 3, block_steps, single_steps=3, reward_scale=10)
     rewards = [[1, 2, 0], [2, 0, 0], [3, 4, 5], [4, 5, 6], [5, 6, 0], [6, 0, 0]]
     np.testing.assert_array_equal(column(items, "steps_r_t"), 10 * np.array(rewards))
     discounts = [[1, 1, 2], [1, 2, 2], [1, 1, 1], [1, 1, 0], [1, 0, 2], [0, 2, 2]]

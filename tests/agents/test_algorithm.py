@@ -5,10 +5,10 @@ import pytest
 from gymnasium import spaces
 
 from qfleet.actors.acting import NoisyForward, greedy_forward
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.update import Transitions
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.config import Config
 from qfleet.settings.layers import new_config
 
@@ -22,7 +22,7 @@ def test_b4_noise_is_fresh_for_acting_and_for_each_network_and_absent_from_evalu
     settings = {"noisy": True, "noise": noise, "hidden_sizes": [8], "double": False}
     config = new_config(None, {"env": "unused"} | settings)
     assert config.epsilon == 0
-    algorithm = run_algorithm(config, SPEC)
+    algorithm = make_algorithm(config, SPEC)
     params = jax.jit(algorithm.init)(KEY)
     act, evaluate = NoisyForward(algorithm, seed=0), greedy_forward(algorithm)
     assert len({act(params, SHOWN).scores.tobytes() for _ in range(5)}) == 5

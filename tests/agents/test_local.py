@@ -1,6 +1,8 @@
 import collections
 import contextlib
 import dataclasses
+import pickle
+import re
 
 import dm_env
 import gymnasium
@@ -111,6 +113,7 @@ def test_saved_state_restores_into_a_new_agent_and_is_not_changed_by_later_learn
     agent = trained(DQN(SPEC, table_of_values, **QUICK), 300)
     state, values, steps = agent.save(), values_of(agent), agent.learner_steps
     assert steps == pytest.approx((300 - 50) * 16 / 32, abs=4)
+    assert not re.search(b"qfleet|optax|jax", pickle.dumps(state))
     fresh = DQN(SPEC, table_of_values, **QUICK)
     for learning in (agent, fresh):
         learning.restore(state)
@@ -120,6 +123,13 @@ def test_saved_state_restores_into_a_new_agent_and_is_not_changed_by_later_learn
     assert fresh.learner_steps == steps
     with pytest.raises(qfleet.InputError, match="another network"):
         DQN(SPEC, Plain()).restore(state)
+    with pytest.raises(qfleet.InputError, match="format version 2"):
+        fresh.restore(state | {"format_version": 2})
+
+
+def test_dqn_refuses_rainbows_config():
+    with pytest.raises(qfleet.InputError, match="DQN needs a DQNConfig"):
+        qfleet.agents.DQNFromConfig(SPEC, Plain(), qfleet.agents.RainbowConfig())
 
 
 def test_rainbow_without_noise_still_explores_and_a_narrow_support_is_reported(capsys):

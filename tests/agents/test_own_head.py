@@ -55,12 +55,18 @@ def test_it_trains_resumes_and_loads_though_no_file_can_name_it(run_dir, pairing
 
 
 def test_a_policy_file_never_gets_its_head_imported(run_dir, tmp_path):
-    train_tiny(run_dir, agent=f"{__name__}:Average")
+    train_tiny(run_dir, agent=f"{__name__}:Average", learning_rate=0.125)
     assert main(["eval", str(run_dir)]) == 0  # This one reads config.toml, which may name code.
     assert main(["export", str(run_dir)]) == 2
     with pytest.raises(qfleet.InputError, match="Give that head as agent"):
         train_tiny(tmp_path / "next", init_from=run_dir)
     train_tiny(tmp_path / "next", init_from=run_dir, agent=Average)
+    assert "learning_rate = 0.125" not in (tmp_path / "next/config.toml").read_text()
+
+
+def test_value_rescale_is_refused_unless_the_head_asks_for_it(run_dir):
+    with pytest.raises(qfleet.InputError, match="rescales = True"):
+        train_tiny(run_dir, agent=Average, value_rescale=True)
 
 
 @pytest.mark.parametrize(

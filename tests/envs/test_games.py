@@ -19,7 +19,7 @@ from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import plan_new
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.config import Config
 from qfleet.settings.presets import games
 from tests.support import LAUNCHPAD, RAY, TABLES, in_full_only, train_tiny

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import secrets
+import subprocess
 import time
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def _fail(how):
         case "hang with the GIL":
             ctypes.PyDLL(None).sleep(600)
         case "die":
+            subprocess.Popen(["sleep", "600"])  # A simulator that outlives its actor.
             os.kill(os.getpid(), 9)
 
 

@@ -4,15 +4,15 @@ import signal
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 import qfleet
 from qfleet.agents.compiled import CompiledLoop, Schedule, _n_step
+from qfleet.agents.tables import usable_memory
 from qfleet.cli import main
 from qfleet.learners.learner import first_state
 from qfleet.replay.on_device import DeviceTable, Steps
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import COMPILED_AGENTS
 from qfleet.settings.layers import new_config
@@ -188,7 +188,7 @@ def test_a_seed_is_untouched_by_its_neighbour_and_all_save_at_the_same_steps(tmp
 
 
 def test_c8_every_seed_counts_towards_the_memory(run_dir):
-    size = psutil.virtual_memory().total // 300
+    size = usable_memory() // 300
     with pytest.raises(qfleet.InputError, match="for each of 3 seeds"):
         train_seeds(
             seeds=range(3), env="CartPole-v1", run_dir=run_dir, max_replay_size=size, **COMPILED

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import qfleet
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.update import Transitions
 from qfleet.settings.layers import new_config
@@ -79,7 +79,7 @@ def test_bfloat16_multiplies_short_and_keeps_gradients_close():
     gradients, products = {}, {}
     for dtype in ("float32", "bfloat16"):
         settings = {"env": "-", "compute_dtype": dtype, "noisy": True, "double": False}
-        algorithm = run_algorithm(new_config(None, settings), spec)
+        algorithm = make_algorithm(new_config(None, settings), spec)
         params = jax.jit(algorithm.init)(key)
 
         def loss(params, algorithm=algorithm):

@@ -11,7 +11,7 @@ from qfleet.errors import InputError, RunError
 from qfleet.learners.learner import Learner
 from qfleet.learners.update import LossOutput, importance_weights
 from qfleet.replay.table import Sample
-from qfleet.settings.learning import LearningSettings
+from qfleet.settings.learning import LearningSettings, importance_exponent
 
 KEYS = np.array([2**40 + 5, 2**63 + 1], np.uint64)
 
@@ -124,7 +124,7 @@ def test_a_named_group_has_its_own_optimiser_and_a_wrong_name_is_refused():
 
 def test_the_importance_exponent_rises_to_one_and_stays():
     settings = LearningSettings(importance_sampling_anneal_steps=100)
-    assert [settings.importance_exponent(n) for n in (0, 50, 900)] == pytest.approx([0.4, 0.7, 1])
+    assert [importance_exponent(settings, n) for n in (0, 50, 900)] == pytest.approx([0.4, 0.7, 1])
 
 
 def test_a6_wide_keys_survive_and_priorities_land_one_call_late():
@@ -144,3 +144,15 @@ def test_a_nan_loss_is_never_published_written_back_or_saved():
         with pytest.raises(RunError, match="diverged"):
             act()
     assert (table.updates, learner.snapshot.version) == ([], 0)
+
+
+def test_a_failed_call_leaves_no_state_to_save():
+    class Failing(Slope):
+        def loss(self, *arguments):
+            raise ZeroDivisionError
+
+    learner = Learner(Failing(), TwoItems(), LearningSettings(batch_size=2), samples_per_call=2)
+    learner.step(0)
+    with pytest.raises(ZeroDivisionError):
+        learner.finish()
+    assert learner.is_ruined

@@ -11,7 +11,7 @@ from qfleet.actors.blocks import BlockBuilder
 from qfleet.agents.tables import open_table
 from qfleet.envs.batched import Step
 from qfleet.replay.table import Layout
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
 

@@ -5,8 +5,8 @@ import contextlib
 import numpy as np
 import pytest
 
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.replay.reverb import server_tables
-from qfleet.replay.reverb_import import import_from_extra
 from qfleet.replay.shards import ShardedTable
 from tests.replay.test_tables import LAYOUT, Harness
 
@@ -16,7 +16,9 @@ pytestmark = pytest.mark.launchpad
 @pytest.fixture
 def shards():
     with contextlib.ExitStack() as stack:
-        servers = [import_from_extra("reverb").Server(server_tables(100, 0.5)) for _ in range(3)]
+        servers = [
+            import_launchpad_module("reverb").Server(server_tables(100, 0.5)) for _ in range(3)
+        ]
         for server in servers:
             stack.callback(server.stop)
         table = ShardedTable(LAYOUT, [server.localhost_client() for server in servers], 0.5, 0)

@@ -12,7 +12,7 @@ from qfleet.agents.tables import open_table
 from qfleet.cli import main
 from qfleet.replay.demonstrations import WithDemonstrations
 from qfleet.runs.demonstrations.sources import load_demonstrations
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.settings.layers import new_config
 from qfleet.settings.learning import LearningSettings
 from tests.agents.tasks import Lock

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 import qfleet
-from qfleet.agents.assemble import run_algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.cli import main
 from qfleet.envs.spaces import make_spec
 from qfleet.runs.export import export_policy
@@ -46,7 +46,7 @@ def save_policy(run_dir, space=VECTOR, actions=ACTIONS, info=(), **settings):
         scale = np.prod(leaf.shape[:-1]) ** -0.5 if leaf.ndim > 1 else 0.5
         return rng.normal(0, scale, leaf.shape).astype(leaf.dtype)
 
-    params = jax.tree.map_with_path(draw, run_algorithm(config, spec).param_shapes())
+    params = jax.tree.map_with_path(draw, make_algorithm(config, spec).param_shapes())
     write_tensors(run_dir / "policy.safetensors", {"params": params}, describe_policy(config, spec))
     return spec
 

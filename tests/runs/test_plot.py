@@ -12,7 +12,7 @@ from qfleet import InputError
 from qfleet.runs.plot import plot_runs
 from qfleet.runs.plot.figure import draw
 from qfleet.runs.plot.groups import group_runs
-from qfleet.runs.plot.records import read_records
+from qfleet.runs.plot.histories import read_records
 from qfleet.settings.files import config_text
 from qfleet.settings.layers import new_config
 

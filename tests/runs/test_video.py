@@ -11,7 +11,7 @@ from PIL import Image, ImageSequence
 from qfleet import InputError
 from qfleet.envs.source import EnvSource
 from qfleet.runs.evaluate import Trial
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.runs.video import film_episode
 from qfleet.settings.config import Config
 

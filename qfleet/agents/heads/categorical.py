@@ -10,8 +10,6 @@ from qfleet.losses.categorical import expected_values
 
 
 class Categorical(Head):
-    _rescales = False
-
     def network(self, features: jax.Array) -> jax.Array:
         return self.layers(features, self.settings.num_atoms)
 

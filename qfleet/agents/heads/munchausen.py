@@ -13,6 +13,8 @@ from qfleet.losses.soft import Munchausen, soft_expectation
 
 
 class MunchausenQ(Head):
+    rescales = True
+
     def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         q_tm1, q_tm1_target, q_t = online(batch.s_tm1), target(batch.s_tm1), target(batch.s_t)
         result, metrics = _munchausen(self, q_tm1, q_tm1_target, q_t, batch)

@@ -17,8 +17,6 @@ from qfleet.networks.heads import quantiles_at, trunk
 
 
 class _Quantiles(Head):
-    _rescales = False
-
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Roughly the loss if every quantile were off by the same error."""
         return np.abs(targets - values) * self.settings.num_quantiles / 2

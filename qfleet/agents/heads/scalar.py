@@ -15,6 +15,8 @@ _DEMONSTRATED, _PLAYED = 1.0, 0.001
 
 
 class DoubleQ(Head):
+    rescales = True
+
     def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         q_tm1 = online(batch.s_tm1)
         q_t, selector = self.bootstrap(online, target, batch.s_t)
@@ -26,6 +28,8 @@ class DoubleQ(Head):
 
 class QLambda(Head):
     """Peng's Q(lambda). Every step begins a sequence of its own, so only the first is trained."""
+
+    rescales = True
 
     def steps(self) -> int:
         return self.settings.n_step
@@ -43,6 +47,8 @@ class QLambda(Head):
 
 
 class FromDemonstrations(Head):
+    rescales = True
+
     def steps(self) -> int:
         return 1
 
@@ -71,6 +77,7 @@ class FromDemonstrations(Head):
 class Branching(Head):
     """Values are [batch, branches, choices], and the branches share one state value."""
 
+    rescales = True
     _branches = True
 
     def network(self, features: jax.Array) -> jax.Array:

@@ -16,6 +16,8 @@ from qfleet.losses.soft import soft_expectation
 
 
 class SoftQ(Head):
+    rescales = True
+
     def scores(self, outputs: jax.Array, key: jax.Array | None) -> jax.Array:
         return _sampled(self.values(outputs) / self.settings.temperature, key)
 
@@ -38,6 +40,8 @@ class Parts(NamedTuple):
 
 class ActorCritic(Head):
     """Discrete SAC. The critics and the policy share the torso, which only the critics train."""
+
+    rescales = True
 
     def network(self, features: jax.Array) -> Parts:
         q1, q2 = (self.layers(features, 1, prefix)[..., 0] for prefix in ("q1_", "q2_"))

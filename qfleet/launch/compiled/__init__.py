@@ -23,6 +23,7 @@ from qfleet.runs.saved_replay import saved_at_step
 from qfleet.runs.tensors import read_tensors
 from qfleet.settings.config import Config
 from qfleet.settings.files import stored_form
+from qfleet.settings.learning import importance_exponent
 from qfleet.xla import start_without_async_dispatch
 
 _MOST_BLOCKS = 256  # In one run of the loop.
@@ -87,7 +88,9 @@ def _schedule(config: Config, coordinator: Coordinator, most_blocks: int) -> Sch
     limiter = dataclasses.replace(coordinator.limiter)
     for index in range(schedule.blocks):
         schedule.epsilon[index] = epsilons(config, 0, start + index * size)
-        schedule.importance_exponent[index] = config.importance_exponent(start + (index + 1) * size)
+        schedule.importance_exponent[index] = importance_exponent(
+            config, start + (index + 1) * size
+        )
         schedule.calls[index] = limiter.calls_for(size)
     return schedule
 

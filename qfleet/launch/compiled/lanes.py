@@ -99,7 +99,7 @@ class Lane:
         self._config = plan.config
         self.index = index
         self.metrics: dict[str, float] = {}
-        self.has_diverged = False
+        self.is_ruined = False
         self.busy_seconds = 0.0
         state = self.save()
         self.snapshot = Snapshot(int(state.steps), state.params)
@@ -115,7 +115,7 @@ class Lane:
         """Counts a run of the loop, or else gives what was wrong with it."""
         broken = [name for name, is_broken in tally.is_broken.items() if is_broken]
         if broken or not is_finite((tally.metrics, snapshot)):
-            self.has_diverged = True
+            self.is_ruined = True
             blame = f"An environment of seed {self._config.seed} broke its spec"
             if broken:
                 return RunError(f"{blame}: {broken[0]} holds NaN or infinity.")

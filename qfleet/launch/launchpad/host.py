@@ -14,7 +14,7 @@ from qfleet.errors import RunError
 from qfleet.launch.host import host, is_dismissed
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.restarts import KILLED, Restarts
-from qfleet.replay.reverb_import import import_from_extra
+from qfleet.launchpad_extra import import_launchpad_module
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_CLOSE_ENVIRONMENTS = 2
@@ -33,8 +33,8 @@ class _Node(NamedTuple):
 
 class _Program:
     def __init__(self, mailbox: Mailbox) -> None:
-        lp = import_from_extra("launchpad")
-        import_from_extra("reverb")
+        lp = import_launchpad_module("launchpad")
+        import_launchpad_module("reverb")
         from launchpad.nodes.python.local_multi_processing import PythonProcess
 
         from qfleet.launch.launchpad.program import build_program

@@ -11,7 +11,7 @@ from qfleet.launch.stepping import POLL_SECONDS, repeat
 from qfleet.replay.reverb import ReverbTable
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener, listening
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.runs.trainer import Trainer
 from qfleet.xla import start_on_one_cpu_thread, start_without_async_dispatch
 

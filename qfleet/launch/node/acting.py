@@ -11,10 +11,10 @@ from qfleet.launch.node.keeper import Keeper
 from qfleet.launch.node.member import Contact, Member, RunIsOver, config_and_spec
 from qfleet.launch.node.protocol import Briefing, as_seen_from_afar
 from qfleet.launch.stepping import POLL_SECONDS
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Disconnected
-from qfleet.replay.reverb_import import import_from_extra
 from qfleet.replay.shards import ShardedTable
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.xla import start_on_one_cpu_thread
 
 _RESTARTED = "The learner has restarted."
@@ -55,7 +55,7 @@ def play(role: str, contact: Contact, own: Mapping[str, Any], keeper: Keeper) ->
 def _reach_table(task: Task, addresses: list[str], contact: Contact) -> ShardedTable:
     """Asks each shard once: a write to one that cannot be reached would wait without a word."""
     addresses = [as_seen_from_afar(address, contact.host) for address in addresses]
-    clients = [import_from_extra("reverb").Client(address) for address in addresses]
+    clients = [import_launchpad_module("reverb").Client(address) for address in addresses]
     table = ShardedTable(task.layout, clients, task.config.priority_exponent, int(contact.node, 16))
     try:
         len(table)
@@ -83,10 +83,13 @@ def _task(briefing: Briefing, own: Mapping[str, Any], keeper: Keeper) -> Task:
 
 
 class _Learner:
-    """Calls have no time-out, so a partition only delays them, and none is ever sent twice."""
+    """Calls have no time-out, so a partition only delays them.
+
+    Courier sends one again after a broken connection, so each must be safe to repeat.
+    """
 
     def __init__(self, address: str) -> None:
-        self._client = import_from_extra("courier").Client(address)
+        self._client = import_launchpad_module("courier").Client(address)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

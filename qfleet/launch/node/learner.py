@@ -18,8 +18,8 @@ from qfleet.launch.node.ports import require_free
 from qfleet.launch.node.protocol import Briefing
 from qfleet.launch.node.roster import Roster
 from qfleet.launch.stepping import POLL_SECONDS, repeat
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Disconnected
-from qfleet.replay.reverb_import import import_from_extra
 from qfleet.replay.reverb_items import is_streamed
 from qfleet.replay.shards import ShardedTable
 from qfleet.runs.plan import Plan
@@ -83,7 +83,9 @@ class _LearnerNode:
         )
         # Each actor may be waiting for a permit, fetching parameters and beating at once.
         threads = 3 * (plan.config.actors if plan else 0) + 64
-        self._server = import_from_extra("courier").Server(port=desk.port, thread_pool_size=threads)
+        self._server = import_launchpad_module("courier").Server(
+            port=desk.port, thread_pool_size=threads
+        )
         self._server.Bind("hear", self._roster.hear)
         self._server.Bind("take_slot", self._roster.take_slot)
         self._server.Bind("leave", self._release)
@@ -127,7 +129,7 @@ class _LearnerNode:
             self._check()
             time.sleep(POLL_SECONDS)
         self._addresses = addresses
-        clients = [import_from_extra("reverb").Client(address) for address in addresses]
+        clients = [import_launchpad_module("reverb").Client(address) for address in addresses]
         seed = derive_seed(plan.config.seed, "table")
         return ShardedTable(plan.task.layout, clients, plan.config.priority_exponent, seed)
 

@@ -12,8 +12,8 @@ from qfleet import interrupts
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, RunError, notify
 from qfleet.launch.node.protocol import Beat, Briefing, Shard
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Disconnected
-from qfleet.replay.reverb_import import import_from_extra
 from qfleet.settings.config import Config
 from qfleet.version import VERSION
 
@@ -105,6 +105,8 @@ class Member:
                 briefing = Briefing(*self._channel.hear(Beat(contact.node, self._role, self.shard)))
             except Exception:
                 # gRPC would try this one ever more rarely, and miss a learner that moved.
+                if self._channel is not None:
+                    vars(self._channel).pop("hear", None)  # A cycle, which would keep its thread.
                 self._channel = None
                 time.sleep(_SECONDS_BETWEEN_BEATS)
                 continue
@@ -120,7 +122,7 @@ class Member:
         )
 
     def _client(self) -> Any:
-        courier = import_from_extra("courier")
+        courier = import_launchpad_module("courier")
         return courier.Client(self._contact.address, call_timeout=_SECONDS_TO_ANSWER)
 
 

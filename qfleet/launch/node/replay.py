@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from qfleet.agents.assemble import run_layout
+from qfleet.agents.assemble import make_layout
 from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
 from qfleet.launch.node.keeper import Keeper
@@ -38,13 +38,11 @@ def serve(contact: Contact, place: Place, keeper: Keeper) -> None:
             raise InputError(f"The learner has --shards {briefing.shards}: no shard {place.shard}.")
         config, spec = _shard_config(briefing), config_and_spec(briefing)[1]
         keeper.set_max_restarts(config.max_restarts)
-        layout = run_layout(config, spec)
+        layout = make_layout(config, spec)
         check_memory(config, layout)
         root = _checkpoint_folder(place, briefing.shards)
         saved = (
-            usable_replay(root, config, layout, briefing.run_id)
-            if root and holds_replay(root)
-            else None
+            usable_replay(root, config, briefing.run_id) if root and holds_replay(root) else None
         )
         staging = root / ".reverb.partial" if root else None
         size = config.max_replay_size

@@ -15,6 +15,7 @@ _OWN_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to the loopback.
+    "RAY_ROTATION_MAX_BYTES": str(2**24),  # Its logs hold all that the environments print.
     # With no dashboard nobody reads these, and every worker would keep sending them.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -44,14 +45,14 @@ def connected(order: Order, scratch: Path) -> Iterator[None]:
         ray.shutdown()
 
 
-def learner_options() -> dict[str, Any]:
+def learner_options(devices: int) -> dict[str, Any]:
     """An accelerator if the cluster has one. Otherwise this node, which has the run directory."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if any(node.get("GPU", 0) >= 1 for node in nodes):
-        return {"num_gpus": 1}
+    if gpus := int(max(node.get("GPU", 0) for node in nodes)):
+        return {"num_gpus": min(gpus, devices)}  # If those are too few, the learner says so.
     if chips := max(node.get("TPU", 0) for node in nodes):
         return {"resources": {"TPU": chips}}  # One process takes all the chips of a host.
     here = ray.get_runtime_context().get_node_id()

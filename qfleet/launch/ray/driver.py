@@ -71,7 +71,8 @@ def drive(order: Order, mailbox: Mailbox) -> None:
 
     with _probe(order) as probe:
         threads = config.actors + 4  # Each actor may be waiting for a permit.
-        handle = place(workers.Learner, max_concurrency=threads, **learner_options()).remote()
+        placement = learner_options(config.learner_devices)
+        handle = place(workers.Learner, max_concurrency=threads, **placement).remote()
         learner = _Role(
             "learner", handle, functools.partial(handle.train.remote, plan, probe), restarts
         )

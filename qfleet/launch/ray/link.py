@@ -9,7 +9,7 @@ import ray
 from qfleet.launch.stepping import POLL_SECONDS
 from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
 from qfleet.replay.table import Block
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.xla import start_on_one_cpu_thread
 
 _SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qfleet.actors.blocks import run_blocks
+from qfleet.actors.blocks import block_builder
 from qfleet.envs.batched import Step
 from qfleet.envs.spec import GAMMA
 from qfleet.replay.demonstrations import WithDemonstrations
 from qfleet.replay.embedded import EmbeddedTable
 from qfleet.replay.table import Block, Table
 from qfleet.runs.demonstrations.episodes import Episode
-from qfleet.runs.roles import Task
+from qfleet.runs.task import Task
 from qfleet.seeds import derive_seed
 
 
@@ -36,7 +36,7 @@ def _block(number: int, episode: Episode, task: Task, steps: int) -> Block:
         {name: x[time : time + 1] for name, x in observations.items()}
         for time in range(len(episode.rewards) + 1)
     )
-    blocks = run_blocks(config, number, first, gamma, steps)
+    blocks = block_builder(config, number, first, gamma, steps)
     yes, no = np.array([True]), np.array([False])
     for time, action in enumerate(task.spec.encode(episode.actions)):
         now, ended = slice(time, time + 1), yes if time + 1 == len(later) else no

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from qfleet.runs.plot.bands import Curve, confidence_band
 from qfleet.runs.plot.groups import Group
-from qfleet.runs.plot.records import Record
+from qfleet.runs.plot.histories import History
 
 # From Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
@@ -42,8 +42,8 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
     values: list[float] = []
     for panel, metric in zip(panels, metrics, strict=True):
         for group, style in zip(groups, styles, strict=True):
-            having = [record for record in group.records if metric in record.metrics]
-            if curves := [_curve(record, x_column, metric) for record in having]:
+            having = [history for history in group.histories if metric in history.metrics]
+            if curves := [_curve(history, x_column, metric) for history in having]:
                 _draw_curves(panel, curves, style)
                 values += [value for curve in curves for value in curve.y]
         _dress(panel, x_column, metric)
@@ -58,22 +58,22 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
     )
     for text in legend.get_texts():
         text.set(**_VERBATIM)
-    envs = {str(record.settings.get("env", "")) for group in groups for record in group.records}
+    envs = {str(history.settings.get("env", "")) for group in groups for history in group.histories}
     if len(envs) == 1:
         figure.suptitle(envs.pop(), fontweight="bold", **_VERBATIM)
     return figure
 
 
 def _label(group: Group) -> str:
-    count = len(group.records)
+    count = len(group.histories)
     notes = [f"mean of {count} runs, 95% band"] if count > 1 else []
-    if unfinished := sum(not record.is_finished for record in group.records):
+    if unfinished := sum(not history.is_finished for history in group.histories):
         notes.append(f"{unfinished} unfinished" if count > 1 else "unfinished")
     return f"{group.label} ({'; '.join(notes)})" if notes else group.label
 
 
-def _curve(record: Record, x_column: str, metric: str) -> Curve:
-    points = {row[x_column]: row[metric] for row in record.rows if metric in row}
+def _curve(history: History, x_column: str, metric: str) -> Curve:
+    points = {row[x_column]: row[metric] for row in history.rows if metric in row}
     curve = Curve(*np.array(sorted(points.items()), float).T)
     # One row averages few episodes, and a band around that noise hides the trend.
     return curve.smoothed() if metric == "episode_return" else curve
@@ -95,7 +95,7 @@ def _draw_curves(panel: Axes, curves: list[Curve], style: dict[str, Any]) -> Non
             panel.plot(*curve, linewidth=0.8, marker=".", **style)
             continue
         for edge, is_beyond in ((x[0], curve.x < x[0]), (x[-1], curve.x > x[-1])):
-            # Runs never record at quite the same places; such stubs would only be specks.
+            # Runs never log at quite the same places; such stubs would only be specks.
             if (abs(curve.x[is_beyond] - edge) > 0.03 * (x[-1] - x[0])).any():
                 places = np.union1d(curve.x[is_beyond], [edge])
                 panel.plot(places, np.interp(places, *curve), linewidth=0.7, alpha=0.6, **style)

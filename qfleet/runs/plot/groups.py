@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from qfleet.errors import notify
-from qfleet.runs.plot.records import Record
+from qfleet.runs.plot.histories import History
 from qfleet.settings.agents import AGENTS, AgentSettings
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
@@ -41,25 +41,27 @@ Recipe = dict[str, str]  # The settings that affect learning, as text.
 
 class Group(NamedTuple):
     label: str
-    records: list[Record]
+    histories: list[History]
 
 
-def group_runs(records: list[Record]) -> list[Group]:
+def group_runs(histories: list[History]) -> list[Group]:
     recipes: list[Recipe] = []
-    members: list[list[Record]] = []
-    for record in records:
-        recipe = _recipe(record.settings)
+    members: list[list[History]] = []
+    for history in histories:
+        recipe = _recipe(history.settings)
         if recipe not in recipes:
             recipes.append(recipe)
             members.append([])
-        members[recipes.index(recipe)].append(record)
+        members[recipes.index(recipe)].append(history)
     names = _telling_names(recipes) or ["agent"]
     groups = [
         Group(", ".join(f"{name}={recipe[name]}" for name in names if name in recipe), runs)
         for recipe, runs in zip(recipes, members, strict=True)
     ]
     for group in groups:
-        if len({record.settings.get("seed") for record in group.records}) < len(group.records):
+        if len({history.settings.get("seed") for history in group.histories}) < len(
+            group.histories
+        ):
             notify(f"Runs with {group.label} share a seed, so their band may be too narrow.")
     return groups
 

@@ -28,14 +28,19 @@ _CLIPPED_SUPPORT = {"v_min": -10.0, "v_max": 10.0}
 
 MINATAR: dict[str, Any] = {
     "envs_per_actor": 32,
-    "hidden_sizes": (128,),
-    "batch_size": 32,
-    "samples_per_insert": 8.0,
-    "learning_rate": 5e-4,
+    "block_steps": 16,
+    "hidden_sizes": (64,),
+    "batch_size": 128,
+    "samples_per_insert": 4.0,
+    "learning_rate": 2e-3,
+    "adam_epsilon": 1e-4,
+    "discount": 0.97,
     "min_replay_size": 5000,
-    "target_update_period": 250,
+    "max_replay_size": 300_000,
+    "target_update_period": 100,
     "epsilon_end": 0.01,
-    "eval_every": 50_000,
+    "epsilon_decay_steps": 50_000,
+    "eval_every": 200_000,
     "eval_episodes": 32,
 }
 
@@ -162,7 +167,8 @@ PRESETS = {
         {"v_min": -3.0, "v_max": 3.0},
     ),
     "minatar": Preset(
-        MINATAR | {"env": "MinAtar/Breakout-v0", "steps": 1_000_000},
-        {"v_min": 0.0, "v_max": 40.0},
+        MINATAR | {"env": "MinAtar/Breakout-v0", "agent": "rainbow", "steps": 1_200_000},
+        {"v_min": 0.0, "v_max": 10.0, "num_atoms": 21},
+        agents={"rainbow": {"noisy": False}},  # Its noise is dear on a CPU.
     ),
 }

@@ -7,7 +7,7 @@ from qfleet.actors.actor import Actor
 from qfleet.actors.evaluator import Evaluator
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import head_class, run_algorithm, run_layout
+from qfleet.agents.assemble import head_class, make_algorithm, make_layout
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
@@ -39,11 +39,11 @@ class Task:
 
     @property
     def algorithm(self) -> Algorithm:
-        return run_algorithm(self.config, self.spec)
+        return make_algorithm(self.config, self.spec)
 
     @property
     def layout(self) -> Layout:
-        return run_layout(self.config, self.spec)
+        return make_layout(self.config, self.spec)
 
     def actor(
         self, slot: int, table: Inlet, link: ActorLink, *, remote: bool, watched: bool = False

@@ -1,4 +1,4 @@
-"""Imports Reverb, with the mends that its last wheels need."""
+"""Imports the packages of the launchpad extra, with the mends that their last wheels need."""
 
 import contextlib
 import ctypes
@@ -28,8 +28,8 @@ def require_installed(*modules: str) -> None:
 
 
 @functools.cache
-def import_from_extra(module: str) -> ModuleType:
-    """Imports `reverb`, `launchpad` or `tensorflow`; a failure names its cause and remedy."""
+def import_launchpad_module(module: str) -> ModuleType:
+    """Imports `reverb`, `launchpad`, `courier` or `tensorflow`; a failure names its remedy."""
     require_installed(module)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     _load_libpython()

@@ -14,7 +14,7 @@ from qfleet.settings.files import FORMAT_VERSION, check_format_version
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class History:
     path: Path
     settings: dict[str, Any]
     rows: list[Row]  # A row lacks each metric that had no finite value in its interval.
@@ -25,7 +25,7 @@ class Record:
         return {name for row in self.rows for name in row}
 
 
-def read_records(directories: Iterable[Path]) -> list[Record]:
+def read_histories(directories: Iterable[Path]) -> list[History]:
     """A run that is named twice counts once."""
     runs: dict[Path, RunDirectory] = {}
     for directory in directories:
@@ -36,7 +36,7 @@ def read_records(directories: Iterable[Path]) -> list[Record]:
         for run in found:
             runs.setdefault(run.path.resolve(), run)
     return [
-        Record(run.path, run.read_config(), _rows_of(run), run.summary.is_file())
+        History(run.path, run.read_config(), _rows_of(run), run.summary.is_file())
         for run in runs.values()
     ]
 
