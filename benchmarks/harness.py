@@ -28,6 +28,15 @@ def train(python: Path, arguments: str, run_dir: Path) -> dict[str, Any]:
     return json.loads((run_dir / "summary.json").read_text()) | {"command_seconds": seconds}
 
 
+def train_until_solved(arguments: str, task: str) -> dict[str, Any]:
+    """When, and at which step, it reached the goal of `task` in probes/solved.py, if it did."""
+    shutil.rmtree(RUNS / "solve", ignore_errors=True)
+    command = [PYTHON, "-m", "qfleet", "train", *arguments.split(), "--run-dir", RUNS / "solve"]
+    command += ["--progress", "false", "--on-metrics", f"benchmarks.probes.solved:{task}"]
+    outcome = json.loads(output_of(command) or '{"solved_at": null, "steps": null}')
+    return outcome | {"versions": versions_in(PYTHON)}
+
+
 def evaluate(python: Path, run_dir: Path, episodes: int, *flags: str) -> dict[str, Any]:
     command = [python, "-m", "qfleet", "eval", run_dir, "--json", "--episodes", str(episodes)]
     return last_line([*command, *flags])

@@ -1,5 +1,6 @@
 """Turns results into Markdown, and puts it between a page's markers."""
 
+import math
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +19,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def rounded(number: float) -> str:
-    return f"{float(f'{number:.3g}'):,g}"
+    return "never" if number == math.inf else f"{float(f'{number:.3g}'):,g}"
 
 
 def each(values: Sequence[float]) -> str:
@@ -29,6 +30,10 @@ def spread(values: Sequence[float]) -> str:
     """The median, and the range."""
     middle = rounded(statistics.median(values))
     return f"{middle} ({rounded(min(values))} to {rounded(max(values))})" if values[1:] else middle
+
+
+def seconds_or_never(values: Sequence[float | None]) -> list[float]:
+    return [math.inf if value is None else value for value in values]
 
 
 def mean_and_interval(values: Sequence[float]) -> str:

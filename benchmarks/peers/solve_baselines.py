@@ -1,7 +1,4 @@
-"""Trains the DQN of SBX or Stable-Baselines3 until a greedy evaluation reaches a goal.
-
-Prints when that was, with the time that evaluations took taken off.
-"""
+"""Trains the DQN of SBX or Stable-Baselines3 until a greedy evaluation reaches a goal."""
 
 import argparse
 import importlib
@@ -103,11 +100,9 @@ def mean_return(model: Any, envs: list[Any], seed: int) -> float:
 def main() -> None:
     started, options = time.time(), parse_options()
     pin_to_cores(options.cores)
-    # SBX gets a compilation cache too, since qfleet has one.
-    cache = os.path.join(os.environ.get("XDG_CACHE_HOME", "runs/benchmarks/cache"), "sbx")
-    os.environ.update(
-        JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
-    )
+    # SBX gets a compilation cache, since qfleet has one.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = "runs/benchmarks/sbx-cache"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
     import gymnasium
     import torch
@@ -135,22 +130,15 @@ def main() -> None:
     )
     model.set_logger(Logger(folder=None, output_formats=[]))
     envs = [make() for _ in range(EPISODES)]
-    evaluating, evaluations, solved_at = 0.0, 0, None
+    evaluations, solved_at = 0, None
 
     def goes_on(*_: object) -> bool:
-        nonlocal evaluating, evaluations, solved_at
-        if model.num_timesteps < (evaluations + 1) * options.eval_every:
-            return True
-        now, evaluations = time.time(), evaluations + 1
-        if now - evaluating - started > options.limit:
-            return False
-        if (
-            mean_return(model, envs, 10**6 * (options.seed + 1) + model.num_timesteps)
-            >= options.goal
-        ):
-            solved_at = now - evaluating
-        evaluating += time.time() - now
-        return solved_at is None
+        nonlocal evaluations, solved_at
+        if model.num_timesteps >= (evaluations + 1) * options.eval_every:
+            evaluations += 1
+            if mean_return(model, envs, 10**6 * options.seed + 100 * evaluations) >= options.goal:
+                solved_at = time.time()
+        return solved_at is None and time.time() - started < options.limit
 
     model.learn(budget, callback=goes_on, log_interval=None)
     versions = {package: metadata.version(package) for package in PACKAGES[options.library]}

@@ -2,9 +2,9 @@
 
 import argparse
 import json
-import time
 from collections.abc import Callable
 
+from benchmarks.probes.turns import steps_per_second
 from qfleet.agents.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter
@@ -16,7 +16,6 @@ SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.
 
 
 def turns_of(task: Task) -> Callable[[], int]:
-    """A turn gives the steps that it took."""
     config, table = task.config, open_table(task.config, task.layout)
     limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
     learner = Learner(task.algorithm, table, config, limiter.samples_per_call)
@@ -48,13 +47,7 @@ def main() -> None:
         kind: turns_of(Task.of(new_config(options.preset, settings | {"replay_compression": on})))
         for kind, on in (("plain", False), ("compressed", True))
     }
-    steps, seconds = dict.fromkeys(turns, 0), dict.fromkeys(turns, 0.0)
-    while seconds["plain"] < SECONDS:  # In turn, since the machine swings more than they differ.
-        for kind, turn in turns.items():
-            started = time.perf_counter()
-            steps[kind] += turn()
-            seconds[kind] += time.perf_counter() - started
-    print(json.dumps({kind: steps[kind] / seconds[kind] for kind in turns}))
+    print(json.dumps(steps_per_second(turns, SECONDS)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Every suite, by the name of its results file and of its marker in the docs."""
 
 from benchmarks.suites import (
+    ablation,
+    apex,
     ceilings,
+    control,
     memory,
     minatar,
     pixels,
@@ -10,12 +13,14 @@ from benchmarks.suites import (
     scaling,
     scores,
     soak,
+    solve,
     startup,
     teams,
     w1,
 )
 
 SUITES = {
+    "solve": solve.SUITE,
     "w1": w1.ONE_PROCESS,
     "w1-launchpad": w1.ON_LAUNCHPAD,
     "w1-ray": w1.ON_RAY,
@@ -28,6 +33,9 @@ SUITES = {
     "compression": pixels.COMPRESSION,
     "memory": memory.SUITE,
     "scores": scores.SUITE,
+    "control": control.SUITE,
+    "ablation": ablation.SUITE,
+    "apex": apex.SUITE,
     "minatar": minatar.SUITE,
     "pong": pong.SUITE,
     "teams": teams.SUITE,

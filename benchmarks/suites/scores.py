@@ -18,11 +18,6 @@ TASKS = {
     "compiled-cartpole": ("cartpole --launch compiled", 5),
     "compiled-minatar": ("minatar --launch compiled --steps 300000", 2),
     "pendulum-bdq": ("pendulum", 3),
-    **{
-        f"{preset}-{agent}": (f"{preset} --agent {agent}", 1)
-        for preset in ("acrobot", "mountain-car", "lunar-lander")
-        for agent in AGENTS
-    },
 }
 
 
@@ -42,7 +37,7 @@ def table(results: Results) -> str:
     rows = [
         (
             f"`{arguments}`",
-            ", ".join(map(tables.rounded, results[name]["mean_return"])),
+            tables.each(results[name]["mean_return"]),
             tables.mean_and_interval(results[name]["mean_return"]),
             tables.spread(seconds) if (seconds := results[name].get("command_seconds")) else "",
         )

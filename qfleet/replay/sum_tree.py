@@ -59,11 +59,12 @@ def _find(
 ) -> tuple[np.ndarray, np.ndarray]:
     # Level by level, and counting instead of branching, so that the processor overlaps draws.
     targets, indices = fractions * nodes[-1], np.zeros(len(fractions), np.uint64)
-    sums, weights = np.zeros(_WIDTH + 1), np.empty(len(targets))
+    sums, fetched = np.zeros(_WIDTH + 1), np.empty(len(targets))
     for level in range(len(starts) - 2, -1, -1):
         children = nodes[starts[level] : starts[level + 1]].reshape(-1, _WIDTH)
-        for i in range(len(targets)):  # A loop this short has many cache misses under way at once.
-            weights[i] = children[indices[i], 0]
+        # Only a prefetch: so short a loop has many cache misses under way at once.
+        for i in range(len(targets)):
+            fetched[i] = children[indices[i], 0]
         for i in range(len(targets)):
             parent, target, running, chosen = indices[i], targets[i], 0.0, 0
             for child in range(_WIDTH):

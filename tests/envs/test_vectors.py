@@ -93,7 +93,6 @@ def test_an_id_may_have_only_a_vector_form(monkeypatch):
 
 @pytest.mark.full
 def test_phys2d_copies_move_while_another_resets():
-    pytest.importorskip("array_api_compat")
     pytest.importorskip("flax")
     states = [step.observation["observation"] for step in steps_of("phys2d/CartPole-v1", count=80)]
     assert np.diff(states, axis=0).any(axis=-1).all()

@@ -58,8 +58,24 @@ PRESETS = {
         _CARTPOLE_AGENTS,
     ),
     "acrobot": Preset(
-        _CLASSIC | {"env": "Acrobot-v1", "steps": 150_000},
-        _LIGHT | {"v_min": -100.0, "v_max": 0.0},
+        _CLASSIC
+        | {
+            "env": "Acrobot-v1",
+            "eval_episodes": 48,
+            "block_steps": 8,
+            "hidden_sizes": (128, 64),
+            "dueling": True,
+            "normalize_observations": False,  # With it, short exploration misses the goal.
+            "reward_scale": 0.1,
+            "priority_exponent": 0.0,
+            "max_replay_size": 50_000,
+            "n_step": 3,
+            "discount": 0.98,
+            "target_update_period": 100,
+            "steps": 200_000,
+            "epsilon_decay_steps": 5000,
+        },
+        _LIGHT | {"v_min": -50.0, "v_max": 0.0},
     ),
     "mountain-car": Preset(
         _CLASSIC
@@ -93,15 +109,20 @@ PRESETS = {
         _CLASSIC
         | {
             "env": "LunarLander-v3",
-            "steps": 400_000,
+            "steps": 240_000,
             "eval_every": 20_000,
-            "n_step": 3,
-            "discount": 0.995,
-            "normalize_observations": False,
+            "eval_episodes": 32,
+            "block_steps": 8,
+            "hidden_sizes": (64, 64),
+            "layer_norm": True,
             "dueling": True,
-            "epsilon_end": 0.1,
-            "epsilon_decay_steps": 50_000,
+            "samples_per_insert": 8.0,
+            "learning_rate": 2e-3,
+            "target_update_period": 25,
+            "n_step": 8,
+            "discount": 0.995,
+            "epsilon_decay_steps": 10_000,
         },
-        {"v_min": -250.0, "v_max": 250.0, "n_step": 5},
+        {"v_min": -250.0, "v_max": 250.0},
     ),
 }

@@ -1,0 +1,27 @@
+"""`on_metrics` callbacks that end a run at its first evaluation to reach a goal, and say when."""
+
+import json
+import time
+from collections.abc import Callable
+
+
+def reaching(goal: float) -> Callable[[dict[str, float]], None]:
+    first_row_at: list[float] = []
+
+    def report(row: dict[str, float]) -> None:
+        first_row_at[:] = first_row_at or [time.time()]
+        if row.get("eval_return", goal - 1) >= goal:
+            times = {"solved_at": time.time(), "first_row_at": first_row_at[0]}
+            print(json.dumps(times | {"steps": row["env_steps"]}), flush=True)
+            raise SystemExit(0)
+
+    return report
+
+
+GOALS = {"cartpole": 475, "acrobot": -90, "lunar_lander": 200, "slow_cartpole": 195}
+
+
+def __getattr__(task: str) -> Callable[[dict[str, float]], None]:
+    if task not in GOALS:
+        raise AttributeError(task)
+    return reaching(GOALS[task])
