@@ -29,19 +29,16 @@ _ZOO_SLOW = _ZOO | {
     "exploration_steps": 12_000,
     "exploration_final_eps": 0.1,
 }
-# Tuned as qfleet's presets were: many environments, n-step returns, and updates in large groups.
-_TUNED = {
+# qfleet's presets, as far as these libraries have the settings.
+_PRESET = {
     "envs": 16,
-    "net_arch": [128, 128],
-    "gamma": 0.99,
-    "n_steps": 5,
-    "learning_rate": 2e-3,
     "batch_size": 128,
     "buffer_size": 100_000,
     "learning_starts": 1000,
+    "learning_rate": 1e-3,
     "target_update_interval": 400,
-    "train_freq": 8,
-    "gradient_steps": 16,
+    "train_freq": 32,
+    "gradient_steps": 64,  # SBX compiles a group into one scan, so large ones are fastest.
     "exploration_steps": 10_000,
     "exploration_final_eps": 0.05,
 }
@@ -62,7 +59,17 @@ RECIPES = {
         "Acrobot-v1": _ZOO_SLOW,
         "LunarLander-v3": _ZOO_SLOW,
     },
-    "tuned": {"CartPole-v1": _TUNED, "Acrobot-v1": _TUNED, "LunarLander-v3": _TUNED},
+    "preset": {
+        "CartPole-v1": _PRESET
+        | {"net_arch": [128, 128], "gamma": 0.99, "n_steps": 5, "exploration_final_eps": 0.02}
+        | {"train_freq": 16, "gradient_steps": 32, "learning_rate": 2e-3},
+        "Acrobot-v1": _PRESET
+        | {"net_arch": [128, 64], "gamma": 0.98, "n_steps": 3, "exploration_steps": 5000}
+        | {"buffer_size": 50_000, "target_update_interval": 800},
+        "LunarLander-v3": _PRESET
+        | {"net_arch": [64, 64], "gamma": 0.995, "n_steps": 8, "learning_rate": 2e-3}
+        | {"gradient_steps": 32},
+    },
 }
 
 

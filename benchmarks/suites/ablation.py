@@ -8,8 +8,10 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 from qfleet.runs.metrics import read_rows
 
 EVAL_EVERY = 4000
+# CartPole's are what its preset gives C51, which the variant without C51 must keep.
 TASKS = {
-    "CartPole-v1": "cartpole --steps 32000",
+    "CartPole-v1": "cartpole --steps 32000 --hidden-sizes 64 64 --learning-rate 2e-3"
+    " --samples-per-insert 12 --target-update-period 25",
     "MountainCar-v0": "mountain-car --steps 60000 --samples-per-insert 8",
 }
 VARIANTS = {

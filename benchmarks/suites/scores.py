@@ -47,15 +47,7 @@ def table(results: Results) -> str:
     return tables.markdown(["`qfleet train`", "Each seed", "Mean", "Seconds"], rows)
 
 
-def draw(_: Results) -> None:
-    """From the runs themselves, so only where they have been made."""
-    folders = [harness.RUNS / f"cartpole-{agent}" for agent in AGENTS]
-    if all(folder.exists() for folder in folders):
-        plot = [harness.PYTHON, "-m", "qfleet", "plot", *folders, "--output", "docs/cartpole.png"]
-        harness.output_of(plot)
-
-
 CONTENDERS = {
     name: Contender(partial(measure, name), name, seeds=seeds) for name, (_, seeds) in TASKS.items()
 }
-SUITE = Suite(CONTENDERS, 1, table, draw)
+SUITE = Suite(CONTENDERS, 1, table)

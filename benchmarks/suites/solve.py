@@ -6,7 +6,7 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import harness, tables
+from benchmarks import harness, plots, tables
 from benchmarks.probes.solved import GOALS
 from benchmarks.suite import Contender, Figures, Results, Suite
 
@@ -20,13 +20,14 @@ class Task(NamedTuple):
 TASKS = {
     "cartpole": Task("CartPole-v1", 2000, 30),
     "acrobot": Task("Acrobot-v1", 4000, 45),
-    "lunar_lander": Task("LunarLander-v3", 10_000, 75),
+    "lunar_lander": Task("LunarLander-v3", 10_000, 60),
 }
 PEERS = {
-    "sbx tuned": "SBX, tuned here",
+    "sbx preset": "SBX, our recipe",
     "sbx zoo": "SBX, the zoo's recipe",
     "sb3 zoo": "Stable-Baselines3, the zoo's recipe",
 }
+LABELS = {"qfleet": "qfleet"} | PEERS
 
 
 def measure(name: str, who: str, seed: int) -> Figures:
@@ -46,26 +47,36 @@ def measure(name: str, who: str, seed: int) -> Figures:
     }
 
 
+def times_of(results: Results, name: str) -> dict[str, list[float]]:
+    return {who: tables.seconds_or_never(results[f"{name} {who}"]["seconds"]) for who in LABELS}
+
+
 def table(results: Results) -> str:
     rows = []
     for name, task in TASKS.items():
-        times = {
-            who: tables.seconds_or_never(results[f"{name} {who}"]["seconds"])
-            for who in ("qfleet", *PEERS)
-        }
-        ours, *theirs = map(statistics.median, times.values())
-        share = f"{ours / min(*theirs, task.limit):.2f}"
-        cells = [tables.spread(x).replace("never", f">{task.limit}") for x in times.values()]
-        share = share if min(theirs) < math.inf else f"<{share}"
+        times = times_of(results, name).values()
+        ours, *theirs = map(statistics.median, times)
+        share = f"{'<' * (min(theirs) == math.inf)}{ours / min(*theirs, task.limit):.2f}"
+        cells = [tables.spread(x).replace("never", f">{task.limit}") for x in times]
         rows.append((f"{task.env}, {GOALS[name]}", *cells, share))
-    return tables.markdown(
-        ["Task and goal", "qfleet", *PEERS.values(), "Of the fastest peer"], rows
-    )
+    return tables.markdown(["Task and goal", *LABELS.values(), "Of the fastest peer"], rows)
+
+
+def draw(results: Results) -> None:
+    figure, row = plots.panels(len(TASKS), 10, 2.2)
+    for axes, (name, task) in zip(row, TASKS.items(), strict=True):
+        medians = [statistics.median(x) for x in times_of(results, name).values()]
+        lengths = [min(x, task.limit) for x in medians]
+        bars = axes.barh(list(LABELS.values()), lengths, color=["C0"] + ["silver"] * len(PEERS))
+        texts = [f"{x:.1f}" if x < math.inf else f">{task.limit}" for x in medians]
+        axes.bar_label(bars, texts, padding=3)
+        axes.set(title=f"{task.env} to {GOALS[name]}", xlabel="Seconds", xmargin=0.2)
+        axes.invert_yaxis()
+        axes.tick_params(labelleft=axes is row[0], left=False)
+    plots.save(figure, "solve")
 
 
 CONTENDERS = {
-    f"{name} {who}": Contender(partial(measure, name, who), who)
-    for name in TASKS
-    for who in ("qfleet", *PEERS)
+    f"{name} {who}": Contender(partial(measure, name, who), who) for name in TASKS for who in LABELS
 }
-SUITE = Suite(CONTENDERS, 5, table)
+SUITE = Suite(CONTENDERS, 5, table, draw)

@@ -80,13 +80,14 @@ class _Relay:
         self.deaths: list[str] = []
 
     def pass_on(self) -> None:
-        for raw in _new_lines(self._output):
+        lines = _new_lines(self._output)
+        if self._output.tell() > _MOST_OUTPUT_BYTES:  # A chatty environment would fill the disk.
+            self._output.truncate(0)  # Its writers append, so at most a line under way is lost.
+            self._output.seek(0)
+        for raw in lines:
             line = _COLOURS.sub("", raw.decode(errors="replace")).rstrip()
             if line and not _CHATTER.search(line):
                 print(line, file=sys.stderr)
-        if self._output.tell() > _MOST_OUTPUT_BYTES:  # A chatty environment would fill the disk.
-            self._output.truncate(0)  # Its writers append, so they follow.
-            self._output.seek(0)
         for kind, body in map(json.loads, _new_lines(self._letters)):
             if kind == "row":
                 self._listener(body)

@@ -10,6 +10,7 @@ from qfleet.settings.agents import AGENTS, agent_of, foreign_settings
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import checked, declarations
 from qfleet.settings.files import read_config
+from qfleet.settings.learning import LearningSettings
 from qfleet.settings.presets import PRESETS, Preset
 
 _SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
@@ -56,10 +57,10 @@ def new_config(
 
 
 def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, and what a file says that is not the default, since a run's own file says it all."""
+    """`given` and a file's settings, but not those of a run's own file, which names them all."""
     stored = {} if base is None or base in PRESETS else read_config(Path(base))
-    usual = _usual(stored, {"agent": stored.get("agent", Config.agent)})
-    return {name: x for name, x in stored.items() if x != usual[name]} | dict(given)
+    is_complete = declarations(LearningSettings).keys() <= stored.keys()
+    return dict(given) if is_complete else stored | dict(given)
 
 
 def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:

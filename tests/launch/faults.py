@@ -52,7 +52,9 @@ def _fail(how):
         case "hang with the GIL":
             ctypes.PyDLL(None).sleep(600)
         case "die":
-            subprocess.Popen(["sleep", "600"])  # A simulator that outlives its actor.
+            # A simulator that outlives its actor, until the test's own process ends.
+            tests = os.environ.get("QFLEET_TESTS_PID", str(os.getpid()))
+            subprocess.Popen(["tail", "--pid", tests, "-f", os.devnull])
             os.kill(os.getpid(), 9)
 
 

@@ -11,7 +11,7 @@ from qfleet.agents.compiled import CompiledLoop, Schedule, _n_step
 from qfleet.agents.tables import usable_memory
 from qfleet.cli import main
 from qfleet.learners.learner import first_state
-from qfleet.replay.on_device import DeviceTable, Steps
+from qfleet.replay.on_device import DeviceTable, StoredSteps
 from qfleet.runs.task import Task
 from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import COMPILED_AGENTS
@@ -52,7 +52,7 @@ def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discou
         state, tally = loop.run(
             state, jax.device_put(Schedule(5, np.ones((5, 4)), np.ones(5), np.zeros(5, int)))
         )
-        return tally, _n_step(Steps(**loop.table.sample(state.buffer, state.key).data))
+        return tally, _n_step(StoredSteps(**loop.table.sample(state.buffer, state.key).data))
 
     tally, batch = jax.device_get(play())
     assert (tally.episodes, tally.score) == (40, 400)
@@ -98,7 +98,7 @@ def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
 
 def named_steps(names):
     names = np.array([names], np.int32)
-    return Steps(names, names, names, names, names < 0, names)
+    return StoredSteps(names, names, names, names, names < 0, names)
 
 
 def shares(table, buffer):
@@ -138,7 +138,7 @@ def test_no_return_spans_a_resume(tmp_path):
     empty = table.empty(jax.tree.map(lambda x: x[0, 0], named_steps([0])))
     table.save(jax.jit(table.add)(empty, named_steps([1, 2])), tmp_path)
     buffer = jax.jit(table.add)(table.restore(empty, tmp_path), named_steps([3, 4]))
-    batch = _n_step(Steps(**jax.jit(table.sample)(buffer, jax.random.PRNGKey(0)).data))
+    batch = _n_step(StoredSteps(**jax.jit(table.sample)(buffer, jax.random.PRNGKey(0)).data))
     assert {*zip(batch.s_tm1.tolist(), batch.s_t.tolist(), strict=True)} == {(1, 2), (2, 2), (3, 4)}
 
 

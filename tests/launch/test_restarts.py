@@ -1,5 +1,6 @@
 """Actors that fail under a launcher that starts them again."""
 
+import os
 import signal
 import statistics
 
@@ -24,7 +25,8 @@ from tests.support import (
 
 
 @pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
-def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, pairing):
+def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, monkeypatch, pairing):
+    monkeypatch.setenv("QFLEET_TESTS_PID", str(os.getpid()))
     settings = fragile_run(tmp_path) | pairing | {"step_timeout": 4}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
         run.wait_until(lambda: is_learning(run_dir))

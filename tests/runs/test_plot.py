@@ -12,7 +12,7 @@ from qfleet import InputError
 from qfleet.runs.plot import plot_runs
 from qfleet.runs.plot.figure import draw
 from qfleet.runs.plot.groups import group_runs
-from qfleet.runs.plot.histories import read_records
+from qfleet.runs.plot.histories import read_histories
 from qfleet.settings.files import config_text
 from qfleet.settings.layers import new_config
 
@@ -34,12 +34,12 @@ def write_run(path, returns=RISING, metric="episode_return", finished=True, **se
 
 
 def groups_in(*directories):
-    groups = group_runs(read_records(directories))
-    return {group.label: len(group.records) for group in groups}
+    groups = group_runs(read_histories(directories))
+    return {group.label: len(group.histories) for group in groups}
 
 
 def panel_of(directory, x_column="env_steps"):
-    return draw(group_runs(read_records([directory])), x_column, ["episode_return"]).axes[0]
+    return draw(group_runs(read_histories([directory])), x_column, ["episode_return"]).axes[0]
 
 
 def svg_of(directory, metric="episode_return"):
@@ -92,7 +92,7 @@ def test_only_training_returns_are_smoothed(tmp_path):
         ("loss", [1, 1, 1, 11, 1, 1, 1]),
     ]:
         write_run(tmp_path / metric, spike, metric)
-        figure = draw(group_runs(read_records([tmp_path / metric])), "env_steps", [metric])
+        figure = draw(group_runs(read_histories([tmp_path / metric])), "env_steps", [metric])
         assert figure.axes[0].lines[0].get_ydata().tolist() == [1] * 47 + around + [1] * 46
 
 

@@ -30,7 +30,8 @@ def test_in_a_file_and_on_resume_too_but_not_for_a_runs_own_defaults(run_dir, tm
     (tmp_path / "mine.toml").write_text('env = "CartPole-v1"\nv_max = 5')
     plan_new(tmp_path / "mine.toml", {"run_dir": run_dir})
     assert "v_max has no effect" in capsys.readouterr().err
-    train_tiny(run_dir)
+    train_tiny(run_dir, epsilon=0.1, epsilon_end=0.2)
+    capsys.readouterr()
     plan_new(run_dir / "config.toml", {"run_dir": tmp_path / "again"})
     assert "no effect" not in capsys.readouterr().err
     qfleet.resume(run_dir, steps=700, max_restarts=1)

@@ -27,7 +27,7 @@ class Band(NamedTuple):
 def confidence_band(curves: Sequence[Curve]) -> Band:
     """Covers only the stretch that every run has, so that no run's end makes the mean jump.
 
-    Runs history at slightly different places, so each is interpolated at the others' places.
+    Runs log at slightly different places, so each is interpolated at the others' places.
     """
     if all(len(curve.x) == 1 for curve in curves):  # One evaluation each, at about the same place.
         x = np.mean([curve.x for curve in curves], axis=0)

@@ -67,7 +67,6 @@ PRESETS = {
             "dueling": True,
             "normalize_observations": False,  # With it, short exploration misses the goal.
             "reward_scale": 0.1,
-            "priority_exponent": 0.0,
             "max_replay_size": 50_000,
             "n_step": 3,
             "discount": 0.98,
@@ -76,6 +75,7 @@ PRESETS = {
             "epsilon_decay_steps": 5000,
         },
         _LIGHT | {"v_min": -50.0, "v_max": 0.0},
+        agents={"dqn": {"priority_exponent": 0.0}},
     ),
     "mountain-car": Preset(
         _CLASSIC
