@@ -18,7 +18,7 @@ def reaching(goal: float) -> Callable[[dict[str, float]], None]:
     return report
 
 
-GOALS = {"cartpole": 475, "acrobot": -90, "lunar_lander": 200, "slow_cartpole": 195}
+GOALS = {"cartpole": 475, "acrobot": -90, "lunar_lander": 200, "slow_catch": 0.9}
 
 
 def __getattr__(task: str) -> Callable[[dict[str, float]], None]:

@@ -10,16 +10,16 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 
 ACTORS = (1, 2, 4, 8, 16)
 SETTINGS = """
-    cartpole --env benchmarks.slow_env:SlowCartPole --launch ray --exploration ladder
-    --envs-per-actor 1 --block-steps 25 --min-replay-size 1000 --samples-per-insert 32
-    --steps 30000 --eval-every 500 --eval-episodes 8 --eval-max-steps 300
+    --env benchmarks.slow_env:SlowCatch --launch ray --exploration ladder --envs-per-actor 1
+    --block-steps 25 --min-replay-size 500 --samples-per-insert 32 --target-update-period 25
+    --steps 20000 --eval-every 250 --eval-episodes 50
 """
 
 
 def measure(actors: int, seed: int) -> Figures:
     started = time.time()
     arguments = f"{SETTINGS} --actors {actors} --seed {seed}"
-    outcome = harness.train_until_solved(arguments, "slow_cartpole")
+    outcome = harness.train_until_solved(arguments, "slow_catch")
     solved_at = outcome["solved_at"]
     return {
         "seconds": solved_at and solved_at - outcome["first_row_at"],
@@ -48,7 +48,7 @@ def draw(results: Results) -> None:
     linear = [medians[0] * min(times) / actors for actors in times]
     axes.plot(list(times), linear, ":", color="grey", label="Linear speed-up")
     axes.set(xscale="log", yscale="log", xlabel="Actors")
-    axes.set(ylabel=f"Seconds of acting to a score of {GOALS['slow_cartpole']}")
+    axes.set(ylabel=f"Seconds of acting to a score of {GOALS['slow_catch']}")
     axes.set_xticks(list(times), map(str, times))
     axes.set_yticks(ticks := [2, 5, 10, 20, 50], map(str, ticks))
     axes.minorticks_off()
