@@ -1,9 +1,7 @@
 """Tunes XLA for a CPU."""
 
-import ctypes
 import functools
 import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +17,6 @@ _ONE_THREAD: dict[str, Any] = {
 if jax.__version_info__ < (0, 7):  # Its newer runtime is a third slower on small loops.
     _ONE_THREAD["xla_cpu_use_thunk_runtime"] = False
 _WITH_EIGEN = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_MALLOC_OPTIONS = {-1: 2**27, -2: 2**26, -3: 2**25}  # Trim threshold, top pad and mmap threshold.
 
 
 def jit_for_one_thread(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -33,16 +30,6 @@ def jit_for_convolutions(function: Callable[..., Any], **options: Any) -> Callab
     features = get_host_cpu_features()
     chosen = _WITH_EIGEN if features.get("avx2") and not features.get("avx512f") else {}
     return jax.jit(function, compiler_options=_accepted(chosen), **options)
-
-
-def keep_freed_memory() -> None:
-    """XLA allocates its scratch space for each call, and glibc would unmap it after each.
-
-    For large convolutions, mapping those pages again takes a tenth of the time.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
 
 
 def start_without_async_dispatch() -> None:

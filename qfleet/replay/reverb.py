@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.malloc import release_freed_memory
 from qfleet.replay.reverb_items import TABLE, Rows, items_for
 from qfleet.replay.table import Block, Layout, Sample
 
@@ -160,6 +161,7 @@ class LocalReverbTable(ReverbTable):
     def save(self, folder: Path) -> None:
         with _quiet():
             super().save(folder)
+        release_freed_memory()
 
     def close(self) -> None:
         super().close()

@@ -1,11 +1,15 @@
 """The Reverb node. It has a module of its own so that its process never imports JAX."""
 
+import threading
 import time
 from pathlib import Path
 
 from qfleet.launch.launchpad.lifetime import Lifeline, lp
+from qfleet.malloc import release_freed_memory
 from qfleet.replay.reverb import server_checkpointer, server_tables
 from qfleet.runs.directory import RunDirectory
+
+_SECONDS_BETWEEN_RELEASES = 20
 
 
 class ReplayNode(lp.ReverbNode):  # type: ignore[name-defined]
@@ -25,7 +29,8 @@ class ReplayNode(lp.ReverbNode):  # type: ignore[name-defined]
         self._lifeline = lifeline
 
     def run(self) -> None:
-        self._lifeline.attach()
+        stop = self._lifeline.attach()
+        threading.Thread(target=_release_memory_until, args=(stop,), daemon=True).start()
         with self._lifeline.reporting("replay/0"):
             super().run()
             # All nodes are told to stop at once, but the learner has still to save this table.
@@ -33,3 +38,9 @@ class ReplayNode(lp.ReverbNode):  # type: ignore[name-defined]
                 time.sleep(0.1)
             return
         self._lifeline.stop_program()
+
+
+def _release_memory_until(stop: threading.Event) -> None:
+    """The learner asks for saves, so this node does not know when one has ended."""
+    while not stop.wait(_SECONDS_BETWEEN_RELEASES):
+        release_freed_memory()

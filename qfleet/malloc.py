@@ -1,0 +1,29 @@
+"""Tells glibc's allocator what to do with freed memory. Does nothing with another C library."""
+
+import ctypes
+import platform
+
+_KEEPING = {-1: 2**27, -2: 2**26, -3: 2**25}  # Trim threshold, top pad and mmap threshold.
+
+
+def keep_freed_memory() -> None:
+    """XLA allocates its scratch space for each call, and glibc would unmap it after each.
+
+    For large convolutions, mapping those pages again takes a tenth of the time.
+    """
+    if _is_glibc():
+        for option, size in _KEEPING.items():
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def release_freed_memory() -> None:
+    """Reverb copies its item records to save them, in whichever thread took the call.
+
+    glibc keeps freed memory for each thread, so a server would grow by a copy per thread.
+    """
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
