@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -54,6 +55,15 @@ def test_the_gpu_check_can_be_rehearsed(tmp_path):
         assert "compiled, CartPole" in command.output
 
 
+def drop_the_tpu_extra_if_not_served(uv, pyproject):
+    """uv resolves every extra before it runs anything, and some mirrors do not carry libtpu."""
+    command = [*uv, "pip", "compile", "-", "--no-deps"]
+    lookup = subprocess.run(command, input="libtpu", capture_output=True, text=True)
+    if "libtpu was not found in the package registry" in lookup.stderr:
+        warnings.warn("NOT TESTED: uv with the tpu extra; the index has no libtpu.", stacklevel=1)
+        pyproject.write_text(re.sub(r"(?m)^tpu = .*\n", "", pyproject.read_text()))
+
+
 @pytest.mark.parametrize(
     "way", ["wheel", *(pytest.param(way, marks=pytest.mark.full) for way in ("git", "uv run"))]
 )
@@ -70,6 +80,7 @@ def test_the_package_runs_outside_the_checkout(tmp_path, way):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if way == "uv run":
+        drop_the_tpu_extra_if_not_served(uv, source / "pyproject.toml")
         qfleet = (*uv, "run", "--python", sys.executable, "--project", source, "qfleet")
     else:
         if way == "wheel":
