@@ -119,7 +119,7 @@ for fetched in range(1000):
 assert len(references) == 100
 assert shelf.newest(held_version=99) is None
 assert max(sizes) - sizes[100] < 150 * 2**20  # A gigabyte has gone through.
-assert "Spilled" not in memory_summary(stats_only=True)
+assert "Spilled" not in memory_summary(ray.get_runtime_context().gcs_address, stats_only=True)
 """
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "any"}  # Or Ray leaves one in ~/.ray.
     with Command(tmp_path, "-c", script, env=token) as command:
