@@ -8,6 +8,7 @@ import pytest
 
 from qfleet.replay.reverb import LocalReverbTable
 from tests.replay.test_tables import LAYOUT, Harness
+from tests.support import ROOT
 
 
 def print_growth_from_a_save(folder):
@@ -28,5 +29,5 @@ def print_growth_from_a_save(folder):
 def test_a_server_gives_back_the_memory_that_a_save_took(tmp_path):
     """In a process of its own, which has no freed memory to reuse. The save takes about 25 MB."""
     script = f"import {__name__} as test; test.print_growth_from_a_save({str(tmp_path)!r})"
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)
     assert float(output) < 8
