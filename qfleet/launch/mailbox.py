@@ -32,6 +32,12 @@ class Mailbox(NamedTuple):
         """Exists while the learner has yet to take its last checkpoint."""
         return self.folder / "unsaved-work"
 
+    def redirect_output(self) -> None:
+        """From now on this process writes straight to `output`, so a sudden death loses no line."""
+        with self.output.open("ab") as output:
+            for descriptor in (1, 2):
+                os.dup2(output.fileno(), descriptor)
+
     def leave_last_words(self, node: str, text: str) -> None:
         self._last_words(node).write_text(text)
 

@@ -55,6 +55,7 @@ def _fail(how):
             # A simulator that outlives its actor, until the test's own process ends.
             tests = os.environ.get("QFLEET_TESTS_PID", str(os.getpid()))
             subprocess.Popen(["tail", "--pid", tests, "-f", os.devnull])
+            os.write(2, b"The simulator's last words.\n")
             os.kill(os.getpid(), 9)
 
 

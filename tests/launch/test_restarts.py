@@ -39,6 +39,7 @@ def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, mon
         assert run.finish() == 130
         assert "ZeroDivisionError: the simulator broke" in run.output
         assert "An environment hung for 4 s" in run.output
+        assert "The simulator's last words." in run.output.splitlines()
         assert run.output.count("failed. Restart") == 3
 
     # The ladder's two rungs are 0.4 and nearly 0, and the actors are equally fast.

@@ -7,7 +7,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -38,7 +37,9 @@ class Lifeline(NamedTuple):
         if self.has_own_process:
             logging.set_verbosity(logging.WARNING)
             if self.mailbox:
-                _write_straight_to(self.mailbox.output)
+                # Launchpad pipes a node into `sed`, which holds lines back. A simulator that
+                # inherited that pipe would also make a dead node look alive.
+                self.mailbox.redirect_output()
             # Launchpad's handler would kill the node 10 s later, even in mid-checkpoint.
             for kind in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(kind, lambda *_: stop.set())
@@ -71,16 +72,6 @@ class Lifeline(NamedTuple):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_SECONDS_LEFT_TO_ORPHANS)
         os._exit(1)
-
-
-def _write_straight_to(path: Path) -> None:
-    """Launchpad pipes a node into `sed`, which holds lines back.
-
-    A simulator's process that inherited that pipe would also make a dead node look alive.
-    """
-    with path.open("ab") as output:
-        for descriptor in (1, 2):
-            os.dup2(output.fileno(), descriptor)
 
 
 def is_running(pid: int) -> bool:

@@ -15,7 +15,6 @@ _OWN_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to the loopback.
-    "RAY_ROTATION_MAX_BYTES": str(2**24),  # Its logs hold all that the environments print.
     # With no dashboard nobody reads these, and every worker would keep sending them.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

@@ -66,19 +66,20 @@ def drive(order: Order, mailbox: Mailbox) -> None:
     config, restarts = order.plan.config, Restarts(order.plan.config.max_restarts)
     plan, task = (ray.put(cloudpickle.dumps(each)) for each in (order.plan, order.plan.task))
 
-    def place(worker: type, **options: Any) -> Any:
-        return ray.remote(**{"num_cpus": 0, "max_restarts": -1, **options})(worker)
+    def place(worker: type, **options: Any) -> Callable[[], Any]:
+        remote: Any = ray.remote(**{"num_cpus": 0, "max_restarts": -1, **options})(worker)
+        return functools.partial(remote.remote, None if order.address else mailbox)
 
     with _probe(order) as probe:
         threads = config.actors + 4  # Each actor may be waiting for a permit.
         placement = learner_options(config.learner_devices)
-        handle = place(workers.Learner, max_concurrency=threads, **placement).remote()
+        handle = place(workers.Learner, max_concurrency=threads, **placement)()
         learner = _Role(
             "learner", handle, functools.partial(handle.train.remote, plan, probe), restarts
         )
 
-        def player(name: str, worker: Any, slot: int | None) -> _Role:
-            own = worker.remote()
+        def player(name: str, start: Callable[[], Any], slot: int | None) -> _Role:
+            own = start()
             return _Role(name, own, lambda _: own.play.remote(task, handle, slot), restarts)
 
         actor = place(workers.Actor, num_cpus=config.cpus_per_actor * bool(order.address))

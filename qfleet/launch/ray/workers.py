@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.errors import InputError, RunError
+from qfleet.launch.mailbox import Mailbox
 from qfleet.messages import Disconnected
 
 
@@ -26,10 +27,19 @@ class Crash(NamedTuple):
     traceback: str
 
 
-class Learner:
+class _Worker:
+    """On a cluster there is no mailbox at hand, and Ray passes on what is printed."""
+
+    def __init__(self, mailbox: Mailbox | None) -> None:
+        if mailbox:  # Ray's own logs either grow without end or, if rotated, lose the last lines.
+            mailbox.redirect_output()
+
+
+class Learner(_Worker):
     """Its methods run side by side, in Ray's threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, mailbox: Mailbox | None) -> None:
+        super().__init__(mailbox)
         self._starting = threading.Lock()
         self._has_started = threading.Event()
         self._service: Any = None
@@ -64,8 +74,9 @@ class Learner:
             return error
 
 
-class _Player:
-    def __init__(self) -> None:
+class _Player(_Worker):
+    def __init__(self, mailbox: Mailbox | None) -> None:
+        super().__init__(mailbox)
         self._is_spent = False
 
     def ready(self) -> None:
