@@ -11,7 +11,8 @@ from benchmarks.suites import SUITES
 
 def publish(name: str) -> None:
     results, chosen = harness.stored(name), SUITES[name]
-    if not results:
+    if missing := [key for key in chosen.contenders if key not in results]:
+        print(f"\n{name} is not published until these are measured: {', '.join(missing)}")
         return
     table = f"{chosen.table(results)}\n\n{tables.machines(results)}"
     if not any(tables.put_in(page, name, table) for page in harness.ROOT.glob("docs/*.md")):
