@@ -50,6 +50,14 @@ class Actions:
         own = self.table[np.arange(len(self.sizes)), indices]
         return own.reshape((*indices.shape[:-1], *self.shape))
 
+    def for_each_env(self, indices: np.ndarray) -> Any:
+        """As `decode`, with Python's own numbers for a space of single numbers."""
+        if self.shape:
+            return self.decode(indices)
+        if self.branched or indices.ndim > 1:
+            return self.decode(indices).tolist()
+        return list(map(self.table.item, indices.tolist()))  # Cheaper than indexing by an array.
+
     def encode(self, actions: Any) -> np.ndarray:
         """The indices of a batch of own actions. One from a Box goes to its nearest bin."""
         own = as_batch(actions, "action", self.shape).reshape(len(actions), -1)

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from qfleet.envs.arrays import is_finite
 from qfleet.envs.dm import DISCOUNT
 from qfleet.envs.spec import MASK, Observation, Spec, SpecError
 from qfleet.seeds import derive_seed
@@ -41,7 +42,10 @@ class SyncEnvs:
         self._envs = envs
         self._spec = spec
         self.count = len(envs)
-        self._all_taken = np.ones(self.count, bool)
+        self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
+        self._undiscounted = np.ones(self.count)
+        for shared_by_steps in (self._all, self._none, self._undiscounted):
+            shared_by_steps.flags.writeable = False
 
     def reset(self, seed: int) -> Observation:
         return self._stack(
@@ -49,22 +53,23 @@ class SyncEnvs:
         )
 
     def step(self, actions: np.ndarray) -> Step:
-        values = self._spec.actions.decode(actions)
-        own_actions = values if self._spec.actions.shape else values.tolist()
+        own_actions = self._spec.actions.for_each_env(actions)
         results = [env.step(action) for env, action in zip(self._envs, own_actions, strict=True)]
         if len(results[0]) != 5:
             raise SpecError("step must return observation, reward, terminated, truncated, info.")
         nests, rewards, terminations, truncations, infos = zip(*results, strict=True)
-        terminated = np.array(terminations, bool)
-        ended = terminated | np.array(truncations, bool)
         observation = self._spec.stack(nests, infos)
-        final = None
-        if (finished := ended.nonzero()[0]).size:
+        discount, ended, final = self._undiscounted, self._none, None
+        if any(terminations) or any(truncations):
+            terminated = np.array(terminations, bool)
+            ended = terminated | np.array(truncations, bool)
+            discount, finished = np.array(~terminated, np.float64), ended.nonzero()[0]
             final = _rows(observation, finished)
             _put(observation, finished, self._stack([self._envs[i].reset() for i in finished]))
-        discount = [info[DISCOUNT] for info in infos] if DISCOUNT in infos[0] else ~terminated
-        reward, discount = numbers(rewards, "reward"), np.array(discount, np.float64)
-        return Step(observation, ended, self._all_taken, reward, discount, ended, final)
+        if DISCOUNT in infos[0]:
+            discount = np.array([info[DISCOUNT] for info in infos], np.float64)
+        reward = numbers(rewards, "reward")
+        return Step(observation, ended, self._all, reward, discount, ended, final)
 
     def close(self) -> None:
         for env in self._envs:
@@ -132,7 +137,7 @@ def numbers(values: Any, name: str) -> np.ndarray:
         array = np.array(values, np.float64).reshape(len(values))
     except (TypeError, ValueError):
         raise SpecError(f"{name} is not a single number: {values[0]!r}.") from None
-    if not np.isfinite(array).all():
+    if not is_finite(array):
         raise SpecError(f"{name} is {values[np.isfinite(array).argmin()]}, not a finite number.")
     return array
 

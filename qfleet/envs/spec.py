@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qfleet.envs.actions import Actions
-from qfleet.envs.arrays import MASK, SpecError, as_batch
+from qfleet.envs.arrays import MASK, SpecError, as_batch, is_finite
 
 Observation = dict[str, np.ndarray]
 GAMMA = "gamma"  # In a run with several discounts, actors add this to each observation.
@@ -60,19 +60,25 @@ class Field:
     def batch(self, values: Any) -> np.ndarray:
         """A checked copy of this field's values in several observations."""
         array = as_batch(values, self.name, self.shape)
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not is_finite(array):
             raise SpecError(f"{self.name} holds NaN or infinity.")
         if self.categories:
             index = array.reshape(len(array), len(self.categories)) - np.array(self.starts)
             if ((index < 0) | (index >= self.categories) | (index % 1 != 0)).any():
                 raise SpecError(f"{self.name} holds a value outside its discrete space.")
-        converted = array.astype(self.dtype, copy=False)
-        is_cast_to_integers = converted is not array and converted.dtype.kind != "f"
-        if converted is not array and not is_cast_to_integers and np.isinf(converted).any():
+        if array.dtype == self._dtype:
+            return array
+        converted = array.astype(self._dtype)
+        is_cast_to_integers = converted.dtype.kind != "f"
+        if not is_cast_to_integers and not is_finite(converted):
             raise SpecError(f"{self.name} holds a value too large for {self.dtype}.")
         if is_cast_to_integers and (converted != array).any():
             raise SpecError(f"{self.name} holds {array.dtype} values that are not {self.dtype}.")
         return converted
+
+    @functools.cached_property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
