@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from qfleet.actors.numpy_forward import NumpyForward
 from qfleet.envs.spec import Observation
 from qfleet.messages import Params
 from qfleet.xla import jit_for_one_thread
@@ -44,21 +45,47 @@ def _forward(behaviour: Behaviour, pick: Callable[[Any, Any], Any]) -> Forward:
 
 
 class NoisyForward:
-    """Draws new noise for each call, if the network has any."""
+    """Draws new noise for each call, if the network has any.
 
-    def __init__(self, behaviour: Behaviour, seed: int) -> None:
-        def forward(params: Params, observation: Observation, words: jax.Array) -> Choice:
+    `in_numpy` lets a small network run there. Observations must then keep their shapes.
+    """
+
+    def __init__(self, behaviour: Behaviour, seed: int, in_numpy: bool = False) -> None:
+        def forward(words: jax.Array, observation: Observation, *leaves: jax.Array) -> Any:
             key = jax.random.wrap_key_data(words, impl="threefry2x32")
-            return behaviour.choose(params, key, observation)
+            values, scores = behaviour.choose(self._structure.unflatten(leaves), key, observation)
+            return (values,) if scores is None else (values, scores)
 
-        self._jitted = jit_for_one_thread(forward)
+        self._jitted: Any = jit_for_one_thread(forward)
         self._words = np.array([seed, 0], np.uint32)
         self._calls = 0
+        self._params: Params = None
+        self._tries_numpy = in_numpy
+        self._numpy: NumpyForward | None = None
 
     def __call__(self, params: Params, observation: Observation) -> Choice:
+        """The parameters may be replaced between calls, but not changed in place."""
+        if params is not self._params:
+            self._load(params, observation)
+        if self._numpy:
+            try:
+                outputs = self._numpy(self._words, *[observation[name] for name in self._names])
+                return Choice(outputs[0], outputs[-1])
+            except FloatingPointError:  # An environment has called `np.seterr`.
+                pass
         # Any two words make a key, so counting saves a dispatch to split one.
         self._calls += 1
         self._words[1] = self._calls % 2**32
-        values, scores = self._jitted(params, observation, self._words)
-        values = np.asarray(values)
-        return Choice(values, values if scores is None else np.asarray(scores))
+        outputs = list(map(np.asarray, self._jitted(self._words, observation, *self._leaves)))
+        return Choice(outputs[0], outputs[-1])
+
+    def _load(self, params: Params, observation: Observation) -> None:
+        # Given their nest, JAX would walk it in every call.
+        self._params, (self._leaves, self._structure) = params, jax.tree.flatten(params)
+        if self._tries_numpy:
+            self._tries_numpy, self._names = False, sorted(observation)  # As JAX flattens a dict.
+            jaxpr = self._jitted.trace(self._words, observation, *self._leaves).jaxpr
+            candidate = NumpyForward(jaxpr, changing=1 + len(observation))
+            self._numpy = candidate if candidate.is_usable else None
+        if self._numpy:
+            self._numpy.load(self._leaves)

@@ -9,7 +9,7 @@ import numpy as np
 from qfleet import interrupts
 from qfleet.actors.acting import Behaviour, NoisyForward
 from qfleet.actors.blocks import block_builder
-from qfleet.actors.episodes import Episodes
+from qfleet.actors.episodes import Episodes, Returns
 from qfleet.actors.exploration import HeldExploration, epsilons
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
@@ -42,13 +42,15 @@ class Actor:
         self._seat = coordinator.join(slot)
         seed = derive_seed(config.seed, "actor", slot, self._seat.incarnation)
         seed = derive_seed(seed, "restart", self._seat.restart) if self._seat.restart else seed
-        self._forward = NoisyForward(behaviour, seed)
+        # NumPy would hold the GIL that a learner in the same process needs.
+        self._forward = NoisyForward(behaviour, seed, in_numpy=remote)
         self._variables = VariableClient(coordinator, background=remote)
         self._envs = make_envs(seed)
         gammas = np.array(config.gammas(slot * self._envs.count, self._envs.count))
         if config.discounts:
             self._envs = ShowingDiscounts(self._envs, gammas)
         self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {slot}")
+        self._returns = Returns(self._envs.count)
         self._blocks = block_builder(
             config, slot, self._episodes.first_observation, gammas, single_steps
         )
@@ -80,17 +82,22 @@ class Actor:
         self._envs.close()
 
     def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
-        values, taken, returns = [self._choice.values], [], []
-        for bonus in self._exploration.bonuses(epsilon, length):
-            actions = (self._choice.scores + bonus).argmax(axis=-1)
-            step, ended_returns = self._episodes.step(actions)
-            self._blocks.add(actions, step)
+        # A slow environment leaves the caches cold, so all that can wait is left for the end.
+        values, moves = [self._choice.values], []
+        bonuses = self._exploration.bonuses(epsilon, length)
+        for index, explores in enumerate(bonuses.reshape(length, -1).any(axis=1).tolist()):
+            scores = self._choice.scores + bonuses[index] if explores else self._choice.scores
+            actions = scores.argmax(-1)
+            moves.append((actions, self._episodes.step(actions)))
             self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
             values.append(self._choice.values)
-            taken.append(step.taken)
-            returns += ended_returns
+        env_steps, returns = 0, []
+        for actions, step in moves:
+            self._blocks.add(actions, step)
+            returns += self._returns.add(step)
+            env_steps += int(np.count_nonzero(step.taken))
         if self._sets_priorities:
             block = self._blocks.build(np.array(values), self._behaviour.first_priorities)
         else:
             block = self._blocks.build()
-        return block, int(np.count_nonzero(taken)), returns
+        return block, env_steps, returns

@@ -32,7 +32,7 @@ def greedy_returns(
         totals = np.zeros(envs.count)
         for _ in range(config.eval_max_steps):
             scores = forward(params, episodes.stack.frames)
-            step, _ = episodes.step(nearly_greedy(scores, config.eval_epsilon, random))
+            step = episodes.step(nearly_greedy(scores, config.eval_epsilon, random))
             totals += step.reward * playing
             playing &= ~step.ended
             if not playing.any():

@@ -67,5 +67,5 @@ def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> list[Step]:
     for _ in range(min(_STEPS_OF_RANDOM_PLAY, max(2, config.steps // envs.count))):
         masks = episodes.stack.frames.get(MASK, np.ones((envs.count, 1, *spec.choices), bool))
         actions = (masks[:, 0] * random.random(masks[:, 0].shape)).argmax(axis=-1)
-        steps.append(episodes.step(actions)[0])
+        steps.append(episodes.step(actions))
     return steps
