@@ -14,6 +14,7 @@ class _State(threading.local):
 
     pending = False
     allowed = False
+    event = threading.Event()  # It is never set. See `raised_by`.
 
 
 _state = _State()
@@ -51,12 +52,17 @@ def allowed() -> Iterator[None]:
         _state.allowed = was_allowed
 
 
+def raised_by(event: threading.Event) -> None:
+    """In this thread, which no signal reaches, the event stands for one."""
+    _state.event = event
+
+
 def is_pending() -> bool:
-    return _state.pending
+    return _state.pending or _state.event.is_set()
 
 
 def check() -> None:
-    if _state.pending:
+    if is_pending():
         raise KeyboardInterrupt
 
 

@@ -9,7 +9,9 @@ import os
 import platform
 import sys
 import sysconfig
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from qfleet.errors import InputError
 
@@ -17,6 +19,8 @@ _REMEDY = (
     "Install the launchpad extra in a Python 3.10 environment on Linux x86-64: "
     'pip install ".[launchpad]" in a checkout of qfleet. Or use launch=local with replay=embedded.'
 )
+# The wheels need it, and uv's and conda's Pythons keep it off the search path.
+_LIBPYTHON = Path(sys.base_prefix, "lib", f"libpython{sysconfig.get_python_version()}.so.1.0")
 
 
 def require_installed(*modules: str) -> None:
@@ -29,7 +33,7 @@ def require_installed(*modules: str) -> None:
 
 @functools.cache
 def import_launchpad_module(module: str) -> ModuleType:
-    """Imports `reverb`, `launchpad`, `courier` or `tensorflow`; a failure names its remedy."""
+    """Imports `reverb`, `launchpad`, `courier` or `grpc`; a failure names its remedy."""
     require_installed(module)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     _load_libpython()
@@ -44,15 +48,40 @@ def import_launchpad_module(module: str) -> ModuleType:
 
 
 @functools.cache
-def _load_libpython() -> None:
-    """The wheels need libpython, which uv's and conda's Pythons keep off the search path."""
-    name = f"libpython{sysconfig.get_python_version()}.so.1.0"
-    folder = os.path.join(sys.base_prefix, "lib")
+def reverb_library() -> ModuleType:
+    """Reverb's C++ classes. `import reverb` would also import TensorFlow, which takes seconds."""
+    _load_libpython()
+    name = "reverb.libpybind"
     try:
-        ctypes.CDLL(name)
-    except OSError:
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(os.path.join(folder, name))
-            # Launchpad's nodes load those wheels before any of our code runs in them.
-            paths = filter(None, [os.environ.get("LD_LIBRARY_PATH"), folder])
-            os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(paths)
+        if name not in sys.modules:
+            tensorflow_library()
+            path = _folder_of("reverb") / "libpybind.so"
+            spec: Any = importlib.util.spec_from_file_location(name, path)
+            sys.modules[name] = importlib.util.module_from_spec(spec)  # For a later full import.
+        return sys.modules[name]
+    except (ImportError, OSError):
+        return import_launchpad_module("reverb").pybind  # If this fails too, it says why.
+
+
+def tensorflow_library() -> ctypes.CDLL:
+    """The part of TensorFlow that Reverb is linked to."""
+    return ctypes.CDLL(str(_folder_of("tensorflow") / "libtensorflow_framework.so.2"))
+
+
+def export_libpython() -> None:
+    """For the processes of `lp.launch`, which load the wheels before any of our code runs."""
+    if _LIBPYTHON.exists():
+        paths = [*os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep), str(_LIBPYTHON.parent)]
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))
+
+
+@functools.cache
+def _load_libpython() -> None:
+    with contextlib.suppress(OSError):  # The system's own Python has it on the search path.
+        ctypes.CDLL(str(_LIBPYTHON))
+
+
+def _folder_of(package: str) -> Path:
+    require_installed(package)
+    spec: Any = importlib.util.find_spec(package)
+    return Path(spec.origin).parent

@@ -1,5 +1,6 @@
 """Starting and resuming runs."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -10,24 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from qfleet import interrupts
-from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, import_extra, notify
-from qfleet.launch import compiled, local, supervisor
-from qfleet.launch.private_network import require_private_network, warn_of_open_ports
+from qfleet.launch import caller, compiled, local
+from qfleet.launch.launchpad.job import Job
+from qfleet.launch.private_network import require_private_network
 from qfleet.launch.ray.order import require_ray
-from qfleet.launchpad_extra import import_launchpad_module, require_installed
+from qfleet.launchpad_extra import export_libpython, import_launchpad_module, require_installed
+from qfleet.replay.memory import check_memory
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
 from qfleet.runs.progress import closing_lines, listening
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked
 from qfleet.settings.layers import new_config, resumed_config
+from qfleet.transport.unix import private_folder
 
-_LAUNCHERS = {
-    "local": local.run,
-    "launchpad": supervisor.run_on_launchpad,
-    "ray": supervisor.run_on_ray,
-}
+_LAUNCHERS = {"local": local.run, "launchpad": caller.run, "ray": caller.run}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,13 +95,14 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     config = new_config(preset, settings)
     if config.launch != "launchpad" or config.private_network:
         raise InputError("make_program launches nothing. Leave out launch and private_network.")
-    import_launchpad_module("launchpad")
     import_launchpad_module("reverb")
-    from qfleet.launch.launchpad.program import build_program
+    from qfleet.launch.launchpad.program import build_program, lp
 
     plan = plan_new(preset, settings).with_table()
-    warn_of_open_ports()
-    return build_program(plan)
+    export_libpython()
+    sockets = private_folder()
+    atexit.register(sockets.cleanup)
+    return build_program(Job.of(plan), sockets.name, lp.ReverbNode)
 
 
 def _require_launcher(config: Config) -> None:

@@ -65,7 +65,6 @@ def table_rates(replay: str) -> dict[str, float]:
 
 def on_ray() -> dict[str, float]:
     import ray
-
     from qfleet.launch.ray.shelf import Shelf
 
     @ray.remote(num_cpus=0, max_concurrency=2)

@@ -1,6 +1,7 @@
 """Ends a process whose environments hang, so that its launcher can start it again."""
 
 import faulthandler
+import math
 import os
 import sys
 import threading
@@ -27,15 +28,24 @@ class _Call(NamedTuple):
 
 
 class WatchedEnvs:
-    """Only time inside the environments counts: waiting for the learner is no hang."""
+    """Only time inside the environments counts: waiting for the learner is no hang.
 
-    def __init__(self, make: Callable[[], BatchedEnv], timeout: float) -> None:
-        self._timeout = timeout
+    `on_progress` is called whenever they have answered.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], BatchedEnv],
+        timeout: float | None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._timeout, self._on_progress = timeout or math.inf, on_progress
         self._call: _Call | None = None
         self._closed = threading.Event()
         self._arming = threading.Lock()
         self._has_started = False
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        if timeout:
+            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         try:
             self._envs = self._timed(make)
         except BaseException:
@@ -67,6 +77,7 @@ class WatchedEnvs:
             return function(*arguments)
         finally:
             self._call = None
+            self._on_progress()
 
     def _watch(self) -> None:
         while self._put_off_backstop():

@@ -1,27 +1,27 @@
-"""What `qfleet node` does: checks a role's arguments, imports what it needs, and keeps it going."""
+"""What `qfleet node` does: checks a role's arguments, and supervises a worker in that role."""
 
 import functools
 import math
 import os
 import secrets
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qfleet import interrupts
+from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.errors import InputError, notify
-from qfleet.launch.node.keeper import keep
-from qfleet.launch.node.protocol import REPLAY_PORT, checked_port, learner_address
-from qfleet.launch.private_network import warn_of_open_ports
-from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked
 from qfleet.settings.layers import new_config, repeated_config
 
 if TYPE_CHECKING:
-    from qfleet.launch.node.member import Contact
     from qfleet.runs.plan import Plan
 
-_TRUSTED_NETWORK = "keep the nodes on a network of their own"
+LEARNER_PORT = 7700
+REPLAY_PORT = 7701
 
 
 def learner(
@@ -30,6 +30,7 @@ def learner(
     shards: str,
     patience: str,
     health_file: str | None,
+    secret_file: str | None,
     **settings: Any,
 ) -> None:
     """Start a run, or go on with the one in --run-dir, and serve it to the other nodes."""
@@ -40,28 +41,33 @@ def learner(
     if not run_dir:
         raise InputError("The learner needs --run-dir, to find its run again after a restart.")
     directory = RunDirectory(run_dir)
-    config = _config(directory, preset, settings)
-    numbers = checked_port(port), _count(shards, "--shards", least=1), _seconds(patience)
-    _import_engine()
-    from qfleet.launch.node.learner import Desk, learn
+    most = _config(directory, preset, settings).max_restarts
+    address, count, seconds = f":{_port(port)}", _count(shards, "--shards", 1), _seconds(patience)
+    from qfleet.launch.launchpad.learner import learn
 
-    warn_of_open_ports(_TRUSTED_NETWORK)
-    desk = Desk(*numbers, _path(health_file))
-    work = functools.partial(learn, lambda: _plan(directory, preset, settings), desk)
-    keep("learner", work, config.max_restarts, saves=True)
+    plan = functools.partial(_plan, directory, preset, settings)
+    role = functools.partial(learn, make_plan=plan, shards=count)
+    keep_compilations()
+    _supervise("learner", role, address, seconds, health_file, secret_file, most)
 
 
 def replay(
-    port: str | None, shard: str, advertise: str | None, run_dir: str | None, **contact: Any
+    port: str | None,
+    shard: str,
+    advertise: str | None,
+    run_dir: str | None,
+    learner: str,
+    patience: str,
+    **files: Any,
 ) -> None:
     """Hold the table, or one shard of it, on a Reverb server."""
     index = _count(shard, "--shard", least=0)
-    own_port, reach = checked_port(port or REPLAY_PORT + index), _contact(**contact)
-    from qfleet.launch.node.replay import Place, serve
+    address = f"{advertise or ''}:{_port(port or REPLAY_PORT + index)}"
+    learner, seconds = _learner_address(learner), _seconds(patience)
+    from qfleet.launch.launchpad.replay import serve
 
-    warn_of_open_ports(_TRUSTED_NETWORK)
-    work = functools.partial(serve, reach, Place(index, own_port, advertise, run_dir))
-    keep("replay node", work, Config.max_restarts, saves=True)
+    role = functools.partial(serve, index=index, address=address, run_dir=run_dir)
+    _supervise("replay node", role, learner, seconds, **files)
 
 
 def actor(**arguments: Any) -> None:
@@ -74,13 +80,65 @@ def evaluator(**arguments: Any) -> None:
     _play("evaluator", **arguments)
 
 
-def _play(role: str, learner: str, patience: str, health_file: str | None, **own: Any) -> None:
+def _play(
+    name: str, learner: str, patience: str, health_file: str, secret_file: str, **own: Any
+) -> None:
+    own, learner, seconds = checked(Config, own), _learner_address(learner), _seconds(patience)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["JAX_PLATFORMS"] = "cpu"
-    own, contact = checked(Config, own), _contact(learner, patience, health_file)
-    from qfleet.launch.node.acting import play
+    from qfleet.launch.launchpad.acting import play, task_from_briefing
 
-    keep(role, functools.partial(play, role, contact, own), Config.max_restarts, saves=False)
+    role = functools.partial(play, role=name, make_task=functools.partial(task_from_briefing, own))
+    keep_compilations()
+    _supervise(name, role, learner, seconds, health_file, secret_file)
+
+
+def _supervise(
+    name: str,
+    role: Callable[..., None],
+    learner: str,
+    patience: float,
+    health_file: str | None,
+    secret_file: str | None,
+    max_restarts: int = Config.max_restarts,
+) -> None:
+    from qfleet.launch.launchpad.protocol import Node
+    from qfleet.launch.supervisor import supervise
+    from qfleet.launch.workers import Process
+    from qfleet.launchpad_extra import reverb_library
+    from qfleet.transport.network import Network
+    from qfleet.transport.unix import private_folder
+
+    reverb_library()
+    with interrupts.held(), private_folder() as folder:
+        with interrupts.allowed():
+            network = Network(folder, _secret(secret_file, name == "learner", patience))
+        health = Path(health_file) if health_file else None
+        work = functools.partial(
+            role, node=Node(secrets.token_hex(8), learner, network, patience, health)
+        )
+        saves = name in ("learner", "replay node")
+        supervise([Process(name, work, __name__, max_restarts, saves)], interrupts.is_pending)
+
+
+def _secret(file: str | None, makes_it: bool, patience: float) -> bytes | None:
+    from qfleet.transport.secret import make_secret_file, read_secret
+
+    if file is None:
+        notify(
+            "Without --secret-file the run's ports have no authentication and listen on every "
+            "interface: whoever reaches them can run code as you."
+        )
+        return None
+    path, deadline = Path(file).expanduser(), time.monotonic() + patience
+    if not os.path.lexists(path):
+        if makes_it:
+            make_secret_file(path)
+        else:
+            notify(f"Waiting for the run's secret to appear in {path}.")
+    while not os.path.lexists(path) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return read_secret(path)
 
 
 def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any]) -> Config:
@@ -102,6 +160,23 @@ def _plan(directory: RunDirectory, preset: str | None, settings: dict[str, Any])
     return plan_resumed(directory, config)
 
 
+def _learner_address(text: str) -> str:
+    """From `host`, `host:port`, or either with an IPv6 address in brackets."""
+    host, colon, port = text.rpartition(":")
+    if not colon or text.endswith("]"):
+        host, port = text, str(LEARNER_PORT)
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    if not host or is_bare_ipv6 or any(mark in text for mark in "/ "):
+        raise InputError(f"--learner takes HOST or HOST:PORT, not {text!r}.")
+    return f"{host}:{_port(port, '--learner')}"
+
+
+def _port(port: Any, flag: str = "--port") -> int:
+    if not (str(port).isascii() and str(port).isdigit() and 0 < int(port) < 2**16):
+        raise InputError(f"{flag} needs a port from 1 to 65535, not {port!r}.")
+    return int(port)
+
+
 def _seconds(patience: str) -> float:
     try:
         seconds = math.inf if patience.lower() == "none" else float(patience)
@@ -112,24 +187,7 @@ def _seconds(patience: str) -> float:
     return seconds
 
 
-def _contact(learner: str, patience: str, health_file: str | None) -> "Contact":
-    address, seconds = learner_address(learner), _seconds(patience)
-    _import_engine()
-    from qfleet.launch.node.member import Contact
-
-    return Contact(secrets.token_hex(8), *address, seconds, _path(health_file))
-
-
-def _import_engine() -> None:
-    for module in ("reverb", "courier"):
-        import_launchpad_module(module)
-
-
 def _count(text: str, flag: str, least: int) -> int:
     if not (text.isascii() and text.isdigit() and int(text) >= least):
         raise InputError(f"{flag} must be a whole number of at least {least}, not {text!r}.")
     return int(text)
-
-
-def _path(text: str | None) -> Path | None:
-    return Path(text) if text else None

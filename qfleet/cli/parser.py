@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import qfleet
 from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings
+from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
 from qfleet.errors import InputError, unknown_name
-from qfleet.launch.node.protocol import LEARNER_PORT, REPLAY_PORT
 from qfleet.settings.presets import PRESETS
 
 Command = Callable[..., None]
@@ -111,7 +111,12 @@ def _add_roles(node: _Parser) -> None:
         name, text = command.__name__, command.__doc__
         role = subparsers.add_parser(name, help=text, description=text, prog=f"qfleet node {name}")
         role.set_defaults(command=command)
-        role.add_argument("--health-file", metavar="FILE", help="Touched while all is well.")
+        role.add_argument("--health-file", metavar="FILE", help="Touched as the role works.")
+        role.add_argument(
+            "--secret-file",
+            metavar="FILE",
+            help="The run's secret, the same on every node. The learner makes a missing one.",
+        )
         if command is not nodes.learner:
             role.add_argument("--learner", metavar="HOST[:PORT]", required=True)
         role.add_argument(

@@ -6,8 +6,7 @@ import contextlib
 from qfleet import interrupts
 from qfleet.actors.actor import Actor
 from qfleet.agents.tables import open_table
-from qfleet.errors import notify
-from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.launchpad_extra import reverb_library
 from qfleet.replay.table import Table
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
@@ -18,8 +17,7 @@ from qfleet.xla import start_without_async_dispatch
 def run(plan: Plan, listener: Listener) -> None:
     if plan.config.replay == "reverb":
         with interrupts.allowed():
-            import_launchpad_module("reverb")
-        notify("Reverb's port has no authentication and listens on every interface.")
+            reverb_library()  # If it is broken, that is said before a directory is made.
 
     start_without_async_dispatch()
 

@@ -1,23 +1,30 @@
-"""A private folder through which a run's processes report to their supervisor.
-
-Launchpad passes on neither a node's exit status nor its exception.
-"""
+"""A private folder through which a run's processes report to the caller of `train`."""
 
 import json
 import os
+import re
+import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from qfleet.errors import InputError, RunError
+
+_MOST_OUTPUT_BYTES = 2**24
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_CHATTER = re.compile(
+    r"^\[(reverb/cc|courier)/(?!.*Check failed)"
+    r"|\.ready failed\. There are infinite retries|PYTHON worker processes have been started"
+)
 
 
 class Mailbox(NamedTuple):
     folder: Path
 
     @property
-    def plan(self) -> Path:
-        return self.folder / "plan.pickle"
+    def job(self) -> Path:
+        return self.folder / "job.pickle"
 
     @property
     def letters(self) -> Path:
@@ -29,7 +36,7 @@ class Mailbox(NamedTuple):
 
     @property
     def unsaved_work(self) -> Path:
-        """Exists while the learner has yet to take its last checkpoint."""
+        """Exists once there are workers, whose last checkpoint is worth waiting for."""
         return self.folder / "unsaved-work"
 
     def redirect_output(self) -> None:
@@ -38,30 +45,40 @@ class Mailbox(NamedTuple):
             for descriptor in (1, 2):
                 os.dup2(output.fileno(), descriptor)
 
-    def leave_last_words(self, node: str, text: str) -> None:
-        self._last_words(node).write_text(text)
+    def send_row(self, row: dict[str, float]) -> None:
+        self._send("row", row)
 
-    def take_last_words(self, node: str) -> str | None:
-        path = self._last_words(node)
-        if not path.exists():
-            return None
-        text = path.read_text()
-        path.unlink()
-        return text
-
-    def send(self, kind: str, body: Any) -> None:
-        descriptor = os.open(self.letters, os.O_WRONLY | os.O_APPEND)
-        try:  # One write, so that letters from several processes do not mix.
-            os.write(descriptor, f"{json.dumps([kind, body])}\n".encode())
-        finally:
-            os.close(descriptor)
-
-    def send_failure(self, sender: str, error: BaseException) -> None:
+    def send_failure(self, error: Exception) -> None:
         if isinstance(error, InputError | RunError):
-            self.send("refusal" if isinstance(error, InputError) else "failure", str(error))
+            self._send("refusal" if isinstance(error, InputError) else "failure", str(error))
         else:
             trace = "".join(traceback.format_exception(error)).rstrip()
-            self.send("failure", f"The {sender} crashed.\n{trace}")
+            self._send("failure", f"The launcher crashed.\n{trace}")
 
-    def _last_words(self, node: str) -> Path:
-        return self.folder / f"{node.replace('/', '-')}.txt"
+    def _send(self, kind: str, body: Any) -> None:
+        # One write, so that letters from several processes do not mix.
+        with self.letters.open("ab", buffering=0) as letters:
+            letters.write(f"{json.dumps([kind, body])}\n".encode())
+
+
+def print_new_output(output: BinaryIO) -> None:
+    lines = _new_lines(output)
+    if output.tell() > _MOST_OUTPUT_BYTES:  # A chatty environment would fill the disk.
+        output.truncate(0)  # Its writers append, so at most a line under way is lost.
+        output.seek(0)
+    for raw in lines:
+        line = _COLOURS.sub("", raw.decode(errors="replace")).rstrip()
+        if line and not _CHATTER.search(line):
+            print(line, file=sys.stderr)
+
+
+def new_letters(letters: BinaryIO) -> Iterator[dict[str, float] | Exception]:
+    errors = {"refusal": InputError, "failure": RunError}
+    for kind, body in map(json.loads, _new_lines(letters)):
+        yield body if kind == "row" else errors[kind](body)
+
+
+def _new_lines(file: BinaryIO) -> list[bytes]:
+    *lines, unfinished = file.read().split(b"\n")
+    file.seek(-len(unfinished), os.SEEK_CUR)
+    return lines

@@ -6,7 +6,7 @@ import socket
 import struct
 import subprocess
 
-from qfleet.errors import InputError, notify
+from qfleet.errors import InputError
 
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
 
@@ -18,7 +18,7 @@ def require_private_network() -> None:
     if trial.returncode:
         raise InputError(
             f"This system does not allow a private network ({trial.stderr.strip()}). Allow "
-            "unprivileged user namespaces, or leave private_network out and use a firewall."
+            "unprivileged user namespaces, or leave private_network out."
         )
 
 
@@ -26,10 +26,3 @@ def bring_up_loopback() -> None:
     set_flags, up = 0x8914, 0x1  # SIOCSIFFLAGS and IFF_UP: this way `ip` need not be installed.
     with socket.socket() as handle:
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
-
-
-def warn_of_open_ports(remedy: str = "--private-network closes them off") -> None:
-    notify(
-        "Launchpad's and Reverb's ports have no authentication and listen on every interface; "
-        f"{remedy}."
-    )

@@ -1,170 +1,110 @@
-"""Runs an engine's host in a child process, and relays its metrics, output and failures."""
+"""The supervisor and its restart policy, for workers on any engine."""
 
+import collections
 import contextlib
-import dataclasses
-import json
-import os
-import re
-import signal
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-import cloudpickle
-import psutil
+from qfleet.errors import InputError, RunError, notify
+from qfleet.messages import Disconnected
 
-from qfleet import interrupts
-from qfleet.errors import InputError, RunError
-from qfleet.launch.mailbox import Mailbox
-from qfleet.launch.private_network import UNSHARE, warn_of_open_ports
-from qfleet.launch.ray.order import make_order
-from qfleet.runs.plan import Plan
-from qfleet.runs.progress import Listener
-
-_POLL_SECONDS = 0.05
-_MOST_OUTPUT_BYTES = 2**24
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
-_CHATTER = re.compile(
-    r"\[reverb/cc/|\[courier/|Reverb client connecting|Writer-object deleted|^\[\w+/\d+\] *$"
-    r"|\.ready failed\. There are infinite retries|PYTHON worker processes have been started"
-)
+POLL_SECONDS = 0.25  # The longest that a role waits before it sees whether to stop.
+SECONDS_TO_CLOSE = 3  # For a worker with nothing to save.
+KILLED = "It was killed, hung, ran out of memory or crashed in native code."
+_WINDOW_SECONDS = 3600  # So that rare faults never add up to end a long run.
+_MOST_RECONNECTIONS = 100  # They are seldom the worker's own fault, so they count apart.
 
 
-def run_on_launchpad(plan: Plan, listener: Listener) -> None:
-    if not plan.config.private_network:
-        warn_of_open_ports()
-    _supervise("qfleet.launch.launchpad.host", plan, _sendable(plan), listener)
+class Crash(Exception):
+    """A worker failed in a way that a new one might not. The text may be a traceback."""
 
 
-def run_on_ray(plan: Plan, listener: Listener) -> None:
-    _supervise("qfleet.launch.ray.host", plan, make_order(_sendable(plan)), listener)
+class Worker(Protocol):
+    name: str
+    max_restarts: int
+    saves: bool  # Once asked to stop, it may take as long as it needs.
+
+    def start(self, is_restart: bool) -> None: ...
+
+    def poll(self) -> bool:
+        """Whether it has ended well. If it has failed, this raises the reason, once."""
+
+    def stop(self) -> None:
+        """Asks it to end."""
+
+    def kill(self) -> None: ...
 
 
-def _supervise(module: str, plan: Plan, order: Any, listener: Listener) -> None:
+def supervise(
+    workers: Sequence[Worker], should_stop: Callable[[], bool], is_restart: bool = False
+) -> None:
+    """Keeps the workers going until one has ended well, which means that the run is over.
+
+    A `Crash` or a `Disconnected` leads to a restart, and any other error ends the run. Workers that
+    save are stopped last, one by one from the end of the list.
+    """
+    policy = RestartPolicy()
     with contextlib.ExitStack() as stack:
-        # Ray keeps sockets in here, and their paths may not be much over 100 bytes.
-        parent = None if len(tempfile.gettempdir()) < 16 else "/tmp"
-        scratch = tempfile.TemporaryDirectory("", "qfleet-", parent, ignore_cleanup_errors=True)
-        mailbox = Mailbox(Path(stack.enter_context(scratch)))
-        mailbox.plan.write_bytes(_pickled(order))
-        relay = _Relay(
-            listener,
-            letters=stack.enter_context(mailbox.letters.open("w+b")),
-            output=stack.enter_context(mailbox.output.open("w+b")),
-        )
-        host = _start_host(module, mailbox, plan.config.private_network)
-        try:
-            while host.poll() is None and not interrupts.is_pending():
-                relay.pass_on()
-                time.sleep(_POLL_SECONDS)
-        finally:
-            _stop(host, mailbox)
-        relay.pass_on()
-    is_finished = plan.directory.finished_summary(plan.config.steps) is not None
-    if relay.deaths and not (is_finished or interrupts.is_pending()):
-        raise RunError(relay.deaths[0])
-    if relay.errors:
-        raise relay.errors[0]
-    interrupts.check()
-    if not is_finished:
-        raise RunError("The run was stopped from outside. Go on with `qfleet resume`.")
+        for worker in workers:
+            if worker.saves:
+                stack.callback(_stop, [worker])
+        stack.callback(_stop, [worker for worker in workers if not worker.saves])
+        for worker in workers:
+            worker.start(is_restart)
+        while not should_stop():
+            for worker in workers:
+                try:
+                    if worker.poll():
+                        return
+                except (Crash, Disconnected) as fault:
+                    if should_stop():
+                        return
+                    policy.allow(worker.name, worker.max_restarts, fault)
+                    worker.start(is_restart=True)
+            time.sleep(0.05)
 
 
-class _Relay:
-    def __init__(self, listener: Listener, letters: BinaryIO, output: BinaryIO) -> None:
-        self._listener, self._letters, self._output = listener, letters, output
-        self.errors: list[Exception] = []
-        self.deaths: list[str] = []
+class RestartPolicy:
+    def __init__(self) -> None:
+        self._times: dict[tuple[str, type], list[float]] = collections.defaultdict(list)
+        self._last_cause = ""
 
-    def pass_on(self) -> None:
-        lines = _new_lines(self._output)
-        if self._output.tell() > _MOST_OUTPUT_BYTES:  # A chatty environment would fill the disk.
-            self._output.truncate(0)  # Its writers append, so at most a line under way is lost.
-            self._output.seek(0)
-        for raw in lines:
-            line = _COLOURS.sub("", raw.decode(errors="replace")).rstrip()
-            if line and not _CHATTER.search(line):
-                print(line, file=sys.stderr)
-        for kind, body in map(json.loads, _new_lines(self._letters)):
-            if kind == "row":
-                self._listener(body)
-            elif kind == "death":
-                self.deaths.append(body)
-            else:
-                self.errors.append(InputError(body) if kind == "refusal" else RunError(body))
+    def allow(self, name: str, most: int, fault: Crash | Disconnected) -> None:
+        """Tells of the fault, and raises if it is one too many within the hour."""
+        now, times, cause = time.monotonic(), self._times[name, type(fault)], str(fault)
+        times[:] = [*(then for then in times if now - then < _WINDOW_SECONDS), now]
+        if isinstance(fault, Disconnected):
+            if len(times) > _MOST_RECONNECTIONS:
+                raise RunError(f"{cause} The {name} has started over too often.")
+            notify(f"{cause} The {name} starts over.")
+        elif len(times) > most:
+            raise RunError(f"The {name} failed after {most} restarts (max_restarts).\n{cause}")
+        else:
+            shown = cause.splitlines()[-1] if cause == self._last_cause else cause
+            self._last_cause = cause
+            notify(f"The {name} failed. Restart {len(times)} of {most}. {shown}")
 
 
-def _new_lines(file: BinaryIO) -> list[bytes]:
-    *lines, unfinished = file.read().split(b"\n")
-    file.seek(-len(unfinished), os.SEEK_CUR)
-    return lines
+def _stop(workers: list[Worker]) -> None:
+    with contextlib.ExitStack() as stack:
+        for worker in workers:
+            stack.callback(worker.kill)
+            worker.stop()
+        deadline = time.monotonic() + SECONDS_TO_CLOSE
+        while workers := [worker for worker in workers if not _has_stopped(worker, deadline)]:
+            time.sleep(0.02)
 
 
-def _sendable(plan: Plan) -> Plan:
-    config = dataclasses.replace(plan.config, on_metrics=None)  # It is called in this process.
-    return dataclasses.replace(plan, task=dataclasses.replace(plan.task, config=config))
-
-
-def _pickled(order: Any) -> bytes:
+def _has_stopped(worker: Worker, deadline: float) -> bool:
     try:
-        return bytes(cloudpickle.dumps(order))
-    except Exception as error:
-        raise InputError(
-            f"env, env_kwargs or torso cannot be sent to another process ({error}). "
-            "Put it in a module, and name it as module:callable."
-        ) from None
-
-
-def _start_host(module: str, mailbox: Mailbox, is_private: bool) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-m", module, str(mailbox.folder), str(os.getpid())]
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    with mailbox.output.open("ab") as output:
-        return subprocess.Popen(
-            [*UNSHARE, *command, "private"] if is_private else command,
-            stdin=subprocess.PIPE,  # It closes when this process dies, however that happens.
-            stdout=output,
-            stderr=output,
-            env=os.environ
-            | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "TMPDIR": str(mailbox.folder)},
-            start_new_session=True,
-        )
-
-
-def _stop(host: "subprocess.Popen[bytes]", mailbox: Mailbox) -> None:
-    assert host.stdin
-    host.stdin.close()
-    family = _descendants(host.pid)  # Ray's workers have process groups of their own.
-    # With nothing to save, there is no need to wait for a host that is still importing.
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        host.wait(3)
-    while host.poll() is None and mailbox.unsaved_work.exists():
-        time.sleep(_POLL_SECONDS)
-    family += _descendants(host.pid) if host.poll() is None else []
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(host.pid, signal.SIGKILL)
-    host.wait()
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + 2
-    while time.monotonic() < deadline and _has_live_member(host.pid, family):
-        time.sleep(_POLL_SECONDS)
-
-
-def _descendants(pid: int) -> list[psutil.Process]:
-    try:
-        return list(psutil.Process(pid).children(recursive=True))
-    except psutil.NoSuchProcess:
-        return []
-
-
-def _has_live_member(group: int, family: list[psutil.Process]) -> bool:
-    for process in psutil.process_iter(["status"]):
-        with contextlib.suppress(ProcessLookupError):
-            is_member = process in family or os.getpgid(process.pid) == group
-            if is_member and process.info["status"] != psutil.STATUS_ZOMBIE:
-                return True
-    return False
+        return worker.poll() or (not worker.saves and time.monotonic() > deadline)
+    except Crash as crash:
+        if worker.saves:
+            notify(f"The {worker.name} failed while it stopped. {crash}")
+    except (InputError, RunError):
+        if worker.saves:  # Its last checkpoint failed, or it knows why the others did.
+            raise
+    except Disconnected:
+        pass
+    return True

@@ -1,141 +1,32 @@
-"""The table on a Reverb server."""
+"""The table on a Reverb server in this process."""
 
 import contextlib
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.launchpad_extra import reverb_library
 from qfleet.malloc import release_freed_memory
-from qfleet.replay.reverb_items import TABLE, Rows, items_for
+from qfleet.replay.reverb_client import ReverbClient
+from qfleet.replay.reverb_items import TABLE, items_for
 from qfleet.replay.table import Block, Layout, Sample
+from qfleet.transport import unix
 
-
-def server_tables(capacity: int, priority_exponent: float) -> list[Any]:
-    """The server only stores and samples: with its own limiter it could block for ever."""
-    reverb = import_launchpad_module("reverb")
-    selectors = reverb.selectors
-    # Reverb gives a priority of 0 no weight even when the exponent is 0.
-    sampler = selectors.Prioritized(priority_exponent) if priority_exponent else selectors.Uniform()
-    limiter = reverb.rate_limiters.MinSize(1)
-    return [reverb.Table(TABLE, sampler, selectors.Fifo(), capacity, limiter)]
-
-
-def server_checkpointer(staging: Path, saved: Path | None) -> Any:
-    """Saves into `staging`, which Reverb empties as it likes, and starts from `saved`."""
-    checkpointers = import_launchpad_module("reverb").checkpointers
-    shutil.rmtree(staging, ignore_errors=True)  # Reverb would prefer a leftover to `saved`.
-    fallback = str(saved / "reverb") if saved else None
-    return checkpointers.DefaultCheckpointer(str(staging), fallback_checkpoint_path=fallback)
-
-
-class Shipment(NamedTuple):
-    keys: np.ndarray
-    probabilities: np.ndarray
-    priorities: np.ndarray
-    rows: np.ndarray
-
-
-class ReverbShard:
-    """The calls to one server. Each waits for as long as the server is away."""
-
-    def __init__(self, client: Any, items: Rows) -> None:
-        self._client = client
-        self._items = items
-        self._samplers: dict[int, Callable[[], Any]] = {}
-
-    def size(self, timeout: int | None = None) -> int:
-        return int(self._client.server_info(timeout)[TABLE].current_size)
-
-    def insert(self, block: Block) -> None:
-        self._items.insert(block, self._client)
-
-    def draw(self, count: int) -> Shipment:
-        if count not in self._samplers:
-            if not self.size():
-                raise ValueError("Cannot sample from an empty table.")
-            self._samplers[count] = self._make_sampler(count)
-        info, rows = self._samplers[count]()
-        return Shipment(*(x.numpy() for x in (info.key, info.probability, info.priority, rows)))
-
-    def update(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        updates = zip(keys.tolist(), priorities.tolist(), strict=True)
-        self._client.mutate_priorities(TABLE, dict(updates))
-
-    def _make_sampler(self, count: int) -> Callable[[], Any]:
-        """Asks for exactly `count` items per call, so nothing stale waits in a hidden buffer."""
-        tf = import_launchpad_module("tensorflow")
-        options = tf.data.Options()
-        options.experimental_optimization.apply_default_optimizations = False
-        options.autotune.enabled = False
-        items = self._items.dataset(
-            self._client.server_address,
-            max_in_flight_samples_per_worker=count,
-            num_workers_per_iterator=1,
-            max_samples=count,
-        )
-        batch = items.batch(count).with_options(options)
-
-        def draw() -> Any:
-            info, data = batch.get_single_element()
-            return info, self._items.as_rows(data)
-
-        return tf.function(draw, autograph=False).get_concrete_function()
+Serve = Callable[[Callable[[int], Any]], tuple[Any, str]]
 
 
 class ReverbTable:
-    """A client of one server."""
+    """A server, and a client of it.
 
-    def __init__(self, layout: Layout, client: Any) -> None:
-        self._client = client
-        self._items = items_for(layout)
-        self._shard = ReverbShard(client, self._items)
-
-    def __len__(self) -> int:
-        return self._shard.size()
-
-    def insert(self, block: Block) -> None:
-        self._shard.insert(block)
-
-    def sample(self, count: int) -> Sample:
-        drawn = self._shard.draw(count)
-        return Sample(
-            drawn.keys, drawn.probabilities, self._items.unpack(drawn.rows), drawn.priorities
-        )
-
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._shard.update(keys, self._items.gate.check(priorities))
-
-    def size_on_disk(self) -> int:
-        try:  # A last checkpoint may follow the server's death, and must not wait for it.
-            items = self._shard.size(timeout=2)
-        except Exception as error:
-            raise OSError("the Reverb server does not answer") from error
-        if items * self._items.bytes_per_record >= 2**31:  # It would save what it cannot restore.
-            raise OSError("Reverb saves at most 2 GB of item records; use more replay nodes")
-        return items * self._items.bytes_per_item
-
-    def save(self, folder: Path) -> None:
-        """Needs a server that shares this file system and uses `server_checkpointer`."""
-        try:
-            written = Path(self._client.checkpoint())
-        except RuntimeError as error:
-            raise OSError(f"Reverb could not save: {error}") from None
-        shutil.move(written, folder / "reverb")
-        shutil.rmtree(written.parent, ignore_errors=True)
-
-    def close(self) -> None:
-        self._items.close()
-
-
-class LocalReverbTable(ReverbTable):
-    """A client with a server of its own, in this process."""
+    It starts from the folder `saved`, and saves by way of `staging`, which Reverb empties as it
+    likes. Only this user can reach it, unless `serve` places it: that is given a function that
+    starts the server on a port, and returns the server and an address for it.
+    """
 
     def __init__(
         self,
@@ -144,30 +35,84 @@ class LocalReverbTable(ReverbTable):
         priority_exponent: float,
         staging: Path | None = None,
         saved: Path | None = None,
-        port: int | None = None,
+        serve: Serve | None = None,
     ) -> None:
-        reverb = import_launchpad_module("reverb")
-        self._scratch = tempfile.TemporaryDirectory(prefix="qfleet-reverb-")
-        checkpointer = server_checkpointer(staging or Path(self._scratch.name) / "staging", saved)
-        with _quiet():
-            tables = server_tables(capacity, priority_exponent)
-            self._server = reverb.Server(tables, port, checkpointer=checkpointer)
-        super().__init__(layout, self._server.localhost_client())
+        reverb = reverb_library()
+        self._scratch = contextlib.ExitStack()
+        staging = staging or Path(self._scratch.enter_context(unix.private_folder()), "staging")
+        shutil.rmtree(staging, ignore_errors=True)  # Reverb would prefer a leftover to `saved`.
+        fallback = str(saved / "reverb") if saved else None
+
+        def start(port: int) -> Any:
+            with _quiet():
+                checkpointer = reverb.create_default_checkpointer(str(staging), "", fallback)
+                return reverb.Server([_table(capacity, priority_exponent)], port, checkpointer)
+
+        self._server, self.address = (serve or self._serve_privately)(start)
+        self._items = items_for(layout)
+        self._client = ReverbClient(self.address, self._items)
+
+    def __len__(self) -> int:
+        return self._client.size()
+
+    def insert(self, block: Block) -> None:
+        self._client.insert(block)
 
     def sample(self, count: int) -> Sample:
-        with _quiet():
-            return super().sample(count)
+        batch = self._items.empty_batch(count)
+        self._client.draw(batch, np.arange(count))
+        return Sample(batch.keys, batch.probabilities, self._items.unpack(batch), batch.priorities)
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._client.update(keys, self._items.gate.check(priorities))
+
+    def size_on_disk(self) -> int:
+        items = len(self)
+        if items * self._items.bytes_per_record >= 2**31:  # It would save what it cannot restore.
+            raise OSError("Reverb saves at most 2 GB of item records; use more replay nodes")
+        return items * self._items.bytes_per_item
 
     def save(self, folder: Path) -> None:
-        with _quiet():
-            super().save(folder)
+        try:
+            with _quiet():
+                written = Path(self._client.checkpoint())
+        except RuntimeError as error:
+            raise OSError(f"Reverb could not save: {error}") from None
+        shutil.move(written, folder / "reverb")
+        shutil.rmtree(written.parent, ignore_errors=True)
         release_freed_memory()
 
     def close(self) -> None:
-        super().close()
+        self._items.close()
+        self._client.close()
         with _quiet():
-            self._server.stop()
-        self._scratch.cleanup()
+            self._server.Stop()
+        self._scratch.close()
+
+    def _serve_privately(self, start: Callable[[int], Any]) -> tuple[Any, str]:
+        address = f"{unix.SCHEME}{self._scratch.enter_context(unix.private_folder())}/reverb"
+        return unix.serve_privately(start, address), address
+
+
+def _table(capacity: int, exponent: float) -> Any:
+    """It only stores and samples: with a limiter of its own it could block for ever."""
+    reverb = reverb_library()
+    return reverb.Table(
+        name=TABLE,
+        # Reverb gives a priority of 0 no weight even when the exponent is 0.
+        sampler=reverb.PrioritizedSelector(exponent) if exponent else reverb.UniformSelector(),
+        remover=reverb.FifoSelector(),
+        max_size=capacity,
+        max_times_sampled=0,
+        rate_limiter=reverb.RateLimiter(
+            samples_per_insert=1.0,
+            min_size_to_sample=1,
+            min_diff=-sys.float_info.max,
+            max_diff=sys.float_info.max,
+        ),
+        extensions=[],
+        signature=None,
+    )
 
 
 @contextlib.contextmanager

@@ -1,17 +1,20 @@
-"""The two forms in which items go to a Reverb server. Both come back as packed rows of bytes."""
+"""The two forms in which items go to a Reverb server, and come back."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.launchpad_extra import reverb_library
 from qfleet.replay.table import Block, Layout, PriorityGate, RecentObservations, packed
 
 TABLE = "replay"
 _SMALLEST_FRAME = 256  # Bytes. Below this, a chunk of its own costs more than sending copies.
 _ROWS_PER_CHUNK = 16
 _BYTES_PER_ITEM, _BYTES_PER_COLUMN = 1000, 200  # Roughly what Reverb itself keeps.
+_MOST_PENDING = 48  # Items. From 50, Reverb's writer prints a warning for every tenth.
+_ALIGNMENT = 64
 
 
 def is_streamed(layout: Layout) -> bool:
@@ -20,6 +23,23 @@ def is_streamed(layout: Layout) -> bool:
 
 def items_for(layout: Layout) -> "Rows":
     return Streams(layout) if is_streamed(layout) else Rows(layout)
+
+
+class Batch:
+    """Room for sampled items. `parts` lists the dtypes of their columns, and how many have each."""
+
+    def __init__(self, count: int, parts: list[tuple[np.dtype[Any], int]]) -> None:
+        self.keys = np.empty(count, np.uint64)
+        self.probabilities, self.priorities = np.empty((2, count))
+        sizes = [count * repeats * dtype.itemsize for dtype, repeats in parts]
+        starts = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]).tolist()
+        self.data = np.empty(starts.pop(), np.uint8)
+        self.parts, columns = [], []
+        for (dtype, repeats), start, size in zip(parts, starts, sizes, strict=True):
+            self.parts.append(self.data[start : start + size].view(dtype).reshape(count, repeats))
+            width = dtype.itemsize
+            columns += [(start + n * width, repeats * width, width) for n in range(repeats)]
+        self.columns = np.array(columns)  # Where each starts in `data`, its stride and its width.
 
 
 class Rows:
@@ -51,49 +71,41 @@ class Rows:
         priorities = self.gate.of_block(block)
         if not self._recent.is_repeat(block):
             observations = packed(block.observations, self._layout.observation_dtype)
-            self._write(block, observations, priorities.tolist(), client)
+            writer = self._write(block, observations, priorities.tolist(), client)
+            # Unlike a flush, this also resets the writer's count of steps, which has 32 bits.
+            writer.EndEpisode(False, None)
 
-    def dataset(self, address: str, **options: Any) -> Any:
-        reverb, tf = import_launchpad_module("reverb"), import_launchpad_module("tensorflow")
-        shape = tf.TensorShape([self._dtype.itemsize])
-        return reverb.TimestepDataset(address, TABLE, tf.uint8, shape, **options)
+    def empty_batch(self, count: int) -> Batch:
+        return Batch(count, [(self._dtype, 1)])
 
-    def as_rows(self, batch: Any) -> Any:
-        """From a batch of the dataset, in TensorFlow."""
-        return batch
-
-    def unpack(self, drawn: np.ndarray) -> dict[str, Any]:
-        rows = drawn.view(self._dtype)[:, 0]
-        observations = {
-            pointer: {name: rows[pointer][name].copy() for name in self._layout.observation}
-            for pointer in self._layout.pointers
-        }
-        return observations | {name: rows[name].copy() for name in self._layout.fields}
+    def unpack(self, batch: Batch) -> dict[str, Any]:
+        rows = batch.parts[0][:, 0]
+        return self._arrays([rows[pointer] for pointer in self._layout.pointers], rows)
 
     def close(self) -> None:
         while self._writers:
             with contextlib.suppress(RuntimeError):  # The server may have gone first.
-                self._close(self._writers.popitem()[1])
+                self._writers.popitem()[1].Close()
 
-    def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> None:
+    def _arrays(self, observations: list[np.ndarray], fields: np.ndarray) -> dict[str, Any]:
+        stacks = {
+            pointer: {
+                name: np.require(stack[name], None, ["C", "A"]) for name in self._layout.observation
+            }
+            for pointer, stack in zip(self._layout.pointers, observations, strict=True)
+        }
+        return stacks | {name: fields[name].copy() for name in self._layout.fields}
+
+    def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> Any:
         if client not in self._writers:
             # Rows share chunks, which halves the cost of an insert. A sample fetches its whole
             # chunk, though, so large rows go alone.
             chunk = max(1, min(_ROWS_PER_CHUNK, 1024 // self._dtype.itemsize))
-            self._writers[client] = client.writer(
-                chunk, chunk_length=chunk, max_in_flight_items=None
-            )
+            self._writers[client] = _new_writer(client, chunk)
         writer = self._writers[client]
         rows = packed(self._recent.resolve(block, new)[0] | block.fields, self._dtype)
-        for row, priority in zip(_as_bytes(rows), priorities, strict=True):
-            writer.append(row)
-            writer.create_item(TABLE, 1, priority)
-        # The first flush only sends what is pending; the second waits until the server has it.
-        writer.flush()
-        writer.flush()
-
-    def _close(self, writer: Any) -> None:
-        writer.close(retry_on_unavailable=False)
+        _create(writer, ([writer.Append([row])] for row in _as_bytes(rows)), priorities)
+        return writer
 
 
 class Streams(Rows):
@@ -102,59 +114,58 @@ class Streams(Rows):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._fields = np.dtype([*layout.fields.items()])
-        # A column for each frame: within one, Reverb takes a repeated frame for the next in line.
-        frames = [layout.observation_dtype.itemsize] * sum(layout.pointers.values())
-        self._widths = [*frames, self._fields.itemsize]
         self._kept: dict[int, int] = {}
 
     @property
     def bytes_per_item(self) -> int:
-        return sum(self._widths[-2:]) + _BYTES_PER_ITEM + len(self._widths) * _BYTES_PER_COLUMN
+        own = self._layout.observation_dtype.itemsize + self._fields.itemsize
+        columns = sum(self._layout.pointers.values()) + 1
+        return own + _BYTES_PER_ITEM + columns * _BYTES_PER_COLUMN
 
     def shard_of(self, block: Block, turn: int) -> int:
         """A stream stays on one server, since its items refer to frames of earlier blocks."""
         return block.writer
 
-    def dataset(self, address: str, **options: Any) -> Any:
-        reverb, tf = import_launchpad_module("reverb"), import_launchpad_module("tensorflow")
-        shapes = tuple(tf.TensorShape([width]) for width in self._widths)
-        return reverb.TrajectoryDataset(
-            address, TABLE, (tf.uint8,) * len(shapes), shapes, **options
-        )
+    def empty_batch(self, count: int) -> Batch:
+        stacks = [(self._layout.observation_dtype, n) for n in self._layout.pointers.values()]
+        return Batch(count, [*stacks, (self._fields, 1)])
 
-    def as_rows(self, batch: Any) -> Any:
-        return import_launchpad_module("tensorflow").concat(batch, axis=1)
+    def unpack(self, batch: Batch) -> dict[str, Any]:
+        return self._arrays(batch.parts[:-1], batch.parts[-1][:, 0])
 
-    def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> None:
-        # Reverb's Python writer finds a frame by its age, at several times the cost. The one
-        # inside it hands out references.
-        writer = self._writer_of(block, len(new), client)._writer
+    def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> Any:
+        writer = self._writer_of(block, len(new), client)
         references = np.empty(len(new), object)
         references[:] = [writer.Append([frame, None])[0] for frame in _as_bytes(new)]
         pointers = self._recent.resolve(block, references)[0]
+        # A column for each frame: within one, Reverb takes a repeated frame for the next in line.
         frames = np.concatenate([pointers[name] for name in self._layout.pointers], axis=1)
         fields = _as_bytes(packed(block.fields, self._fields))
-        for columns, row, priority in zip(
-            frames[..., None].tolist(), fields, priorities, strict=True
-        ):
-            columns.append(writer.Append([None, row])[1:])
-            writer.CreateItem(TABLE, priority, columns, [True] * len(columns))
-        writer.Flush(0, -1)
+        pairs = zip(frames[..., None].tolist(), fields, strict=True)
+        _create(writer, ([*own, writer.Append([None, row])[1:]] for own, row in pairs), priorities)
+        return writer
 
     def _writer_of(self, block: Block, new: int, client: Any) -> Any:
         """It keeps as many frames alive as this block can point at."""
-        options = import_launchpad_module("reverb").pybind.ConstantChunkerOptions
         if block.writer not in self._writers:
-            writer = self._writers[block.writer] = client.trajectory_writer(_ROWS_PER_CHUNK)
-            writer._writer.ConfigureChunker(1, options(_ROWS_PER_CHUNK, _ROWS_PER_CHUNK))
+            self._writers[block.writer] = _new_writer(client, _ROWS_PER_CHUNK)
         writer, reach = self._writers[block.writer], self._recent.count(block.writer) + new
         if reach > self._kept.get(block.writer, 0):
             self._kept[block.writer] = reach
-            writer._writer.ConfigureChunker(0, options(1, reach))
+            writer.ConfigureChunker(0, reverb_library().ConstantChunkerOptions(1, reach))
         return writer
 
-    def _close(self, writer: Any) -> None:
-        writer.close()
+
+def _new_writer(client: Any, rows_per_chunk: int) -> Any:
+    options = reverb_library().ConstantChunkerOptions(rows_per_chunk, rows_per_chunk)
+    return client.NewTrajectoryWriter(options, None)
+
+
+def _create(writer: Any, items: Iterable[list[Any]], priorities: list[float]) -> None:
+    for count, (columns, priority) in enumerate(zip(items, priorities, strict=True), start=1):
+        writer.CreateItem(TABLE, priority, columns, [True] * len(columns))
+        if count % _ROWS_PER_CHUNK == 0:
+            writer.Flush(_MOST_PENDING - _ROWS_PER_CHUNK, -1)
 
 
 def _as_bytes(records: np.ndarray) -> np.ndarray:

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qfleet.messages import Disconnected
-from qfleet.replay.reverb import ReverbShard, Shipment
-from qfleet.replay.reverb_items import items_for
+from qfleet.replay.reverb_client import ReverbClient
+from qfleet.replay.reverb_items import Batch, items_for
 from qfleet.replay.table import Block, Layout, Sample, total_priority
 
 T = TypeVar("T")
 
-_SIZES_OF_DRAW = 8  # Each size is a TensorFlow graph, so draws are rounded up to one of a few.
 _SECONDS_TO_ANSWER = 20
 
 
@@ -26,14 +25,16 @@ class ShardedTable:
     Every failure of a server is a `Disconnected`.
     """
 
-    def __init__(self, layout: Layout, clients: Sequence[Any], exponent: float, seed: int) -> None:
+    def __init__(
+        self, layout: Layout, addresses: Sequence[str], exponent: float, seed: int
+    ) -> None:
         self._items = items_for(layout)
-        self._shards = [ReverbShard(client, self._items) for client in clients]
+        self._shards = [ReverbClient(address, self._items) for address in addresses]
         self._exponent = exponent
         self._random = np.random.default_rng(seed)
-        self._turn = int(self._random.integers(len(clients)))
-        self._masses = np.full(len(clients), np.nan)  # Not a number until a shard has items.
-        self._pool = ThreadPoolExecutor(len(clients), "shards")
+        self._turn = int(self._random.integers(len(addresses)))
+        self._masses = np.full(len(addresses), np.nan)  # Not a number until a shard has items.
+        self._pool = ThreadPoolExecutor(len(addresses), "shards")
 
     def __len__(self) -> int:
         return sum(_reach(shard.size, _SECONDS_TO_ANSWER) for shard in self._shards)
@@ -46,32 +47,21 @@ class ShardedTable:
 
     def sample(self, count: int) -> Sample:
         """A key is a pair: the shard, and the item's key there."""
-        unit = -(-count // _SIZES_OF_DRAW)
         for unknown in np.flatnonzero(np.isnan(self._masses)).tolist():
             if _reach(self._shards[unknown].size):
-                self._draw(unknown, unit)
-        filled = np.flatnonzero(~np.isnan(self._masses))
-        if not len(filled):
+                self._draw(unknown, None, np.arange(0))
+        filled = np.flatnonzero(~np.isnan(self._masses)).tolist()
+        if not filled:
             raise ValueError("Cannot sample from an empty table.")
-        masses = self._masses[filled] + np.finfo(float).tiny
+        masses = np.nan_to_num(self._masses + np.finfo(float).tiny)
         shares = masses / masses.sum()
-        counts = self._random.multinomial(count, shares)
-        # A shard that is owed nothing is still asked, which keeps its total fresh.
-        sizes = np.clip(-(-counts // unit) * unit, unit, count)
-        drawn = self._pool.map(self._draw, filled, sizes.tolist())
-        parts = [
-            Shipment(
-                np.stack([np.full(used, index, np.uint64), whole.keys[:used]], axis=1),
-                share * whole.probabilities[:used],
-                whole.priorities[:used],
-                whole.rows[:used],
-            )
-            for index, share, used, whole in zip(filled, shares, counts, drawn, strict=True)
-        ]
-        order = self._random.permutation(count)  # The learner cuts a sample into batches.
-        mixed = Shipment(*(np.concatenate(column)[order] for column in zip(*parts, strict=True)))
-        data = self._items.unpack(mixed.rows)
-        return Sample(mixed.keys, mixed.probabilities, data, mixed.priorities)
+        sources = self._random.choice(len(shares), count, p=shares)
+        batch = self._items.empty_batch(count)
+        each = self._pool.map if len(filled) > 1 else map
+        list(each(lambda index: self._draw(index, batch, np.flatnonzero(sources == index)), filled))
+        keys = np.stack([sources.astype(np.uint64), batch.keys], axis=1)
+        probabilities = shares[sources] * batch.probabilities
+        return Sample(keys, probabilities, self._items.unpack(batch), batch.priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = self._items.gate.check(priorities)
@@ -88,11 +78,15 @@ class ShardedTable:
     def close(self) -> None:
         self._pool.shutdown(wait=False)
         self._items.close()
+        for shard in self._shards:
+            shard.close()
 
-    def _draw(self, index: int, count: int) -> Shipment:
-        shipment = _reach(self._shards[index].draw, count)
-        self._masses[index] = total_priority(shipment, self._exponent)
-        return shipment
+    def _draw(self, index: int, batch: Batch | None, rows: np.ndarray) -> None:
+        if batch is None or not len(rows):  # One item is still drawn, to keep the total fresh.
+            batch, rows = self._items.empty_batch(1), np.arange(1)
+        _reach(self._shards[index].draw, batch, rows)
+        last = Sample(None, batch.probabilities[rows[-1:]], {}, batch.priorities[rows[-1:]])
+        self._masses[index] = total_priority(last, self._exponent)
 
 
 def _reach(call: Callable[..., T], *arguments: Any, tries: int = 3) -> T:

@@ -17,6 +17,13 @@ class Layout:
     pointers: dict[str, int]  # How many observations each pointer gathers.
     fields: dict[str, str]  # The dtype of each of the item's own arrays, with any shape.
 
+    @classmethod
+    def from_json(cls, table: dict[str, Any]) -> "Layout":
+        arrays = {
+            name: (kind, tuple(shape)) for name, (kind, shape) in table["observation"].items()
+        }
+        return cls(arrays, table["pointers"], table["fields"])
+
     @property
     def observation_dtype(self) -> np.dtype[Any]:
         return np.dtype([(name, *array) for name, array in self.observation.items()])

@@ -11,16 +11,16 @@ from typing import Any
 
 from qfleet.agents.assemble import make_layout
 from qfleet.agents.support import fit_support
-from qfleet.agents.tables import check_memory
 from qfleet.errors import InputError, notify
 from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
+from qfleet.replay.memory import check_memory
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.demonstrations.episodes import Episode
 from qfleet.runs.demonstrations.sources import load_demonstrations
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
-from qfleet.runs.saved_replay import usable_replay
+from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
 from qfleet.runs.task import Task
 from qfleet.runs.tensors import TensorFile, read_tensors
 from qfleet.settings import references
@@ -45,6 +45,7 @@ class Plan:
     has_new_task: bool = False
     checkpoint: Path | None = None
     saved_replay: Path | None = None
+    shards: int = 1  # Reverb servers. Each finds what it saved by itself.
     run_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     started: float = dataclasses.field(default_factory=time.time)
 
@@ -67,16 +68,29 @@ class Plan:
         """The plan of a learner that takes over from one that died."""
         if not self.directory.config.exists():
             return self
-        plan = dataclasses.replace(self, is_resumed=True, started=time.time())
-        return _from_checkpoint(plan, newest_checkpoint(self.directory)).with_table()
+        plan = dataclasses.replace(self, is_resumed=True, saved_replay=None, started=time.time())
+        return _from_checkpoint(plan, newest_checkpoint(self.directory))
 
     def with_table(self) -> "Plan":
         """For a table on this machine: checks that it fits, and finds what it was saved as."""
         check_memory(self.config, self.task.layout)
         if not (self.checkpoint and self.directory.has_metrics()):
             return self
-        saved = usable_replay(self.directory.checkpoints, self.config, self.run_id)
-        return dataclasses.replace(self, saved_replay=saved)
+        root = self.directory.checkpoints
+        if (shards := saved_shards(root)) == 1:
+            saved = usable_replay(root, self.config, self.run_id)
+            return dataclasses.replace(self, saved_replay=saved)
+        if self.config.launch != "launchpad":
+            notify(f"Only launch=launchpad reopens replay's {shards} shards. The table refills.")
+            return self
+        for index in range(shards):
+            usable_replay(
+                shard_folder(root, index, shards),
+                shard_config(self.config, shards),
+                self.run_id,
+                say=lambda text, index=index: notify(f"Shard {index}: {text}"),  # type: ignore[misc]
+            )
+        return dataclasses.replace(self, shards=shards)
 
 
 def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Plan:

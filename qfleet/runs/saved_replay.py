@@ -1,9 +1,12 @@
 """Replay on disk: one folder beside the learner's checkpoints, replaced as a whole."""
 
+import dataclasses
 import json
+import re
 import shutil
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from qfleet.errors import InputError, notify
@@ -74,12 +77,14 @@ class ReplaySaver:
             shutil.rmtree(old)
 
 
-def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
+def usable_replay(
+    root: Path, config: Config, run_id: str, say: Callable[[str], None] = notify
+) -> Path | None:
     """The saved replay that a resumed run can start from. If there is none, says why."""
     refills = "The learner is kept; the table refills before learning goes on."
     folders = _oldest_first(root)
     if not folders:
-        notify(f"No replay was saved. {refills}")
+        say(f"No replay was saved. {refills}")
         return None
     folder = folders[-1]
     try:
@@ -89,17 +94,15 @@ def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError):
         is_whole = False
     if not is_whole:
-        notify(f"{folder} is damaged or cut off. {refills}")
+        say(f"{folder} is damaged or cut off. {refills}")
         return None
     if manifest.get("run_id", run_id) != run_id:
         raise InputError(f"{folder} is the replay of another run. Move it, or use another run_dir.")
     if manifest["replay"] != config.replay:
-        notify(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
+        say(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
         return None
     if config.replay == "flashbax" and manifest["envs_per_actor"] != config.envs_per_actor:
-        notify(
-            f"The saved replay has rows for {manifest['envs_per_actor']} environments. {refills}"
-        )
+        say(f"The saved replay has rows for {manifest['envs_per_actor']} environments. {refills}")
         return None
     for name in _BUILT_INTO_REVERB if config.replay == "reverb" else ():
         if manifest[name] != getattr(config, name):
@@ -108,6 +111,25 @@ def usable_replay(root: Path, config: Config, run_id: str) -> Path | None:
                 f"({manifest[name]}). Keep that, or move {folder} away so that the table refills."
             )
     return folder
+
+
+def shard_folder(root: Path, index: int, shards: int) -> Path:
+    """A lone shard saves where a local run does, so either can resume the other."""
+    return root if shards == 1 else root / f"shard-{index}-of-{shards}"
+
+
+def shard_config(config: Config, shards: int) -> Config:
+    capacity, steps = -(-config.max_replay_size // shards), -(-config.steps // shards)
+    return dataclasses.replace(config, max_replay_size=capacity, min_replay_size=1, steps=steps)
+
+
+def saved_shards(root: Path) -> int:
+    """Into how many shards replay was split when it was last saved."""
+    saves = [(path.stat().st_mtime, 1) for path in _oldest_first(root)]
+    for folder in root.glob("shard-*"):
+        if name := re.fullmatch(r"shard-\d+-of-([1-9]\d{0,2})", folder.name):
+            saves += [(path.stat().st_mtime, int(name[1])) for path in _oldest_first(folder)]
+    return max(saves, default=(0, 1))[1]
 
 
 def saved_at_step(folder: Path) -> int | None:

@@ -16,12 +16,15 @@ from qfleet.replay.table import Inlet, Layout
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
+Watch = bool | Callable[[], None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
     """All that an actor or evaluator needs to know, wherever it runs.
 
-    `watched` is for a process that will be started again: a hang then ends it.
+    `watched` is for a process that will be started again: a hang then ends it. If it is a
+    function, that is called whenever the environments have answered.
     """
 
     config: Config
@@ -46,7 +49,7 @@ class Task:
         return make_layout(self.config, self.spec)
 
     def actor(
-        self, slot: int, table: Inlet, link: ActorLink, *, remote: bool, watched: bool = False
+        self, slot: int, table: Inlet, link: ActorLink, *, remote: bool, watched: Watch = False
     ) -> Actor:
         def make_envs(seed: int) -> BatchedEnv:
             return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), watched)
@@ -55,7 +58,7 @@ class Task:
         steps = algorithm.head.steps()
         return Actor(self.config, algorithm, make_envs, table, link, slot, remote, steps)
 
-    def evaluator(self, link: EvaluatorLink, *, watched: bool = False) -> Evaluator:
+    def evaluator(self, link: EvaluatorLink, *, watched: Watch = False) -> Evaluator:
         envs = self._guarded(self.evaluation_envs, watched)
         return Evaluator(self.config, self.algorithm, envs, link)
 
@@ -68,6 +71,8 @@ class Task:
     def _envs(self, count: int, seed: int) -> BatchedEnv:
         return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
 
-    def _guarded(self, make: Callable[[], BatchedEnv], watched: bool) -> BatchedEnv:
+    def _guarded(self, make: Callable[[], BatchedEnv], watched: Watch) -> BatchedEnv:
         timeout = self.config.step_timeout
+        if callable(watched):
+            return WatchedEnvs(make, timeout, watched)
         return WatchedEnvs(make, timeout) if watched and timeout else make()

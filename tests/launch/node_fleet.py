@@ -9,9 +9,10 @@ from tests.support import Command, flags, wait_for
 
 
 class Fleet:
-    """A host's role is its name, less any number."""
+    """A host's role is its name, less any number. The hosts share a secret, unless told not to."""
 
-    def __init__(self, folder, hosts):
+    def __init__(self, folder, hosts, has_secret=True):
+        self._secret = {"secret_file": folder / "secret"} if has_secret else {}
         self.network = Network(hosts)
         self.nodes = {}
         self._folder = folder
@@ -27,6 +28,7 @@ class Fleet:
 
     def start(self, host, *arguments, **settings):
         role = host.partition("-")[0]
+        settings = self._secret | settings
         settings |= {} if role == "learner" else {"learner": "learner"}
         self._arguments[host] = ["-m", "qfleet", "node", role, *arguments, *flags(**settings)]
         return self._launch(host)

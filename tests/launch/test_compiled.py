@@ -8,9 +8,9 @@ import pytest
 
 import qfleet
 from qfleet.agents.compiled import CompiledLoop, Schedule, _n_step
-from qfleet.agents.tables import usable_memory
 from qfleet.cli import main
 from qfleet.learners.learner import first_state
+from qfleet.replay.memory import usable_memory
 from qfleet.replay.on_device import DeviceTable, StoredSteps
 from qfleet.runs.task import Task
 from qfleet.settings.agents import AGENTS

@@ -7,7 +7,6 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
-from qfleet.launch.node.protocol import as_seen_from_afar
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
 from tests.support import TINY, is_learning, rows_of, summary_of, toy
@@ -27,7 +26,7 @@ def start_all(fleet, run_dir, *preset, **settings):
 def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, run_dir):
     with Fleet(tmp_path, [*HOSTS, "replay-1", "actor-2"]) as fleet:
         first = fleet.start("actor-0")
-        first.wait_until(lambda: "Waiting for the learner at learner:7700" in first.output)
+        first.wait_until(lambda: "Waiting for the run's secret" in first.output)
         fleet.start("replay", run_dir=run_dir)
         fleet.start("replay-1", run_dir=run_dir, shard=1)
         settings = fragile_run(tmp_path) | {"actors": 1, "steps": 2500}
@@ -37,6 +36,10 @@ def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, r
         late, stranger = fleet.start("actor-1"), fleet.start("actor-2", env="CartPole-v1")
         assert stranger.finish() == 2
         assert "This node has env=CartPole-v1, but the run trains on" in stranger.output
+        (tmp_path / "guess").write_text("correct horse battery staple")
+        stranger = fleet.start("actor-2", secret_file=tmp_path / "guess")
+        assert stranger.finish() == 2
+        assert "The node at learner:7700 has another secret" in stranger.output
         del fleet.nodes["actor-2"]
         fleet.wait_until(lambda: "Actor 1 has joined" in fleet.nodes["learner"].output)
         first.process.send_signal(signal.SIGTERM)
@@ -45,9 +48,36 @@ def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, r
         assert fleet.finish() == {0}
         assert "Actor 0 has left" in fleet.nodes["learner"].output
         assert "Traceback" not in late.output
+        assert not any("no authentication" in node.output for node in fleet.nodes.values())
     summary = summary_of(run_dir)
     assert (summary["actor_restarts"], summary["eval_return"]) == (0, 5)
     assert len(list(run_dir.glob("checkpoints/shard-*-of-2/replay-*"))) == 2
+
+    rows = len(rows_of(run_dir))
+    qfleet.resume(run_dir, steps=summary["env_steps"] + 50)
+    assert rows_of(run_dir)[rows]["replay_size"] >= summary["env_steps"] - 2 * 2
+    stored = [audit(saved, "reverb") for saved in run_dir.glob("checkpoints/shard-*/replay-*")]
+    assert len(stored) == 2
+    assert sum(stored) >= summary["env_steps"] + 50 - 3 * 2
+
+
+@pytest.mark.launchpad
+def test_nodes_with_no_secret_warn_and_show_health_until_a_role_hangs(tmp_path, run_dir):
+    hosts = ["learner", "replay", "evaluator", "actor"]
+    with Fleet(tmp_path, hosts, has_secret=False) as fleet:
+        settings = fragile_run(tmp_path) | {"actors": 1, "step_timeout": "none"}
+        for host in hosts:
+            own = {"learner": settings | {"run_dir": run_dir}}.get(host, {})
+            fleet.start(host, health_file=tmp_path / host, **own)
+        fleet.wait_until(lambda: is_learning(run_dir))
+        assert all("no authentication" in node.output for node in fleet.nodes.values())
+        order(tmp_path, "hang")
+        fleet.wait_until(lambda: any(tmp_path.glob("order-for-*")))
+        for _ in range(3):  # Each time, the others show that a second has passed.
+            for host in hosts:
+                (tmp_path / host).unlink(missing_ok=True)
+            fleet.wait_until(lambda: all((tmp_path / host).exists() for host in hosts[:3]))
+            assert not (tmp_path / "actor").exists()
 
 
 @pytest.mark.launchpad
@@ -127,20 +157,24 @@ def test_d6_a_run_whose_actors_have_given_up_ends_too(tmp_path, run_dir):
         assert "The run has lacked an actor for 30 s" in learner.output
 
 
+@pytest.mark.launchpad
 @pytest.mark.parametrize(
     ("shard", "seen"), [("127.0.1.1:7701", "trainer:7701"), ("10.0.0.9:7701", "10.0.0.9:7701")]
 )
 def test_a_shard_beside_the_learner_is_found_from_other_hosts(shard, seen):
-    assert as_seen_from_afar(shard, "trainer") == seen
+    from qfleet.launch.launchpad.acting import as_seen_from_afar
+
+    assert as_seen_from_afar(shard, "trainer:7700") == seen
 
 
 @pytest.mark.launchpad
 @pytest.mark.full
 def test_a_node_gives_up_on_a_learner_that_never_answers(tmp_path):
-    with Fleet(tmp_path, ["learner", "actor"]) as fleet:
-        actor = fleet.start("actor", patience=1)
+    with Fleet(tmp_path, ["learner", "actor"], has_secret=False) as fleet:
+        actor = fleet.start("actor", patience=8)
         assert actor.finish() == 1
-        assert "learner:7700 has not answered for 1 s" in actor.output
+        assert "Waiting for the learner at learner:7700" in actor.output
+        assert "learner:7700 has not answered for 8 s" in actor.output
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Signals, crashes and what a run leaves behind."""
 
-import contextlib
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +16,6 @@ from tests.support import (
     REVERB,
     TINY,
     Command,
-    checkpoints_of,
     in_full_only,
     is_learning,
     last_state,
@@ -32,17 +31,6 @@ ENDLESS = TINY | {"env": "CartPole-v1", "steps": 10**9}
 
 def listening_ports(processes):
     return {c.laddr.port for p in processes for c in p.net_connections() if c.status == "LISTEN"}
-
-
-def nodes_of(command, label):
-    """Launchpad wraps each node's Python in a shell whose arguments hold the node's title."""
-    for process in command.descendants():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if (
-                "python" in "".join(process.cmdline()[:1])
-                and f"{label}/0" in process.parent().cmdline()
-            ):
-                yield process
 
 
 @pytest.mark.skipif(HAS_LAUNCHPAD, reason="needs the launchpad extra to be missing")
@@ -170,20 +158,39 @@ def test_a_fault_in_the_environment_ends_a_local_run_with_its_traceback(tmp_path
         assert command.output.count("ZeroDivisionError: the simulator broke") == 1
 
 
-@pytest.mark.launchpad
-@pytest.mark.parametrize("label", ["replay", pytest.param("learner", marks=pytest.mark.full)])
-def test_a_killed_node_ends_the_run_by_name(tmp_path, run_dir, label):
-    with qfleet_command(tmp_path, "train", run_dir=run_dir, launch="launchpad", **ENDLESS) as run:
+@pytest.mark.parametrize("pairing", [REVERB, LAUNCHPAD])
+def test_a_run_opens_no_port_and_leaves_the_environment_its_network(tmp_path, run_dir, pairing):
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **ENDLESS | pairing) as run:
         run.wait_until(lambda: is_learning(run_dir))
-        [actor], [learner] = nodes_of(run, "actor"), nodes_of(run, "learner")
-        assert actor.environ()["JAX_PLATFORMS"] == "cpu"  # D8
-        assert learner.environ().get("JAX_PLATFORMS") == os.environ.get("JAX_PLATFORMS")
-        next(nodes_of(run, label)).kill()
-        assert run.finish() == 1
-        assert f"The {label}/0 node died" in run.output
-        assert run.output.count("no authentication") == 1
-        assert not run.survivors()
-    assert len(checkpoints_of(run_dir)) == (1 if label == "learner" else 2)
+        processes = [psutil.Process(run.process.pid), *run.survivors()]
+        assert not listening_ports(processes)
+        sockets = {each.laddr for process in processes for each in process.net_connections("unix")}
+        assert {Path(path).parent.stat().st_mode & 0o777 for path in sockets - {""}} == {0o700}
+        for process in processes:
+            assert os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net")
+            assert not any("_pywrap_tensorflow" in each.path for each in process.memory_maps())
+        assert "no authentication" not in run.output
+
+
+@pytest.mark.launchpad
+def test_forked_actors_keep_to_the_cpu_and_share_no_random_state(tmp_path, run_dir):
+    """The module also computes with JAX as it is imported, which a fork would not survive."""
+    (tmp_path / "simulator.py").write_text("""
+import os, gymnasium, jax, numpy
+jax.numpy.ones(3).sum().block_until_ready()
+def make():
+    with open("made", "a") as log:
+        print(os.getpid(), os.environ.get("JAX_PLATFORMS"), numpy.random.random(), file=log)
+    return gymnasium.make("CartPole-v1")
+""")
+    settings = TINY | {"env": "simulator:make", "launch": "launchpad", "actors": 2}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
+        assert run.finish() == 0, run.output
+    made = [line.split() for line in (tmp_path / "made").read_text().splitlines()]
+    in_nodes = [line for line in made if line[0] != str(run.process.pid)]
+    assert len({pid for pid, _, _ in in_nodes}) == 3
+    assert {platform for _, platform, _ in in_nodes} == {"cpu"}
+    assert len({number for _, _, number in in_nodes}) == len(in_nodes)
 
 
 @pytest.mark.launchpad
@@ -195,12 +202,10 @@ def test_a_private_network_has_only_a_loopback(tmp_path, run_dir):
         networks = {os.readlink(f"/proc/{node.pid}/ns/net") for node in command.survivors()}
         assert len(networks) == 1
         assert os.readlink("/proc/self/ns/net") not in networks
-        assert "no authentication" not in command.output
 
 
 @pytest.mark.launchpad
-@pytest.mark.full
-@pytest.mark.parametrize("kind", ["local_mp", "local_mt"])
+@pytest.mark.parametrize("kind", ["local_mp", in_full_only("local_mt")])
 def test_users_can_launch_the_program_themselves(tmp_path, run_dir, kind):
     script = f"""
 import qfleet

@@ -100,7 +100,7 @@ def test_d7_parameters_are_stored_once_and_freed(tmp_path):
     script = """
 import numpy as np, psutil, ray, types
 from ray._private.internal_api import memory_summary
-from qfleet.launch.ray.shelf import Shelf
+from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 
 ray.init(num_cpus=0, include_dashboard=False, object_store_memory=100 * 2**20)
@@ -109,15 +109,15 @@ def fetch(held):
     if held != source.version:
         return Snapshot(source.version, np.full(10 * 2**20, source.version, np.uint8))
 source.fetch = fetch
-shelf, references, sizes = Shelf(source), set(), []
+server, references, sizes = VariableServer(source, ray.put), set(), []
 for fetched in range(1000):
     source.version = fetched // 10
-    stored = shelf.newest(held_version=-1)
-    references.add(stored.reference.hex())
-    assert ray.get(stored.reference)[-1] == source.version
+    stored = server.fetch(held_version=-1)
+    references.add(stored.params.hex())
+    assert ray.get(stored.params)[-1] == source.version
     sizes.append(psutil.Process().memory_info().rss)
 assert len(references) == 100
-assert shelf.newest(held_version=99) is None
+assert server.fetch(held_version=99) is None
 assert max(sizes) - sizes[100] < 150 * 2**20  # A gigabyte has gone through.
 assert "Spilled" not in memory_summary(ray.get_runtime_context().gcs_address, stats_only=True)
 """

@@ -1,13 +1,14 @@
-"""Actors that fail under a launcher that starts them again."""
+"""Roles that fail under a launcher that starts them again."""
 
 import os
+import re
 import signal
 import statistics
 
+import psutil
 import pytest
 
-from qfleet.errors import RunError
-from qfleet.launch import restarts
+import qfleet
 from qfleet.runs.checkpoints import Counters
 from qfleet.runs.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
@@ -67,13 +68,59 @@ def test_d6_an_environment_that_always_raises_ends_the_run(tmp_path, run_dir, pa
         assert not run.survivors()
 
 
-def test_restarts_are_bounded_for_each_role_within_an_hour(monkeypatch):
-    now = [0]
-    monkeypatch.setattr(restarts.time, "monotonic", lambda: now[0])
-    allowance = restarts.Restarts(1)
-    allowance.allow("actor 0", "first")
-    allowance.allow("actor 1", "second")
-    now[0] = 3601
-    allowance.allow("actor 0", "third")
-    with pytest.raises(RunError, match=r"(?s)actor 0 failed after 1 restart.*fourth"):
-        allowance.allow("actor 0", "fourth")
+@pytest.mark.launchpad
+def test_any_process_of_a_program_can_be_killed_and_the_run_ends_whole(tmp_path, run_dir):
+    settings = fragile_run(tmp_path) | {"launch": "launchpad", "actors": 1}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
+        run.wait_until(lambda: is_learning(run_dir) and any(run_dir.glob("checkpoints/replay-*")))
+        [launcher] = psutil.Process(run.process.pid).children()
+        for count in range(1, 5):
+            # A kill makes some others start over too, so take one that has not had its turn.
+            min(launcher.children(), key=lambda node: has_failed(node, run.output)).kill()
+            run.wait_until(lambda count=count: run.output.count("failed. Restart") == count)
+            run.wait_until(goes_on(run_dir, 150))
+        launcher.kill()
+        run.wait_until(lambda: "The launcher failed" in run.output)
+        run.wait_until(goes_on(run_dir, 150))
+        run.process.send_signal(signal.SIGTERM)
+        assert run.finish() == 130
+        assert not run.survivors()
+        assert "Traceback" not in run.output
+        failed = re.findall(r"The (.+) failed\. Restart 1", run.output)
+    assert sorted(failed) == ["actor 0", "evaluator", "launcher", "learner", "replay node"]
+    steps = [row["env_steps"] for row in rows_of(run_dir)]
+    assert steps == sorted(set(steps))
+    stored = audit(next(run_dir.glob("checkpoints/replay-*")), "reverb")
+    open_windows = 2
+    assert stored + last_row(run_dir)["dropped_transitions"] + open_windows >= steps[-1]
+    assert qfleet.resume(run_dir, steps=steps[-1] + 50).summary["eval_return"] == 5
+
+
+def has_failed(node, output):
+    return f"The {node.name().removeprefix('qfleet ')}" in "".join(
+        re.findall(r"The .+ failed\. Restart", output)
+    )
+
+
+@pytest.mark.launchpad
+@pytest.mark.parametrize(
+    ("death", "last_words"),
+    [
+        ("raise ImportError('libsim.so is gone')", ["ImportError: libsim.so is gone"]),
+        ("os.write(2, b'no licence'); os._exit(127)", ["no licence", "exited with status 127"]),
+        pytest.param("os.abort()", ["(Aborted.)"], marks=pytest.mark.full),
+    ],
+)
+def test_a_node_that_dies_while_starting_shows_its_last_words(tmp_path, run_dir, death, last_words):
+    (tmp_path / "simulator.py").write_text(f"""
+import os, gymnasium
+if os.environ.setdefault("FIRST_TO_IMPORT", str(os.getpid())) != str(os.getpid()):
+    {death}
+def make():
+    return gymnasium.make("CartPole-v1")
+""")
+    settings = TINY | {"env": "simulator:make", "launch": "launchpad", "max_restarts": 0}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
+        assert run.finish() in (1, 2)
+        assert all(words in run.output for words in last_words), run.output
+        assert not run.survivors()

@@ -1,7 +1,7 @@
 import pytest
 
-from qfleet.launch.node import roster as module
-from qfleet.launch.node.protocol import Beat, Briefing, Shard
+from qfleet.launch.launchpad import roster as module
+from qfleet.launch.launchpad.protocol import Beat, Briefing, Shard
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def roster():
-    return module.Roster(Briefing("1", "run", "boot", "{}", "{}", shards=1, addresses=[]))
+    return module.Roster(Briefing("1", "run", "boot", "{}", shards=1, addresses=[]), print)
 
 
 def test_a_newcomer_takes_the_lowest_slot_that_is_free_or_silent(clock, roster):

@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from qfleet.replay.reverb import LocalReverbTable
+from qfleet.replay.reverb import ReverbTable
 from tests.replay.test_tables import LAYOUT, Harness
 from tests.support import ROOT
 
@@ -16,7 +16,7 @@ def print_growth_from_a_save(folder):
         memory = psutil.Process().memory_info()
         return (memory.rss - memory.shared) / 1e6
 
-    replay = Harness(LocalReverbTable(LAYOUT, 50_000, 1.0))
+    replay = Harness(ReverbTable(LAYOUT, 50_000, 1.0))
     for _ in range(100):
         replay.add(np.ones(500))
     before = megabytes()

@@ -5,8 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from qfleet.launchpad_extra import import_launchpad_module
-from qfleet.replay.reverb import server_tables
+from qfleet.replay.reverb import ReverbTable
 from qfleet.replay.shards import ShardedTable
 from tests.replay.test_tables import LAYOUT, Harness
 
@@ -16,12 +15,10 @@ pytestmark = pytest.mark.launchpad
 @pytest.fixture
 def shards():
     with contextlib.ExitStack() as stack:
-        servers = [
-            import_launchpad_module("reverb").Server(server_tables(100, 0.5)) for _ in range(3)
-        ]
+        servers = [ReverbTable(LAYOUT, 100, 0.5) for _ in range(3)]
         for server in servers:
-            stack.callback(server.stop)
-        table = ShardedTable(LAYOUT, [server.localhost_client() for server in servers], 0.5, 0)
+            stack.callback(server.close)
+        table = ShardedTable(LAYOUT, [server.address for server in servers], 0.5, 0)
         yield Harness(stack.enter_context(contextlib.closing(table)))
 
 

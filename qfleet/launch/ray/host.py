@@ -1,14 +1,12 @@
 """The process that holds a run's connection to Ray."""
 
-import pickle
-
 from qfleet.launch.host import host
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.ray.cluster import connected
+from qfleet.launch.ray.order import Order
 
 
-def _run(mailbox: Mailbox) -> None:
-    order = pickle.loads(mailbox.plan.read_bytes())
+def _run(order: Order, mailbox: Mailbox) -> None:
     with connected(order, mailbox.folder):
         from qfleet.launch.ray.driver import drive
 

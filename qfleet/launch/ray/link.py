@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from qfleet.launch.stepping import POLL_SECONDS
+from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
 from qfleet.replay.table import Block
 from qfleet.runs.task import Task

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from qfleet.agents.tables import open_table
 from qfleet.errors import InputError, RunError
-from qfleet.launch.ray.shelf import Shelf, Stored
-from qfleet.launch.ray.workers import News
-from qfleet.launch.stepping import POLL_SECONDS
-from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat
+from qfleet.launch.supervisor import POLL_SECONDS, Crash
+from qfleet.learners.variable_server import VariableServer
+from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
 from qfleet.replay.table import Block
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
@@ -26,7 +27,9 @@ _SECONDS_TO_OUTWAIT_A_LOCK = 120  # A learner on a node that Ray gave up on live
 
 
 class LearnerService:
-    def __init__(self, plan: Plan, probe: Path | None, is_restart: bool) -> None:
+    def __init__(
+        self, plan: Plan, probe: Path | None, is_restart: bool, stop: threading.Event
+    ) -> None:
         if probe and not probe.exists():
             raise InputError(
                 f"The learner went to {socket.gethostname()} for its accelerator, and "
@@ -35,48 +38,44 @@ class LearnerService:
         self._rows: collections.deque[dict[str, float]] = collections.deque(
             maxlen=_MOST_UNREAD_ROWS
         )
-        self._is_restart = is_restart
-        self._shelf: Shelf
+        self._is_restart, self._stop = is_restart, stop
+        self._variables: VariableServer
         self._trainer: Trainer
         self._table: Any
         self._error: Exception | None = None
-        self._is_serving, self._stop, self._has_ended = (threading.Event() for _ in range(3))
+        self._is_serving, self._has_ended = threading.Event(), threading.Event()
         threading.Thread(target=self._train, args=[plan], name="trainer", daemon=True).start()
 
-    def news(self) -> News:
+    def news(self) -> tuple[list[dict[str, float]], bool, Exception | None]:
+        """The new rows, whether training has ended, and if so with what error."""
         has_ended = self._has_ended.wait(POLL_SECONDS)
         rows = []
         with contextlib.suppress(IndexError):
             while True:
                 rows.append(self._rows.popleft())
-        return News(rows, has_ended, self._error if has_ended else None)
-
-    def stop(self) -> News:
-        self._stop.set()
-        self._has_ended.wait()
-        return self.news()
+        return rows, has_ended, self._error if has_ended else None
 
     def serve(self, method: str, *arguments: Any) -> Any:
-        if self._has_ended.is_set():
+        if self._has_ended.is_set() or self._stop.is_set():
             raise Disconnected("The run has ended.")
         self._is_serving.wait()
         return getattr(self, method)(*arguments)
 
-    def join(self, slot: int) -> tuple[Seat, Stored | None]:
+    def join(self, slot: int) -> tuple[Seat, Snapshot | None]:
         seat = self._trainer.coordinator.join(slot)
         self._table.forget(slot)
-        return seat, self._shelf.newest(held_version=-1)
+        return seat, self._variables.fetch(held_version=-1)
 
     def exchange(
         self, seat: Seat, delivery: tuple[Block, BlockReport] | None, held: int, timeout: float
-    ) -> tuple[Permit | None, Stored | None]:
+    ) -> tuple[Permit | None, Snapshot | None]:
         """Takes a block and gives the next permit, so that a block costs one call."""
         coordinator = self._trainer.coordinator
         if delivery:
             block, report = delivery
             coordinator.report_block(seat, report, lambda: self._table.insert(block))
         permit = coordinator.request_permit(seat, timeout)
-        return permit, self._shelf.newest(held) if permit else None
+        return permit, self._variables.fetch(held) if permit else None
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         return on_host(self._trainer.selection.queue.take_job(timeout))
@@ -92,7 +91,7 @@ class LearnerService:
         except (InputError, RunError) as error:
             self._error = error
         except Exception:
-            self._error = RunError(f"The learner crashed.\n{traceback.format_exc().rstrip()}")
+            self._error = Crash(traceback.format_exc().rstrip())
         self._has_ended.set()
 
     @contextlib.contextmanager
@@ -102,12 +101,13 @@ class LearnerService:
             while plan.directory.is_locked() and time.monotonic() < deadline:
                 if self._stop.wait(POLL_SECONDS):
                     break
-            plan = plan.after_crash()
+            plan = plan.after_crash().with_table()
         start_without_async_dispatch()
         self._table = _Locked(open_table(plan.config, plan.task.layout, plan.saved_replay))
         self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
         with contextlib.closing(self._trainer):
-            self._shelf = Shelf(self._trainer.coordinator)
+            # Ray frees a version when nobody holds it.
+            self._variables = VariableServer(self._trainer.coordinator, ray.put)
             self._is_serving.set()
             yield self._trainer
 

@@ -3,10 +3,10 @@
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-from qfleet.errors import notify
-from qfleet.launch.node.protocol import Beat, Briefing, Shard
+from qfleet.launch.launchpad.protocol import Beat, Briefing, Shard
 
 _SILENT_SECONDS = 3  # A container takes longer than this to start again, and gets its slot back.
 _GONE_SECONDS = 120
@@ -18,8 +18,8 @@ class _Heard(NamedTuple):
 
 
 class Roster:
-    def __init__(self, briefing: Briefing) -> None:
-        self.briefing = briefing
+    def __init__(self, briefing: Briefing, say: Callable[[str], None]) -> None:
+        self.briefing, self._say = briefing, say
         self.has_new_shard = False  # A server that the learner uses has been replaced.
         self._lock = threading.Lock()
         self._heard: dict[str, _Heard] = {}
@@ -37,15 +37,15 @@ class Roster:
                 self._told.add(beat.node)
             return briefing
 
-    def take_slot(self, node: str) -> int:
-        """The node's own slot, or else the lowest that is free or whose actor is silent."""
+    def take_slot(self, node: str, wanted: int | None = None) -> int:
+        """The one wanted, or the node's own, or the lowest whose actor is absent or silent."""
         with self._lock:
             own = (slot for slot, holder in self._slots.items() if holder == node)
             free = (slot for slot in itertools.count() if self._is_silent(self._slots.get(slot)))
-            slot = next(itertools.chain(own, free))
+            slot = next(itertools.chain(own, free)) if wanted is None else wanted
             self._slots[slot] = node
             self._heard[node] = _Heard("actor", time.monotonic())
-        notify(f"Actor {slot} has joined.")
+        self._say(f"Actor {slot} has joined.")
         return slot
 
     def release(self, node: str) -> list[int]:
@@ -55,7 +55,7 @@ class Roster:
             slots = [slot for slot, holder in self._slots.items() if holder == node]
             for slot in slots:
                 del self._slots[slot]
-                notify(f"Actor {slot} has left.")
+                self._say(f"Actor {slot} has left.")
             return slots
 
     def gone(self) -> list[str]:

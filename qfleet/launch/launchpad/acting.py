@@ -1,0 +1,124 @@
+"""The actor and evaluator nodes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qfleet import interrupts
+from qfleet.actors.variable_cache import VariableCache
+from qfleet.envs.spec import Spec
+from qfleet.errors import InputError
+from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver, courier
+from qfleet.launch.launchpad.protocol import Briefing, Node
+from qfleet.launch.supervisor import POLL_SECONDS
+from qfleet.launch.workers import Parent
+from qfleet.messages import Disconnected
+from qfleet.replay.shards import ShardedTable
+from qfleet.runs.task import Task
+from qfleet.xla import start_on_one_cpu_thread
+
+_RESTARTED = "The learner has restarted."
+
+
+def play(
+    parent: Parent,
+    node: Node,
+    role: str,
+    make_task: Callable[[Briefing], Task],
+    slot: int | None = None,
+) -> None:
+    """An actor with no `slot` is given one by the learner."""
+
+    def on_end(reason: Exception) -> None:  # This thread may be in a call that never returns.
+        parent.tell(None if isinstance(reason, RunIsOver) else reason)
+
+    def is_stale(first: Briefing, newest: Briefing) -> str | None:
+        return _RESTARTED if newest.boot != first.boot else None
+
+    if parent.is_another_process:
+        start_on_one_cpu_thread()
+    watched = parent.is_another_process and node.show_health
+    heartbeat = Heartbeat(node, role, is_stale, on_end)
+    try:
+        briefing = heartbeat.wait()
+        parent.tell(briefing.config.max_restarts)
+        with interrupts.allowed():
+            task = make_task(briefing)
+        addresses = heartbeat.wait(until=lambda briefing: briefing.addresses).addresses
+        learner = _Learner(heartbeat.learner)
+        with contextlib.ExitStack() as stack:
+            player: Any
+            if role == "actor":
+                table = _reach_table(task, addresses, node)
+                cache = VariableCache(_Learner(heartbeat.learner), briefing.boot)
+                stack.callback(cache.close)
+                vars(learner)["fetch"] = cache.fetch
+                slot = learner.take_slot(node.id, slot)
+                player = task.actor(slot, table, learner, remote=True, watched=watched)
+            else:
+                player = task.evaluator(learner, watched=watched)
+            stack.callback(player.close)
+            while True:
+                heartbeat.check()
+                player.step(2 * POLL_SECONDS)
+    except RunIsOver:
+        pass
+    except (KeyboardInterrupt, InputError):
+        heartbeat.say_goodbye()
+        raise
+
+
+def task_from_briefing(own: Mapping[str, Any], briefing: Briefing) -> Task:
+    """`own` may hold this node's `env` and `env_kwargs`."""
+    config = briefing.config
+    if own.get("env", config.env) != config.env:
+        raise InputError(f"This node has env={own['env']}, but the run trains on {config.env}.")
+    env_kwargs = config.env_kwargs | own.get("env_kwargs", {})
+    task = Task.of(dataclasses.replace(config, env_kwargs=env_kwargs))
+    if difference := task.spec.difference_from(Spec.from_json(briefing.read("spec"))):
+        raise InputError(f"This node's environment is not the run's: {difference}.")
+    return task
+
+
+def as_seen_from_afar(shard: str, learner: str) -> str:
+    """A shard that reached the learner over the loopback is on the learner's host."""
+    host, _, port = shard.rpartition(":")
+    is_loopback = host.startswith("127.") or host in ("[::1]", "localhost")
+    return f"{learner.rpartition(':')[0]}:{port}" if is_loopback else shard
+
+
+def _reach_table(task: Task, addresses: list[str], node: Node) -> ShardedTable:
+    """Asks each shard once: a write to one that cannot be reached would wait without a word."""
+    addresses = [as_seen_from_afar(address, node.learner) for address in addresses]
+    reached = [node.network.reach(address) for address in addresses]
+    table = ShardedTable(task.layout, reached, task.config.priority_exponent, int(node.id, 16))
+    try:
+        len(table)
+    except Disconnected:
+        raise Disconnected(
+            f"Replay does not answer at {', '.join(addresses)}; see its --advertise and --port."
+        ) from None
+    return table
+
+
+class _Learner:
+    """Calls have no time-out, so a partition only delays them.
+
+    Courier sends one again after a broken connection, so each must be safe to repeat.
+    """
+
+    def __init__(self, address: str) -> None:
+        self._client = courier.Client(address)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                return getattr(self._client, method)(*arguments)
+            except Exception as error:
+                cause = "".join(str(error).strip().splitlines()[-1:])
+                if f"method {method} not found" in cause:  # It binds them once it has a table.
+                    raise Disconnected(_RESTARTED) from None
+                raise Disconnected(f"A call to the learner failed ({cause}).") from None
+
+        return call

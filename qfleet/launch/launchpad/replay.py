@@ -1,0 +1,98 @@
+"""The replay node: one Reverb server, which saves itself."""
+
+import contextlib
+import secrets
+import time
+from pathlib import Path
+
+from qfleet.errors import InputError, notify
+from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver
+from qfleet.launch.launchpad.protocol import Briefing, Node, Shard
+from qfleet.launch.workers import Parent
+from qfleet.replay.memory import check_memory
+from qfleet.replay.reverb import ReverbTable
+from qfleet.replay.table import Layout
+from qfleet.runs.directory import RunDirectory, writing
+from qfleet.runs.saved_replay import (
+    ReplaySaver,
+    holds_replay,
+    shard_config,
+    shard_folder,
+    usable_replay,
+)
+
+
+def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | None) -> None:
+    """An `address` with no host stands for this node's own towards the learner."""
+    node.network.require_free(address)
+    heartbeat = Heartbeat(node, "replay", _is_stale)
+    with contextlib.suppress(RunIsOver):
+        briefing = heartbeat.wait()
+        if index >= briefing.shards:
+            raise InputError(f"The learner has --shards {briefing.shards}: no shard {index}.")
+        config, run_id = shard_config(briefing.config, briefing.shards), briefing.run_id
+        parent.tell(config.max_restarts)
+        layout = Layout.from_json(briefing.read("layout"))
+        if not node.is_quiet:  # The caller of a program has checked.
+            check_memory(config, layout)
+        root = _checkpoint_folder(run_dir, index, briefing.shards)
+        has_save = root and holds_replay(root)
+        table = ReverbTable(
+            layout,
+            config.max_replay_size,
+            config.priority_exponent,
+            staging=(root or Path(node.network.folder)) / ".reverb.partial",
+            saved=usable_replay(root, config, run_id, node.say) if root and has_save else None,
+            serve=lambda start: node.network.serve(start, address),
+        )
+        if address.startswith(":"):
+            address = node.network.own_host(node.learner) + address
+        heartbeat.shard = Shard(index, address, secrets.token_hex(8), run_id)
+        node.say(f"Shard {index} is at {address}, with {len(table):,} transitions.")
+        saver = ReplaySaver(root, config, table, run_id) if root else None
+        with contextlib.closing(table):
+            _save_until_the_end(heartbeat, table, saver, config.checkpoint_every)
+
+
+def _save_until_the_end(
+    heartbeat: Heartbeat, table: ReverbTable, saver: ReplaySaver | None, period: float
+) -> None:
+    last_save = time.monotonic()
+    try:
+        while True:
+            len(table)  # So that a server that hangs ends the signs of health.
+            heartbeat.check()
+            time.sleep(0.2)
+            if saver and saver.is_due and 0 < period <= time.monotonic() - last_save:
+                saver.save()
+                last_save = time.monotonic()
+    except InputError:
+        saver = None  # It was refused, so the saved shard is another server's.
+        raise
+    finally:
+        if saver:
+            saver.save()
+
+
+def _is_stale(first: Briefing, newest: Briefing) -> str | None:
+    """A table outlives its learner, so long as the next one wants the same table."""
+
+    def table(briefing: Briefing) -> tuple[int, float]:
+        config = shard_config(briefing.config, briefing.shards)
+        return config.max_replay_size, config.priority_exponent
+
+    if newest.run_id != first.run_id:
+        return "The learner has begun another run."
+    if newest.boot != first.boot and table(newest) != table(first):
+        return "The table's settings have changed."
+    return None
+
+
+def _checkpoint_folder(run_dir: str | None, index: int, shards: int) -> Path | None:
+    if run_dir is None:
+        notify("Without --run-dir this shard is never saved, and comes back empty.")
+        return None
+    folder = shard_folder(RunDirectory(run_dir).checkpoints, index, shards)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder

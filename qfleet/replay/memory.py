@@ -1,0 +1,56 @@
+"""Whether a full table will fit in this machine's memory."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from qfleet.errors import InputError, notify
+from qfleet.replay.reverb_items import is_streamed, items_for
+from qfleet.replay.table import Layout
+from qfleet.settings.config import Config
+
+_CONTROL_GROUP = Path("/sys/fs/cgroup")
+_BEST_COMPRESSION = 20  # About that of Pong, whose screen is nearly empty.
+
+
+def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
+    per_item, memory = seeds * _bytes_per_item(config, layout), usable_memory()
+    if config.max_replay_size * per_item <= memory:
+        return
+    compresses = {"reverb": is_streamed(layout), "embedded": config.replay_compression}.get(
+        config.replay, False
+    )
+    each = f" for each of {seeds} seeds" if seeds > 1 else ""
+    message = (
+        f"A full table of {config.max_replay_size:,} transitions{each} needs "
+        f"{config.max_replay_size * per_item / 1e9:,.1f} GB{' before compression' * compresses}, "
+        f"and this machine has {memory / 1e9:.1f} GB. "
+        f"Lower max_replay_size to {int(0.7 * memory / per_item):,} or less"
+    )
+    saved = compresses * layout.observation_dtype.itemsize * (1 - 1 / _BEST_COMPRESSION)
+    if config.steps * per_item <= memory and config.replay != "flashbax":  # It is made whole.
+        notify(f"{message}. This run's budget is too small to fill it.")
+    elif compresses and min(config.steps, config.max_replay_size) * (per_item - saved) <= memory:
+        notify(f"{message}, unless the observations are as plain as Atari's.")
+    else:
+        raise InputError(f"{message}.")
+
+
+def usable_memory() -> int:
+    """The machine's, or a container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int((_CONTROL_GROUP / name).read_text()))
+    return int(min(limits))
+
+
+def _bytes_per_item(config: Config, layout: Layout) -> int:
+    if config.replay == "reverb":
+        return items_for(layout).bytes_per_item
+    if config.replay == "flashbax":  # It holds both stacks of each step, and is copied at first.
+        return 2 * (sum(layout.pointers.values()) * layout.observation_dtype.itemsize + 32)
+    from qfleet.replay.embedded import EmbeddedTable  # A replay node does without Numba.
+
+    return layout.observation_dtype.itemsize + EmbeddedTable.overhead_per_item(layout)

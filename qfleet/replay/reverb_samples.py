@@ -1,0 +1,155 @@
+"""Reads the answers of Reverb's SampleStream straight into arrays.
+
+Reverb's own clients make several tensors for each item, which costs more than learning from it.
+The numbers here are those of the fields in Reverb 0.7's `reverb_service.proto` and `schema.proto`.
+"""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding
+import numba
+import numpy as np
+from numba import types
+
+from qfleet.launchpad_extra import tensorflow_library
+from qfleet.replay.reverb_items import Batch
+
+_VARINT, _DOUBLE, _MESSAGE = 0, 1, 2  # Protobuf's wire types.
+_BROKEN = "Reverb sent an item that is not of this run's shape."
+
+# The Snappy with which Reverb compressed its chunks.
+_SNAPPY = "_ZN10tensorflow4port17Snappy_UncompressEPKcmPc"
+_snappy = ctypes.cast(getattr(tensorflow_library(), _SNAPPY), ctypes.c_void_p)
+llvmlite.binding.add_symbol(_SNAPPY, _snappy.value)
+_uncompress: Any = types.ExternalFunction(_SNAPPY, types.uint8(*[types.intp] * 3))
+
+_compiled = numba.njit(cache=True, nogil=True, boundscheck=True)
+
+
+def read_samples(responses: Iterable[bytes], batch: Batch, rows: np.ndarray) -> None:
+    """Puts the items of one stream in these rows of the batch."""
+    cells = np.zeros((len(batch.columns), 2), np.int64)  # Each column's chunk and row in it.
+    done = np.zeros(2, np.int64)  # Items begun, and columns filled.
+    for response in responses:
+        _read_response(
+            np.frombuffer(response, np.uint8),
+            *(rows, batch.keys.view(np.int64), batch.probabilities, batch.priorities),
+            *(batch.columns, batch.data, cells, done),
+        )
+    if done.tolist() != [len(rows), len(rows) * len(cells)]:
+        raise ValueError(_BROKEN)
+
+
+@_compiled
+def _read_response(
+    wire: np.ndarray,
+    rows: np.ndarray,
+    keys: np.ndarray,
+    probabilities: np.ndarray,
+    priorities: np.ndarray,
+    columns: np.ndarray,
+    data: np.ndarray,
+    cells: np.ndarray,
+    done: np.ndarray,
+) -> None:
+    """An item's description comes first. Its chunks follow, perhaps in the next response."""
+    scratch = np.empty(0, np.uint8)
+    entry_end = 0
+    while entry_end < len(wire):
+        _, end, entry_end = _field(wire, entry_end)
+        while end < entry_end:
+            number, start, end = _field(wire, end)
+            if number == 1:  # SampleInfo
+                row = rows[done[0]]
+                done[0] += 1
+                probabilities[row] = _double(wire, start, end, 2)
+                item_start, item_end = _find(wire, start, end, 1)
+                keys[row] = _integer(wire, item_start, item_end, 1)
+                priorities[row] = _double(wire, item_start, item_end, 5)
+                _read_trajectory(wire, _find(wire, item_start, item_end, 8), cells)
+            elif number == 2:  # ChunkData
+                key = _integer(wire, start, end, 1)
+                first, last = _find(wire, start, end, 5)  # Its tensors,
+                first, last = _find(wire, first, last, 1)  # the only one of them,
+                first, last = _find(wire, first, last, 4)  # and the content of that.
+                size = _varint(wire, first)[0]
+                for column in range(len(cells)):
+                    if cells[column, 0] != key:
+                        continue
+                    origin, stride, width = columns[column]
+                    target = data[origin + stride * rows[done[0] - 1] :][:width]
+                    offset = cells[column, 1] * width
+                    if not 0 <= offset <= size - width:
+                        raise ValueError(_BROKEN)
+                    if size > width and size > len(scratch):
+                        scratch = np.empty(size, np.uint8)
+                    whole = target if size == width else scratch
+                    if not _uncompress(wire.ctypes.data + first, last - first, whole.ctypes.data):
+                        raise ValueError(_BROKEN)
+                    for byte in range(width if size > width else 0):
+                        target[byte] = scratch[offset + byte]
+                    done[1] += 1
+
+
+@_compiled
+def _read_trajectory(wire: np.ndarray, span: tuple[int, int], cells: np.ndarray) -> None:
+    end = span[0]
+    for column in range(len(cells)):
+        if end >= span[1]:
+            raise ValueError(_BROKEN)
+        _, start, end = _field(wire, end)
+        first, last = _find(wire, start, end, 1)  # The column's only ChunkSlice.
+        cells[column, 0] = _integer(wire, first, last, 1)
+        cells[column, 1] = _integer(wire, first, last, 2)
+
+
+@_compiled
+def _integer(wire: np.ndarray, start: int, end: int, number: int) -> int:
+    first, last = _find(wire, start, end, number)
+    return _varint(wire, first)[0] if last > first else 0
+
+
+@_compiled
+def _double(wire: np.ndarray, start: int, end: int, number: int) -> float:
+    first, last = _find(wire, start, end, number)
+    return wire[first:last].view(np.float64)[0] if last > first else 0.0
+
+
+@_compiled
+def _find(wire: np.ndarray, start: int, end: int, number: int) -> tuple[int, int]:
+    """Where a field's value is in the message. Protobuf leaves out one that is 0."""
+    while start < end:
+        found, first, start = _field(wire, start)
+        if found == number:
+            return first, start
+    return end, end
+
+
+@_compiled
+def _field(wire: np.ndarray, at: int) -> tuple[int, int, int]:
+    """The number of the field that starts here, and where its value starts and ends."""
+    tag, start = _varint(wire, at)
+    if tag & 7 == _VARINT:
+        end = _varint(wire, start)[1]
+    elif tag & 7 == _DOUBLE:
+        end = start + 8
+    else:
+        length, start = _varint(wire, start)
+        end = start + length
+    if tag & 7 > _MESSAGE or not start <= end <= len(wire):
+        raise ValueError(_BROKEN)
+    return tag >> 3, start, end
+
+
+@_compiled
+def _varint(wire: np.ndarray, at: int) -> tuple[int, int]:
+    """The number that starts here, and where it ends."""
+    value = 0
+    for length in range(10):
+        byte = int(wire[at + length])
+        value |= (byte & 127) << 7 * length
+        if byte < 128:
+            break
+    return value, at + length + 1

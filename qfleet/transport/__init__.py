@@ -1,0 +1,1 @@
+"""Decides who can reach Courier's and Reverb's servers, which would let anyone in."""
