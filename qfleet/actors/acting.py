@@ -60,6 +60,7 @@ class NoisyForward:
         self._words = np.array([seed, 0], np.uint32)
         self._calls = 0
         self._params: Params = None
+        self._structure: Any = None
         self._tries_numpy = in_numpy
         self._numpy: NumpyForward | None = None
 
