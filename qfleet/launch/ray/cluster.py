@@ -18,6 +18,9 @@ _OWN_RAY = {
     # With no dashboard nobody reads these, and every worker would keep sending them.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "86400000",  # Its agent surveys every process in each update.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Lists the logs twice a second, not ten times.
 }
 
 
@@ -67,6 +70,8 @@ def _start(ray: Any, order: Order, scratch: Path) -> None:
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     else:
         notify("This version of Ray may query cloud metadata; --private-network prevents that.")
+    # As `ray start --no-monitor`. One machine needs no autoscaler, and its process keeps growing.
+    Node.start_monitor = lambda *_, **__: None  # type: ignore[method-assign]
     ray.init(
         "local",
         num_cpus=order.plan.config.actors + 2,  # It starts a worker for each, ahead of need.
