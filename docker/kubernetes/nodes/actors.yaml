@@ -9,7 +9,7 @@ spec:
       containers:
         - name: node
           command: [qfleet, node, actor]
-          args: [--learner=qfleet-learner, --health-file=/tmp/healthy]
+          args: [--learner=qfleet-learner, --secret-file=/secret/secret, --health-file=/tmp/healthy]
           resources:
             requests: {cpu: "1", memory: 1Gi}
 ---
@@ -23,6 +23,6 @@ spec:
       containers:
         - name: node
           command: [qfleet, node, evaluator]
-          args: [--learner=qfleet-learner, --health-file=/tmp/healthy]
+          args: [--learner=qfleet-learner, --secret-file=/secret/secret, --health-file=/tmp/healthy]
           resources:
             requests: {cpu: "1", memory: 1Gi}

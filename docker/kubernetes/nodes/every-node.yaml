@@ -28,13 +28,17 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
-          # There is no liveness probe: a node restarts its own worker, and exits if that fails.
+          # There is no liveness probe: a long compilation or save also leaves the file untouched,
+          # and a node restarts its own worker.
           readinessProbe:
             exec:
               command: [sh, -c, find /tmp/healthy -mmin -1 | grep -q .]
             timeoutSeconds: 5
           volumeMounts:
             - {name: code, mountPath: /code}
+            - {name: secret, mountPath: /secret, readOnly: true}
       volumes:
         - name: code
           configMap: {name: qfleet-code, optional: true}
+        - name: secret
+          secret: {secretName: qfleet-secret, defaultMode: 0440}  # Read through fsGroup.

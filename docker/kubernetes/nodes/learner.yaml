@@ -17,6 +17,7 @@ spec:
             - --actors=8
             - --shards=1
             - --run-dir=/runs/default
+            - --secret-file=/secret/secret
             - --health-file=/tmp/healthy
           resources:
             requests: {cpu: "2", memory: 2Gi}

@@ -1,4 +1,4 @@
-# Courier and Reverb have no authentication, so only the run's own pods may reach them.
+# Nothing between the nodes is encrypted, so only the run's own pods may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

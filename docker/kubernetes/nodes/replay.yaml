@@ -17,6 +17,7 @@ spec:
             - --learner=qfleet-learner
             - --shard=$(JOB_COMPLETION_INDEX)
             - --run-dir=/runs/default
+            - --secret-file=/secret/secret
             - --health-file=/tmp/healthy
           resources:
             requests: {cpu: "2", memory: 4Gi}
