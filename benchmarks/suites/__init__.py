@@ -9,6 +9,7 @@ from benchmarks.suites import (
     minatar,
     pixels,
     pong,
+    pong_cluster,
     replay,
     scaling,
     scores,
@@ -41,4 +42,5 @@ SUITES = {
     "teams": teams.SUITE,
     "scaling": scaling.SUITE,
     "ceilings": ceilings.SUITE,
+    "pong-cluster": pong_cluster.SUITE,  # Last, since it needs a Docker engine.
 }
