@@ -1,7 +1,7 @@
 UV := .venvs/uv/bin/uv
 PEERS := benchmarks/peers
 
-.PHONY: install demo test test-full benchmark gpu-check gpu-wheels constraints
+.PHONY: install demo test test-full test-docker benchmark gpu-check gpu-wheels constraints
 
 install: $(UV)  ## Makes .venv, with qfleet in it.
 	@python=$$(scripts/find-python 3.12 3.13 3.11 3.10 || scripts/find-python --fetch 3.12) \
@@ -16,6 +16,12 @@ test: $(UV)  ## Lints and tests.
 
 test-full: $(UV)  ## Adds the whole matrix and the long runs.
 	@scripts/test "full or not full"
+
+test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their faults.
+	@lack=$$(scripts/check-docker) || { echo "Cannot test on Docker: $$lack." >&2; exit 1; }
+	@python=$$(scripts/find-python --fetch 3.12 3.13 || scripts/find-python 3.11 3.10) \
+	  && scripts/install .venv "$$python" --editable . --requirement tests/requirements.txt
+	QFLEET_REQUIRE=docker .venv/bin/python -m pytest -v -m docker tests/docker
 
 benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)  ## Beside the peers.
 	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray]" mpe2

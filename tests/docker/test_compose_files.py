@@ -24,6 +24,14 @@ def mounts_of(service):
     return {volume["target"]: volume for volume in service["volumes"]}
 
 
+def build_of(service, services):
+    """Services that share an image leave it to one of them to build."""
+    (build,) = (
+        x["build"] for x in services.values() if "build" in x and x["image"] == service["image"]
+    )
+    return build
+
+
 def test_no_file_is_left_out():
     assert {path.name for path in ROOT.glob("docker/*.yaml")} == {files[-1] for files in LEARNERS}
 
@@ -60,11 +68,12 @@ def test_checkpoints_have_a_volume_and_minutes_to_be_written(files):
 
 @every_combination
 def test_only_the_learner_gets_a_gpu_and_the_image_for_it(files):
-    for name, service in config_of(*files)["services"].items():
+    services = config_of(*files)["services"]
+    for name, service in services.items():
         has_gpu = len(files) == 2 and name == LEARNERS[files]
         reserved = service.get("deploy", {}).get("resources", {}).get("reservations", {})
         assert [x["capabilities"] for x in reserved.get("devices", [])] == [["gpu"]] * has_gpu
-        build = service["build"]
+        build = build_of(service, services)
         assert build["target"] == ("ray" if "ray" in files[0] else "launchpad") + "-cuda" * has_gpu
         assert f" AS {build['target']}\n" in Path(build["context"], build["dockerfile"]).read_text()
 
@@ -78,6 +87,8 @@ def test_variables_choose_the_run_and_bring_the_users_code(files, tmp_path):
         QFLEET_RUN="second",
         QFLEET_CODE=str(tmp_path),
         QFLEET_PACKAGES="pygame-ce",
+        LAUNCHPAD_BASE="mine:3.10",
+        RAY_BASE="mine:3.12",
     )["services"]
     command = " ".join(services[LEARNERS[files]]["command"])
     for words in ["--env mine:make --hidden-sizes 8 8", "--actors 7", "/runs/second"]:
@@ -85,7 +96,9 @@ def test_variables_choose_the_run_and_bring_the_users_code(files, tmp_path):
     for service in services.values():
         assert "/runs/default" not in service["command"]
         assert mounts_of(service)["/code"]["source"] == str(tmp_path)
-        assert service["build"]["args"] == {"PACKAGES": "pygame-ce"}
+        arguments = {"PACKAGES": "pygame-ce", "LAUNCHPAD_BASE": "mine:3.10"}
+        arguments |= {"RAY_BASE": "mine:3.12"} if "ray" in files[0] else {}
+        assert build_of(service, services)["args"] == arguments
 
 
 def test_actors_can_be_scaled():
@@ -103,11 +116,13 @@ def test_ray_needs_a_token_and_sends_no_usage_statistics():
         assert mounts_of(service)[token_folder]["source"] == "cluster"
 
 
-def test_the_node_commands_parse_and_write_the_file_that_is_checked():
+def test_the_node_commands_parse_share_a_secret_and_write_the_file_that_is_checked():
     for name, service in config_of(*NODES)["services"].items():
-        assert service["command"][:3] == ["qfleet", "node", name]
-        _, arguments = parse(service["command"][1:])
+        words = service["command"][service["command"].index("node") :]
+        assert words[1] == name
+        _, arguments = parse(words)
         assert f" {arguments['health_file']} " in service["healthcheck"]["test"][1]
+        assert mounts_of(service)[str(Path(arguments["secret_file"]).parent)]["source"] == "cluster"
 
 
 def test_the_ray_job_parses():

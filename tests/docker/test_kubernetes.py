@@ -41,11 +41,15 @@ def selects(labels, pod):
     return labels.items() <= pod["metadata"]["labels"].items()
 
 
-def claim_at(pod, path):
+def volume_at(pod, path):
     (container,) = pod["spec"]["containers"]
     (mount,) = (x for x in container["volumeMounts"] if path.startswith(f"{x['mountPath']}/"))
     (volume,) = (x for x in pod["spec"]["volumes"] if x["name"] == mount["name"])
-    return volume["persistentVolumeClaim"]["claimName"]
+    return volume
+
+
+def claim_at(pod, path):
+    return volume_at(pod, path)["persistentVolumeClaim"]["claimName"]
 
 
 @both
@@ -93,6 +97,9 @@ def test_the_node_commands_parse_and_agree_with_the_objects_around_them():
         _, arguments = parse([word.replace("$(JOB_COMPLETION_INDEX)", "0") for word in words[1:]])
         roles.add(role := words[2])
         assert arguments["health_file"] in container["readinessProbe"]["exec"]["command"][-1]
+        secret = volume_at(pod, arguments["secret_file"])["secret"]
+        assert secret == {"secretName": "qfleet-secret", "defaultMode": 0o440}
+        assert pod["spec"]["securityContext"]["fsGroup"] == 1000
         assert selects(service["spec"]["selector"], pod) == (role == "learner")
         if role == "learner":
             assert [port["port"] for port in service["spec"]["ports"]] == [int(arguments["port"])]

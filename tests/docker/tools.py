@@ -12,9 +12,10 @@ from tests.support import ROOT
 DOCKER = ROOT / "docker"
 
 
-def output_of(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+def output_of(*command, stderr=subprocess.PIPE, **options):
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr}
+    done = subprocess.run(list(map(str, command)), text=True, **streams, **options)
+    assert done.returncode == 0, (done.stdout + (done.stderr or ""))[-6000:]
     return done.stdout
 
 
@@ -24,12 +25,21 @@ def tool(name):
     return path
 
 
+def compose_command(*files):
+    options = [f"--file={DOCKER / file}" for file in files]
+    return [tool("docker-compose"), f"--env-file={os.devnull}", *options]
+
+
+def compose_variables(own):
+    """Without those by which the user's shell would choose another run."""
+    chosen = ("QFLEET_", "COMPOSE_")
+    return {name: x for name, x in os.environ.items() if not name.startswith(chosen)} | own
+
+
 def compose_config(*files, **variables):
     """The files as Compose itself reads them, merged and with the variables filled in."""
-    inherited = {name: x for name, x in os.environ.items() if not name.startswith("QFLEET_")}
-    options = [f"--file={DOCKER / file}" for file in files]
-    command = [tool("docker-compose"), f"--env-file={os.devnull}", *options]
-    return json.loads(output_of(*command, "config", "--format=json", env=inherited | variables))
+    command = [*compose_command(*files), "config", "--format=json"]
+    return json.loads(output_of(*command, env=compose_variables(variables)))
 
 
 @functools.cache
