@@ -36,6 +36,7 @@ def import_launchpad_module(module: str) -> ModuleType:
     """Imports `reverb`, `launchpad`, `courier` or `grpc`; a failure names its remedy."""
     require_installed(module)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Or it warns when a simulator starts.
     _load_libpython()
     try:
         return importlib.import_module(module)

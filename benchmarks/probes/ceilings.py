@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from qfleet.actors.blocks import transition_layout
+from qfleet.actors.variable_cache import pack
 from qfleet.agents.tables import open_table
 from qfleet.envs.spec import Actions, Field, Spec
 from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 from qfleet.replay.table import Block, Table
 from qfleet.settings.learning import LearningSettings
@@ -63,39 +66,41 @@ def table_rates(replay: str) -> dict[str, float]:
         }
 
 
+class EverNew:
+    def fetch(self, held_version: int) -> Snapshot:
+        return Snapshot(held_version + 1, PARAMS)
+
+
 def on_ray() -> dict[str, float]:
     import ray
-    from qfleet.launch.ray.shelf import Shelf
 
     @ray.remote(num_cpus=0, max_concurrency=2)
     class Server:
         def __init__(self) -> None:
-            self.table, self.shelf = new_table("embedded"), Shelf(self)
+            self.table, self.variables = new_table("embedded"), VariableServer(EverNew(), ray.put)
 
         def insert(self, block: Block) -> None:
             self.table.insert(block)
 
-        def fetch(self, held_version: int) -> Snapshot:
-            return Snapshot(held_version + 1, PARAMS)
-
         def newest(self) -> Any:
-            return self.shelf.newest(-1)
+            return self.variables.fetch(-1)
 
     rates = table_rates("embedded")
     ray.init(num_cpus=1, include_dashboard=False)
     server, stream = Server.remote(), blocks()
     return rates | {
         "inserts": per_second(lambda: ray.get(server.insert.remote(next(stream))), BLOCK),
-        "fetches": per_second(lambda: ray.get(ray.get(server.newest.remote()).reference)),
+        "fetches": per_second(lambda: ray.get(ray.get(server.newest.remote()).params)),
     }
 
 
 def on_launchpad() -> dict[str, float]:
     rates, courier = table_rates("reverb"), import_launchpad_module("courier")
     server = courier.Server()
-    server.Bind("fetch", lambda: Snapshot(0, PARAMS))
+    server.Bind("fetch", VariableServer(EverNew(), pack).fetch)
     server.Start()
-    return rates | {"fetches": per_second(courier.Client(f"localhost:{server.port}").fetch)}
+    client = courier.Client(f"localhost:{server.port}")
+    return rates | {"fetches": per_second(lambda: pickle.loads(client.fetch(-1).params))}
 
 
 def main() -> None:

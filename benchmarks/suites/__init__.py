@@ -17,6 +17,7 @@ from benchmarks.suites import (
     solve,
     startup,
     teams,
+    variables,
     w1,
 )
 
@@ -24,6 +25,7 @@ SUITES = {
     "solve": solve.SUITE,
     "w1": w1.ONE_PROCESS,
     "w1-launchpad": w1.ON_LAUNCHPAD,
+    "w1-short": w1.SHORT,
     "w1-ray": w1.ON_RAY,
     "startup": startup.SUITE,
     "soak": soak.SUITE,
@@ -42,5 +44,6 @@ SUITES = {
     "teams": teams.SUITE,
     "scaling": scaling.SUITE,
     "ceilings": ceilings.SUITE,
+    "variables": variables.SUITE,
     "pong-cluster": pong_cluster.SUITE,  # Last, since it needs a Docker engine.
 }

@@ -15,7 +15,7 @@ CONTENDERS = {
 ROWS = {
     "inserts": "Transitions inserted",
     "samples": "Transitions sampled and given new priorities",
-    "fetches": "Fetches of parameters; on Ray, each of a new version",
+    "fetches": "Fetches of parameters, each of a new version",
 }
 
 
@@ -24,4 +24,4 @@ def table(results: Results) -> str:
     return tables.markdown(["Per second", *(CONTENDERS[key].label for key in results)], rows)
 
 
-SUITE = Suite(CONTENDERS, 1, table)
+SUITE = Suite(CONTENDERS, 3, table)

@@ -1,11 +1,21 @@
 """Workload W1: CartPole stepped in Python, and a small MLP."""
 
 from functools import partial
+from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.harness import LAUNCHPAD_PYTHON, PYTHON, peer, probe, speed_of_qfleet
+from benchmarks.harness import (
+    LAUNCHPAD_PYTHON,
+    PYTHON,
+    RUNS,
+    peer,
+    probe,
+    speed_of_qfleet,
+    train,
+    versions_in,
+)
 from benchmarks.peers import w1_common as w1
-from benchmarks.suite import Contender, Suite
+from benchmarks.suite import Contender, Figures, Results, Suite
 
 # Sixteen steps per block make 64 updates per call: the group that the peers get too.
 SETTINGS = f"""
@@ -18,13 +28,12 @@ SETTINGS = f"""
 """
 LOCAL = f"{SETTINGS} --envs-per-actor {w1.NUM_ENVS} --block-steps 16 --steps 350000"
 TWO_ACTORS = f"{SETTINGS} --actors 2 --envs-per-actor {w1.NUM_ENVS // 2} --block-steps 32"
-LAUNCHPAD = f"{TWO_ACTORS} --launch launchpad --steps 80000"
+LAUNCHPAD = f"{TWO_ACTORS} --launch launchpad --steps 200000"
 RAY = f"{TWO_ACTORS} --launch ray --steps 200000"
 _OURS, _UNIFORM = "Prioritised, double Q", "Uniform replay, no double Q"
 
 
-def _qfleet(arguments: str, label: str, work: str = _OURS) -> Contender:
-    python = LAUNCHPAD_PYTHON if arguments == LAUNCHPAD else PYTHON
+def _qfleet(arguments: str, label: str, work: str = _OURS, python: Path = PYTHON) -> Contender:
     return Contender(partial(speed_of_qfleet, python, arguments), label, work)
 
 
@@ -59,13 +68,36 @@ ONE_PROCESS = _suite(
 ON_LAUNCHPAD = _suite(
     {
         "qfleet-launchpad": _qfleet(
-            LAUNCHPAD, "qfleet, Launchpad", "Two actors of 16 environments"
+            LAUNCHPAD, "qfleet, Launchpad", "Two actors of 16 environments", LAUNCHPAD_PYTHON
         ),
+        "qfleet": _qfleet(LOCAL, "qfleet, one process", "On the same JAX", LAUNCHPAD_PYTHON),
         "acme": Contender(
             partial(peer, "acme", "w1_acme"), "Acme", "One environment; 7.5-7.9 samples per insert"
         ),
     },
     rounds=5,
+)
+
+
+def _short_run(arguments: str, seed: int) -> Figures:
+    summary = train(LAUNCHPAD_PYTHON, f"{arguments} --steps 4000 --seed {seed}", RUNS / "speed")
+    return {"seconds": summary["command_seconds"], "versions": versions_in(LAUNCHPAD_PYTHON)}
+
+
+def _short_table(results: Results) -> str:
+    local, program = (results[key]["seconds"] for key in ("local", "launchpad"))
+    ratios = [late / early for early, late in zip(local, program, strict=True)]
+    row = [tables.spread(figures) for figures in (local, program, ratios)]
+    return tables.markdown(["One process", "Launchpad", "Ratio"], [row])
+
+
+SHORT = Suite(
+    {
+        "local": Contender(partial(_short_run, LOCAL), "One process"),
+        "launchpad": Contender(partial(_short_run, LAUNCHPAD), "Launchpad"),
+    },
+    5,
+    _short_table,
 )
 ON_RAY = _suite(
     {

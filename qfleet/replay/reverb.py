@@ -50,13 +50,13 @@ class ReverbTable:
 
         self._server, self.address = (serve or self._serve_privately)(start)
         self._items = items_for(layout)
-        self._client = ReverbClient(self.address, self._items)
+        self._client = ReverbClient(self.address)
 
     def __len__(self) -> int:
         return self._client.size()
 
     def insert(self, block: Block) -> None:
-        self._client.insert(block)
+        self._items.insert(block, self._client)
 
     def sample(self, count: int) -> Sample:
         batch = self._items.empty_batch(count)

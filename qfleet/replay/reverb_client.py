@@ -1,46 +1,62 @@
 """The calls to one Reverb server. Each waits for as long as the server is away."""
 
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from qfleet.launchpad_extra import import_launchpad_module, reverb_library
-from qfleet.replay.reverb_items import TABLE, Batch, Rows
-from qfleet.replay.table import Block
+from qfleet.replay.reverb_items import TABLE, Batch
 
-_SAMPLE_STREAM = "/deepmind.reverb.ReverbService/SampleStream"
+_SERVICE = "/deepmind.reverb.ReverbService"
 _CHANNEL = {
     "grpc.max_receive_message_length": -1,
     "grpc.enable_http_proxy": 0,
     "grpc.max_reconnect_backoff_ms": 2000,
+    "grpc.http2.max_frame_size": 2**24 - 1,  # With the next two, a sample comes in few pieces.
+    "grpc.http2.lookahead_bytes": 2**24,
+    "grpc.http2.bdp_probe": 0,
+    "SingleThreadedUnaryStream": 1,
 }
+_TRIES = 3
 
 
 class ReverbClient:
-    def __init__(self, address: str, items: Rows) -> None:
-        self._address, self._items = address, items
+    """Rows and samples go straight through gRPC, and the rest through Reverb's own client."""
+
+    def __init__(self, address: str) -> None:
+        self._grpc = import_launchpad_module("grpc")
+        self._channel = self._grpc.insecure_channel(address, list(_CHANNEL.items()))
         self._client = reverb_library().Client(address)
-        self._channel: Any = None
+        self._has_items = False
 
     def size(self, timeout: int = 0) -> int:
         [info] = self._client.ServerInfo(timeout)
         return int(_message("TableInfo").FromString(info).current_size)
 
-    def insert(self, block: Block) -> None:
-        self._items.insert(block, self._client)
+    def new_writer(self, options: Any) -> Any:
+        return self._client.NewTrajectoryWriter(options, None)
+
+    def send_items(self, request: bytes, count: int) -> None:
+        """Returns once they are in the table. After a broken connection they are sent again."""
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                return self._send(request, count)
+            except (self._grpc.RpcError, StopIteration):
+                if not tries_left:
+                    raise
 
     def draw(self, batch: Batch, rows: np.ndarray) -> None:
         """Asks for exactly what fills these rows, so nothing stale waits in a hidden buffer."""
         from qfleet.replay.reverb_samples import read_samples  # Only a learner needs Numba.
 
-        if self._channel is None:
-            if not self.size():
-                raise ValueError("Cannot sample from an empty table.")
-            grpc = import_launchpad_module("grpc")
-            self._channel = grpc.insecure_channel(self._address, list(_CHANNEL.items()))
+        self._has_items = self._has_items or self.size() > 0
+        if not self._has_items:
+            raise ValueError("Cannot sample from an empty table.")
         request = _message("SampleStreamRequest")(table=TABLE, num_samples=len(rows))
-        stream = self._channel.unary_stream(_SAMPLE_STREAM)
+        stream = self._channel.unary_stream(f"{_SERVICE}/SampleStream")
         read_samples(stream(request.SerializeToString(), wait_for_ready=True), batch, rows)
 
     def update(self, keys: np.ndarray, priorities: np.ndarray) -> None:
@@ -51,8 +67,23 @@ class ReverbClient:
         return str(self._client.Checkpoint())
 
     def close(self) -> None:
-        if self._channel is not None:
-            self._channel.close()
+        self._channel.close()
+
+    def _send(self, request: bytes, count: int) -> None:
+        is_done = threading.Event()
+
+        def requests() -> Iterator[bytes]:
+            yield request
+            is_done.wait()  # The server confirms nothing once the stream has ended.
+
+        stream = self._channel.stream_stream(f"{_SERVICE}/InsertStream")
+        try:
+            responses = stream(requests(), wait_for_ready=True)
+            while count > 0:
+                count -= len(_message("InsertStreamResponse").FromString(next(responses)).keys)
+        finally:
+            is_done.set()
+        list(responses)
 
 
 @functools.cache
@@ -60,12 +91,16 @@ def _message(name: str) -> Any:
     """A class for the fields that we use. Reverb's own classes would import TensorFlow."""
     from google.protobuf import descriptor_pb2, message_factory
 
-    text, integer = 9, 3
     fields = {
-        "TableInfo": [("current_size", 7, integer)],
-        "SampleStreamRequest": [("table", 1, text), ("num_samples", 2, integer)],
-    }[name]
+        "TableInfo": [{"name": "current_size", "number": 7, "type": "TYPE_INT64"}],
+        "InsertStreamResponse": [
+            {"name": "keys", "number": 1, "type": "TYPE_UINT64", "label": "LABEL_REPEATED"}
+        ],
+        "SampleStreamRequest": [
+            {"name": "table", "number": 1, "type": "TYPE_STRING"},
+            {"name": "num_samples", "number": 2, "type": "TYPE_INT64"},
+        ],
+    }
     file = descriptor_pb2.FileDescriptorProto(name=f"qfleet/{name}", package="qfleet")
-    declared = [{"name": field, "number": n, "type": kind} for field, n, kind in fields]
-    file.message_type.add(name=name, field=declared)
+    file.message_type.add(name=name, field=fields[name])
     return message_factory.GetMessages([file])[f"qfleet.{name}"]

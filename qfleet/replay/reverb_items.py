@@ -1,19 +1,20 @@
 """The two forms in which items go to a Reverb server, and come back."""
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from qfleet.launchpad_extra import reverb_library
+from qfleet.replay.reverb_inserts import insert_request
 from qfleet.replay.table import Block, Layout, PriorityGate, RecentObservations, packed
 
 TABLE = "replay"
 _SMALLEST_FRAME = 256  # Bytes. Below this, a chunk of its own costs more than sending copies.
-_ROWS_PER_CHUNK = 16
+ROWS_PER_CHUNK = 16
 _BYTES_PER_ITEM, _BYTES_PER_COLUMN = 1000, 200  # Roughly what Reverb itself keeps.
 _MOST_PENDING = 48  # Items. From 50, Reverb's writer prints a warning for every tenth.
+_ROWS_PER_REQUEST = 4096
 _ALIGNMENT = 64
 
 
@@ -50,7 +51,6 @@ class Rows:
         pointers = [(name, layout.observation_dtype, (n,)) for name, n in layout.pointers.items()]
         self._dtype = np.dtype([*pointers, *layout.fields.items()])
         self._recent = RecentObservations()
-        self._writers: dict[Any, Any] = {}
         self.gate = PriorityGate()
 
     @property
@@ -67,13 +67,11 @@ class Rows:
         return turn
 
     def insert(self, block: Block, client: Any) -> None:
-        """Waits for as long as the server is away."""
+        """`client` is a `ReverbClient`. Waits for as long as its server is away."""
         priorities = self.gate.of_block(block)
         if not self._recent.is_repeat(block):
             observations = packed(block.observations, self._layout.observation_dtype)
-            writer = self._write(block, observations, priorities.tolist(), client)
-            # Unlike a flush, this also resets the writer's count of steps, which has 32 bits.
-            writer.EndEpisode(False, None)
+            self._write(block, observations, priorities, client)
 
     def empty_batch(self, count: int) -> Batch:
         return Batch(count, [(self._dtype, 1)])
@@ -83,9 +81,7 @@ class Rows:
         return self._arrays([rows[pointer] for pointer in self._layout.pointers], rows)
 
     def close(self) -> None:
-        while self._writers:
-            with contextlib.suppress(RuntimeError):  # The server may have gone first.
-                self._writers.popitem()[1].Close()
+        pass
 
     def _arrays(self, observations: list[np.ndarray], fields: np.ndarray) -> dict[str, Any]:
         stacks = {
@@ -96,16 +92,15 @@ class Rows:
         }
         return stacks | {name: fields[name].copy() for name in self._layout.fields}
 
-    def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> Any:
-        if client not in self._writers:
-            # Rows share chunks, which halves the cost of an insert. A sample fetches its whole
-            # chunk, though, so large rows go alone.
-            chunk = max(1, min(_ROWS_PER_CHUNK, 1024 // self._dtype.itemsize))
-            self._writers[client] = _new_writer(client, chunk)
-        writer = self._writers[client]
-        rows = packed(self._recent.resolve(block, new)[0] | block.fields, self._dtype)
-        _create(writer, ([writer.Append([row])] for row in _as_bytes(rows)), priorities)
-        return writer
+    def _write(self, block: Block, new: np.ndarray, priorities: np.ndarray, client: Any) -> None:
+        rows = _as_bytes(packed(self._recent.resolve(block, new)[0] | block.fields, self._dtype))
+        # Rows share chunks, which saves memory. A sample fetches its whole chunk, though, so
+        # large rows go alone.
+        per_chunk = max(1, min(ROWS_PER_CHUNK, 1024 // self._dtype.itemsize))
+        for start in range(0, len(rows), _ROWS_PER_REQUEST):
+            part = slice(start, start + _ROWS_PER_REQUEST)
+            request = insert_request(TABLE, rows[part], priorities[part], per_chunk)
+            client.send_items(request, len(rows[part]))
 
 
 class Streams(Rows):
@@ -114,6 +109,7 @@ class Streams(Rows):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._fields = np.dtype([*layout.fields.items()])
+        self._writers: dict[int, Any] = {}
         self._kept: dict[int, int] = {}
 
     @property
@@ -133,7 +129,12 @@ class Streams(Rows):
     def unpack(self, batch: Batch) -> dict[str, Any]:
         return self._arrays(batch.parts[:-1], batch.parts[-1][:, 0])
 
-    def _write(self, block: Block, new: np.ndarray, priorities: list[float], client: Any) -> Any:
+    def close(self) -> None:
+        while self._writers:
+            with contextlib.suppress(RuntimeError):  # The server may have gone first.
+                self._writers.popitem()[1].Close()
+
+    def _write(self, block: Block, new: np.ndarray, priorities: np.ndarray, client: Any) -> None:
         writer = self._writer_of(block, len(new), client)
         references = np.empty(len(new), object)
         references[:] = [writer.Append([frame, None])[0] for frame in _as_bytes(new)]
@@ -141,31 +142,24 @@ class Streams(Rows):
         # A column for each frame: within one, Reverb takes a repeated frame for the next in line.
         frames = np.concatenate([pointers[name] for name in self._layout.pointers], axis=1)
         fields = _as_bytes(packed(block.fields, self._fields))
-        pairs = zip(frames[..., None].tolist(), fields, strict=True)
-        _create(writer, ([*own, writer.Append([None, row])[1:]] for own, row in pairs), priorities)
-        return writer
+        items = zip(frames[..., None].tolist(), fields, priorities.tolist(), strict=True)
+        for count, (columns, row, priority) in enumerate(items, start=1):
+            columns.append(writer.Append([None, row])[1:])
+            writer.CreateItem(TABLE, priority, columns, [True] * len(columns))
+            if count % _MOST_PENDING == 0:
+                writer.Flush(0, -1)
+        writer.EndEpisode(False, None)  # A flush that also resets its 32-bit count of steps.
 
     def _writer_of(self, block: Block, new: int, client: Any) -> Any:
         """It keeps as many frames alive as this block can point at."""
+        options = reverb_library().ConstantChunkerOptions
         if block.writer not in self._writers:
-            self._writers[block.writer] = _new_writer(client, _ROWS_PER_CHUNK)
+            self._writers[block.writer] = client.new_writer(options(ROWS_PER_CHUNK, ROWS_PER_CHUNK))
         writer, reach = self._writers[block.writer], self._recent.count(block.writer) + new
         if reach > self._kept.get(block.writer, 0):
             self._kept[block.writer] = reach
-            writer.ConfigureChunker(0, reverb_library().ConstantChunkerOptions(1, reach))
+            writer.ConfigureChunker(0, options(1, reach))
         return writer
-
-
-def _new_writer(client: Any, rows_per_chunk: int) -> Any:
-    options = reverb_library().ConstantChunkerOptions(rows_per_chunk, rows_per_chunk)
-    return client.NewTrajectoryWriter(options, None)
-
-
-def _create(writer: Any, items: Iterable[list[Any]], priorities: list[float]) -> None:
-    for count, (columns, priority) in enumerate(zip(items, priorities, strict=True), start=1):
-        writer.CreateItem(TABLE, priority, columns, [True] * len(columns))
-        if count % _ROWS_PER_CHUNK == 0:
-            writer.Flush(_MOST_PENDING - _ROWS_PER_CHUNK, -1)
 
 
 def _as_bytes(records: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from numba import types
 
 from qfleet.launchpad_extra import tensorflow_library
-from qfleet.replay.reverb_items import Batch
+from qfleet.replay.reverb_items import ROWS_PER_CHUNK, Batch
 
 _VARINT, _DOUBLE, _MESSAGE = 0, 1, 2  # Protobuf's wire types.
 _BROKEN = "Reverb sent an item that is not of this run's shape."
@@ -25,18 +25,20 @@ _snappy = ctypes.cast(getattr(tensorflow_library(), _SNAPPY), ctypes.c_void_p)
 llvmlite.binding.add_symbol(_SNAPPY, _snappy.value)
 _uncompress: Any = types.ExternalFunction(_SNAPPY, types.uint8(*[types.intp] * 3))
 
-_compiled = numba.njit(cache=True, nogil=True, boundscheck=True)
+# Numba's counting of references would take most of the time, and nothing here allocates.
+_compiled = numba.njit(cache=True, nogil=True, boundscheck=True, _nrt=False)  # type: ignore
 
 
 def read_samples(responses: Iterable[bytes], batch: Batch, rows: np.ndarray) -> None:
     """Puts the items of one stream in these rows of the batch."""
     cells = np.zeros((len(batch.columns), 2), np.int64)  # Each column's chunk and row in it.
     done = np.zeros(2, np.int64)  # Items begun, and columns filled.
+    scratch = np.empty(ROWS_PER_CHUNK * batch.columns[-1, 2], np.uint8)  # For a shared chunk.
     for response in responses:
         _read_response(
             np.frombuffer(response, np.uint8),
             *(rows, batch.keys.view(np.int64), batch.probabilities, batch.priorities),
-            *(batch.columns, batch.data, cells, done),
+            *(batch.columns, batch.data, cells, done, scratch),
         )
     if done.tolist() != [len(rows), len(rows) * len(cells)]:
         raise ValueError(_BROKEN)
@@ -53,9 +55,9 @@ def _read_response(
     data: np.ndarray,
     cells: np.ndarray,
     done: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
     """An item's description comes first. Its chunks follow, perhaps in the next response."""
-    scratch = np.empty(0, np.uint8)
     entry_end = 0
     while entry_end < len(wire):
         _, end, entry_end = _field(wire, entry_end)
@@ -81,11 +83,9 @@ def _read_response(
                     origin, stride, width = columns[column]
                     target = data[origin + stride * rows[done[0] - 1] :][:width]
                     offset = cells[column, 1] * width
-                    if not 0 <= offset <= size - width:
-                        raise ValueError(_BROKEN)
-                    if size > width and size > len(scratch):
-                        scratch = np.empty(size, np.uint8)
                     whole = target if size == width else scratch
+                    if not 0 <= offset <= size - width or size > len(whole):
+                        raise ValueError(_BROKEN)
                     if not _uncompress(wire.ctypes.data + first, last - first, whole.ctypes.data):
                         raise ValueError(_BROKEN)
                     for byte in range(width if size > width else 0):

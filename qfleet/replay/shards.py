@@ -29,7 +29,7 @@ class ShardedTable:
         self, layout: Layout, addresses: Sequence[str], exponent: float, seed: int
     ) -> None:
         self._items = items_for(layout)
-        self._shards = [ReverbClient(address, self._items) for address in addresses]
+        self._shards = [ReverbClient(address) for address in addresses]
         self._exponent = exponent
         self._random = np.random.default_rng(seed)
         self._turn = int(self._random.integers(len(addresses)))
@@ -43,7 +43,7 @@ class ShardedTable:
         self._items.gate.of_block(block)  # Bad priorities are no failure of a server.
         self._turn += 1
         shard = self._shards[self._items.shard_of(block, self._turn) % len(self._shards)]
-        _reach(shard.insert, block, tries=1)  # Part may have arrived.
+        _reach(self._items.insert, block, shard, tries=1)  # Part may have arrived.
 
     def sample(self, count: int) -> Sample:
         """A key is a pair: the shard, and the item's key there."""

@@ -13,10 +13,13 @@ from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver, courier
 from qfleet.launch.launchpad.protocol import Briefing, Node
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.launch.workers import Parent
+from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Disconnected
 from qfleet.replay.shards import ShardedTable
 from qfleet.runs.task import Task
 from qfleet.xla import start_on_one_cpu_thread
+
+import_launchpad_module("grpc")  # Here it comes before the fork, so that actors share it.
 
 _RESTARTED = "The learner has restarted."
 
