@@ -44,7 +44,7 @@ class ReverbTable:
         fallback = str(saved / "reverb") if saved else None
 
         def start(port: int) -> Any:
-            with _quiet():
+            with contextlib.nullcontext() if serve else _quiet():  # A node's last words matter.
                 checkpointer = reverb.create_default_checkpointer(str(staging), "", fallback)
                 return reverb.Server([_table(capacity, priority_exponent)], port, checkpointer)
 

@@ -49,14 +49,14 @@ def play(
         with interrupts.allowed():
             task = make_task(briefing)
         addresses = heartbeat.wait(until=lambda briefing: briefing.addresses).addresses
-        learner = _Learner(heartbeat.learner)
+        learner: Any = _Learner(heartbeat.learner)
         with contextlib.ExitStack() as stack:
             player: Any
             if role == "actor":
                 table = _reach_table(task, addresses, node)
                 cache = VariableCache(_Learner(heartbeat.learner), briefing.boot)
                 stack.callback(cache.close)
-                vars(learner)["fetch"] = cache.fetch
+                learner.fetch = cache.fetch
                 slot = learner.take_slot(node.id, slot)
                 player = task.actor(slot, table, learner, remote=True, watched=watched)
             else:
