@@ -79,9 +79,9 @@ class NumpyForward:
         return [self._values[place] for place in self._outputs]
 
     def _run(self, operations: Sequence[Any]) -> None:
-        values = self._values
+        values, read = self._values, self._values.__getitem__
         for kernel, inputs, output in operations:
-            values[output] = kernel(*[values[place] for place in inputs])
+            values[output] = kernel(*map(read, inputs))
 
     def _inline(self, closed: Any, arguments: list[int], operations: list[_Operation]) -> list[int]:
         """Adds a jaxpr's equations to `operations`, and gives the places of its results."""
