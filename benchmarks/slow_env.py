@@ -1,6 +1,8 @@
 """Environments that sleep for 10 ms in each step, so that two cores can host many actors."""
 
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -9,17 +11,23 @@ import psutil
 
 
 class Slow(gymnasium.Env):
-    """Does nothing else."""
+    """Does nothing else, but name a file in `roll` after each process that steps it."""
 
     observation_space = gymnasium.spaces.Box(0, 1, (4,))
     action_space = gymnasium.spaces.Discrete(2)
     states = np.random.default_rng(0).random((201, 4), np.float32)
+
+    def __init__(self, roll: str | None = None) -> None:
+        self._roll = roll
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         self.steps = 0
         return self.states[0], {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
+        if self._roll:
+            Path(self._roll, str(os.getpid())).touch()
+            self._roll = None
         time.sleep(0.01)
         self.steps += 1
         return self.states[self.steps], action, self.steps == 200, False, {}
