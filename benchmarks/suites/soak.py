@@ -1,10 +1,13 @@
-"""An hour's run on each engine: its memory throughout, and its speed beside a fresh run's.
+"""A long run on each engine: its memory throughout, and its speed beside a fresh run's.
+
+It lasts an hour, or `SOAK_MINUTES` if the environment has that variable.
 
 The machine's speed drifts by more than a run's might, so the aged run is not compared with its own
 past. It and a fresh one are stopped and continued in turn, with everything else stopped.
 """
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -20,7 +23,7 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 from benchmarks.suites import w1
 from qfleet.runs.metrics import read_rows
 
-MINUTES, SETTLED_MINUTE = 60, 10
+SETTLED_MINUTE = 10  # Or half-way through a shorter run.
 TURNS, SECONDS_PER_TURN = 12, 2.5
 _ENDLESS = "--steps 1e10 --eval-every 200000 --eval-episodes 4"
 # Ray is timed first, since its nodes take a long stop for a death.
@@ -47,12 +50,15 @@ class Run:
         return [{}, *(read_rows(metrics) if metrics.exists() else [])][-1]
 
     def megabytes(self) -> float:
-        """Of all its processes, without mapped files, which come and go with other programs."""
+        """Of all its processes, without mapped files, which come and go with other programs.
+
+        A page that several share, after a fork or in Ray's object store, counts once.
+        """
         total = 0
         for process in self._family():
             with contextlib.suppress(OSError):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                total += sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
+                sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", sizes)))
         return total * 1024 / 1e6
 
     def signal_all(self, kind: signal.Signals) -> None:
@@ -85,13 +91,16 @@ def speeds_in_turn(runs: list[Run]) -> list[float]:
 
 
 def measure(seed: int) -> Figures:
+    minutes = os.environ.get("SOAK_MINUTES", "60")
+    if not minutes.isdigit() or int(minutes) < 2:
+        raise SystemExit(f"SOAK_MINUTES must be a whole number from 2 up, not {minutes!r}.")
     figures: Figures = {engine: {"megabytes": []} for engine in ENGINES}
     with contextlib.ExitStack() as stack:
         aged = {x: stack.enter_context(contextlib.closing(Run(x, "aged", seed))) for x in ENGINES}
-        for _ in range(MINUTES):
+        for _ in range(int(minutes)):
             time.sleep(60)
             for engine, run in aged.items():
-                figures[engine]["megabytes"].append(round(run.megabytes()))
+                figures[engine]["megabytes"].append(round(run.megabytes(), 1))
             print({engine: x["megabytes"][-1] for engine, x in figures.items()}, flush=True)
         for engine, run in aged.items():
             run.signal_all(signal.SIGSTOP)
@@ -106,15 +115,17 @@ def measure(seed: int) -> Figures:
 
 
 def table(results: Results) -> str:
-    rows = []
+    rows, minutes = [], len(results["all"]["Local"][0]["megabytes"])
+    settled = min(SETTLED_MINUTE, minutes // 2)
+    window = min(5, (settled + 1) // 2)  # A reading may fall in the middle of a save.
     for engine in reversed(ENGINES):
         [figures] = results["all"][engine]
         sizes, (aged, fresh) = figures["megabytes"], figures["speeds"]
-        early, late = (statistics.median(sizes[x - 5 : x]) for x in (SETTLED_MINUTE, MINUTES))
+        early, late = (statistics.median(sizes[x - window : x]) for x in (settled, minutes))
         steps = tables.rounded(figures["env_steps"] / 1e6)
         speeds = map(tables.rounded, (fresh, aged, aged / fresh))
         rows.append((engine, steps, f"{early:,.0f}", f"{late:,.0f}", *speeds))
-    header = ["Engine", "Million steps", f"MB at minute {SETTLED_MINUTE}", f"At {MINUTES}"]
+    header = ["Engine", "Million steps", f"MB at minute {settled}", f"At the end, minute {minutes}"]
     return tables.markdown([*header, "Steps/s, fresh", "Aged", "Ratio"], rows)
 
 
