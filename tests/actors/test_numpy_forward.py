@@ -19,7 +19,8 @@ NEST = spaces.Dict([("z", VECTOR), ("a", spaces.Box(0, 9, (3,), np.int32))])
 
 
 def strided(x):
-    return hk.Linear(4)(jnp.minimum(x[:, ::2], 0.3) / np.array([2, 3], np.float32))
+    ends = jax.lax.slice_in_dim(x, 0, 3, stride=2, axis=1)
+    return hk.Linear(4)(jnp.minimum(ends, 0.3) / np.array([2, 3], np.float32))
 
 
 def random_params(algorithm, random):
