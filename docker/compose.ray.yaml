@@ -67,7 +67,7 @@ services:
     stop_grace_period: 5m
     depends_on:
       head: {condition: service_healthy}
-      worker: {condition: service_healthy}
+      worker: {condition: service_started}  # Or one that fails once would end `up`.
 
 networks:
   default:

@@ -13,9 +13,12 @@ pytestmark = [pytest.mark.docker, pytest.mark.full, pytest.mark.timeout(1800)]
 PARTITION_SECONDS = 30
 
 
-def running(file, folder, **settings):
+@pytest.fixture(scope="class")
+def cluster(request, tmp_path_factory):
+    file, folder = request.cls.FILE, tmp_path_factory.mktemp("faults")
     # With no step_timeout, nothing but the health check notices an environment that hangs.
-    arguments = own_arguments(steps=10**9, checkpoint_every=5, step_timeout=None, **settings)
+    settings = {"steps": 10**9, "checkpoint_every": 5, "step_timeout": None}
+    arguments = own_arguments(**settings, eval_every=request.cls.EVAL_EVERY)
     variables = own_code(folder) | {"QFLEET_ARGS": arguments, "QFLEET_MEMORY_LIMIT": "2g"}
     with Cluster(file, "own", **variables) as cluster:
         cluster.up()
@@ -53,7 +56,9 @@ def is_worker(process):
 
 
 class EitherFile:
+    FILE: str
     ACTING: str  # The service that holds the actors.
+    EVAL_EVERY: int
 
     def test_all_are_healthy_write_their_volumes_as_user_1000_and_publish_no_port(self, cluster):
         cluster.wait_until_healthy()
@@ -91,11 +96,7 @@ class EitherFile:
 
 
 class TestNodes(EitherFile):
-    ACTING = "actor"
-
-    @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
-        yield from running(NODES, tmp_path_factory.mktemp("nodes"), eval_every=200)
+    FILE, ACTING, EVAL_EVERY = NODES, "actor", 200
 
     def test_actors_can_be_added_and_removed(self, cluster):
         cluster.compose("scale", "--no-deps", "actor=3")
@@ -135,11 +136,7 @@ class TestNodes(EitherFile):
 
 
 class TestRay(EitherFile):
-    ACTING = "worker"
-
-    @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
-        yield from running(RAY, tmp_path_factory.mktemp("ray"))
+    FILE, ACTING, EVAL_EVERY = RAY, "worker", 0  # So that only actors step an environment.
 
     def test_actors_move_to_a_new_worker_when_theirs_is_removed(self, cluster):
         cluster.compose("scale", "--no-deps", "worker=0")
