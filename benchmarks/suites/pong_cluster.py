@@ -63,7 +63,7 @@ def _follow(started: float) -> Figures:
             evaluations.append((row["env_steps"], seconds, row["eval_return"]))
             print("step {:,}, {:.0f} s: evaluates at {:+.1f}".format(*evaluations[-1]), flush=True)
         # Only an evaluation that comes after both kills counts.
-        has_won = any(row.get("eval_return", -GOAL) >= GOAL for row in new)
+        has_won = any(row["eval_return"] >= GOAL for row in new if "eval_return" in row)
         if has_ended or (has_won and kills.keys() == KILL_AT_STEP.keys()):
             break
         for service, step in KILL_AT_STEP.items():
