@@ -100,6 +100,7 @@ def test_d7_parameters_are_stored_once_and_freed(tmp_path):
     script = """
 import numpy as np, psutil, ray, types
 from ray._private.internal_api import memory_summary
+from qfleet.launch.ray.link import RayLink, pack
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 
@@ -109,7 +110,7 @@ def fetch(held):
     if held != source.version:
         return Snapshot(source.version, np.full(10 * 2**20, source.version, np.uint8))
 source.fetch = fetch
-server, references, sizes = VariableServer(source, ray.put), set(), []
+server, references, sizes = VariableServer(source, pack), set(), []
 for fetched in range(1000):
     source.version = fetched // 10
     stored = server.fetch(held_version=-1)
@@ -120,6 +121,12 @@ assert len(references) == 100
 assert server.fetch(held_version=99) is None
 assert max(sizes) - sizes[100] < 150 * 2**20  # A gigabyte has gone through.
 assert "Spilled" not in memory_summary(ray.get_runtime_context().gcs_address, stats_only=True)
+
+link = RayLink(None)
+for size in (10, 2**20):  # The first never enters the object store.
+    link._stored = Snapshot(size, pack({"w": np.arange(size)}))
+    assert isinstance(link._stored.params, ray.ObjectRef) == (size > 10)
+    assert link.fetch(held_version=-1).params["w"][-1] == size - 1
 """
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "any"}  # Or Ray leaves one in ~/.ray.
     with Command(tmp_path, "-c", script, env=token) as command:

@@ -1,18 +1,27 @@
 """The learner, as an actor or the evaluator sees it through Ray."""
 
 import contextlib
+import pickle
 import time
 from typing import Any
 
+import jax
 import ray
 
 from qfleet.launch.supervisor import POLL_SECONDS
-from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
+from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Params, Permit, Seat, Snapshot
 from qfleet.replay.table import Block
 from qfleet.runs.task import Task
 from qfleet.xla import start_on_one_cpu_thread
 
 _SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.
+_MOST_INLINE_BYTES = 96_000  # Ray puts a reply of over 100 KiB in the object store by itself.
+
+
+def pack(params: Params) -> Any:
+    """Small parameters ride in the reply: lending out a reference takes Ray several more calls."""
+    is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(params)) <= _MOST_INLINE_BYTES
+    return pickle.dumps(params) if is_small else ray.put(params)
 
 
 def play(task: Task, learner: Any, slot: int | None) -> None:
@@ -58,9 +67,11 @@ class RayLink:
         return permit
 
     def fetch(self, held_version: int) -> Snapshot | None:
-        """Reads from this node's object store, which gets each version once."""
-        version, reference = self._stored
-        return None if version == held_version else Snapshot(version, _get(reference))
+        """Large parameters are read from this node's object store, which gets each version once."""
+        version, packed = self._stored
+        if version == held_version:
+            return None
+        return Snapshot(version, pickle.loads(packed) if type(packed) is bytes else _get(packed))
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         _get(self._learner.ready.options(max_task_retries=-1).remote())

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from qfleet.agents.tables import open_table
 from qfleet.errors import InputError, RunError
+from qfleet.launch.ray.link import pack
 from qfleet.launch.supervisor import POLL_SECONDS, Crash
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
@@ -106,8 +105,7 @@ class LearnerService:
         self._table = _Locked(open_table(plan.config, plan.task.layout, plan.saved_replay))
         self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
         with contextlib.closing(self._trainer):
-            # Ray frees a version when nobody holds it.
-            self._variables = VariableServer(self._trainer.coordinator, ray.put)
+            self._variables = VariableServer(self._trainer.coordinator, pack)
             self._is_serving.set()
             yield self._trainer
 
