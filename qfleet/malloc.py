@@ -17,9 +17,9 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Reverb copies its item records to save them, in whichever thread took the call.
+    """glibc keeps the most that each thread's arena ever held, so many threads make memory creep.
 
-    glibc keeps freed memory for each thread, so a server would grow by a copy per thread.
+    Compiling leaves tens of megabytes there, and Reverb a copy of its item records for each save.
     """
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)

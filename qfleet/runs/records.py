@@ -9,6 +9,7 @@ from typing import Protocol
 from qfleet.agents.support import EdgeWatch
 from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.update import LearnerState
+from qfleet.malloc import release_freed_memory
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.table import Saveable
@@ -143,6 +144,7 @@ class Records:
                     self._save_learner()
                     if with_replay:
                         self._replay_saver.save(self._meter.env_steps)
+        release_freed_memory()
         self._meter.checkpoint_seconds += time.monotonic() - started
 
     def close(self) -> None:
