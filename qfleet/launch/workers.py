@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import multiprocessing
 import os
@@ -98,6 +99,7 @@ class Process:
     def _spawn(self, pipe: Any, parent: Parent) -> None:
         arguments = [parent, os.getpid()]
         self._child = multiprocessing.get_context("fork").Process(target=self._main, args=arguments)
+        gc.freeze()  # A collection writes to every object, and so would copy the shared pages.
         with pipe:
             self._child.start()
 
