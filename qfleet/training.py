@@ -15,7 +15,7 @@ from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import caller, compiled, local
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.private_network import require_private_network
-from qfleet.launch.ray.order import require_ray
+from qfleet.launch.ray.job import require_ray
 from qfleet.launchpad_extra import export_libpython, import_launchpad_module, require_installed
 from qfleet.replay.memory import check_memory
 from qfleet.runs.directory import RunDirectory

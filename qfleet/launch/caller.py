@@ -18,7 +18,7 @@ from qfleet.errors import InputError, RunError
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.mailbox import Mailbox, new_letters, print_new_output
 from qfleet.launch.private_network import UNSHARE
-from qfleet.launch.ray.order import make_order
+from qfleet.launch.ray.job import make_ray_job
 from qfleet.launch.supervisor import KILLED, SECONDS_TO_CLOSE, Crash, supervise
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
@@ -30,7 +30,7 @@ _CACHE_SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compil
 def run(plan: Plan, listener: Listener) -> None:
     config = dataclasses.replace(plan.config, on_metrics=None)  # It is called in this process.
     plan = dataclasses.replace(plan, task=dataclasses.replace(plan.task, config=config))
-    job = _pickled(make_order(plan) if config.launch == "ray" else Job.of(plan))
+    job = _pickled(make_ray_job(plan) if config.launch == "ray" else Job.of(plan))
     with private_folder() as folder:
         mailbox = Mailbox(Path(folder))
         mailbox.job.write_bytes(job)

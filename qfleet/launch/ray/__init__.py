@@ -1,4 +1,4 @@
 """A run as Ray actors: the learner with its table, the evaluator, and the actors.
 
-`host` is the driver. `workers` are the Ray actors, which `service` and `link` join up.
+`host` runs the `driver`. `workers` are the Ray actors, which `service` and `link` join up.
 """

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.errors import InputError, notify
-from qfleet.launch.ray.order import REMEDY, Order
+from qfleet.launch.ray.job import REMEDY, RayJob
 
 _OWN_RAY = {
     "RAY_AUTH_MODE": "token",
@@ -25,9 +25,9 @@ _OWN_RAY = {
 
 
 @contextlib.contextmanager
-def connected(order: Order, scratch: Path) -> Iterator[None]:
+def connected(job: RayJob, scratch: Path) -> Iterator[None]:
     """Must come before any other import of Ray, which reads its environment just once."""
-    if not order.address:
+    if not job.address:
         os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
         os.environ.update(_OWN_RAY, RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Silences a warning.
@@ -37,10 +37,10 @@ def connected(order: Order, scratch: Path) -> Iterator[None]:
         raise InputError(
             f"ray is installed but does not import ({type(error).__name__}: {error}). {REMEDY}"
         ) from None
-    if order.address:
-        _join(ray, order)
+    if job.address:
+        _join(ray, job)
     else:
-        _start(ray, order, scratch)
+        _start(ray, job, scratch)
     try:
         yield
     finally:
@@ -61,7 +61,7 @@ def learner_options(devices: int) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
 
 
-def _start(ray: Any, order: Order, scratch: Path) -> None:
+def _start(ray: Any, job: RayJob, scratch: Path) -> None:
     from ray._private.node import Node
 
     # The API server asks cloud metadata addresses where it runs, whatever the settings say.
@@ -74,23 +74,23 @@ def _start(ray: Any, order: Order, scratch: Path) -> None:
     Node.start_monitor = lambda *_, **__: None  # type: ignore[method-assign]
     ray.init(
         "local",
-        num_cpus=order.plan.config.actors + 2,  # It starts a worker for each, ahead of need.
+        num_cpus=job.plan.config.actors + 2,  # It starts a worker for each, ahead of need.
         include_dashboard=False,
         logging_level=logging.ERROR,
         _temp_dir=str(scratch),
     )
 
 
-def _join(ray: Any, order: Order) -> None:
-    runtime_env = {"py_modules": order.own_modules} if order.own_modules else None
+def _join(ray: Any, job: RayJob) -> None:
+    runtime_env = {"py_modules": job.own_modules} if job.own_modules else None
     try:
-        ray.init(order.address, runtime_env=runtime_env, logging_level=logging.ERROR)
+        ray.init(job.address, runtime_env=runtime_env, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(
-            f"Cannot join the Ray cluster at {order.address} ({error}). Start the run on one of "
+            f"Cannot join the Ray cluster at {job.address} ({error}). Start the run on one of "
             "its nodes, with RAY_AUTH_MODE and RAY_AUTH_TOKEN set if it uses a token."
         ) from None
-    config, cpus = order.plan.config, ray.cluster_resources().get("CPU", 0)
+    config, cpus = job.plan.config, ray.cluster_resources().get("CPU", 0)
     if config.actors * config.cpus_per_actor > cpus:
         notify(
             f"The cluster's {cpus:g} CPUs have room for {int(cpus / config.cpus_per_actor)} of "

@@ -15,17 +15,17 @@ from qfleet.launch.host import supervise_for_caller
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.ray import workers
 from qfleet.launch.ray.cluster import learner_options
-from qfleet.launch.ray.order import Order
+from qfleet.launch.ray.job import RayJob
 from qfleet.launch.supervisor import KILLED, Crash
 
 
-def drive(order: Order, mailbox: Mailbox) -> None:
-    config = order.plan.config
-    plan, task = (ray.put(cloudpickle.dumps(each)) for each in (order.plan, order.plan.task))
+def drive(job: RayJob, mailbox: Mailbox) -> None:
+    config = job.plan.config
+    plan, task = (ray.put(cloudpickle.dumps(each)) for each in (job.plan, job.plan.task))
 
     def place(worker: type, **options: Any) -> Any:
         remote: Any = ray.remote(**{"num_cpus": 0, "max_restarts": -1, **options})(worker)
-        return remote.remote(None if order.address else mailbox)
+        return remote.remote(None if job.address else mailbox)
 
     def worker(name: str, handle: Any, arguments: Callable[[bool], tuple[Any, ...]]) -> _Worker:
         return _Worker(name, handle, arguments, learner, mailbox, config.max_restarts)
@@ -33,11 +33,11 @@ def drive(order: Order, mailbox: Mailbox) -> None:
     def player(name: str, handle: Any, slot: int | None) -> _Worker:
         return worker(name, handle, lambda _: (task, learner, slot))
 
-    with _probe(order) as probe:
+    with _probe(job) as probe:
         threads = config.actors + 4  # Each actor may be waiting for a permit.
         placement = learner_options(config.learner_devices)
         learner = place(workers.Learner, max_concurrency=threads, **placement)
-        cpus = config.cpus_per_actor * bool(order.address)
+        cpus = config.cpus_per_actor * bool(job.address)
         roles = [
             worker("learner", learner, lambda is_restart: (plan, probe, is_restart)),
             player("evaluator", place(workers.Evaluator), None),
@@ -89,7 +89,7 @@ class _Worker:
         if news.has_ended or (self._is_stopping and not self.saves):
             return True
         self._call = self._handle.work.remote(*self._arguments(self._is_restart)).future()
-        self._is_working = True
+        self._is_working = self._is_restart = True  # A later call may meet a new process.
         return False
 
     def stop(self) -> None:
@@ -102,12 +102,12 @@ class _Worker:
 
 
 @contextlib.contextmanager
-def _probe(order: Order) -> Iterator[Path | None]:
+def _probe(job: RayJob) -> Iterator[Path | None]:
     """A file by which a learner on another node can tell that it shares the run directory."""
-    if not order.address:
+    if not job.address:
         yield None
         return
-    probe = order.plan.directory.path / f".probe-{time.time_ns()}"
+    probe = job.plan.directory.path / f".probe-{time.time_ns()}"
     try:
         probe.parent.mkdir(parents=True, exist_ok=True)
         probe.touch()

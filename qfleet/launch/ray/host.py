@@ -3,14 +3,14 @@
 from qfleet.launch.host import host
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.ray.cluster import connected
-from qfleet.launch.ray.order import Order
+from qfleet.launch.ray.job import RayJob
 
 
-def _run(order: Order, mailbox: Mailbox) -> None:
-    with connected(order, mailbox.folder):
+def _run(job: RayJob, mailbox: Mailbox) -> None:
+    with connected(job, mailbox.folder):
         from qfleet.launch.ray.driver import drive
 
-        drive(order, mailbox)
+        drive(job, mailbox)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from qfleet.runs.plan import Plan
 REMEDY = 'Install the ray extra: pip install ".[ray]" in a checkout of qfleet.'
 
 
-class Order(NamedTuple):
+class RayJob(NamedTuple):
     plan: Plan
     address: str | None
     own_modules: list[str]  # Paths of the user's code that a cluster's workers will lack.
@@ -25,10 +25,10 @@ def require_ray() -> None:
         raise InputError(f"ray is not installed. {REMEDY}")
 
 
-def make_order(plan: Plan) -> Order:
+def make_ray_job(plan: Plan) -> RayJob:
     address = plan.config.address or os.environ.get("RAY_ADDRESS") or _joined_cluster()
     if address == "local" or not address:
-        return Order(plan, None, [])
+        return RayJob(plan, None, [])
     if plan.config.private_network:
         raise InputError(f"private_network would cut this run off from the Ray at {address}.")
     if "://" in address:
@@ -41,7 +41,7 @@ def make_order(plan: Plan) -> Order:
             f"{plan.directory.path} is inside the job's working directory, which Ray deletes. "
             "Give an absolute run_dir."
         )
-    return Order(plan, address, _own_modules())
+    return RayJob(plan, address, _own_modules())
 
 
 def _joined_cluster() -> str | None:
