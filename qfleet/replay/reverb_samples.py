@@ -26,7 +26,8 @@ llvmlite.binding.add_symbol(_SNAPPY, _snappy.value)
 _uncompress: Any = types.ExternalFunction(_SNAPPY, types.uint8(*[types.intp] * 3))
 
 # Numba's counting of references would take most of the time, and nothing here allocates.
-_compiled = numba.njit(cache=True, nogil=True, boundscheck=True, _nrt=False)  # type: ignore
+_OPTIONS: Any = {"_nrt": False, "forceinline": True}
+_compiled = numba.njit(cache=True, nogil=True, boundscheck=True, **_OPTIONS)
 
 
 def read_samples(responses: Iterable[bytes], batch: Batch, rows: np.ndarray) -> None:

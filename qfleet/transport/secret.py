@@ -25,7 +25,7 @@ def make_secret_file(path: Path) -> None:
         os.replace(draft.name, path)
     except OSError as error:
         raise InputError(f"Cannot write --secret-file {path}: {error.strerror}.") from None
-    notify(f"Made a secret in {path}. Give the other nodes a copy of it, with --secret-file.")
+    notify(f"Made a secret in {path}. Every node needs it, as its --secret-file.")
 
 
 def read_secret(path: Path) -> bytes:

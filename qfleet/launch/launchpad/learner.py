@@ -178,7 +178,9 @@ class _LearnerNode:
         for node in self._roster.gone():
             self.leave(node)
         missing, now = self._roster.missing_roles(), time.monotonic()
-        if missing and now >= self._next_reminder:
+        if not missing:  # A node that is busy or leaving is no news.
+            self._next_reminder = now + _SECONDS_BETWEEN_REMINDERS / 3
+        elif now >= self._next_reminder:
             self._node.say(f"Waiting for {', '.join(missing)}.")
             self._next_reminder = now + _SECONDS_BETWEEN_REMINDERS
         # Until the end a run can do without its evaluator, and from then on without its actors.
