@@ -4,6 +4,7 @@ import ctypes
 import platform
 
 _KEEPING = {-1: 2**27, -2: 2**26, -3: 2**25}  # Trim threshold, top pad and mmap threshold.
+_ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:
@@ -23,6 +24,15 @@ def release_freed_memory() -> None:
     """
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def use_one_arena() -> None:
+    """Only the first arena can give all its freed memory back. Call this before any thread starts.
+
+    Reverb saves in whichever thread took the call, so each arena in turn would keep some megabytes.
+    """
+    if _is_glibc():
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
 
 
 def _is_glibc() -> bool:

@@ -28,7 +28,7 @@ SETTINGS = f"""
 """
 LOCAL = f"{SETTINGS} --envs-per-actor {w1.NUM_ENVS} --block-steps 16 --steps 350000"
 TWO_ACTORS = f"{SETTINGS} --actors 2 --envs-per-actor {w1.NUM_ENVS // 2} --block-steps 32"
-LAUNCHPAD = f"{TWO_ACTORS} --launch launchpad --steps 200000"
+LAUNCHPAD = f"{TWO_ACTORS} --launch launchpad --steps 150000"
 RAY = f"{TWO_ACTORS} --launch ray --steps 200000"
 _OURS, _UNIFORM = "Prioritised, double Q", "Uniform replay, no double Q"
 
@@ -75,7 +75,7 @@ ON_LAUNCHPAD = _suite(
             partial(peer, "acme", "w1_acme"), "Acme", "One environment; 7.5-7.9 samples per insert"
         ),
     },
-    rounds=5,
+    rounds=3,
 )
 
 

@@ -9,6 +9,7 @@ from qfleet.errors import InputError, notify
 from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver
 from qfleet.launch.launchpad.protocol import Briefing, Node, Shard
 from qfleet.launch.workers import Parent
+from qfleet.malloc import use_one_arena
 from qfleet.replay.memory import check_memory
 from qfleet.replay.reverb import ReverbTable
 from qfleet.replay.table import Layout
@@ -24,6 +25,8 @@ from qfleet.runs.saved_replay import (
 
 def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | None) -> None:
     """An `address` with no host stands for this node's own towards the learner."""
+    if parent.is_another_process:
+        use_one_arena()
     node.network.require_free(address)
     heartbeat = Heartbeat(node, "replay", _is_stale)
     with contextlib.suppress(RunIsOver):
