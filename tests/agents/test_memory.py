@@ -3,12 +3,12 @@
 import pytest
 
 import qfleet
-from qfleet.agents import tables
+from qfleet.replay import memory
 from qfleet.runs.plan import plan_new
 
 
 def test_a_containers_limit_counts(tmp_path, run_dir, monkeypatch):
-    monkeypatch.setattr(tables, "_CONTROL_GROUP", tmp_path)
+    monkeypatch.setattr(memory, "_CONTROL_GROUP", tmp_path)
     plan = plan_new("cartpole", {"run_dir": run_dir, "steps": 10**7, "max_replay_size": 10**7})
     (tmp_path / "memory.max").write_text("max\n")
     plan.with_table()
