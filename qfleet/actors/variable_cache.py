@@ -7,15 +7,14 @@ import pickle
 import secrets
 import stat
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from qfleet.messages import Params, Snapshot, VariableSource
 
 _SHARED_MEMORY = Path("/dev/shm")
 _SHARE_OF_PERIOD = 0.25
-_SECONDS_TO_WAIT = 5  # For another actor's fetch. That actor may be stopped, or cut off.
+_SECONDS_TO_WAIT = 30  # For another actor's fetch. That actor may be stopped, or cut off.
 _SECONDS_UNTIL_LITTER = 600
 
 
@@ -28,6 +27,7 @@ class VariableCache:
 
     The host's copy will do if it was the newest within the last quarter of the time since this
     actor's previous fetch. So a host asks about four times a block, however many actors it has.
+    While one of them is asking, the others take any copy that is newer than their own.
     `key` names one start of one learner. Without room for the copy, each actor asks for itself.
     """
 
@@ -43,11 +43,19 @@ class VariableCache:
             self._require_own_folder()
             if copy := self._read(held_version, since):
                 return copy
-            with self._locked():
+            with self._path.with_suffix(".lock").open("w") as lock:
+                while not _took(lock):
+                    if copy := self._read(held_version):
+                        return copy
+                    if time.time() > now + _SECONDS_TO_WAIT:
+                        raise TimeoutError
+                    time.sleep(min(0.2, 0.002 + (time.time() - now) / 4))
                 if copy := self._read(held_version, since):
                     return copy
                 self._refresh()
-            return self._read(held_version, since=0)
+            copy = self._read(held_version)
+            if copy or self._path.exists():  # An actor that left may have taken it along.
+                return copy
         packed = self._server.fetch(held_version)
         return packed and Snapshot(packed.version, pickle.loads(packed.params))
 
@@ -60,8 +68,8 @@ class VariableCache:
                 if is_litter or path.stem == self._path.name:
                     path.unlink(missing_ok=True)
 
-    def _read(self, held_version: int, since: float) -> Snapshot | None:
-        if since and not self._path.exists():
+    def _read(self, held_version: int, since: float = 0) -> Snapshot | None:
+        if not self._path.exists():
             return None
         with self._path.open("rb") as file:
             version, is_fresh = _version_in(file), os.fstat(file.fileno()).st_mtime >= since
@@ -82,26 +90,19 @@ class VariableCache:
                 draft.unlink(missing_ok=True)
         os.utime(self._path, (now := time.time(), now))  # The file system's own clock is coarse.
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        deadline = time.monotonic() + _SECONDS_TO_WAIT
-        with self._path.with_suffix(".lock").open("w") as lock:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.005)
-            yield
-
     def _require_own_folder(self) -> None:
         """What is in it is unpickled, so nobody else may be able to write there."""
         self._path.parent.mkdir(mode=0o700, exist_ok=True)
         found = self._path.parent.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o77:
             raise PermissionError
+
+
+def _took(lock: TextIO) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _version_in(file: BinaryIO) -> int:

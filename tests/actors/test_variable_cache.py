@@ -1,5 +1,6 @@
 """Parameters, from the learner's server through a host's cache."""
 
+import fcntl
 import os
 
 import numpy as np
@@ -64,6 +65,19 @@ def test_a_lone_actor_always_gets_the_newest_and_nothing_twice(tmp_path):
         assert cache.fetch(learner.version - 1).version == learner.version
         assert cache.fetch(learner.version) is None
     assert learner.sent == 5
+
+
+def test_while_one_actor_waits_for_a_slow_learner_the_others_take_the_older_copy(tmp_path, clock):
+    learner = Learner()
+    first, second = learner.host(2, tmp_path)
+    first.fetch(-1)
+    clock[0] += 100
+    learner.version = 9
+    with next(tmp_path.glob("*/boot.lock")).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert second.fetch(-1).version == 0
+    assert learner.sent == 1
+    assert second.fetch(0).version == 9
 
 
 def test_each_version_is_packed_once_for_all_hosts(tmp_path):
