@@ -72,7 +72,7 @@ ON_LAUNCHPAD = _suite(
         ),
         "qfleet": _qfleet(LOCAL, "qfleet, one process", "On the same JAX", LAUNCHPAD_PYTHON),
         "acme": Contender(
-            partial(peer, "acme", "w1_acme"), "Acme", "One environment; 7.5-7.9 samples per insert"
+            partial(peer, "acme", "w1_acme"), "Acme", "One environment; 7.1-7.9 samples per insert"
         ),
     },
     rounds=3,
