@@ -88,7 +88,8 @@ class VariableCache:
                 draft.replace(self._path)
             finally:
                 draft.unlink(missing_ok=True)
-        os.utime(self._path, (now := time.time(), now))  # The file system's own clock is coarse.
+        now = time.time()
+        os.utime(self._path, (now, now))  # The file system's own clock is coarse.
 
     def _require_own_folder(self) -> None:
         """What is in it is unpickled, so nobody else may be able to write there."""

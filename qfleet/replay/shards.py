@@ -47,16 +47,16 @@ class ShardedTable:
 
     def sample(self, count: int) -> Sample:
         """A key is a pair: the shard, and the item's key there."""
+        batch = self._items.empty_batch(count)
         for unknown in np.flatnonzero(np.isnan(self._masses)).tolist():
             if _reach(self._shards[unknown].size):
-                self._draw(unknown, None, np.arange(0))
+                self._draw(unknown, batch, np.arange(0))
         filled = np.flatnonzero(~np.isnan(self._masses)).tolist()
         if not filled:
             raise ValueError("Cannot sample from an empty table.")
         masses = np.nan_to_num(self._masses + np.finfo(float).tiny)
         shares = masses / masses.sum()
         sources = self._random.choice(len(shares), count, p=shares)
-        batch = self._items.empty_batch(count)
         each = self._pool.map if len(filled) > 1 else map
         list(each(lambda index: self._draw(index, batch, np.flatnonzero(sources == index)), filled))
         keys = np.stack([sources.astype(np.uint64), batch.keys], axis=1)
@@ -81,8 +81,8 @@ class ShardedTable:
         for shard in self._shards:
             shard.close()
 
-    def _draw(self, index: int, batch: Batch | None, rows: np.ndarray) -> None:
-        if batch is None or not len(rows):  # One item is still drawn, to keep the total fresh.
+    def _draw(self, index: int, batch: Batch, rows: np.ndarray) -> None:
+        if not len(rows):  # One item is still drawn, to keep the total fresh.
             batch, rows = self._items.empty_batch(1), np.arange(1)
         _reach(self._shards[index].draw, batch, rows)
         last = Sample(None, batch.probabilities[rows[-1:]], {}, batch.priorities[rows[-1:]])
