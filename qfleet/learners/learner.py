@@ -22,13 +22,20 @@ from qfleet.settings.learning import LearningSettings, importance_exponent
 _MOST_UPDATES_PER_CALL = 64
 
 
-def make_limiter(settings: LearningSettings, items_per_block: int) -> RateLimiter:
-    """Sizes the learner's calls to the actors' blocks, so that the two can run side by side."""
+def make_limiter(
+    settings: LearningSettings, items_per_block: int, blocks_at_once: int = 1
+) -> RateLimiter:
+    """Sizes the learner's calls to the actors' blocks, so that the two can run side by side.
+
+    Actors that start together deliver together. Without slack for a block of each, they would all
+    wait for the learner to catch up, and then start together again.
+    """
     ratio = settings.samples_per_insert
     earned = items_per_block * (ratio or 1)
     updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / settings.batch_size)))
     per_call = (settings.updates_per_call or updates) * settings.batch_size
-    return RateLimiter(ratio, settings.min_replay_size, per_call, slack=max(per_call, earned))
+    slack = max(per_call, earned * blocks_at_once)
+    return RateLimiter(ratio, settings.min_replay_size, per_call, slack)
 
 
 def first_state(update: Update, seed: int) -> LearnerState:

@@ -18,7 +18,8 @@ class Trainer:
 
     def __init__(self, plan: Plan, open_table: Callable[[], Table], listener: Listener) -> None:
         config = self._config = plan.config
-        limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
+        at_once = 1 if config.launch == "local" else config.actors  # Local actors take turns.
+        limiter = make_limiter(config, config.envs_per_actor * config.block_steps, at_once)
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
             self.table = stack.enter_context(contextlib.closing(open_table()))

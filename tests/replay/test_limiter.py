@@ -29,3 +29,12 @@ def test_someone_can_always_go_on_and_the_learner_is_never_ahead_or_far_behind(
             samples += limiter.samples_per_call
         earned = ratio * max(0, inserts - min_size)
         assert 0 <= earned - samples <= 2 * (limiter.samples_per_call + ratio * block)
+
+
+def test_actors_that_deliver_together_need_not_wait_but_a_second_round_must():
+    settings = LearningSettings(batch_size=128, samples_per_insert=1, min_replay_size=1)
+    limiter = make_limiter(settings, items_per_block=100, blocks_at_once=32)
+    limiter.record_inserts(32 * 100)
+    assert limiter.can_insert()
+    limiter.record_inserts(2 * 100)
+    assert not limiter.can_insert()
