@@ -16,15 +16,15 @@ from qfleet.replay.table import Inlet, Layout
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
-Watch = bool | Callable[[], None]
+OnProgress = Callable[[], None] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
     """All that an actor or evaluator needs to know, wherever it runs.
 
-    `watched` is for a process that will be started again: a hang then ends it. If it is a
-    function, that is called whenever the environments have answered.
+    `on_progress` is for a process that will be started again. It is called whenever the
+    environments have answered, and a hang then ends the process.
     """
 
     config: Config
@@ -49,17 +49,17 @@ class Task:
         return make_layout(self.config, self.spec)
 
     def actor(
-        self, slot: int, table: Inlet, link: ActorLink, *, remote: bool, watched: Watch = False
+        self, slot: int, table: Inlet, link: ActorLink, remote: bool, on_progress: OnProgress = None
     ) -> Actor:
         def make_envs(seed: int) -> BatchedEnv:
-            return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), watched)
+            return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), on_progress)
 
         algorithm = self.algorithm
         steps = algorithm.head.steps()
         return Actor(self.config, algorithm, make_envs, table, link, slot, remote, steps)
 
-    def evaluator(self, link: EvaluatorLink, *, watched: Watch = False) -> Evaluator:
-        envs = self._guarded(self.evaluation_envs, watched)
+    def evaluator(self, link: EvaluatorLink, on_progress: OnProgress = None) -> Evaluator:
+        envs = self._guarded(self.evaluation_envs, on_progress)
         return Evaluator(self.config, self.algorithm, envs, link)
 
     def evaluation_envs(self) -> BatchedEnv:
@@ -71,8 +71,5 @@ class Task:
     def _envs(self, count: int, seed: int) -> BatchedEnv:
         return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
 
-    def _guarded(self, make: Callable[[], BatchedEnv], watched: Watch) -> BatchedEnv:
-        timeout = self.config.step_timeout
-        if callable(watched):
-            return WatchedEnvs(make, timeout, watched)
-        return WatchedEnvs(make, timeout) if watched and timeout else make()
+    def _guarded(self, make: Callable[[], BatchedEnv], on_progress: OnProgress) -> BatchedEnv:
+        return WatchedEnvs(make, self.config.step_timeout, on_progress) if on_progress else make()

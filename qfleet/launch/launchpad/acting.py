@@ -41,7 +41,7 @@ def play(
 
     if parent.is_another_process:
         start_on_one_cpu_thread()
-    watched = parent.is_another_process and node.show_health
+    on_progress = node.show_health if parent.is_another_process else None
     heartbeat = Heartbeat(node, role, is_stale, on_end)
     try:
         briefing = heartbeat.wait()
@@ -58,9 +58,9 @@ def play(
                 stack.callback(cache.close)
                 learner.fetch = cache.fetch
                 slot = learner.take_slot(node.id, slot)
-                player = task.actor(slot, table, learner, remote=True, watched=watched)
+                player = task.actor(slot, table, learner, remote=True, on_progress=on_progress)
             else:
-                player = task.evaluator(learner, watched=watched)
+                player = task.evaluator(learner, on_progress)
             stack.callback(player.close)
             while True:
                 heartbeat.check()

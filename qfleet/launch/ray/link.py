@@ -30,9 +30,9 @@ def play(task: Task, learner: Any, slot: int | None) -> None:
     link = RayLink(learner)
     with contextlib.suppress(Disconnected):
         role = (
-            task.evaluator(link, watched=True)
+            task.evaluator(link, on_progress=lambda: None)
             if slot is None
-            else task.actor(slot, link, link, remote=True, watched=True)
+            else task.actor(slot, link, link, remote=True, on_progress=lambda: None)
         )
         with contextlib.closing(role):
             while True:
