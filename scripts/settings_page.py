@@ -56,7 +56,7 @@ def render() -> str:
         "## Presets\n",
         "A preset's environments are shared out among the actors, unless you set",
         "`envs_per_actor`.\n",
-        "| Preset | Sets | With C51, also | With several actors, at least |",
+        "| Preset | Sets | With C51, also | With several actors, also |",
         "|-|-|-|-|",
         *(f"| `{name}` | {' | '.join(map(listed, p[:3]))} |" for name, p in PRESETS.items()),
         "\n| Preset | With this agent | Also sets |",

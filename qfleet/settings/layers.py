@@ -22,8 +22,9 @@ def new_config(
     defaults: Mapping[str, Any] | None = None,
     inherited: Mapping[str, Any] | None = None,
 ) -> Config:
-    """From weakest to strongest: `defaults` or a preset, the agent's parts, the preset's changes
-    for that agent, the settings `inherited` from a starting policy, a file, and `given`.
+    """From weakest to strongest: `defaults` or a preset, its changes for several actors, the
+    agent's parts, the preset's changes for that agent, the settings `inherited` from a starting
+    policy, a file, and `given`.
     """
     given = checked(Config, given)
     preset = Preset({**(defaults or {})}, {})
@@ -41,10 +42,8 @@ def new_config(
     changes = preset.distributional if chosen.get("distributional") else {}
     scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
-    values = {**preset.settings, **changes, **chosen}
-    if given.get("actors", Config.actors) > 1:
-        floors = {name: x for name, x in preset.several_actors.items() if name not in given}
-        values |= {name: max(x, values.get(name, x)) for name, x in floors.items()}
+    several = preset.several_actors if given.get("actors", Config.actors) > 1 else {}
+    values = {**preset.settings, **several, **changes, **chosen}
     if given.get("demonstrations") is not None and "epsilon" not in given:
         values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
     if given.keys() & _SCHEDULE and "exploration" not in given:

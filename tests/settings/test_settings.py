@@ -161,6 +161,15 @@ def test_a_presets_support_follows_the_reward_scale():
     assert new_config("cartpole", {"agent": "c51", "reward_scale": 0.01}).v_max == 1
 
 
+def test_a_presets_changes_for_several_actors_yield_to_the_agents_and_to_the_users():
+    def steps(**given):
+        return new_config("cartpole", given).steps
+
+    assert (steps(), steps(actors=4)) == (80_000, 100_000)
+    assert steps(actors=4, agent="soft-q") == 150_000
+    assert steps(actors=4, steps=5000) == 5000
+
+
 def test_a_preset_shares_its_environments_among_the_actors():
     assert new_config("cartpole", {"actors": 4}).envs_per_actor == 8
     assert new_config("cartpole", {"actors": 4, "envs_per_actor": 32}).envs_per_actor == 32

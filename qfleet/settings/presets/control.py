@@ -54,7 +54,8 @@ PRESETS = {
             "target_update_period": 25,
         },
         # The ladder explores less than the schedule, so it needs more random play and more time.
-        {"min_replay_size": 3000, "steps": 140_000},
+        # Blocks and samples may cross between processes, so it is best to send few.
+        _BRISK | {"min_replay_size": 3000, "steps": 100_000, "block_steps": 16},
         _CARTPOLE_AGENTS,
     ),
     "acrobot": Preset(

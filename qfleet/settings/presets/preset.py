@@ -7,5 +7,5 @@ from typing import Any, NamedTuple
 class Preset(NamedTuple):
     settings: dict[str, Any]
     distributional: dict[str, Any]  # Changes for C51.
-    several_actors: Mapping[str, Any] = {}  # The least that more than one actor needs.
+    several_actors: Mapping[str, Any] = {}  # Changes for more than one actor.
     agents: Mapping[str, Mapping[str, Any]] = {}  # Changes for single agents.
