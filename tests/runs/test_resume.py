@@ -13,7 +13,6 @@ from tests.support import (
     LOCAL,
     RAY,
     REVERB,
-    ROOT,
     TINY,
     Command,
     checkpoints_of,
@@ -246,17 +245,3 @@ def test_twenty_sigkills_still_end_with_the_full_budget_and_a_solved_policy(tmp_
     settings = {"steps": 150_000, "checkpoint_every": 0.1}
     assert kill_and_resume(tmp_path, run_dir, 20, "cartpole", **settings)["eval_return"] >= 475
     check_metrics_are_whole(run_dir, 150_000)
-
-
-@pytest.mark.parametrize("table", ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)])
-def test_a_run_stored_in_format_1_opens_whole(run_dir, table):
-    shutil.copytree(ROOT / "tests/data/format-1" / table, run_dir)
-    for last in (False, True):
-        values = qfleet.load(run_dir, last=last).q_values(np.arange(5))
-        np.testing.assert_allclose(values, Fork.VALUES, atol=0.3)
-    rows = rows_of(run_dir)
-    qfleet.resume(run_dir, steps=rows[-1]["env_steps"] + 100)
-    assert rows_of(run_dir)[: len(rows)] == rows
-    assert rows_of(run_dir)[len(rows)]["replay_size"] == 200
-    values = qfleet.load(run_dir, last=True).q_values(np.arange(5))
-    np.testing.assert_allclose(values, Fork.VALUES, atol=0.4)

@@ -1,0 +1,99 @@
+"""The small runs in tests/data/format-1, which later releases must open.
+
+A release writes its own, in a checkout of it with the launchpad and compiled extras:
+    PYTHONPATH=. python PATH/TO/stored_runs.py FOLDER [NAME...]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import qfleet
+from tests.support import flags, qfleet_command
+from tests.toy_envs import Mixed
+
+TABLE_SIZE = 64
+_SMALL = {
+    "env": "tests.toy_envs:Fork",
+    "steps": 256,
+    "envs_per_actor": 4,
+    "block_steps": 16,
+    "min_replay_size": 32,
+    "max_replay_size": TABLE_SIZE,
+    "batch_size": 16,
+    "samples_per_insert": 4,
+    "hidden_sizes": (4,),
+    "activation": "tanh",  # So that no unit is dead, and every weight shows in the values.
+    "eval_every": 0,
+    "eval_episodes": 1,
+    "eval_max_steps": 5,
+    "progress": False,
+}
+_IMPLICIT = {"num_quantiles": 4, "cosines": 4}
+_NEST = {"env": "tests.toy_envs:Mixed", "frame_stack": 2, "normalize_observations": True}
+_GAME = {"env": "MinAtar/Breakout-v1", "frame_stack": 2, "hidden_sizes": (2,)}
+_SHOWN = {"observations": [0, 1, 2, 3, 3], "actions": [0] * 4, "rewards": [0, 1, 2, 3]}
+_SHOWN |= {"terminations": [0, 0, 0, 1]}
+RUNS = {
+    "dqn": {"layer_norm": True, "value_rescale": True, "reward_scale": 0.5, "l2_weight": 0.01},
+    "qr-rainbow": {"agent": "qr-rainbow", "num_quantiles": 4},
+    "m-iqn": {"agent": "m-iqn", "cvar": 0.5, **_IMPLICIT},
+    "fqf": {"agent": "fqf", **_IMPLICIT},
+    "soft-q": {"agent": "soft-q"},
+    "sac-discrete": {"agent": "sac-discrete"},
+    "q-lambda": {"agent": "q-lambda"},
+    "dqfd": {"agent": "dqfd", "demonstrations": [_SHOWN], "pretraining_steps": 8},
+    "bdq": {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"sizes": (2, 3)}},
+    "own-head": {"agent": "tests.agents.test_own_head:Average"},
+    "team": {"env": "tests.agents.tasks:Pair"},
+    "discounts": {"discounts": (0.5, 0.9)},
+    "compressed": _NEST | {"replay_compression": True},
+    "compiled": {"env": "CartPole-v1", "launch": "compiled", "block_steps": 4},
+    "reverb-frames": _GAME | {"replay": "reverb"},
+    "reverb-steps": {"agent": "q-lambda", "replay": "reverb"},
+    "reverb-shards": {"actors": 2, "shards": 2},
+}
+_OBSERVATIONS = {
+    "bdq": np.array([1, 2]),
+    "team": {"left": 1, "right": 2},
+    "compressed": Mixed().show(1),
+    "compiled": np.array([0.1, -0.5, 0.05, 0.7], np.float32),
+    "reverb-frames": np.arange(400).reshape(10, 10, 4) % 7 == 0,
+}
+
+
+def values_of(name, run_dir):
+    """What the run's best and last policies make of some observations, as one list."""
+    own = {"agent": RUNS[name]["agent"]} if name == "own-head" else {}
+    values = []
+    for last in (False, True):
+        policy = qfleet.load(run_dir, last=last, **own)
+        answer = policy.q_values(_OBSERVATIONS.get(name, np.arange(5)))
+        values += np.ravel(list(answer.values()) if name == "team" else answer).tolist()
+    return values
+
+
+def _train_on_nodes(run_dir, **settings):
+    def node(*words):
+        return qfleet_command(run_dir.parent, "node", *words)
+
+    peer = ("--learner", "localhost")
+    nodes = [node("learner", *flags(run_dir=run_dir, **settings))]
+    nodes += [node(role, *peer) for role in ("evaluator", "actor", "actor")]
+    for shard in range(settings["shards"]):
+        nodes += [node("replay", *peer, *flags(run_dir=run_dir, shard=shard, port=7701 + shard))]
+    for each in nodes:
+        with each:
+            assert each.finish() == 0
+    for log in run_dir.parent.glob("output-*.txt"):
+        log.unlink()
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).absolute()
+    for name in sys.argv[2:] or RUNS:
+        train = _train_on_nodes if "shards" in RUNS[name] else qfleet.train
+        train(run_dir=folder / name, **_SMALL | RUNS[name])
+        (folder / f"{name}.json").write_text(json.dumps(values_of(name, folder / name)) + "\n")
