@@ -14,7 +14,8 @@ from qfleet.envs.gymnax_ids import gymnax_ids, make_gymnax
 from qfleet.errors import InputError, import_extra, unknown_name
 from qfleet.settings import references
 from qfleet.settings.config import Config
-from qfleet.settings.games import is_atari
+from qfleet.settings.declare import declarations
+from qfleet.settings.games import GameSettings, is_atari
 
 
 class Makers(NamedTuple):
@@ -41,8 +42,10 @@ def find(config: Config) -> Makers:
     if is_atari(env):
         game = registered.kwargs["game"]
         threads = 0 if config.launch == "local" else 1
-        many = functools.partial(_atari_games, game, config, threads)
-        return Makers(functools.partial(AtariGame, game, config), many)
+        # Makers go to other processes, and the whole config may hold objects that cannot.
+        rules = GameSettings(**{name: getattr(config, name) for name in declarations(GameSettings)})
+        many = functools.partial(_atari_games, game, rules, threads)
+        return Makers(functools.partial(AtariGame, game, rules), many)
     if registered.entry_point is None:
         count, mode = config.envs_per_actor, "vector_entry_point"
         return Makers(functools.partial(gymnasium.make_vec, registered, count, mode))
@@ -85,9 +88,11 @@ def _registration_of(env: str) -> EnvSpec | None:
     return gymnasium.registry[env]
 
 
-def _atari_games(game: str, config: Config, threads: int, count: int, /, **keywords: Any) -> Any:
+def _atari_games(
+    game: str, rules: GameSettings, threads: int, count: int, /, **keywords: Any
+) -> Any:
     keywords.pop("render_mode", None)  # Only a single game is ever filmed.
-    return AtariGames(game, config, count, threads, **keywords)
+    return AtariGames(game, rules, count, threads, **keywords)
 
 
 def _native(registered: EnvSpec, count: int, /, **keywords: Any) -> VectorEnv | None:

@@ -127,7 +127,7 @@ def _pickled(job: Any) -> bytes:
         return bytes(cloudpickle.dumps(job))
     except Exception as error:
         raise InputError(
-            f"env, env_kwargs or torso cannot be sent to another process ({error}). "
+            f"env, env_kwargs, agent or torso cannot be sent to another process ({error}). "
             "Put it in a module, and name it as module:callable."
         ) from None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 
 import gymnasium
 import jax
@@ -159,3 +160,19 @@ def test_a_missing_extra_is_named(run_dir, monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(qfleet.InputError, match=r'pip install "\.\[atari\]"'):
         qfleet.train("pong", run_dir=run_dir)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"vectorization": "subprocess"}, in_full_only(LAUNCHPAD), in_full_only(RAY)]
+)
+def test_a_callback_that_cannot_be_pickled_stays_behind_when_a_game_is_sent(run_dir, settings):
+    rows, lock = [], threading.Lock()
+
+    def collect(row):
+        with lock:
+            rows.append(row)
+
+    small = {"steps": 100, "envs_per_actor": 1, "screen_size": 36, "eval_max_steps": 2}
+    train_tiny(run_dir, "ALE/Breakout-v5", on_metrics=collect, **small | settings)
+    assert rows[-1]["env_steps"] >= 100
