@@ -41,15 +41,16 @@ class _Status:
         speed = row["steps_per_second"]
         row["steps_per_second"] = (speed + self._latest.get("steps_per_second", speed)) / 2
         latest = self._latest = self._latest | row
-        seconds_left = max(0, self.budget - latest["env_steps"]) / latest["steps_per_second"]
         returns = (("return", "episode_return"), ("eval", "eval_return"))
         parts = [
             f"{latest['steps_per_second']:,.0f} steps/s",
             *(f"{label} {latest[name]:.4g}" for label, name in returns if name in latest),
             f"replay {latest['replay_size']:,}",
             f"ratio {latest['samples_per_insert']:.3g}",
-            f"{datetime.timedelta(seconds=round(seconds_left))} left",
         ]
+        if latest["steps_per_second"]:  # A resumed run's first row may have no new steps.
+            seconds_left = max(0, self.budget - latest["env_steps"]) / latest["steps_per_second"]
+            parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
         return "  ".join(parts)
 
 
