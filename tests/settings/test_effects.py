@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
@@ -12,6 +13,7 @@ from tests.support import checkpoints_of, last_state, rows_of, same_arrays, toy,
 pytestmark = pytest.mark.slow
 
 DQN = {"target_update_period": 5, "epsilon_decay_steps": 400, "learning_rate": 0.05}
+DQN |= {"checkpoint_every": 0}  # So that the checkpoint of step 0 is kept.
 QUANTILE_COUNTS = ("num_quantiles", "target_quantiles", "acting_quantiles", "cosines")
 SHOWN = {
     "observations": np.eye(4),
@@ -106,6 +108,11 @@ CHANGES_TO_LEARNING = {
 }
 
 
+def parameters(run_dir, index):
+    state = safetensors.numpy.load_file(checkpoints_of(run_dir)[index])
+    return {name: x for name, x in state.items() if name.startswith("params/")}
+
+
 def evaluations(result):
     return sum("eval_return" in row for row in rows_of(result.run_dir))
 
@@ -141,7 +148,12 @@ def test_b6_no_setting_is_left_out():
 )
 def test_b6_the_parameters_change(baseline, run_dir, base, name):
     train_tiny(run_dir, **BASES[base] | {name: CHANGES_TO_LEARNING[base][name]})
-    assert not same_arrays(last_state(run_dir), last_state(baseline(base).run_dir))
+    before, after = (parameters(folder, -1) for folder in (baseline(base).run_dir, run_dir))
+    assert not same_arrays(after, before)
+    # An array of a new name or shape differs even if nothing reads it, so it must be trained too.
+    first = parameters(run_dir, 0)
+    for key in (key for key in after if after[key].shape != np.shape(before.get(key))):
+        assert (after[key] != first[key]).any(), key
 
 
 @pytest.mark.parametrize("name", CHANGES_TO_RECORDS)
