@@ -3,6 +3,7 @@
 import collections
 import math
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -44,6 +45,11 @@ def first_state(update: Update, seed: int) -> LearnerState:
 
 def is_finite(nest: Any) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(nest))
+
+
+def has_diverged(metrics: Mapping[str, Any]) -> bool:
+    """A head's own metrics do not count, since nothing is learned from them."""
+    return not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["priority"]))
 
 
 def divergence(learner_steps: int) -> RunError:
@@ -116,7 +122,7 @@ class Learner:
         output = future.result()
         version = self.snapshot.version + self._shape[0]
         self.metrics = {name: float(value) for name, value in output.metrics.items()}
-        if not all(map(math.isfinite, self.metrics.values())):
+        if has_diverged(self.metrics):
             self.is_ruined = True
             raise divergence(version)
         self._table.update_priorities(keys, np.asarray(output.priorities))

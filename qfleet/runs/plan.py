@@ -19,7 +19,7 @@ from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.demonstrations.episodes import Episode
 from qfleet.runs.demonstrations.sources import load_demonstrations
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.policy_file import SavedPolicy
+from qfleet.runs.policy_file import POLICY_SETTINGS, SavedPolicy
 from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
 from qfleet.runs.task import Task
 from qfleet.runs.tensors import TensorFile, read_tensors
@@ -31,6 +31,12 @@ from qfleet.settings.games import is_atari
 from qfleet.settings.idle import idle_settings
 from qfleet.settings.layers import chosen_by_user, new_config
 from qfleet.settings.presets import defaults_for
+
+# With another value of any of these, the same parameters get another score.
+_SCORING = (
+    *("env", "env_kwargs", "sticky_actions", "noop_max", "eval_max_steps", "eval_epsilon"),
+    *POLICY_SETTINGS,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +144,6 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
             f"The run has taken {env_steps} steps, more than steps={config.steps}. "
             "steps is the budget for the whole run, not for what is left of it."
         )
-    scoring = ("env", "env_kwargs", "eval_max_steps", "eval_epsilon", "sticky_actions", "noop_max")
     now, before = stored_form(config), vars(Config(env="any")) | stored
     _warn_of_idle_settings({name: x for name, x in now.items() if x != before[name]}, task)
     # The same id then stands for gymnax's version of the environment, or no longer does.
@@ -151,7 +156,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         directory,
         load_demonstrations(shown, task.spec) if shown else (),
         is_resumed=True,
-        has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
+        has_new_task=swaps_env or any(now[name] != before[name] for name in _SCORING),
     )
     return _from_checkpoint(plan, checkpoint)
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from qfleet.agents.support import EdgeWatch
@@ -45,7 +47,7 @@ class Learning(Protocol):
 class Records:
     """Metrics, evaluations, checkpoints and the summary, and the coordinator that counts for them.
 
-    The caller has claimed the directory.
+    The caller has claimed the directory, and calls `checkpoint_if_due`.
     """
 
     def __init__(
@@ -56,10 +58,7 @@ class Records:
         table: Saveable,
         limiter: RateLimiter,
         counters: Counters,
-        is_timed: bool = True,
     ) -> None:
-        """Unless it `is_timed`, the caller takes the periodic checkpoints."""
-        self._is_timed = is_timed
         config, directory = self._config, self._directory = plan.config, plan.directory
         self._listener = listener
         self._learner = learner
@@ -89,7 +88,7 @@ class Records:
         self.selection = PolicySelection(
             config, directory.policy, self._about, snapshot, counters.env_steps
         )
-        if plan.has_new_task:
+        if plan.has_new_task or config.cvar < 1:  # The file holds only the mean return.
             self.selection.rescore_best(counters.env_steps)
         self._meter = Meter(config, counters, plan.started)
         self._replay_saver = ReplaySaver(directory.checkpoints, config, table, plan.run_id)
@@ -101,7 +100,9 @@ class Records:
 
     @property
     def is_checkpoint_due(self) -> bool:
-        return 0 < self._config.checkpoint_every <= time.monotonic() - self._last_checkpoint
+        is_training = self._meter.env_steps < self._config.steps
+        seconds = time.monotonic() - self._last_checkpoint
+        return is_training and 0 < self._config.checkpoint_every <= seconds
 
     @property
     def is_replay_due(self) -> bool:
@@ -109,7 +110,8 @@ class Records:
 
     def update(self, has_learned: bool, timeout: float) -> None:
         """Does whatever is due. Once the budget is spent, it waits that long for a score."""
-        self._unlogged |= self._learner.metrics if has_learned else {}
+        if has_learned:  # JSON has no NaN, which a head's own metric may be.
+            self._unlogged |= {k: x for k, x in self._learner.metrics.items() if math.isfinite(x)}
         is_finished = self.coordinator.is_finished()
         if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
             self._unlogged["eval_return"] = score
@@ -130,8 +132,6 @@ class Records:
             or steps_since_row >= self._config.steps / FEWEST_ROWS
         ):
             self._log_row()
-        if self._is_timed and self.is_checkpoint_due:
-            self.checkpoint(self.is_replay_due)
 
     def checkpoint(self, with_replay: bool) -> None:
         started = time.monotonic()
@@ -211,7 +211,7 @@ class Records:
             faults=dataclasses.asdict(self.coordinator.faults(if_stopped_now=True)),
         )
         save_checkpoint(self._directory, state, counters, self._about)
-        self.selection.offer(Snapshot(int(state.steps), state.params), score=None)
+        self.selection.offer(Snapshot(int(state.steps), state.params))
         self._last_checkpoint = time.monotonic()
 
     def _totals(self) -> Row:
@@ -224,3 +224,11 @@ class Records:
             "samples_per_insert": self._limiter.achieved_ratio,
             **dataclasses.asdict(self.coordinator.faults()),
         }
+
+
+def checkpoint_if_due(runs: Sequence[Records]) -> None:
+    """Runs that train together are saved at one step, so that they can resume together."""
+    if runs[0].is_checkpoint_due:
+        with_replay = all(records.is_replay_due for records in runs)
+        for records in runs:
+            records.checkpoint(with_replay)

@@ -3,6 +3,7 @@
 import enum
 import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,15 @@ class _Stage(enum.Enum):
     EVALUATING_BEST = enum.auto()  # Again, since the score that made it best is an overestimate.
 
 
+def mean_of_worst(returns: Sequence[float], share: float) -> float:
+    """The conditional value at risk. A return that the share cuts through counts in part."""
+    count = share * len(returns)
+    return math.fsum(x * min(1, max(0, count - i)) for i, x in enumerate(sorted(returns))) / count
+
+
 class PolicySelection:
+    """The best policy is that by the measure that it acts on: the mean, unless `cvar` is set."""
+
     def __init__(
         self, config: Config, path: Path, about: dict[str, Any], newest: Snapshot, env_steps: int
     ) -> None:
@@ -41,7 +50,7 @@ class PolicySelection:
             self._ask(newest, env_steps)
 
     def rescore_best(self, env_steps: int) -> None:
-        """For when the environment has changed, so that the old score is no bar to go by."""
+        """For when the stored score is of another task or measure, and so no bar to go by."""
         if self._best_score is not None:
             self._best_score = -math.inf
             self._ask(self._best, env_steps)
@@ -56,23 +65,25 @@ class PolicySelection:
             self._ask(self._best, env_steps)
 
     def take_score(self, timeout: float) -> float | None:
-        """The score of the newest parameters, when an evaluation of them has just ended."""
+        """The mean return of the newest parameters, when an evaluation of them has just ended."""
         evaluation = self.queue.take_result(timeout)
         if evaluation is None:
             return None
         self.busy_seconds += evaluation.busy_seconds
-        score = statistics.fmean(evaluation.returns)
+        mean = statistics.fmean(evaluation.returns)
         if self._stage is _Stage.EVALUATING_BEST:
-            self.fresh_score = score
+            self.fresh_score = mean
             return None
         was_rescoring = self._best_score == -math.inf
-        self.offer(evaluation.snapshot, score)
-        return None if was_rescoring else score
+        self.offer(evaluation.snapshot, evaluation.returns)
+        return None if was_rescoring else mean
 
-    def offer(self, snapshot: Snapshot, score: float | None) -> None:
-        """A tie goes to the later policy. One with no score is kept only until one has."""
+    def offer(self, snapshot: Snapshot, returns: Sequence[float] = ()) -> None:
+        """A tie goes to the later policy. One with no returns is kept only until one has."""
+        score = mean_of_worst(returns, self._config.cvar) if returns else None
         if self._best_score is None or (score is not None and score >= self._best_score):
-            about = self._about | {"eval_return": score, "learner_steps": snapshot.version}
+            mean = statistics.fmean(returns) if returns else None
+            about = self._about | {"eval_return": mean, "learner_steps": snapshot.version}
             write_tensors(self._path, {"params": snapshot.params}, about)
             self._best, self._best_score = snapshot, score
 

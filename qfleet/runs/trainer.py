@@ -10,7 +10,7 @@ from qfleet.runs.demonstrations.episodes import write_episodes
 from qfleet.runs.demonstrations.table import with_demonstrations
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
-from qfleet.runs.records import Records
+from qfleet.runs.records import Records, checkpoint_if_due
 
 
 class Trainer:
@@ -42,15 +42,19 @@ class Trainer:
         """Makes at most one learner call, and does whatever else is due."""
         if self.coordinator.is_held:
             self._pretrain()
-            return
-        if learns := self.coordinator.claim_call(timeout):
-            self._learner.step(self.coordinator.env_steps)
-            self.coordinator.publish(self._learner.snapshot)
-        self._records.update(learns, timeout)
+        else:
+            self._learn(timeout)
+        checkpoint_if_due([self._records])
 
     def close(self) -> None:
         """Takes a last checkpoint, unless the learner is ruined."""
         self._resources.close()
+
+    def _learn(self, timeout: float) -> None:
+        if learns := self.coordinator.claim_call(timeout):
+            self._learner.step(self.coordinator.env_steps)
+            self.coordinator.publish(self._learner.snapshot)
+        self._records.update(learns, timeout)
 
     def _pretrain(self) -> None:
         self._learner.step(env_steps=0)

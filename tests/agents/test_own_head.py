@@ -81,3 +81,15 @@ def test_value_rescale_is_refused_unless_the_head_asks_for_it(run_dir):
 def test_mistakes_in_it_are_named(run_dir, agent, message):
     with pytest.raises(qfleet.InputError, match=message):
         train_tiny(run_dir, agent=agent)
+
+
+def test_a_metric_that_is_not_finite_is_left_out_and_the_run_goes_on(run_dir):
+    class Undefined(Average):
+        def loss(self, online, target, batch):
+            loss, priority, metrics = super().loss(online, target, batch)
+            return LossOutput(
+                loss, priority, metrics | {"nan": loss * jnp.nan, "inf": loss + jnp.inf}
+            )
+
+    assert train_tiny(run_dir, agent=Undefined).summary["env_steps"] >= 600
+    assert {"mine", "nan", "inf"} & set().union(*rows_of(run_dir)) == {"mine"}

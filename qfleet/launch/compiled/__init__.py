@@ -18,7 +18,7 @@ from qfleet.messages import EvaluationJob
 from qfleet.runs.checkpoints import Counters
 from qfleet.runs.plan import Plan
 from qfleet.runs.progress import Listener
-from qfleet.runs.records import FEWEST_ROWS
+from qfleet.runs.records import FEWEST_ROWS, checkpoint_if_due
 from qfleet.runs.saved_replay import saved_at_step
 from qfleet.runs.tensors import read_tensors
 from qfleet.settings.config import Config
@@ -62,8 +62,7 @@ def run(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
                 blocks = max(1, min(int(fitting), 2 * blocks, _MOST_BLOCKS)) if calls else 1
             for lane in lanes.each:
                 lane.records.update(has_learned=calls > 0, timeout=0)
-            if first.env_steps < config.steps:
-                lanes.checkpoint_if_due()
+            checkpoint_if_due([lane.records for lane in lanes.each])
             while evaluator.step(timeout=0):
                 pass
 

@@ -12,7 +12,7 @@ import numpy as np
 from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Tally
 from qfleet.errors import RunError, notify
 from qfleet.learners.dispatch import jit_for
-from qfleet.learners.learner import divergence, first_state, is_finite, make_limiter
+from qfleet.learners.learner import divergence, first_state, has_diverged, is_finite, make_limiter
 from qfleet.learners.update import LearnerState
 from qfleet.messages import BlockReport, Snapshot
 from qfleet.replay.limiter import RateLimiter
@@ -70,14 +70,6 @@ class Lanes:
         for fault in filter(None, faults):  # Only now, so that the other seeds are whole.
             raise fault
 
-    def checkpoint_if_due(self) -> None:
-        """All at one step, so that they can resume together."""
-        records = [lane.records for lane in self.each]
-        if records[0].is_checkpoint_due:
-            with_replay = all(each.is_replay_due for each in records)
-            for each in records:
-                each.checkpoint(with_replay)
-
     def part(self, nest: Any, index: int) -> Any:
         return jax.tree.map(lambda x: x[index], nest) if self._is_vectorised else nest
 
@@ -105,7 +97,7 @@ class Lane:
         self.snapshot = Snapshot(int(state.steps), state.params)
         limiter = _limiter(plan.config)
         replay = _Replay(lanes, index)
-        self.records = Records(plan, listener, self, replay, limiter, counters, is_timed=False)
+        self.records = Records(plan, listener, self, replay, limiter, counters)
         limiter.credit %= limiter.samples_per_call  # Calls may have shrunk, and only follow blocks.
         self._seat = self.records.coordinator.join(0)
 
@@ -114,7 +106,7 @@ class Lane:
     ) -> RunError | None:
         """Counts a run of the loop, or else gives what was wrong with it."""
         broken = [name for name, is_broken in tally.is_broken.items() if is_broken]
-        if broken or not is_finite((tally.metrics, snapshot)):
+        if broken or has_diverged(tally.metrics) or not is_finite(snapshot):
             self.is_ruined = True
             blame = f"An environment of seed {self._config.seed} broke its spec"
             if broken:
