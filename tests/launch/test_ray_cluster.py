@@ -86,7 +86,11 @@ def test_nodes_that_join_are_cut_off_for_30_s_or_leave_change_only_the_speed(tmp
         assert "room for 1 of 2 actors" in run.output
         [learner] = workers_of(cluster.nodes["head"], "Learner")
 
+        # The worst moment: the actor's call has arrived, and its answer will be lost.
+        learner.suspend()
+        time.sleep(2)
         cluster.network.cut("first")
+        learner.resume()
         time.sleep(30)
         cluster.network.heal("first")
         run.wait_until(goes_on(run_dir))

@@ -22,6 +22,9 @@ _OWN_RAY = {
     "REPORTER_UPDATE_INTERVAL_MS": "86400000",  # Its agent surveys every process in each update.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Lists the logs twice a second, not ten times.
 }
+# In a partition a server drops the connection of a call that it cannot answer. The caller finds out
+# at its next ping, by default after five minutes. Ray's servers allow one ping a minute.
+_PINGS = {"RAY_grpc_client_keepalive_time_ms": "65000"}
 
 
 @contextlib.contextmanager
@@ -31,6 +34,8 @@ def connected(job: RayJob, scratch: Path) -> Iterator[None]:
         os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
         os.environ.update(_OWN_RAY, RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Silences a warning.
+    pings = {name: value for name, value in _PINGS.items() if name not in os.environ}
+    os.environ.update(pings)
     try:
         import ray
     except Exception as error:
@@ -38,7 +43,7 @@ def connected(job: RayJob, scratch: Path) -> Iterator[None]:
             f"ray is installed but does not import ({type(error).__name__}: {error}). {REMEDY}"
         ) from None
     if job.address:
-        _join(ray, job)
+        _join(ray, job, pings)
     else:
         _start(ray, job, scratch)
     try:
@@ -81,8 +86,8 @@ def _start(ray: Any, job: RayJob, scratch: Path) -> None:
     )
 
 
-def _join(ray: Any, job: RayJob) -> None:
-    runtime_env = {"py_modules": job.own_modules} if job.own_modules else None
+def _join(ray: Any, job: RayJob, variables: dict[str, str]) -> None:
+    runtime_env = {"env_vars": variables, "py_modules": job.own_modules or None}
     try:
         ray.init(job.address, runtime_env=runtime_env, logging_level=logging.ERROR)
     except Exception as error:
