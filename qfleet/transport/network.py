@@ -2,6 +2,9 @@
 
 With a secret, a server moves to a Unix socket, and its port forwards there only the connections
 that have proved the secret. A client in turn connects to a Unix socket that gives the proof.
+
+It does so without a secret too: gRPC would wait for ever for an answer that a partition has lost,
+and our own connection finds out.
 """
 
 import contextlib
@@ -58,7 +61,7 @@ class Network(NamedTuple):
 
     def reach(self, address: str) -> str:
         """The address to give a client in this process."""
-        if self.secret is None:
+        if self.secret is None and address.startswith(_UNIX):
             return address
         near = f"{unix.SCHEME}{self.folder}/{secrets.token_hex(4)}"
         _in_background(_forward, unix.listen(near), lambda _: self.connect(address))

@@ -46,6 +46,7 @@ def asks_for_secret(server: socket.socket) -> bool:
     """From the server's first bytes, which are left unread. A bare gRPC server speaks first too."""
     _limit_waiting(server, _SECONDS_TO_ANSWER)
     opening = server.recv(4 + len(_CHALLENGE), socket.MSG_PEEK | socket.MSG_WAITALL)
+    _limit_waiting(server, 0)
     if len(opening) < 4 + len(_CHALLENGE):
         raise ConnectionError("The server did not say anything.")
     return opening.endswith(_CHALLENGE)

@@ -3,6 +3,7 @@
 import signal
 import time
 
+import psutil
 import pytest
 
 import qfleet
@@ -110,6 +111,22 @@ def test_every_role_comes_back_and_no_transition_is_doubled_or_spliced(tmp_path,
     stored = audit(next(run_dir.glob("checkpoints/replay-*")), "reverb")
     open_windows = 2 * 2
     assert stored + last_row(run_dir)["dropped_transitions"] + open_windows >= steps[-1]
+
+
+@pytest.mark.launchpad
+@pytest.mark.full
+@pytest.mark.parametrize("has_secret", [True, False])
+def test_a_partition_that_loses_only_the_answers_ends_no_run(tmp_path, run_dir, has_secret):
+    with Fleet(tmp_path, HOSTS, has_secret) as fleet:
+        start_all(fleet, run_dir, **fragile_run(tmp_path))
+        [server] = psutil.Process(fleet.nodes["replay"].process.pid).children()
+        server.suspend()  # Its host still takes the calls in.
+        time.sleep(2)
+        fleet.network.cut("replay")
+        server.resume()
+        time.sleep(30)
+        fleet.network.heal("replay")
+        fleet.wait_until(goes_on(run_dir, 600))
 
 
 @pytest.mark.launchpad
