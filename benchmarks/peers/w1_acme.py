@@ -4,6 +4,10 @@ It draws 8 samples per environment step. Its adder also writes n - 1 shorter tra
 episode, so samples per insert, counted at the table, come out a little under 8.
 """
 
+import contextlib
+import ctypes
+import sys
+
 import w1_common as w1
 
 PACKAGES = ("dm-acme", "dm-reverb", "tensorflow-cpu", "jax", "jaxlib", "gymnasium", "numpy")
@@ -23,6 +27,8 @@ def main() -> None:
     options = w1.parse_options(__doc__, cores=2, updates_per_group=16)
     w1.pin_to_cores(options.cores)
     restore_jax_names()
+    with contextlib.suppress(OSError):  # Reverb needs it, and finds only the system's by itself.
+        ctypes.CDLL(f"{sys.base_prefix}/lib/libpython3.10.so.1.0")
 
     from w1_acme_agent import build_dqn
 
