@@ -8,6 +8,9 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.messages import Disconnected
+from qfleet.transport import unix
+from qfleet.transport.network import Network
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
 from tests.support import TINY, is_learning, rows_of, summary_of, toy
@@ -211,3 +214,21 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch, capsys, arguments, messa
     assert main(["node", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.launchpad
+def test_an_actor_that_the_learner_turns_away_hears_why_and_no_traceback_is_printed(capfd):
+    from qfleet.launch.launchpad import acting, learner, protocol
+
+    def report_block(slot):
+        raise Disconnected(f"Actor {slot} has lost its seat.")
+
+    with unix.private_folder() as folder:
+        address = f"{unix.SCHEME}{folder}/learner"
+        node = learner._LearnerNode(protocol.Node("0", address, Network(folder)), None, shards=1)
+        node._serve()
+        node._bind(report_block)
+        with pytest.raises(Disconnected, match=r"^Actor 3 has lost its seat"):
+            acting._Learner(address).report_block(3)
+        node._server.Stop()
+    assert "Traceback" not in capfd.readouterr().err

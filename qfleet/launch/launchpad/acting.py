@@ -117,11 +117,14 @@ class _Learner:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             try:
-                return getattr(self._client, method)(*arguments)
+                answer = getattr(self._client, method)(*arguments)
             except Exception as error:
                 cause = "".join(str(error).strip().splitlines()[-1:])
                 if f"method {method} not found" in cause:  # It binds them once it has a table.
                     raise Disconnected(_RESTARTED) from None
                 raise Disconnected(f"A call to the learner failed ({cause}).") from None
+            if isinstance(answer, Disconnected):
+                raise answer
+            return answer
 
         return call

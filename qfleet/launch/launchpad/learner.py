@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import secrets
 import threading
@@ -61,6 +62,14 @@ def learn(
         learner.announce_end(failure=str(error))
         raise
     learner.announce_end()
+
+
+def _answer(method: Callable[..., Any], *arguments: Any) -> Any:
+    """Turning a caller away is no fault, and Courier would print its traceback."""
+    try:
+        return method(*arguments)
+    except Disconnected as refusal:
+        return refusal
 
 
 class _LearnerNode:
@@ -123,7 +132,7 @@ class _LearnerNode:
 
     def _bind(self, *methods: Callable[..., Any]) -> None:
         for method in methods:
-            self._server.Bind(method.__name__, method)
+            self._server.Bind(method.__name__, functools.partial(_answer, method))
 
     def _open_table(self, plan: Plan) -> ShardedTable:
         """The run directory is ours by now, so replay nodes may write beside our checkpoints."""
