@@ -6,6 +6,7 @@ started again without end, unseen by the driver.
 
 import os
 import pickle
+import sys
 import threading
 import time
 import traceback
@@ -31,6 +32,7 @@ class _Worker:
 
     def __init__(self, mailbox: Mailbox | None) -> None:
         self._has_crashed = False
+        sys.unraisablehook = _report_unless_exit
         if mailbox:  # Ray's own logs either grow without end or, if rotated, lose the last lines.
             mailbox.redirect_output()
 
@@ -93,6 +95,12 @@ class Actor(_Worker):
 
 class Evaluator(_Worker):
     pass
+
+
+def _report_unless_exit(unraisable: Any) -> None:
+    """Ray ends a worker by raising SystemExit wherever it is, which may be in a finaliser."""
+    if unraisable.exc_type is not SystemExit:
+        sys.__unraisablehook__(unraisable)
 
 
 def _unpickled(data: bytes) -> Any:
