@@ -9,6 +9,7 @@ import pytest
 import qfleet
 from qfleet.cli import main
 from qfleet.messages import Disconnected
+from qfleet.settings.layers import new_config
 from qfleet.transport import unix
 from qfleet.transport.network import Network
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
@@ -159,7 +160,8 @@ def test_ten_kills_and_two_partitions_still_solve_cartpole(tmp_path, run_dir):
         fleet.start("learner", "cartpole", run_dir=run_dir, steps=budget)
         assert fleet.finish() == {0}
     summary = summary_of(run_dir)
-    assert budget <= summary["env_steps"] < budget + 2 * 64
+    config = new_config("cartpole", {"actors": 2})
+    assert 0 <= summary["env_steps"] - budget < 2 * config.envs_per_actor * config.block_steps
     assert summary["eval_return"] >= 475
     assert qfleet.load(run_dir).q_values([0, 0, 0, 0]).shape == (2,)
 
