@@ -6,14 +6,14 @@ The public interface is what this module, `qfleet.agents` and `qfleet.losses` li
 from typing import TYPE_CHECKING
 
 from qfleet.errors import InputError, RunError
-from qfleet.lazy import lazy_attributes
+from qfleet.system.lazy import lazy_attributes
 from qfleet.version import VERSION
 
 if TYPE_CHECKING:
     from qfleet import agents, losses
     from qfleet.agents.loop import EnvironmentLoop
     from qfleet.envs.dm import make_environment_spec
-    from qfleet.runs.policy import Policy, load
+    from qfleet.policy.loading import Policy, load
     from qfleet.training import Result, make_program, resume, train
 else:
     __getattr__ = lazy_attributes(
@@ -23,7 +23,7 @@ else:
             "losses": "qfleet.losses",
             "EnvironmentLoop": "qfleet.agents.loop",
             "make_environment_spec": "qfleet.envs.dm",
-            **dict.fromkeys(["Policy", "load"], "qfleet.runs.policy"),
+            **dict.fromkeys(["Policy", "load"], "qfleet.policy.loading"),
             **dict.fromkeys(["Result", "make_program", "resume", "train"], "qfleet.training"),
         },
     )

@@ -1,8 +1,10 @@
 """What the roles say to each other. Plain tuples, so that any transport can carry them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 Params = Any  # A nest of arrays.
+Listener = Callable[[dict[str, float]], Any]  # Takes each row of metrics.
 
 
 class Disconnected(Exception):
@@ -14,7 +16,7 @@ class Snapshot(NamedTuple):
     params: Params
 
 
-class Seat(NamedTuple):
+class ActorId(NamedTuple):
     slot: int  # Fixes the actor's rungs on the epsilon ladder.
     incarnation: int  # Differs for each start of a run, so that no seed is used twice.
     restart: int  # Differs for each actor that has had this slot since then.
@@ -52,11 +54,11 @@ class VariableSource(Protocol):
 class ActorLink(VariableSource, Protocol):
     """The coordinator, as an actor sees it."""
 
-    def join(self, slot: int) -> Seat: ...
+    def join(self, slot: int) -> ActorId: ...
 
-    def request_permit(self, seat: Seat, timeout: float) -> Permit | None: ...
+    def request_permit(self, actor_id: ActorId, timeout: float) -> Permit | None: ...
 
-    def report_block(self, seat: Seat, report: BlockReport) -> None: ...
+    def report_block(self, actor_id: ActorId, report: BlockReport) -> None: ...
 
 
 class EvaluatorLink(Protocol):

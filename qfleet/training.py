@@ -10,20 +10,24 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from qfleet import interrupts
+from qfleet.configs.layers import new_config, resumed_config
 from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import caller, compiled, local
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.private_network import require_private_network
 from qfleet.launch.ray.job import require_ray
-from qfleet.launchpad_extra import export_libpython, import_launchpad_module, require_installed
-from qfleet.replay.memory import check_memory
+from qfleet.replay.capacity import check_memory
+from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
-from qfleet.runs.progress import closing_lines, listening
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked
-from qfleet.settings.layers import new_config, resumed_config
+from qfleet.system import interrupts
+from qfleet.system.launchpad_extra import (
+    export_libpython,
+    import_launchpad_module,
+    require_installed,
+)
 from qfleet.transport.unix import private_folder
 
 _LAUNCHERS = {"local": local.run, "launchpad": caller.run, "ray": caller.run}
@@ -164,7 +168,7 @@ def _launch(plans: list[Plan]) -> None:
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(listening(each)) for each in (config, *quiet)]
         if config.launch == "compiled":
-            compiled.run(plans, listeners)
+            compiled.run_together(plans, listeners)
         else:
             _LAUNCHERS[config.launch](plans[0], listeners[0])
 

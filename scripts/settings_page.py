@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from qfleet.agents.registry import AGENTS, AgentSettings, takers_of
 from qfleet.cli.flags import default_text
-from qfleet.settings.agents import AGENTS, AgentSettings, takers_of
+from qfleet.configs.presets import IMAGE_DEFAULTS, PRESETS, games
 from qfleet.settings.config import GROUPS
 from qfleet.settings.declare import declarations, describe
-from qfleet.settings.presets import IMAGE_DEFAULTS, PRESETS, games
 
 INTRODUCTION = """\
 <!-- Written by `python -m scripts.settings_page`. -->

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 
-from qfleet.settings.agents import AGENTS
+from qfleet.agents.registry import AGENTS
 from scripts.settings_page import render
 from tests.support import ROOT, Command
 

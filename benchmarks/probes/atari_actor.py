@@ -9,14 +9,14 @@ import jax
 from ale_py.vector_env import AtariVectorEnv
 
 from benchmarks.probes.turns import steps_per_second
-from qfleet.actors.acting import greedy_forward
-from qfleet.agents.tables import open_table
+from qfleet.actors.forward import greedy_forward
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.runs.task import Task
-from qfleet.settings.layers import new_config
-from qfleet.xla import start_on_one_cpu_thread
+from qfleet.replay.opening import open_table
+from qfleet.system.xla import start_on_one_cpu_thread
 
 SECONDS = 6  # For each kind.
 

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from benchmarks.peers import w1_common as w1
+from qfleet.agents.task import Task
 from qfleet.learners.dispatch import compile_call
 from qfleet.learners.learner import first_state
 from qfleet.learners.update import Transitions, Update
-from qfleet.runs.task import Task
 from qfleet.settings.config import Config
-from qfleet.xla import start_without_async_dispatch
+from qfleet.system.xla import start_without_async_dispatch
 
 UPDATES, SECONDS = 64, 10
 STEPS = UPDATES * w1.ENV_STEPS_PER_UPDATE

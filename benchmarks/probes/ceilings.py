@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.blocks import transition_layout
+from qfleet.actors.adders import transition_layout
 from qfleet.actors.variable_cache import pack
-from qfleet.agents.tables import open_table
-from qfleet.envs.spec import Actions, Field, Spec
-from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.envs.actions import Actions
+from qfleet.envs.spec import Field, Spec
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block, Table
 from qfleet.settings.learning import LearningSettings
+from qfleet.system.launchpad_extra import import_launchpad_module
 
 STACK, N_STEP, BLOCK, BATCH, CAPACITY = 4, 3, 100, 512, 20_000
 PARAMS = {"weights": np.ones(3_300_000, np.float32)}  # A dueling Nature CNN has about as many.

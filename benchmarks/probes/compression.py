@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable
 
 from benchmarks.probes.turns import steps_per_second
-from qfleet.agents.tables import open_table
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter
-from qfleet.runs.task import Task
-from qfleet.settings.layers import new_config
-from qfleet.xla import start_without_async_dispatch
+from qfleet.replay.opening import open_table
+from qfleet.system.xla import start_without_async_dispatch
 
 SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.
 

@@ -12,14 +12,14 @@ import numpy as np
 from gymnasium import spaces
 
 import qfleet
-from qfleet.actors.blocks import transition_layout
+from qfleet.actors.adders import transition_layout
 from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.assemble import make_algorithm
-from qfleet.agents.tables import open_table
+from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.learner import Learner
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block
-from qfleet.settings.layers import new_config
 
 AGENTS = ("dqn", "rainbow")
 VECTOR, FRAME = spaces.Box(-9, 9, (8,)), spaces.Box(0, 255, (84, 84), np.uint8)

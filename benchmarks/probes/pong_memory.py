@@ -7,10 +7,10 @@ import json
 import numpy as np
 import psutil
 
-from qfleet.actors.blocks import block_builder
-from qfleet.agents.tables import open_table
-from qfleet.runs.task import Task
-from qfleet.settings.layers import new_config
+from qfleet.actors.adders import block_builder
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
+from qfleet.replay.opening import open_table
 
 KINDS = {
     "plain": {"replay_compression": False},

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium import spaces
 
 from benchmarks.peers import replay_common as common
-from qfleet.actors.blocks import transition_layout
-from qfleet.agents.tables import open_table
+from qfleet.actors.adders import transition_layout
 from qfleet.envs.spaces import make_spec
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block
 from qfleet.settings.learning import LearningSettings
 

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from qfleet.actors.variable_cache import VariableCache, pack
-from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Snapshot
+from qfleet.system.launchpad_extra import import_launchpad_module
 from qfleet.transport.network import Network
 from qfleet.transport.unix import private_folder
 

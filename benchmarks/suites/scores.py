@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
-from qfleet.settings.agents import AGENTS as FAMILY
+from qfleet.agents.registry import AGENTS as FAMILY
 
 AGENTS = ("dqn", "rainbow")
 RELATIVES = [agent for agent in FAMILY if agent not in AGENTS]

@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qfleet import interrupts
-from qfleet.actors.acting import Behaviour, NoisyForward
-from qfleet.actors.blocks import block_builder
-from qfleet.actors.episodes import Episodes, Returns
+from qfleet.actors.adders import block_builder
 from qfleet.actors.exploration import HeldExploration, epsilons
+from qfleet.actors.forward import Behaviour, NoisyForward
+from qfleet.actors.loop import Episodes, Returns
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.discounted import ShowingDiscounts
 from qfleet.messages import ActorLink, BlockReport
-from qfleet.replay.table import Block, Inlet
+from qfleet.replay.table import Block, TableWriter
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
+from qfleet.system import interrupts
 
 
 class Actor:
@@ -26,7 +26,7 @@ class Actor:
         config: Config,
         behaviour: Behaviour,
         make_envs: Callable[[int], BatchedEnv],
-        table: Inlet,
+        table: TableWriter,
         coordinator: ActorLink,
         slot: int,
         remote: bool,
@@ -39,9 +39,9 @@ class Actor:
         self._coordinator = coordinator
         # A lone actor beside the table can leave new items at the largest priority so far.
         self._sets_priorities = remote or config.actors > 1
-        self._seat = coordinator.join(slot)
-        seed = derive_seed(config.seed, "actor", slot, self._seat.incarnation)
-        seed = derive_seed(seed, "restart", self._seat.restart) if self._seat.restart else seed
+        self._id = coordinator.join(slot)
+        seed = derive_seed(config.seed, "actor", slot, self._id.incarnation)
+        seed = derive_seed(seed, "restart", self._id.restart) if self._id.restart else seed
         # NumPy would hold the GIL that a learner in the same process needs.
         self._forward = NoisyForward(behaviour, seed, in_numpy=remote)
         self._variables = VariableClient(coordinator, background=remote)
@@ -61,12 +61,12 @@ class Actor:
 
     def step(self, timeout: float) -> bool:
         """Writes one block, if the coordinator permits one within the time-out."""
-        permit = self._coordinator.request_permit(self._seat, timeout)
+        permit = self._coordinator.request_permit(self._id, timeout)
         if permit is None:
             return False
         started = time.perf_counter()
         self._variables.announce(permit.version)
-        epsilon = epsilons(self._config, self._seat.slot, permit.env_steps)
+        epsilon = epsilons(self._config, self._id.slot, permit.env_steps)
         length = min(self._config.block_steps, math.ceil(permit.steps_left / self._envs.count))
         lag = self._variables.lag
         with interrupts.allowed():
@@ -74,7 +74,7 @@ class Actor:
         self._table.insert(block)
         busy = time.perf_counter() - started
         report = BlockReport(env_steps, block.items, returns, float(epsilon.mean()), lag, busy)
-        self._coordinator.report_block(self._seat, report)
+        self._coordinator.report_block(self._id, report)
         return True
 
     def close(self) -> None:

@@ -4,15 +4,15 @@ import time
 
 import numpy as np
 
-from qfleet import interrupts
-from qfleet.actors.acting import Behaviour, Forward, greedy_forward
-from qfleet.actors.episodes import Episodes
 from qfleet.actors.exploration import nearly_greedy
+from qfleet.actors.forward import Behaviour, Forward, greedy_forward
+from qfleet.actors.loop import Episodes
 from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.batched import BatchedEnv
 from qfleet.messages import EvaluatorLink, Params
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
+from qfleet.system import interrupts
 
 
 def greedy_returns(

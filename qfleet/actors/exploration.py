@@ -25,7 +25,7 @@ def epsilons(settings: Config, slot: int, env_steps: int) -> np.ndarray:
     return np.full(count, (1 - done) * settings.epsilon_start + done * settings.epsilon_end)
 
 
-def exploration_bonus(
+def exploration_noise(
     epsilon: np.ndarray | float, shape: tuple[int, ...], random: np.random.Generator
 ) -> np.ndarray:
     """Makes the best of `q_values + bonus` epsilon-greedy. `shape` is [..., environments, actions].
@@ -38,7 +38,7 @@ def exploration_bonus(
 
 
 def nearly_greedy(scores: np.ndarray, epsilon: float, random: np.random.Generator) -> np.ndarray:
-    bonus = exploration_bonus(epsilon, scores.shape, random) if epsilon else 0
+    bonus = exploration_noise(epsilon, scores.shape, random) if epsilon else 0
     return (scores + bonus).argmax(axis=-1)
 
 
@@ -55,7 +55,7 @@ class HeldExploration:
     def bonuses(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
         draws = max(0, -(-(steps - len(self._unused)) // self._hold))
         epsilon = epsilon.reshape(-1, *[1] * (len(self._shape) - 2))  # For agents and branches.
-        fresh = exploration_bonus(epsilon, (draws, *self._shape), self._random)
+        fresh = exploration_noise(epsilon, (draws, *self._shape), self._random)
         bonuses = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
         self._unused = bonuses[steps:]
         return bonuses[:steps]

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
-from qfleet.lazy import lazy_attributes
+from qfleet.system.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from qfleet.agents.head import Head

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from qfleet.actors.acting import Choice
+from qfleet.actors.forward import Choice
 from qfleet.agents import teams
 from qfleet.agents.head import Head
 from qfleet.envs.spec import GAMMA, Spec

@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 
-from qfleet.actors.blocks import transition_layout
+from qfleet.actors.adders import transition_layout
 from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.categorical import Categorical
 from qfleet.agents.head import Head
-from qfleet.agents.heads.categorical import Categorical
-from qfleet.agents.heads.scalar import DoubleQ
-from qfleet.envs.spec import Actions, Spec
+from qfleet.agents.registry import AGENTS
+from qfleet.agents.scalar.heads import DoubleQ
+from qfleet.envs.actions import Actions
+from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
 from qfleet.networks.network import Network, as_network
 from qfleet.networks.torsos import automatic_torso
 from qfleet.replay.table import Layout
 from qfleet.settings import references
-from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import Config
 
 
@@ -49,7 +50,7 @@ def head_class(agent: Any) -> type[Head]:
             "This run's agent was a Python class that a config file cannot name. Give it again: "
             "agent=MyHead in Python, or --agent module:class."
         )
-    reference = f"qfleet.agents.heads.{AGENTS[agent].head}" if agent in AGENTS else agent
+    reference = f"qfleet.agents.{AGENTS[agent].head}" if agent in AGENTS else agent
     found = references.resolve(reference, "agent")
     if not (isinstance(found, type) and issubclass(found, Head) and found.loss is not Head.loss):
         raise InputError(

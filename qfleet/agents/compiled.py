@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from qfleet.agents.algorithm import Algorithm
-from qfleet.envs.jax_env import JaxEnv, Moment
-from qfleet.envs.spec import MASK
+from qfleet.envs.arrays import MASK
+from qfleet.envs.jax_env import EnvState, JaxEnv
 from qfleet.learners.dispatch import fused_call
 from qfleet.learners.update import LearnerState, Transitions, Update
 from qfleet.losses.returns import learned_reward, sum_window
@@ -19,7 +19,7 @@ from qfleet.settings.config import Config
 class Acting(NamedTuple):
     """Each array has an axis for the environments first."""
 
-    moment: Moment
+    envs: EnvState
     frames: dict[str, jax.Array]
     score: jax.Array  # Of the episode so far.
     bonus: jax.Array  # Random where the environment explores, and otherwise 0.
@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
     calls: Any  # Of the learner, after each block.
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     episodes: Any
     score: Any  # Their sum.
     is_broken: dict[str, Any]  # For each thing that the environment gives: was it not finite?
@@ -69,37 +69,37 @@ class CompiledLoop:
     def begin(self, learner: LearnerState, seed: jax.Array) -> LoopState:
         count = self._config.envs_per_actor
         key, reset_key = jax.random.split(jax.random.PRNGKey(seed))
-        moment = jax.vmap(self._env.begin)(jax.random.split(reset_key, count))
+        envs = jax.vmap(self._env.begin)(jax.random.split(reset_key, count))
         frames = {
             name: x[:, None].repeat(self._config.frame_stack, axis=1)
-            for name, x in self._flat(moment.observation).items()
+            for name, x in self._flat(envs.observation).items()
         }
-        acting = Acting(moment, frames, jnp.zeros(count), jnp.zeros((count, *self._spec.choices)))
+        acting = Acting(envs, frames, jnp.zeros(count), jnp.zeros((count, *self._spec.choices)))
         stack, number = jax.tree.map(lambda x: x[0], frames), jnp.float32(0)
         step = StoredSteps(stack, jnp.int32(0), number, number, jnp.bool_(False), stack)
         return LoopState(learner, self.table.empty(step), acting, key, jnp.int32(0))
 
-    def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, Tally]:
+    def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, Totals]:
         """How blocks are split among runs changes nothing."""
 
-        def block(index: jax.Array, carry: tuple[LoopState, Tally]) -> tuple[LoopState, Tally]:
-            state, tally = self._collect(*carry, schedule.epsilon[index])
+        def block(index: jax.Array, carry: tuple[LoopState, Totals]) -> tuple[LoopState, Totals]:
+            state, totals = self._collect(*carry, schedule.epsilon[index])
             exponent = schedule.importance_exponent[index]
             state, metrics = jax.lax.fori_loop(
                 0,
                 schedule.calls[index],
                 lambda _, carry: self._learn(carry[0], exponent),
-                (state, tally.metrics),
+                (state, totals.metrics),
             )
-            return state, tally._replace(metrics=metrics)
+            return state, totals._replace(metrics=metrics)
 
         metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._learn, state, 0.0)[1])
         is_broken = dict.fromkeys(["reward", *state.acting.frames], False)
         return jax.lax.fori_loop(
-            0, schedule.blocks, block, (state, Tally(0, 0.0, is_broken, metrics))
+            0, schedule.blocks, block, (state, Totals(0, 0.0, is_broken, metrics))
         )
 
-    def _collect(self, state: LoopState, tally: Tally, epsilon: Any) -> tuple[LoopState, Tally]:
+    def _collect(self, state: LoopState, totals: Totals, epsilon: Any) -> tuple[LoopState, Totals]:
         config, length = self._config, self._config.block_steps
         key, explore_key, bonus_key, act_key = jax.random.split(state.key, 4)
         shape = (length, *state.acting.bonus.shape)
@@ -116,16 +116,16 @@ class CompiledLoop:
         inputs = (jax.random.split(act_key, length), bonuses, redraws)
         acting, (steps, scores) = jax.lax.scan(step, state.acting, inputs)
         given = {"reward": [steps.reward]} | {n: [x, steps.s_tm1[n]] for n, x in steps.s_t.items()}
-        tally = Tally(
-            tally.episodes + steps.ended.sum(),
-            tally.score + scores.sum(),
-            {n: tally.is_broken[n] | ~jnp.isfinite(jnp.stack(x)).all() for n, x in given.items()},
-            tally.metrics,
+        totals = Totals(
+            totals.episodes + steps.ended.sum(),
+            totals.score + scores.sum(),
+            {n: totals.is_broken[n] | ~jnp.isfinite(jnp.stack(x)).all() for n, x in given.items()},
+            totals.metrics,
         )
         reward = learned_reward(steps.reward, config.reward_clip, config.reward_scale)
         rows = jax.tree.map(lambda x: x.swapaxes(0, 1), steps._replace(reward=reward))
         buffer = self.table.add(state.buffer, rows)
-        return LoopState(state.learner, buffer, acting, key, state.time + length), tally
+        return LoopState(state.learner, buffer, acting, key, state.time + length), totals
 
     def _act(self, params: Params, acting: Acting, key: jax.Array) -> Any:
         """Also gives the transitions, and the score of each episode that ended."""
@@ -133,20 +133,20 @@ class CompiledLoop:
         values, scores = self._algorithm.choose(params, keys[0], acting.frames)
         actions = ((values if scores is None else scores) + acting.bonus).argmax(axis=-1)
         own_actions = jnp.asarray(self._spec.actions.table)[actions]
-        moment, outcome = jax.vmap(self._env.advance)(keys[1:], acting.moment, own_actions)
+        envs, outcome = jax.vmap(self._env.advance)(keys[1:], acting.envs, own_actions)
         ended = outcome.terminated | outcome.truncated
         s_t = jax.tree.map(_pushed, acting.frames, self._flat(outcome.observation))
         frames = jax.tree.map(
             lambda stack, first: jax.vmap(jnp.where)(ended, first[:, None], stack),
             s_t,
-            self._flat(moment.observation),
+            self._flat(envs.observation),
         )
         discount = jnp.float32(self._config.discount) * ~outcome.terminated
         step = StoredSteps(
             acting.frames, actions.astype(jnp.int32), outcome.reward, discount, ended, s_t
         )
         score = acting.score + outcome.reward
-        return Acting(moment, frames, score * ~ended, acting.bonus), (step, score * ended)
+        return Acting(envs, frames, score * ~ended, acting.bonus), (step, score * ended)
 
     def _learn(self, state: LoopState, exponent: Any) -> tuple[LoopState, dict[str, Any]]:
         key, sample_key = jax.random.split(state.key)

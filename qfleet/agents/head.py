@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from qfleet.envs.spec import MASK, Actions
+from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import MASK
 from qfleet.learners.update import LossOutput, Transitions
 from qfleet.losses.rescaling import rescaled, unscaled
 from qfleet.networks.heads import streams, trunk

@@ -7,16 +7,15 @@ import dm_env
 import jax
 import numpy as np
 
-from qfleet.actors.acting import NoisyForward, values_forward
-from qfleet.actors.blocks import BlockBuilder, transition_layout
-from qfleet.actors.exploration import exploration_bonus
+from qfleet.actors.adders import NStepAdder, transition_layout
+from qfleet.actors.exploration import exploration_noise
+from qfleet.actors.forward import NoisyForward, values_forward
 from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_head, on_nests
-from qfleet.agents.heads.scalar import DoubleQ
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
+from qfleet.agents.scalar.heads import DoubleQ
 from qfleet.agents.support import EdgeWatch
-from qfleet.agents.tables import open_table
 from qfleet.envs.batched import Step, numbers
 from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
 from qfleet.envs.spaces import make_spec
@@ -25,9 +24,10 @@ from qfleet.errors import InputError
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Params
 from qfleet.networks.network import as_network
+from qfleet.replay.opening import open_table
 from qfleet.seeds import derive_seed
 from qfleet.settings.declare import checked
-from qfleet.settings.files import FORMAT_VERSION, check_format_version
+from qfleet.version import FORMAT_VERSION, check_format_version
 
 
 def _by_path(nest: Any) -> dict[str, np.ndarray]:
@@ -61,7 +61,7 @@ class _LocalAgent:
         self._random = np.random.default_rng(seed)
         self._noisy_forward = NoisyForward(algorithm, seed)
         self._values = values_forward(algorithm)
-        self._blocks: BlockBuilder | None = None
+        self._blocks: NStepAdder | None = None
         self._env_steps = 0
         usual_epsilon = 0.0 if getattr(config, "noisy", False) else 0.05
         self._epsilon = usual_epsilon if config.epsilon is None else config.epsilon
@@ -73,7 +73,7 @@ class _LocalAgent:
             scores = self.q_values(observation)
         else:
             scores = self._noisy_forward(self._params, self._stack_of_one(observation)).scores
-            scores = scores + exploration_bonus(self._epsilon, scores.shape, self._random)
+            scores = scores + exploration_noise(self._epsilon, scores.shape, self._random)
         return self._spec.actions.decode(scores.argmax()).astype(self._action_dtype)
 
     def q_values(self, observation: Any) -> np.ndarray:
@@ -84,7 +84,7 @@ class _LocalAgent:
         first = self._flat(timestep.observation)
         if self._blocks is None:
             config = self._config
-            self._blocks = BlockBuilder(0, first, n_step=config.n_step, discount=config.discount)
+            self._blocks = NStepAdder(0, first, n_step=config.n_step, discount=config.discount)
         else:
             self._blocks.restart(first)
 

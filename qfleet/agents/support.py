@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from qfleet.actors.episodes import Episodes
+from qfleet.actors.loop import Episodes
+from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import BatchedEnv, Step
-from qfleet.envs.spec import MASK, Spec
+from qfleet.envs.spec import Spec
 from qfleet.errors import notify
 from qfleet.losses.returns import learned_reward
 from qfleet.seeds import derive_seed

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import qfleet
+from qfleet.agents.registry import AGENTS
 from qfleet.cli.compilation_cache import keep_compilations
+from qfleet.configs.layers import new_config
+from qfleet.configs.presets import PRESETS
 from qfleet.errors import InputError
 from qfleet.runs.directory import RunDirectory
-from qfleet.settings.agents import AGENTS
-from qfleet.settings.layers import new_config
-from qfleet.settings.presets import PRESETS
 
 
 def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
@@ -49,17 +49,17 @@ def evaluate(
     **changes: Any,
 ) -> None:
     """Play greedy episodes with a run's policy."""
-    from qfleet.runs.evaluate import Trial
+    from qfleet.policy.evaluation import SavedRun
 
     if episodes is not None:
         changes["eval_episodes"] = episodes
     keep_compilations()
-    trial = Trial.of_run(RunDirectory(directory), changes, last)
+    run = SavedRun.of_run(RunDirectory(directory), changes, last)
     if video:
-        from qfleet.runs.video import film_episode
+        from qfleet.report.video import film_episode
 
-        film_episode(trial, Path(video))
-    returns = trial.returns(Path(record) if record else None)
+        film_episode(run, Path(video))
+    returns = run.returns(Path(record) if record else None)
     mean = statistics.fmean(returns)
     if json:
         print(json_module.dumps({"mean_return": mean, "returns": returns}))
@@ -72,7 +72,7 @@ def evaluate(
 
 def plot(directories: list[str], x: str, metric: str, output: str | None) -> None:
     """Draw learning curves. Runs that differ only in their seed share a band."""
-    from qfleet.runs.plot import plot_runs
+    from qfleet.report.plot import plot_runs
 
     path = Path(output) if output else Path(directories[0]) / "curve.png"
     plot_runs([Path(directory) for directory in directories], x, metric, path)
@@ -87,7 +87,7 @@ def export(
     agent: str | None = None,
 ) -> None:
     """Write a run's policy as ONNX."""
-    from qfleet.runs.export import export_policy
+    from qfleet.policy.export import export_policy
 
     folder = Path(directory).parent if Path(directory).is_file() else Path(directory)
     path = Path(output) if output else folder / "policy.onnx"

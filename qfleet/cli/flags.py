@@ -5,9 +5,9 @@ import typing
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from qfleet.configs.files import parse_value
 from qfleet.settings.config import GROUPS, Config
 from qfleet.settings.declare import declarations
-from qfleet.settings.files import parse_value
 
 
 def add_all_settings(parser: argparse.ArgumentParser) -> None:

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qfleet import interrupts
 from qfleet.cli.compilation_cache import keep_compilations
+from qfleet.configs.layers import new_config, repeated_config
 from qfleet.errors import InputError, notify
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings.config import Config
 from qfleet.settings.declare import checked
-from qfleet.settings.layers import new_config, repeated_config
+from qfleet.system import interrupts
 
 if TYPE_CHECKING:
     from qfleet.runs.plan import Plan
@@ -86,9 +86,9 @@ def _play(
     own, learner, seconds = checked(Config, own), _learner_address(learner), _seconds(patience)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from qfleet.launch.launchpad.acting import play, task_from_briefing
+    from qfleet.launch.launchpad.acting import play, task_from_info
 
-    role = functools.partial(play, role=name, make_task=functools.partial(task_from_briefing, own))
+    role = functools.partial(play, role=name, make_task=functools.partial(task_from_info, own))
     keep_compilations()
     _supervise(name, role, learner, seconds, health_file, secret_file)
 
@@ -105,7 +105,7 @@ def _supervise(
     from qfleet.launch.launchpad.protocol import Node
     from qfleet.launch.supervisor import supervise
     from qfleet.launch.workers import Process
-    from qfleet.launchpad_extra import reverb_library
+    from qfleet.system.launchpad_extra import reverb_library
     from qfleet.transport.network import Network
     from qfleet.transport.unix import private_folder
 

@@ -9,8 +9,8 @@ import qfleet
 from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
+from qfleet.configs.presets import PRESETS
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings.presets import PRESETS
 
 Command = Callable[..., None]
 

@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from qfleet.envs.arrays import is_finite
+from qfleet.envs.arrays import MASK, SpecError, is_finite
 from qfleet.envs.dm import DISCOUNT
-from qfleet.envs.spec import MASK, Observation, Spec, SpecError
+from qfleet.envs.spec import Observation, Spec
 from qfleet.seeds import derive_seed
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from qfleet.envs.spec import MASK, field_name
+from qfleet.envs.arrays import MASK
+from qfleet.envs.spec import field_name
 from qfleet.errors import InputError
 
 # Carries dm-env's discount, which may lie between 0 and 1, through Gymnasium's info.

@@ -14,7 +14,7 @@ from qfleet.errors import InputError
 _NO_LIMIT = 2**31 - 1
 
 
-class Moment(NamedTuple):
+class EnvState(NamedTuple):
     observation: Any
     state: Any
     time: jax.Array
@@ -46,12 +46,12 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         self.observation_space = _space(env.observation_space(self._params), dtype)
         self.action_space = _space(env.action_space(self._params))
 
-    def begin(self, key: jax.Array) -> Moment:
+    def begin(self, key: jax.Array) -> EnvState:
         observation, state = self._env.reset_env(key, self._params)
         nothing = np.zeros(self.action_space.shape or (), self.action_space.dtype)
-        return _strongly_typed(Moment(self._shown(observation), state, jnp.int32(0), nothing))
+        return _strongly_typed(EnvState(self._shown(observation), state, jnp.int32(0), nothing))
 
-    def advance(self, key: jax.Array, now: Moment, action: jax.Array) -> tuple[Moment, Outcome]:
+    def advance(self, key: jax.Array, now: EnvState, action: jax.Array) -> tuple[EnvState, Outcome]:
         """One step, and a reset if it ends the episode."""
         step_key, reset_key = jax.random.split(key)
         after, outcome = self._advance_one(step_key, now, action)
@@ -70,7 +70,7 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         self._now, outcome = self._advance(key, self._now, action)
         return *jax.device_get(outcome), {}
 
-    def _advance_one(self, key: jax.Array, now: Moment, action: Any) -> tuple[Moment, Outcome]:
+    def _advance_one(self, key: jax.Array, now: EnvState, action: Any) -> tuple[EnvState, Outcome]:
         action = jnp.asarray(action, now.last_action.dtype)
         if self._sticky:
             key, sticky_key = jax.random.split(key)
@@ -91,7 +91,7 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         reward = jnp.asarray(reward, jnp.float32).reshape(())
         terminated, done = (jnp.asarray(x, bool).reshape(()) for x in (terminated, done))
         outcome = Outcome(observation, reward, terminated, (done & ~terminated) | (time >= limit))
-        return Moment(observation, state, time, action), outcome
+        return EnvState(observation, state, time, action), outcome
 
     def _shown(self, observation: Any) -> Any:
         return observation.astype(self._dtype) if self._dtype else observation
@@ -101,7 +101,7 @@ class JaxEnvs(VectorEnv):
     """Many copies, stepped by one call on the CPU."""
 
     def __init__(self, env: JaxEnv, count: int) -> None:
-        def advance(key: jax.Array, now: Moment, actions: Any) -> Any:
+        def advance(key: jax.Array, now: EnvState, actions: Any) -> Any:
             keys = jax.random.split(key, count + 1)
             return keys[0], *jax.vmap(env.advance)(keys[1:], now, actions)
 

@@ -11,17 +11,18 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from qfleet.envs import registry
+from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.jax_env import JaxEnv, JaxEnvs
 from qfleet.envs.spaces import actions_of, make_spec
-from qfleet.envs.spec import Spec, SpecError
+from qfleet.envs.spec import Spec
 from qfleet.envs.subprocesses import SubprocessEnvs
 from qfleet.envs.team import Team
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
-from qfleet.settings.files import restored_keywords
+from qfleet.settings.stored import restored_keywords
 
 
 class EnvSource:

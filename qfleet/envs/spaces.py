@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from qfleet.envs.actions import Actions
-from qfleet.envs.spec import MASK, Field, Spec, field_name
+from qfleet.envs.arrays import MASK
+from qfleet.envs.spec import Field, Spec, field_name
 from qfleet.errors import InputError
 
 _MOST_ACTIONS = 2**16

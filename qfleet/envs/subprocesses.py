@@ -15,9 +15,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
+from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, numbers
 from qfleet.envs.dm import DISCOUNT
-from qfleet.envs.spec import MASK, Observation, Spec
+from qfleet.envs.spec import Observation, Spec
 
 Maker = Callable[[], gymnasium.Env[Any, Any]]
 

@@ -13,15 +13,15 @@ import cloudpickle
 import jax
 import psutil
 
-from qfleet import interrupts
 from qfleet.errors import InputError, RunError
 from qfleet.launch.launchpad.job import Job
-from qfleet.launch.mailbox import Mailbox, new_letters, print_new_output
+from qfleet.launch.mailbox import Mailbox, new_messages, print_new_output
 from qfleet.launch.private_network import UNSHARE
 from qfleet.launch.ray.job import make_ray_job
 from qfleet.launch.supervisor import KILLED, SECONDS_TO_CLOSE, Crash, supervise
+from qfleet.messages import Listener
 from qfleet.runs.plan import Plan
-from qfleet.runs.progress import Listener
+from qfleet.system import interrupts
 from qfleet.transport.unix import private_folder
 
 _CACHE_SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
@@ -56,7 +56,7 @@ class _Host:
         command = [sys.executable, "-m", f"qfleet.launch.{config.launch}.host"]
         command += [str(mailbox.folder), str(os.getpid()), *["restart"] * is_restart]
         mailbox.unsaved_work.unlink(missing_ok=True)
-        self._letters, self._output = mailbox.letters.open("w+b"), mailbox.output.open("w+b")
+        self._messages, self._output = mailbox.messages.open("w+b"), mailbox.output.open("w+b")
         with mailbox.output.open("ab") as output:
             self._process = subprocess.Popen(
                 [*UNSHARE, *command, "private"] if config.private_network else command,
@@ -95,7 +95,7 @@ class _Host:
         if (process := self._process) is None:
             return
         self._process, deadline = None, time.monotonic() + SECONDS_TO_CLOSE
-        with process, self._letters, self._output:
+        with process, self._messages, self._output:
             while _kill_session(process.pid, self._family) and time.monotonic() < deadline:
                 time.sleep(0.02)
             with self._mailbox.output.open("ab") as output:
@@ -104,12 +104,12 @@ class _Host:
 
     def _relay(self) -> None:
         print_new_output(self._output)
-        for letter in new_letters(self._letters):
-            if isinstance(letter, Exception):
-                self._error = self._error or letter
+        for message in new_messages(self._messages):
+            if isinstance(message, Exception):
+                self._error = self._error or message
             else:  # A callback that raises is not called again, so the run can stop in order.
                 listener, self._listener = self._listener, bool
-                listener(letter)
+                listener(message)
                 self._listener = listener
 
 

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from qfleet import interrupts
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.private_network import bring_up_loopback
 from qfleet.launch.supervisor import Worker, supervise
+from qfleet.system import interrupts
 
 
 def host(engine: Callable[[Any, Mailbox], None]) -> None:

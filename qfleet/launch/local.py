@@ -3,15 +3,15 @@
 import collections
 import contextlib
 
-from qfleet import interrupts
 from qfleet.actors.actor import Actor
-from qfleet.agents.tables import open_table
-from qfleet.launchpad_extra import reverb_library
+from qfleet.messages import Listener
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Table
 from qfleet.runs.plan import Plan
-from qfleet.runs.progress import Listener
 from qfleet.runs.trainer import Trainer
-from qfleet.xla import start_without_async_dispatch
+from qfleet.system import interrupts
+from qfleet.system.launchpad_extra import reverb_library
+from qfleet.system.xla import start_without_async_dispatch
 
 
 def run(plan: Plan, listener: Listener) -> None:

@@ -27,8 +27,8 @@ class Mailbox(NamedTuple):
         return self.folder / "job.pickle"
 
     @property
-    def letters(self) -> Path:
-        return self.folder / "letters.jsonl"
+    def messages(self) -> Path:
+        return self.folder / "messages.jsonl"
 
     @property
     def output(self) -> Path:
@@ -56,9 +56,9 @@ class Mailbox(NamedTuple):
             self._send("failure", f"The launcher crashed.\n{trace}")
 
     def _send(self, kind: str, body: Any) -> None:
-        # One write, so that letters from several processes do not mix.
-        with self.letters.open("ab", buffering=0) as letters:
-            letters.write(f"{json.dumps([kind, body])}\n".encode())
+        # One write, so that messages from several processes do not mix.
+        with self.messages.open("ab", buffering=0) as messages:
+            messages.write(f"{json.dumps([kind, body])}\n".encode())
 
 
 def print_new_output(output: BinaryIO) -> None:
@@ -72,9 +72,9 @@ def print_new_output(output: BinaryIO) -> None:
             print(line, file=sys.stderr)
 
 
-def new_letters(letters: BinaryIO) -> Iterator[dict[str, float] | Exception]:
+def new_messages(messages: BinaryIO) -> Iterator[dict[str, float] | Exception]:
     errors = {"refusal": InputError, "failure": RunError}
-    for kind, body in map(json.loads, _new_lines(letters)):
+    for kind, body in map(json.loads, _new_lines(messages)):
         yield body if kind == "row" else errors[kind](body)
 
 

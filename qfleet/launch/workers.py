@@ -14,10 +14,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from qfleet import interrupts
 from qfleet.errors import InputError, RunError
 from qfleet.launch.supervisor import KILLED, SECONDS_TO_CLOSE, Crash
 from qfleet.messages import Disconnected
+from qfleet.system import interrupts
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 

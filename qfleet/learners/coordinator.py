@@ -1,4 +1,4 @@
-"""The one place that knows the budget, who is seated, and the newest parameters."""
+"""The one place that knows the budget, which actors have joined, and the newest parameters."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from qfleet.messages import BlockReport, Disconnected, Permit, Seat, Snapshot
+from qfleet.messages import ActorId, BlockReport, Disconnected, Permit, Snapshot
 from qfleet.replay.limiter import RateLimiter
 
 
@@ -21,8 +21,8 @@ class Faults:
 
 
 @dataclasses.dataclass
-class _Occupant:
-    seat: Seat
+class _Actor:
+    actor_id: ActorId
     has_permit: bool = False
     open_windows: int = 0  # Steps that are counted, and still wait for their n-step return.
 
@@ -53,7 +53,7 @@ class Coordinator:
         self._faults = faults or Faults()
         self._patience = patience
         self._changed = threading.Condition()
-        self._occupants: dict[int, _Occupant] = {}
+        self._joined: dict[int, _Actor] = {}
         self._joins: dict[int, int] = {}
         self._opens_at = self._gives_up_at = math.inf
         self._closed = False
@@ -64,27 +64,27 @@ class Coordinator:
         self.incarnation = incarnation
 
     @property
-    def seated(self) -> int:
-        return len(self._occupants)
+    def actor_count(self) -> int:
+        return len(self._joined)
 
-    def join(self, slot: int) -> Seat:
+    def join(self, slot: int) -> ActorId:
         """Whoever held the slot is taken to have failed, and is heard no more."""
         with self._changed:
-            self._faults.actor_restarts += slot in self._occupants
+            self._faults.actor_restarts += slot in self._joined
             self.leave(slot)
             self._joins[slot] = self._joins.get(slot, -1) + 1
-            self._occupants[slot] = _Occupant(Seat(slot, self.incarnation, self._joins[slot]))
+            self._joined[slot] = _Actor(ActorId(slot, self.incarnation, self._joins[slot]))
             # Waiting for every actor keeps the first to start from filling replay alone.
             if (now := time.monotonic()) < self._opens_at:
-                self._opens_at = now + self._patience * (self.seated < self._actors)
+                self._opens_at = now + self._patience * (self.actor_count < self._actors)
             self._changed.notify_all()
-            return self._occupants[slot].seat
+            return self._joined[slot].actor_id
 
     def leave(self, slot: int) -> None:
         with self._changed:
-            if occupant := self._occupants.pop(slot, None):
-                self._faults.dropped_blocks += occupant.has_permit
-                self._faults.dropped_transitions += occupant.open_windows
+            if actor := self._joined.pop(slot, None):
+                self._faults.dropped_blocks += actor.has_permit
+                self._faults.dropped_transitions += actor.open_windows
                 self._changed.notify_all()
 
     def paused(self) -> threading.Condition:
@@ -96,27 +96,27 @@ class Coordinator:
             self.is_held = False
             self._changed.notify_all()
 
-    def request_permit(self, seat: Seat, timeout: float) -> Permit | None:
+    def request_permit(self, actor_id: ActorId, timeout: float) -> Permit | None:
         with self._changed:
             may_collect = self._changed.wait_for(self._may_collect, timeout)
-            occupant = self._occupant(seat)
+            actor = self._current(actor_id)
             if not may_collect:
                 return None
-            occupant.has_permit = True
+            actor.has_permit = True
             return Permit(self.env_steps, self._budget - self.env_steps, self._snapshot.version)
 
     def report_block(
-        self, seat: Seat, report: BlockReport, insert: Callable[[], None] | None = None
+        self, actor_id: ActorId, report: BlockReport, insert: Callable[[], None] | None = None
     ) -> None:
         """A permit counts once. `insert` is called if, and only if, the block is counted."""
         with self._changed:
-            occupant = self._occupant(seat)
-            if not occupant.has_permit:
+            actor = self._current(actor_id)
+            if not actor.has_permit:
                 return
             if insert:
                 insert()
-            occupant.has_permit = False
-            occupant.open_windows += report.env_steps - report.items
+            actor.has_permit = False
+            actor.open_windows += report.env_steps - report.items
             self.env_steps += report.env_steps
             if self.env_steps >= self._budget:
                 self._gives_up_at = time.monotonic() + self._patience
@@ -149,7 +149,7 @@ class Coordinator:
     def faults(self, if_stopped_now: bool = False) -> Faults:
         """A checkpoint counts the open windows too: a run that starts from it has lost them."""
         with self._changed:
-            open_windows = sum(occupant.open_windows for occupant in self._occupants.values())
+            open_windows = sum(actor.open_windows for actor in self._joined.values())
             dropped = self._faults.dropped_transitions + open_windows * if_stopped_now
             return dataclasses.replace(self._faults, dropped_transitions=dropped)
 
@@ -164,15 +164,15 @@ class Coordinator:
         """Gives no more permits, and takes back those that are out."""
         with self._changed:
             self._closed = True
-            for occupant in self._occupants.values():
-                self._faults.dropped_blocks += occupant.has_permit
-                occupant.has_permit = False
+            for actor in self._joined.values():
+                self._faults.dropped_blocks += actor.has_permit
+                actor.has_permit = False
 
-    def _occupant(self, seat: Seat) -> _Occupant:
-        occupant = self._occupants.get(seat.slot)
-        if occupant is None or occupant.seat != seat:
-            raise Disconnected(f"Actor {seat.slot} has lost its seat.")
-        return occupant
+    def _current(self, actor_id: ActorId) -> _Actor:
+        actor = self._joined.get(actor_id.slot)
+        if actor is None or actor.actor_id != actor_id:
+            raise Disconnected(f"Actor {actor_id.slot} has lost its slot.")
+        return actor
 
     def _may_collect(self) -> bool:
         is_open = time.monotonic() >= self._opens_at and not (self._closed or self.is_held)
@@ -184,5 +184,5 @@ class Coordinator:
 
     def _budget_spent(self) -> bool:
         return self.env_steps >= self._budget and not any(
-            occupant.has_permit for occupant in self._occupants.values()
+            actor.has_permit for actor in self._joined.values()
         )

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from qfleet.learners.update import CallOutput, LearnerState, Transitions, Update
-from qfleet.malloc import keep_freed_memory
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
-from qfleet.xla import jit_for_convolutions, jit_for_one_thread
+from qfleet.system.malloc import keep_freed_memory
+from qfleet.system.xla import jit_for_convolutions, jit_for_one_thread
 
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 

@@ -16,7 +16,7 @@ from qfleet.learners.dispatch import compile_call
 from qfleet.learners.update import CallOutput, LearnerState, Objective, Steps, Transitions, Update
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.table import Outlet
+from qfleet.replay.table import TableSampler
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings, importance_exponent
 
@@ -75,7 +75,11 @@ class Learner:
     """
 
     def __init__(
-        self, objective: Objective, table: Outlet, settings: LearningSettings, samples_per_call: int
+        self,
+        objective: Objective,
+        table: TableSampler,
+        settings: LearningSettings,
+        samples_per_call: int,
     ) -> None:
         self._table = table
         self._settings = settings
@@ -87,7 +91,7 @@ class Learner:
         self._running: tuple[Any, Future[CallOutput]] | None = None
         self._computing_seconds = self._feeding_seconds = 0.0
         self.metrics: dict[str, float] = {}
-        self.is_ruined = False
+        self.has_failed = False
         self.snapshot: Snapshot
         self.restore(first_state(update, settings.seed))
         self._call = compile_call(update, self.snapshot.params, settings)
@@ -118,12 +122,12 @@ class Learner:
             return
         (keys, future), self._running = self._running, None
         if future.exception():
-            self.is_ruined = True  # The call took the state's buffers, so none can be saved.
+            self.has_failed = True  # The call took the state's buffers, so none can be saved.
         output = future.result()
         version = self.snapshot.version + self._shape[0]
         self.metrics = {name: float(value) for name, value in output.metrics.items()}
         if has_diverged(self.metrics):
-            self.is_ruined = True
+            self.has_failed = True
             raise divergence(version)
         self._table.update_priorities(keys, np.asarray(output.priorities))
         self.snapshot = Snapshot(version, output.params)
@@ -132,7 +136,7 @@ class Learner:
         """The state after every call so far, on the host. The pipeline is left as it is."""
         state = self._thread.submit(lambda: jax.tree.map(np.array, self._state)).result()
         if not is_finite(state):
-            self.is_ruined = True
+            self.has_failed = True
             raise divergence(int(state.steps))
         return state
 

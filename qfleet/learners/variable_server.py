@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qfleet.messages import Params, Snapshot, VariableSource
-from qfleet.xla import on_host
+from qfleet.system.xla import on_host
 
 
 class VariableServer:

@@ -10,7 +10,7 @@ import numpy as np
 from qfleet.replay.cells import CompressedCells, PlainCells, saved_observations
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.sum_tree import SumTree
-from qfleet.replay.table import Block, Layout, PriorityGate, RecentObservations, Sample
+from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, Sample
 
 Columns = dict[str, np.ndarray]
 _PRIORITY = "priorities"
@@ -33,7 +33,7 @@ class EmbeddedTable:
         self._random = np.random.default_rng(seed)
         self._store = ObservationStore((CompressedCells if compressed else PlainCells)(layout))
         self._recent = RecentObservations()
-        self._gate = PriorityGate()
+        self._priority_check = PriorityCheck()
         self._tree = SumTree(capacity)
         self._items = np.empty(capacity, _item_dtype(layout))
         self._priorities = self._items[_PRIORITY]
@@ -50,7 +50,7 @@ class EmbeddedTable:
         return min(self._next_key, self._capacity)
 
     def insert(self, block: Block) -> None:
-        priorities = self._gate.of_block(block)
+        priorities = self._priority_check.of_block(block)
         if self._recent.is_repeat(block):
             return
         pointers, retired = self._recent.resolve(block, self._store.add(block.observations))
@@ -77,7 +77,7 @@ class EmbeddedTable:
         return Sample(keys, probabilities, data, items[_PRIORITY])
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        priorities = self._gate.check(priorities)
+        priorities = self._priority_check.check(priorities)
         slots, priorities = _still_held(keys, priorities, self._next_key, self._capacity)
         self.dropped_updates += len(keys) - len(slots)
         self._set_priorities(slots, priorities)
@@ -92,7 +92,10 @@ class EmbeddedTable:
         self._store.cells.save(folder, self._store.slots_used)
         for name in (*self._layout.pointers, *self._layout.fields, _PRIORITY):
             np.save(folder / f"{name}.npy", self._items[name][order])
-        state = {"largest_priority": self._gate.largest, "random": self._random.bit_generator.state}
+        state = {
+            "largest_priority": self._priority_check.largest,
+            "random": self._random.bit_generator.state,
+        }
         (folder / "table.json").write_text(json.dumps(state))
 
     def restore(self, folder: Path) -> None:
@@ -106,10 +109,10 @@ class EmbeddedTable:
             self._store.add(part)
         pointers = {name: load(name) for name in self._layout.pointers}
         fields = {name: load(name) for name in self._layout.fields}
-        self._add_items(pointers, fields, self._gate.check(load(_PRIORITY)))
+        self._add_items(pointers, fields, self._priority_check.check(load(_PRIORITY)))
         self._store.release(np.arange(self._store.slots_used, dtype=np.int32))
         state = json.loads((folder / "table.json").read_text())
-        self._gate.largest = state["largest_priority"]
+        self._priority_check.largest = state["largest_priority"]
         self._random.bit_generator.state = state["random"]
 
     def close(self) -> None:

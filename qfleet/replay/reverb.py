@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.launchpad_extra import reverb_library
-from qfleet.malloc import release_freed_memory
 from qfleet.replay.reverb_client import ReverbClient
 from qfleet.replay.reverb_items import TABLE, items_for
 from qfleet.replay.table import Block, Layout, Sample
+from qfleet.system.launchpad_extra import reverb_library
+from qfleet.system.malloc import release_freed_memory
 from qfleet.transport import unix
 
 Serve = Callable[[Callable[[int], Any]], tuple[Any, str]]
@@ -64,7 +64,7 @@ class ReverbTable:
         return Sample(batch.keys, batch.probabilities, self._items.unpack(batch), batch.priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._client.update(keys, self._items.gate.check(priorities))
+        self._client.update(keys, self._items.priority_check.check(priorities))
 
     def size_on_disk(self) -> int:
         items = len(self)

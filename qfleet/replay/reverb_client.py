@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.launchpad_extra import import_launchpad_module, reverb_library
 from qfleet.replay.reverb_items import TABLE, Batch
+from qfleet.system.launchpad_extra import import_launchpad_module, reverb_library
 
 _SERVICE = "/deepmind.reverb.ReverbService"
 _CHANNEL = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.launchpad_extra import reverb_library
 from qfleet.replay.reverb_inserts import insert_request
-from qfleet.replay.table import Block, Layout, PriorityGate, RecentObservations, packed
+from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, packed
+from qfleet.system.launchpad_extra import reverb_library
 
 TABLE = "replay"
 _SMALLEST_FRAME = 256  # Bytes. Below this, a chunk of its own costs more than sending copies.
@@ -51,7 +51,7 @@ class Rows:
         pointers = [(name, layout.observation_dtype, (n,)) for name, n in layout.pointers.items()]
         self._dtype = np.dtype([*pointers, *layout.fields.items()])
         self._recent = RecentObservations()
-        self.gate = PriorityGate()
+        self.priority_check = PriorityCheck()
 
     @property
     def bytes_per_item(self) -> int:
@@ -68,7 +68,7 @@ class Rows:
 
     def insert(self, block: Block, client: Any) -> None:
         """`client` is a `ReverbClient`. Waits for as long as its server is away."""
-        priorities = self.gate.of_block(block)
+        priorities = self.priority_check.of_block(block)
         if not self._recent.is_repeat(block):
             observations = packed(block.observations, self._layout.observation_dtype)
             self._write(block, observations, priorities, client)

@@ -13,8 +13,8 @@ import numba
 import numpy as np
 from numba import types
 
-from qfleet.launchpad_extra import tensorflow_library
 from qfleet.replay.reverb_items import ROWS_PER_CHUNK, Batch
+from qfleet.system.launchpad_extra import tensorflow_library
 
 _VARINT, _DOUBLE, _MESSAGE = 0, 1, 2  # Protobuf's wire types.
 _BROKEN = "Reverb sent an item that is not of this run's shape."

@@ -40,7 +40,7 @@ class ShardedTable:
         return sum(_reach(shard.size, _SECONDS_TO_ANSWER) for shard in self._shards)
 
     def insert(self, block: Block) -> None:
-        self._items.gate.of_block(block)  # Bad priorities are no failure of a server.
+        self._items.priority_check.of_block(block)  # Bad priorities are no failure of a server.
         self._turn += 1
         shard = self._shards[self._items.shard_of(block, self._turn) % len(self._shards)]
         _reach(self._items.insert, block, shard, tries=1)  # Part may have arrived.
@@ -64,7 +64,7 @@ class ShardedTable:
         return Sample(keys, probabilities, self._items.unpack(batch), batch.priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        priorities = self._items.gate.check(priorities)
+        priorities = self._items.priority_check.check(priorities)
         for index, shard in enumerate(self._shards):
             if (own := keys[:, 0] == index).any():
                 _reach(shard.update, keys[own, 1], priorities[own])

@@ -56,14 +56,14 @@ class Sample(NamedTuple):
     priorities: np.ndarray | None = None
 
 
-class Inlet(Protocol):
+class TableWriter(Protocol):
     """A table, as an actor sees it."""
 
     def insert(self, block: Block) -> None:
         """Stores the block's items, unless this block was inserted before."""
 
 
-class Outlet(Protocol):
+class TableSampler(Protocol):
     """A table, as the learner sees it."""
 
     def sample(self, count: int) -> Sample:
@@ -84,7 +84,7 @@ class Saveable(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
-class Table(Inlet, Outlet, Saveable, Protocol):
+class Table(TableWriter, TableSampler, Saveable, Protocol):
     """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
 
     def close(self) -> None: ...
@@ -103,7 +103,7 @@ def total_priority(drawn: Any, exponent: float) -> float:
     return float(drawn.priorities[-1] ** exponent / drawn.probabilities[-1])
 
 
-class PriorityGate:
+class PriorityCheck:
     """Refuses priorities that would corrupt sampling, and remembers the largest."""
 
     def __init__(self) -> None:

@@ -4,10 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from qfleet.data.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import LearnerState
-from qfleet.runs.directory import RunDirectory, writing
-from qfleet.runs.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
+from qfleet.runs.directory import RunDirectory
+from qfleet.system.files import writing
 
 
 @dataclasses.dataclass

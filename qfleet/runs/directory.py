@@ -1,7 +1,6 @@
 """The files of a run, and the lock that keeps two processes from sharing them."""
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
@@ -13,9 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qfleet.errors import InputError, RunError
+from qfleet.configs.files import read_config
+from qfleet.errors import InputError
 from qfleet.settings.config import Config
-from qfleet.settings.files import FORMAT_VERSION, check_format_version, read_config
+from qfleet.system.files import write_atomically
+from qfleet.version import FORMAT_VERSION, check_format_version
 
 
 class RunDirectory:
@@ -136,37 +137,3 @@ class RunDirectory:
                     f"{self.path} already holds a run ({file.name} is there). Go on with it by "
                     "`qfleet resume`, or choose another run_dir."
                 )
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Explains a write that fails."""
-    try:
-        yield
-    except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = "the disk is full" if is_full else error.strerror or error
-        raise RunError(
-            f"Cannot write {path}: {cause}. What was saved before is whole; mend that and go on."
-        ) from None
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader finds the old file or the new one, even after a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with writing(path):
-            partial.write_bytes(data)
-            flush_to_disk(partial)
-            partial.replace(path)
-            flush_to_disk(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 
 from qfleet.errors import notify
-from qfleet.runs.directory import RunDirectory, writing
+from qfleet.runs.directory import RunDirectory
 from qfleet.runs.events import EventsFile
-from qfleet.settings.files import FORMAT_VERSION
+from qfleet.system.files import writing
+from qfleet.version import FORMAT_VERSION
 
 Row = dict[str, float]
 

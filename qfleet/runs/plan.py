@@ -10,27 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.agents.assemble import make_layout
+from qfleet.agents.registry import AGENTS, takers_of
 from qfleet.agents.support import fit_support
+from qfleet.agents.task import Task
+from qfleet.configs.files import config_text
+from qfleet.configs.idle import idle_settings
+from qfleet.configs.layers import chosen_by_user, new_config
+from qfleet.configs.presets import defaults_for
+from qfleet.data.episodes import Episode
+from qfleet.data.sources import load_demonstrations
+from qfleet.data.tensors import TensorFile, read_tensors
 from qfleet.errors import InputError, notify
 from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
-from qfleet.replay.memory import check_memory
+from qfleet.replay.capacity import check_memory
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
-from qfleet.runs.demonstrations.episodes import Episode
-from qfleet.runs.demonstrations.sources import load_demonstrations
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import POLICY_SETTINGS, SavedPolicy
 from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
-from qfleet.runs.task import Task
-from qfleet.runs.tensors import TensorFile, read_tensors
 from qfleet.settings import references
-from qfleet.settings.agents import AGENTS, takers_of
 from qfleet.settings.config import TORSOS, Config
-from qfleet.settings.files import config_text, stored_form
 from qfleet.settings.games import is_atari
-from qfleet.settings.idle import idle_settings
-from qfleet.settings.layers import chosen_by_user, new_config
-from qfleet.settings.presets import defaults_for
+from qfleet.settings.stored import stored_form
 
 # With another value of any of these, the same parameters get another score.
 _SCORING = (

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm
+from qfleet.agents.registry import AGENTS, AgentSettings
+from qfleet.data.tensors import TensorFile, read_tensors
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
 from qfleet.messages import Params
 from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.tensors import TensorFile, read_tensors
-from qfleet.settings.agents import AGENTS, AgentSettings
 from qfleet.settings.config import TORSOS, Config
 from qfleet.settings.declare import declarations
-from qfleet.settings.files import stored_form
 from qfleet.settings.games import is_atari
 from qfleet.settings.learning import LearningSettings, NetworkSettings
+from qfleet.settings.stored import stored_form
 
 POLICY_SETTINGS = (
     *declarations(NetworkSettings),

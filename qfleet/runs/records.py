@@ -11,8 +11,7 @@ from typing import Protocol
 from qfleet.agents.support import EdgeWatch
 from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.update import LearnerState
-from qfleet.malloc import release_freed_memory
-from qfleet.messages import Snapshot
+from qfleet.messages import Listener, Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.table import Saveable
 from qfleet.runs.checkpoints import Counters, save_checkpoint
@@ -20,10 +19,10 @@ from qfleet.runs.meter import Meter
 from qfleet.runs.metrics import MetricsLog, Row
 from qfleet.runs.plan import Plan
 from qfleet.runs.policy_file import describe_policy
-from qfleet.runs.progress import Listener
 from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
 from qfleet.runs.selection import PolicySelection
 from qfleet.settings.learning import importance_exponent
+from qfleet.system.malloc import release_freed_memory
 
 _SECONDS_BETWEEN_ROWS = 1.0
 FEWEST_ROWS = 100
@@ -34,7 +33,7 @@ class Learning(Protocol):
 
     snapshot: Snapshot
     metrics: dict[str, float]
-    is_ruined: bool  # It has diverged, or a call failed: its state must not be saved.
+    has_failed: bool  # It has diverged, or a call failed: its state must not be saved.
 
     @property
     def busy_seconds(self) -> float: ...
@@ -148,10 +147,10 @@ class Records:
         self._meter.checkpoint_seconds += time.monotonic() - started
 
     def close(self) -> None:
-        """Takes a last checkpoint, unless the learner is ruined."""
+        """Takes a last checkpoint, unless the learner has failed."""
         self.coordinator.close()
         with contextlib.closing(self._log):
-            if self._learner.is_ruined:
+            if self._learner.has_failed:
                 return
             self._measure()
             self.checkpoint(with_replay=True)
@@ -177,7 +176,7 @@ class Records:
     def _measure(self) -> None:
         reports = self.coordinator.take_reports()
         busy = (self._learner.busy_seconds, self.selection.busy_seconds)
-        self._meter.add(reports, self.coordinator.seated, *busy)
+        self._meter.add(reports, self.coordinator.actor_count, *busy)
         if self._learner.metrics:
             self._meter.mark_learning()
 
@@ -187,7 +186,7 @@ class Records:
         row = {
             **self._totals(),
             **self._meter.take_row(),
-            "actors": self.coordinator.seated,
+            "actors": self.coordinator.actor_count,
             "replay_size": self._replay_size,
             "importance_exponent": importance_exponent(self._config, self._meter.env_steps),
             **self._unlogged,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from qfleet.errors import InputError, notify
 from qfleet.replay.table import Saveable
-from qfleet.runs.directory import flush_to_disk
 from qfleet.settings.config import Config
-from qfleet.settings.files import FORMAT_VERSION, check_format_version
+from qfleet.system.files import flush_to_disk
+from qfleet.version import FORMAT_VERSION, check_format_version
 
 _MANIFEST = "manifest.json"
 _BUILT_INTO_REVERB = ("max_replay_size", "priority_exponent")

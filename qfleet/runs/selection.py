@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
 from qfleet.errors import notify
 from qfleet.learners.evaluations import EvaluationQueue
 from qfleet.messages import EvaluationJob, Snapshot
-from qfleet.runs.tensors import DamagedFile, read_tensors, write_tensors
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 

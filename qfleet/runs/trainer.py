@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable
 
+from qfleet.data.demonstrations import with_demonstrations
+from qfleet.data.episodes import write_episodes
 from qfleet.errors import notify
 from qfleet.learners.learner import Learner, make_limiter
-from qfleet.replay.table import Outlet, Table
-from qfleet.runs.demonstrations.episodes import write_episodes
-from qfleet.runs.demonstrations.table import with_demonstrations
+from qfleet.messages import Listener
+from qfleet.replay.table import Table, TableSampler
 from qfleet.runs.plan import Plan
-from qfleet.runs.progress import Listener
 from qfleet.runs.records import Records, checkpoint_if_due
 
 
@@ -23,8 +23,8 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
             self.table = stack.enter_context(contextlib.closing(open_table()))
-            outlet = self._outlet(plan)
-            self._learner = Learner(plan.task.algorithm, outlet, config, limiter.samples_per_call)
+            sampler = self._sampler(plan)
+            self._learner = Learner(plan.task.algorithm, sampler, config, limiter.samples_per_call)
             stack.callback(self._learner.close)
             state, counters = plan.starting_point(self._learner.save())
             self._learner.restore(state)
@@ -47,7 +47,7 @@ class Trainer:
         checkpoint_if_due([self._records])
 
     def close(self) -> None:
-        """Takes a last checkpoint, unless the learner is ruined."""
+        """Takes a last checkpoint, unless the learner has failed."""
         self._resources.close()
 
     def _learn(self, timeout: float) -> None:
@@ -64,7 +64,7 @@ class Trainer:
             self.coordinator.release()
         self._records.do_periodic_work()
 
-    def _outlet(self, plan: Plan) -> Outlet:
+    def _sampler(self, plan: Plan) -> TableSampler:
         if not plan.demonstrations:
             return self.table
         if not plan.directory.demonstrations.exists():  # So that a resume needs nothing else.

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
+from qfleet.agents.registry import AgentSettings, foreign_settings, takers_of
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings.agents import AgentSettings, foreign_settings, takers_of
 from qfleet.settings.declare import Settings, setting
 from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings

@@ -9,16 +9,16 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from qfleet.actors.actor import Actor
-from qfleet.actors.blocks import transition_layout
-from qfleet.actors.exploration import HeldExploration, epsilons, exploration_bonus
+from qfleet.actors.adders import transition_layout
+from qfleet.actors.exploration import HeldExploration, epsilons, exploration_noise
 from qfleet.agents.assemble import make_algorithm
-from qfleet.agents.tables import open_table
+from qfleet.configs.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.settings.layers import new_config
+from qfleet.replay.opening import open_table
 from tests.support import TABLES
 from tests.toy_envs import Bandit, Counting
 
@@ -49,7 +49,7 @@ def fleet(spec, batches, **settings):
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 @pytest.mark.parametrize("terminates", [True, False])
-def test_a3_no_transition_crosses_a_reset(mode, terminates):
+def test_no_transition_crosses_a_reset(mode, terminates):
     # In same-step mode Gymnasium itself loses a final observation whose array is reused.
     reuses = mode != AutoresetMode.SAME_STEP
     makers = [lambda n=n: Counting(n, n, terminates, reuses) for n in (3, 5)]
@@ -74,7 +74,7 @@ def test_a3_no_transition_crosses_a_reset(mode, terminates):
     assert {value for report in reports for value in report.episode_returns} == {3, 5}
 
 
-def test_a2_both_flags_mean_termination():
+def test_both_flags_mean_termination():
     env = gymnasium.wrappers.TimeLimit(Counting(length=1), max_episode_steps=1)
     envs = SyncEnvs([env], spec_of(env))
     envs.reset(0)
@@ -82,7 +82,7 @@ def test_a2_both_flags_mean_termination():
 
 
 @pytest.mark.parametrize("replay", TABLES)
-def test_a11_sampled_stacks_are_what_the_actor_saw(replay):
+def test_sampled_stacks_are_what_the_actor_saw(replay):
     lengths = {0: 2, 1: 7, 2: 11, 3: 1000}
     spec = spec_of(Counting())
     batches = [
@@ -103,7 +103,7 @@ def test_a11_sampled_stacks_are_what_the_actor_saw(replay):
         assert coordinator.env_steps > 4 * len(table)
 
 
-def test_c2_every_combination_of_a_multi_discrete_action_is_explored():
+def test_every_combination_of_a_multi_discrete_action_is_explored():
     taken = set()
 
     class Recording(Bandit):
@@ -142,7 +142,7 @@ def test_the_schedule_falls_in_a_line_and_a_given_epsilon_wins():
 
 def test_exploration_is_uniform_over_the_allowed_actions():
     q_values = np.array([[-np.inf, 1e9, 0, -5]] * 2, np.float32)
-    bonus = exploration_bonus(np.array([0.0, 0.6]), (20_000, 2, 4), np.random.default_rng(0))
+    bonus = exploration_noise(np.array([0.0, 0.6]), (20_000, 2, 4), np.random.default_rng(0))
     greedy, exploring = (q_values + bonus).argmax(axis=-1).T
     assert (greedy == 1).all()
     np.testing.assert_allclose(np.bincount(exploring) / 20_000, [0, 0.6, 0.2, 0.2], atol=0.01)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qfleet.actors.acting import NoisyForward
+from qfleet.actors.forward import NoisyForward
 from qfleet.actors.numpy_forward import NumpyForward
 from qfleet.agents.assemble import make_algorithm
+from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.settings.layers import new_config
 
 VECTOR = spaces.Box(-1, 1, (3,))
 # Its keys are not in sorted order, and one field is not in floats.

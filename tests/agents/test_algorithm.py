@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qfleet.actors.acting import NoisyForward, greedy_forward
+from qfleet.actors.forward import NoisyForward, greedy_forward
 from qfleet.agents.assemble import make_algorithm
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.update import Transitions
-from qfleet.runs.task import Task
 from qfleet.settings.config import Config
-from qfleet.settings.layers import new_config
 
 SPEC = make_spec(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), {})
 SHOWN = {"observation": np.ones((1, 1, 2), np.float32)}
@@ -18,7 +18,7 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize("noise", ["factorised", "independent"])
-def test_b4_noise_is_fresh_for_acting_and_for_each_network_and_absent_from_evaluation(noise):
+def test_noise_is_fresh_for_acting_and_for_each_network_and_absent_from_evaluation(noise):
     settings = {"noisy": True, "noise": noise, "hidden_sizes": [8], "double": False}
     config = new_config(None, {"env": "unused"} | settings)
     assert config.epsilon == 0

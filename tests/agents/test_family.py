@@ -8,9 +8,9 @@ import onnxruntime
 import pytest
 
 import qfleet
+from qfleet.agents.registry import AGENTS, takers_of
 from qfleet.cli import main
 from qfleet.runs.policy_file import SavedPolicy
-from qfleet.settings.agents import AGENTS, takers_of
 from tests.agents.tasks import LIT, Guarded
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, rows_of, toy, train_tiny
 from tests.toy_envs import Chain, Fork

@@ -9,12 +9,12 @@ import pytest
 from gymnasium import spaces
 
 from qfleet.agents.assemble import head_class, make_head
-from qfleet.agents.heads.quantile import Drawn, Proposed
-from qfleet.agents.heads.soft import Parts
+from qfleet.agents.quantile.heads import Drawn, Proposed
+from qfleet.agents.registry import AGENTS
+from qfleet.agents.soft.heads import Parts
+from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import actions_of
 from qfleet.learners.update import Steps, Transitions
-from qfleet.settings.agents import AGENTS
-from qfleet.settings.layers import new_config
 
 pytestmark = pytest.mark.slow
 
@@ -88,7 +88,7 @@ def test_quantile_heads_have_double_q_too(agent, double, next_value):
 
 @pytest.mark.parametrize("double", [True, False])
 @pytest.mark.parametrize("agent", HEADS)
-def test_b5_a_masked_action_is_as_good_as_deleted(agent, double):
+def test_a_masked_action_is_as_good_as_deleted(agent, double):
     masked = loss_of(agent, [100, 1, 0], [100, 1, 0], [0, 1, 1], double=double, is_demo=True)
     deleted = loss_of(agent, [1, 0], [1, 0], double=double, is_demo=True)
     unmasked = loss_of(agent, [100, 1, 0], [100, 1, 0], double=double, is_demo=True)
@@ -99,14 +99,14 @@ def test_b5_a_masked_action_is_as_good_as_deleted(agent, double):
 
 @pytest.mark.parametrize("mask", [[0, 0, 0], [0, 0, 1]], ids=["nothing allowed", "one allowed"])
 @pytest.mark.parametrize("agent", HEADS)
-def test_b5_a_narrow_mask_at_termination_gives_a_finite_loss(agent, mask):
+def test_a_narrow_mask_at_termination_gives_a_finite_loss(agent, mask):
     output = loss_of(agent, [100, 1, 0], [100, 1, 0], mask, discount_t=0.0)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(output))
 
 
 @pytest.mark.parametrize(("reward", "expected"), [(1.0, 0.45), (-1.0, 0.05)])
 @pytest.mark.parametrize("agent", QUANTILE_HEADS)
-def test_b2_the_ninetieth_percentile_fears_too_low_a_guess(agent, reward, expected):
+def test_the_ninetieth_percentile_fears_too_low_a_guess(agent, reward, expected):
     quantiles = [[reward] * 4 + [0]]  # The lower four are right, and cost nothing.
     output = loss_of(agent, quantiles, quantiles, r_t=reward, discount_t=0.0)
     assert output.loss == pytest.approx(expected)

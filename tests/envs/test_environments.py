@@ -38,7 +38,7 @@ def learned(run_dir, name, env_kwargs=None, **settings):
         ),
     ],
 )
-def test_c1_each_field_of_a_nest_reaches_the_network(run_dir, cue, pairing):
+def test_each_field_of_a_nest_reaches_the_network(run_dir, cue, pairing):
     policy = learned(run_dir, "Mixed", {"cue": cue}, **pairing)
     shown = [Mixed(cue).show(answer) for answer in (0, 1)]
     assert [policy(observation) for observation in shown] == [0, 1]
@@ -53,7 +53,7 @@ def taxi():
 
 
 @pytest.mark.parametrize("name", ["FrozenLake-v1", taxi(), "Blackjack-v1"])
-def test_c1_toy_text_needs_no_wrapper(run_dir, name):
+def test_toy_text_needs_no_wrapper(run_dir, name):
     train_tiny(run_dir, name)
     env = gymnasium.make(name)
     observation, info = env.reset(seed=0)
@@ -75,7 +75,7 @@ def test_defaults_learn_small_tasks(run_dir, name, least):
     "kwargs",
     [{"sizes": 3, "start": -1, "best": -1}, {"sizes": [2, 3], "start": [0, 4], "best": [1, 5]}],
 )
-def test_c2_the_policy_gives_the_environments_own_actions(run_dir, kwargs):
+def test_the_policy_gives_the_environments_own_actions(run_dir, kwargs):
     action = learned(run_dir, "Bandit", kwargs)(np.ones(1))
     assert Bandit(**kwargs).action_space.contains(action)
     assert np.array_equal(action, kwargs["best"])
@@ -94,7 +94,7 @@ def test_c2_the_policy_gives_the_environments_own_actions(run_dir, kwargs):
         ),
     ],
 )
-def test_b5_masks_hold_in_exploration_targets_and_the_policy(run_dir, source, settings):
+def test_masks_hold_in_exploration_targets_and_the_policy(run_dir, source, settings):
     # The environment fails on a masked action, whose untrained value would beat the others.
     policy = learned(run_dir, "Masked", {"source": source}, n_step=1, discount=1, **settings)
     mask = np.array([0, 1, 1])
@@ -197,7 +197,7 @@ def test_an_own_torso_is_trained_and_loading_never_imports_it(run_dir, pairing):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*ERROR")
-def test_c3_a_broken_spec_names_the_actor_and_the_field(run_dir, fault, message, vectorization):
+def test_a_broken_spec_names_the_actor_and_the_field(run_dir, fault, message, vectorization):
     with pytest.raises(qfleet.RunError, match=f"actor 0.*{message}"):
         train_tiny(run_dir, toy("Faulty"), env_kwargs={"fault": fault}, vectorization=vectorization)
     assert all(np.isfinite(array).all() for array in last_state(run_dir).values())
@@ -218,7 +218,7 @@ def test_c3_a_broken_spec_names_the_actor_and_the_field(run_dir, fault, message,
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_c8_and_other_bad_input_is_refused_before_anything_starts(run_dir, settings, message):
+def test_and_other_bad_input_is_refused_before_anything_starts(run_dir, settings, message):
     with pytest.raises(qfleet.InputError, match=message):
         train_tiny(run_dir, **settings)
     assert not run_dir.exists()

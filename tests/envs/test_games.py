@@ -12,17 +12,17 @@ from ale_py.vector_env import AtariVectorEnv
 from PIL import Image
 
 import qfleet
-from qfleet.agents.tables import open_table
+from qfleet.agents.task import Task
 from qfleet.cli import main
+from qfleet.configs.presets import games
 from qfleet.envs.atari import _seeds
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
+from qfleet.replay.opening import open_table
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import plan_new
-from qfleet.runs.task import Task
 from qfleet.settings.config import Config
-from qfleet.settings.presets import games
 from tests.support import LAUNCHPAD, RAY, TABLES, in_full_only, train_tiny
 
 pytestmark = pytest.mark.slow
@@ -79,7 +79,7 @@ class ThreeLives(gymnasium.Env):
 
 
 @pytest.mark.parametrize("replay", TABLES)
-def test_b7_each_reward_is_clipped_before_the_sum_and_the_score_is_raw(replay, run_dir):
+def test_each_reward_is_clipped_before_the_sum_and_the_score_is_raw(replay, run_dir):
     settings = {"reward_clip": 1, "n_step": 3, "discount": 0.5, "replay": replay}
     task = Task.of(Config(env=ThreeLives, block_steps=6, hidden_sizes=(4,), **settings))
     params = task.algorithm.init(jax.random.key(0))

@@ -12,10 +12,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.actors.blocks import transition_layout
-from qfleet.agents.tables import open_table
+from qfleet.actors.adders import transition_layout
+from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.settings.layers import new_config
+from qfleet.replay.opening import open_table
 from tests.support import TINY, rows_of
 
 N_STEP = 3

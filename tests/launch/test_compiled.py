@@ -8,14 +8,14 @@ import pytest
 
 import qfleet
 from qfleet.agents.compiled import CompiledLoop, Schedule, _n_step
+from qfleet.agents.registry import AGENTS
+from qfleet.agents.task import Task
 from qfleet.cli import main
+from qfleet.configs.layers import new_config
 from qfleet.learners.learner import first_state
-from qfleet.replay.memory import usable_memory
+from qfleet.replay.capacity import usable_memory
 from qfleet.replay.on_device import DeviceTable, StoredSteps
-from qfleet.runs.task import Task
-from qfleet.settings.agents import AGENTS
 from qfleet.settings.config import COMPILED_AGENTS
-from qfleet.settings.layers import new_config
 from qfleet.training import train_seeds
 from tests.support import (
     TINY,
@@ -49,13 +49,13 @@ def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discou
     @jax.jit
     def play():
         state = loop.begin(first_state(loop.update, 0), 0)
-        state, tally = loop.run(
+        state, totals = loop.run(
             state, jax.device_put(Schedule(5, np.ones((5, 4)), np.ones(5), np.zeros(5, int)))
         )
-        return tally, _n_step(StoredSteps(**loop.table.sample(state.buffer, state.key).data))
+        return totals, _n_step(StoredSteps(**loop.table.sample(state.buffer, state.key).data))
 
-    tally, batch = jax.device_get(play())
-    assert (tally.episodes, tally.score) == (40, 400)
+    totals, batch = jax.device_get(play())
+    assert (totals.episodes, totals.score) == (40, 400)
     s_tm1, s_t = (x["observation"][..., 0] for x in (batch.s_tm1, batch.s_t))
     assert {*map(tuple, np.column_stack([s_tm1, batch.r_t, batch.discount_t, s_t]).tolist())} == {
         (0, 0, 2.75, discounts[0], 2, 3),
@@ -110,7 +110,7 @@ def shares(table, buffer):
     return dict(zip(names.tolist(), sample.probabilities.tolist(), strict=True))
 
 
-def test_a4_a7_priorities_shape_the_draws_leave_no_drift_and_survive_saving(tmp_path):
+def test_priorities_shape_the_draws_leave_no_drift_and_survive_saving(tmp_path):
     table = DeviceTable(envs=1, capacity=3, n_step=1, exponent=0.5, draws=900)
     empty = jax.tree.map(lambda x: x[0, 0], named_steps([0]))
     add, update = jax.jit(table.add), jax.jit(table.update_priorities)
@@ -187,7 +187,7 @@ def test_a_seed_is_untouched_by_its_neighbour_and_all_save_at_the_same_steps(tmp
     assert three == four
 
 
-def test_c8_every_seed_counts_towards_the_memory(run_dir):
+def test_every_seed_counts_towards_the_memory(run_dir):
     size = usable_memory() // 300
     with pytest.raises(qfleet.InputError, match="for each of 3 seeds"):
         train_seeds(
@@ -198,7 +198,7 @@ def test_c8_every_seed_counts_towards_the_memory(run_dir):
 
 @pytest.mark.full
 @pytest.mark.parametrize("agent", COMPILED_AGENTS)
-def test_b5_each_agent_finds_the_best_door_that_is_allowed(run_dir, agent):
+def test_each_agent_finds_the_best_door_that_is_allowed(run_dir, agent):
     settings = {"agent": agent, "epsilon": 1, "learning_rate": 0.01, "steps": 1500}
     result = train_tiny(run_dir, "tests.launch.jax_envs:Doors", launch="compiled", **settings)
     assert result.summary["eval_return"] == 1
@@ -229,7 +229,7 @@ def test_what_cannot_be_compiled_is_refused(run_dir, settings, words):
 
 
 @pytest.mark.full
-def test_c3_a_nan_reward_is_named_and_the_checkpoint_stays_finite(run_dir):
+def test_a_nan_reward_is_named_and_the_checkpoint_stays_finite(run_dir):
     settings = {"launch": "compiled", "env_kwargs": {"length": 50, "poison": 40}}
     with pytest.raises(qfleet.RunError, match="reward holds NaN"):
         train_tiny(run_dir, LADDER, checkpoint_every=1e-9, **settings)
@@ -244,7 +244,7 @@ def test_runs_repeat_however_their_blocks_are_grouped(tmp_path):
 
 
 @pytest.mark.full
-def test_d2_ctrl_c_takes_a_checkpoint_of_every_seed(tmp_path):
+def test_ctrl_c_takes_a_checkpoint_of_every_seed(tmp_path):
     words = ("train", "minatar", "--seeds", 0, 1)
     with qfleet_command(tmp_path, *words, launch="compiled", run_dir="all") as command:
         command.wait_until(lambda: is_learning(tmp_path / "all/seed-1"))

@@ -8,8 +8,8 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.configs.layers import new_config
 from qfleet.messages import Disconnected
-from qfleet.settings.layers import new_config
 from qfleet.transport import unix
 from qfleet.transport.network import Network
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
@@ -28,7 +28,7 @@ def start_all(fleet, run_dir, *preset, **settings):
 
 
 @pytest.mark.launchpad
-def test_d9_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, run_dir):
+def test_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, run_dir):
     with Fleet(tmp_path, [*HOSTS, "replay-1", "actor-2"]) as fleet:
         first = fleet.start("actor-0")
         first.wait_until(lambda: "Waiting for the run's secret" in first.output)
@@ -168,7 +168,7 @@ def test_ten_kills_and_two_partitions_still_solve_cartpole(tmp_path, run_dir):
 
 @pytest.mark.launchpad
 @pytest.mark.full
-def test_d6_a_run_whose_actors_have_given_up_ends_too(tmp_path, run_dir):
+def test_a_run_whose_actors_have_given_up_ends_too(tmp_path, run_dir):
     settings = TINY | {"env": toy("Faulty"), "env_kwargs": {"fault": "raise"}, "max_restarts": 1}
     with Fleet(tmp_path, ["learner", "replay", "actor"]) as fleet:
         learner = fleet.start("learner", run_dir=run_dir, patience=30, **settings)
@@ -223,14 +223,14 @@ def test_an_actor_that_the_learner_turns_away_hears_why_and_no_traceback_is_prin
     from qfleet.launch.launchpad import acting, learner, protocol
 
     def report_block(slot):
-        raise Disconnected(f"Actor {slot} has lost its seat.")
+        raise Disconnected(f"Actor {slot} has lost its slot.")
 
     with unix.private_folder() as folder:
         address = f"{unix.SCHEME}{folder}/learner"
         node = learner._LearnerNode(protocol.Node("0", address, Network(folder)), None, shards=1)
         node._serve()
         node._bind(report_block)
-        with pytest.raises(Disconnected, match=r"^Actor 3 has lost its seat"):
+        with pytest.raises(Disconnected, match=r"^Actor 3 has lost its slot"):
             acting._Learner(address).report_block(3)
         node._server.Stop()
     assert "Traceback" not in capfd.readouterr().err

@@ -35,21 +35,21 @@ def listening_ports(processes):
 
 @pytest.mark.skipif(HAS_LAUNCHPAD, reason="needs the launchpad extra to be missing")
 @pytest.mark.parametrize("settings", [{"launch": "launchpad"}, {"replay": "reverb"}])
-def test_d1_a_missing_extra_gets_its_remedy(run_dir, settings):
+def test_a_missing_extra_gets_its_remedy(run_dir, settings):
     with pytest.raises(qfleet.InputError, match=r"is not installed.*Python 3.10.*\[launchpad\]"):
         train_tiny(run_dir, **settings)
     assert not run_dir.exists()
 
 
 @pytest.mark.skipif(HAS_RAY, reason="needs the ray extra to be missing")
-def test_d1_so_does_a_missing_ray(run_dir):
+def test_so_does_a_missing_ray(run_dir):
     with pytest.raises(qfleet.InputError, match=r"ray is not installed.*\[ray\]"):
         train_tiny(run_dir, launch="ray")
     assert not run_dir.exists()
 
 
 @pytest.mark.parametrize("pairing", [REVERB, LAUNCHPAD, RAY])
-def test_d1_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairing):
+def test_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairing):
     for extra in ("reverb", "ray"):
         (tmp_path / f"{extra}.py").write_text("raise OSError('a library is gone')")
     with qfleet_command(tmp_path, "train", "cartpole", run_dir=run_dir, **pairing) as command:
@@ -62,7 +62,7 @@ def test_d1_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pa
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD, RAY])
 @pytest.mark.parametrize("kind", [signal.SIGINT, in_full_only(signal.SIGTERM)])
-def test_d2_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir, pairing, kind):
+def test_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir, pairing, kind):
     settings = ENDLESS | pairing | {"samples_per_insert": 100_000}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
         command.wait_until(lambda: any(row["replay_size"] > 100 for row in rows_of(run_dir)))
@@ -76,7 +76,7 @@ def test_d2_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir,
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD, RAY])
-def test_d2_ctrl_c_during_start_up(tmp_path, run_dir, pairing):
+def test_ctrl_c_during_start_up(tmp_path, run_dir, pairing):
     settings = ENDLESS | pairing | {"progress": True}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
         command.wait_until(lambda: "Training dqn" in command.output)
@@ -87,7 +87,7 @@ def test_d2_ctrl_c_during_start_up(tmp_path, run_dir, pairing):
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
-def test_d2_ctrl_c_during_a_stuck_evaluation_gives_the_handlers_back(tmp_path, run_dir, pairing):
+def test_ctrl_c_during_a_stuck_evaluation_gives_the_handlers_back(tmp_path, run_dir, pairing):
     # Nine steps of training leave it to the evaluator to reach the hang at the tenth.
     marker = tmp_path / "stuck"
     settings = TINY | pairing | {"env": toy("Faulty"), "steps": 9, "envs_per_actor": 1}
@@ -113,7 +113,7 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize(
     "pairing", [LOCAL, REVERB, LAUNCHPAD, in_full_only(RAY), {"vectorization": "subprocess"}]
 )
-def test_d3_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
+def test_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
     me = psutil.Process()
 
     def footprint():
@@ -133,7 +133,7 @@ def test_d3_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
 @pytest.mark.parametrize(
     "settings", [LAUNCHPAD, in_full_only(RAY), {"vectorization": "subprocess"}]
 )
-def test_d4_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings):
+def test_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings):
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **ENDLESS | settings) as command:
         command.wait_until(lambda: is_learning(run_dir))
         assert len(command.survivors()) >= 4
@@ -141,7 +141,7 @@ def test_d4_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings
         wait_for(lambda: not command.survivors(), seconds=60)
 
 
-def test_d4_a_stuck_subprocess_ends_too(tmp_path, run_dir):
+def test_a_stuck_subprocess_ends_too(tmp_path, run_dir):
     kwargs = {"fault": "hang", "marker": "stuck"}
     settings = ENDLESS | {"env": toy("Faulty"), "env_kwargs": kwargs, "vectorization": "subprocess"}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:

@@ -79,7 +79,7 @@ except grpc.RpcError as error:
 
 
 @pytest.mark.full
-def test_d7_a_slow_learner_makes_nothing_pile_up(tmp_path, run_dir):
+def test_a_slow_learner_makes_nothing_pile_up(tmp_path, run_dir):
     script = f"""
 import time, jax, haiku, qfleet
 def slow(observation):
@@ -96,7 +96,7 @@ qfleet.train(torso=slow, run_dir="run", **{ON_RAY | {"steps": 10**9, "actors": 2
         assert row["env_steps"] <= paid_for + 8 * 32
 
 
-def test_d7_parameters_are_stored_once_and_freed(tmp_path):
+def test_parameters_are_stored_once_and_freed(tmp_path):
     script = """
 import numpy as np, psutil, ray, types
 from ray._private.internal_api import memory_summary

@@ -9,8 +9,8 @@ import time
 import pytest
 
 import qfleet
+from qfleet.data.tensors import read_tensors
 from qfleet.runs.checkpoints import Counters
-from qfleet.runs.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.ray_cluster import Cluster, workers_of
 from tests.support import (
@@ -44,7 +44,7 @@ def torso(observation):
 
 
 @pytest.mark.ray
-def test_d8_the_learner_alone_gets_the_gpu_and_the_users_module_reaches_all(tmp_path, run_dir):
+def test_the_learner_alone_gets_the_gpu_and_the_users_module_reaches_all(tmp_path, run_dir):
     code = WITNESS.format(folder=str(tmp_path), batch_size=TINY["batch_size"])
     (tmp_path / "witness.py").write_text(code)
     with Cluster(tmp_path) as cluster:

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import qfleet
+from qfleet.data.tensors import read_tensors
 from qfleet.runs.checkpoints import Counters
-from qfleet.runs.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.support import (
     LAUNCHPAD,
@@ -26,7 +26,7 @@ from tests.support import (
 
 
 @pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
-def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, monkeypatch, pairing):
+def test_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, monkeypatch, pairing):
     monkeypatch.setenv("QFLEET_TESTS_PID", str(os.getpid()))
     settings = fragile_run(tmp_path) | pairing | {"step_timeout": 4}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
@@ -57,7 +57,7 @@ def test_d5_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, mon
 
 @pytest.mark.full
 @pytest.mark.parametrize("pairing", [LAUNCHPAD, RAY])
-def test_d6_an_environment_that_always_raises_ends_the_run(tmp_path, run_dir, pairing):
+def test_an_environment_that_always_raises_ends_the_run(tmp_path, run_dir, pairing):
     settings = TINY | pairing | {"env": toy("Faulty"), "env_kwargs": {"fault": "raise"}}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, max_restarts=2, **settings) as run:
         assert run.finish() == 1

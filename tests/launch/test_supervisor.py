@@ -11,7 +11,7 @@ from tests.support import Command
 # In a process of its own, since this one has threads and may not fork.
 PRELUDE = """
 import os, pathlib, signal, time
-from qfleet import interrupts
+from qfleet.system import interrupts
 from qfleet.errors import InputError, RunError
 from qfleet.launch.supervisor import supervise
 from qfleet.launch.workers import Process

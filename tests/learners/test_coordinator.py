@@ -24,10 +24,10 @@ def test_threads_finish_at_the_ratio_and_overshoot_by_at_most_a_block_each(ratio
     coordinator = make(4, ratio, per_call)
 
     def act(slot):
-        seat = coordinator.join(slot)
+        actor_id = coordinator.join(slot)
         while not coordinator.is_finished():
-            if coordinator.request_permit(seat, 0.01):
-                coordinator.report_block(seat, block(7, 7))
+            if coordinator.request_permit(actor_id, 0.01):
+                coordinator.report_block(actor_id, block(7, 7))
 
     threads = [threading.Thread(target=act, args=[slot], daemon=True) for slot in range(4)]
     for thread in threads:
@@ -39,29 +39,29 @@ def test_threads_finish_at_the_ratio_and_overshoot_by_at_most_a_block_each(ratio
     assert calls == ratio * (coordinator.env_steps - 20) // per_call
 
 
-def test_nobody_starts_before_everyone_has_a_seat():
+def test_nobody_starts_before_everyone_has_joined():
     coordinator = make(actors=2)
-    seat = coordinator.join(0)
-    assert coordinator.request_permit(seat, 0) is None
+    actor_id = coordinator.join(0)
+    assert coordinator.request_permit(actor_id, 0) is None
     coordinator.join(1)
-    assert coordinator.request_permit(seat, 0) == (0, 2000, 3)
+    assert coordinator.request_permit(actor_id, 0) == (0, 2000, 3)
 
 
 def test_an_actor_that_never_comes_holds_up_neither_the_start_nor_the_end():
     coordinator = make(actors=3, budget=7, patience=0)
-    seats = [coordinator.join(slot) for slot in (0, 1)]
-    assert all(coordinator.request_permit(seat, 0) for seat in seats)
-    coordinator.report_block(seats[0], block(7, 7))
+    ids = [coordinator.join(slot) for slot in (0, 1)]
+    assert all(coordinator.request_permit(actor_id, 0) for actor_id in ids)
+    coordinator.report_block(ids[0], block(7, 7))
     assert coordinator.is_finished()
     assert coordinator.faults().dropped_blocks == 1
 
 
 def test_a_block_counts_once_however_often_it_arrives():
     coordinator, inserts = make(actors=1), []
-    seat = coordinator.join(0)
-    coordinator.request_permit(seat, 0)
+    actor_id = coordinator.join(0)
+    coordinator.request_permit(actor_id, 0)
     for _ in range(2):
-        coordinator.report_block(seat, block(7, 5), lambda: inserts.append(1))
+        coordinator.report_block(actor_id, block(7, 5), lambda: inserts.append(1))
     assert (coordinator.env_steps, coordinator.limiter.size, inserts) == (7, 5, [1])
 
 

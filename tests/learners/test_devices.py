@@ -9,9 +9,9 @@ from gymnasium import spaces
 
 import qfleet
 from qfleet.agents.assemble import make_algorithm
+from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.update import Transitions
-from qfleet.settings.layers import new_config
 from tests.support import TINY, Command, last_state, train_tiny
 
 FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}

@@ -69,7 +69,7 @@ def run(learner, calls):
 
 @pytest.mark.parametrize("may_convolve", [False, True], ids=["fused", "looped"])
 @pytest.mark.parametrize("calls_before_saving", [0, 3, 7])
-def test_b3_targets_are_copied_on_time_whatever_the_calls(calls_before_saving, may_convolve):
+def test_targets_are_copied_on_time_whatever_the_calls(calls_before_saving, may_convolve):
     table = TwoItems()
     first, second = (make(table, 4, may_convolve, target_update_period=7) for _ in range(2))
     second.restore(run(first, calls_before_saving))
@@ -84,12 +84,12 @@ def test_a_soft_target_moves_by_its_rate():
     np.testing.assert_allclose(table.targets(), [0, 0.5, 1.25, 2.125], atol=1e-3)
 
 
-def test_a5_weights_are_scaled_by_the_largest_in_each_batch():
+def test_weights_are_scaled_by_the_largest_in_each_batch():
     weights = importance_weights(jnp.array([[2, 8], [1, 4], [8, 8]]) / 15, 1.0)
     np.testing.assert_allclose(weights, [[1, 0.25], [1, 0.25], [1, 1]], rtol=1e-6)
 
 
-def test_a9_weights_stay_finite_for_vanishing_probabilities():
+def test_weights_stay_finite_for_vanishing_probabilities():
     assert np.isfinite(importance_weights(jnp.array([0.0, 0.0, 1.0]), 0.5)).all()
 
 
@@ -127,7 +127,7 @@ def test_the_importance_exponent_rises_to_one_and_stays():
     assert [importance_exponent(settings, n) for n in (0, 50, 900)] == pytest.approx([0.4, 0.7, 1])
 
 
-def test_a6_wide_keys_survive_and_priorities_land_one_call_late():
+def test_wide_keys_survive_and_priorities_land_one_call_late():
     learner = make(table := TwoItems(), updates=1, prefetch_size=3)
     learner.step(0)
     learner.save()
@@ -155,4 +155,4 @@ def test_a_failed_call_leaves_no_state_to_save():
     learner.step(0)
     with pytest.raises(ZeroDivisionError):
         learner.finish()
-    assert learner.is_ruined
+    assert learner.has_failed

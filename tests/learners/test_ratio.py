@@ -36,13 +36,13 @@ def check_ratio(run_dir, batch, ratio, envs, min_size, **settings):
 
 @pytest.mark.parametrize("pairing", [LOCAL, REVERB])
 @pytest.mark.parametrize(("batch", "ratio", "envs", "min_size"), GRID)
-def test_a10_every_shape_finishes_at_its_ratio(run_dir, batch, ratio, envs, min_size, pairing):
+def test_every_shape_finishes_at_its_ratio(run_dir, batch, ratio, envs, min_size, pairing):
     check_ratio(run_dir, batch, ratio, envs, min_size, **pairing)
 
 
 @pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
 @pytest.mark.parametrize("corner", CORNERS)
-def test_a10_across_processes(run_dir, corner, pairing):
+def test_across_processes(run_dir, corner, pairing):
     check_ratio(run_dir, *corner, actors=2, **pairing)
 
 

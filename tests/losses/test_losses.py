@@ -74,7 +74,7 @@ def test_loss_vectors_and_the_docs_cover_every_public_function():
     ("r_t", "discount_t", "expected"),
     [(0, 1, (0.2, 0.3, 0.5)), (0, 0, (0, 1, 0)), (5, 1, (0, 0, 1)), (0.5, 0, (0, 0.5, 0.5))],
 )
-def test_b1_projection_loses_no_mass_on_atoms_or_edges(r_t, discount_t, expected):
+def test_projection_loses_no_mass_on_atoms_or_edges(r_t, discount_t, expected):
     logits = jnp.log(jnp.array([[0.2, 0.3, 0.5]]))
     result = losses.categorical_q_learning(logits, 0, r_t, discount_t, logits, v_min=-1, v_max=1)
     np.testing.assert_allclose(result.target_probs, expected, atol=1e-6)

@@ -7,11 +7,11 @@ import numpy as np
 import psutil
 import pytest
 
-from qfleet.actors.blocks import BlockBuilder
-from qfleet.agents.tables import open_table
+from qfleet.actors.adders import NStepAdder
+from qfleet.agents.task import Task
 from qfleet.envs.batched import Step
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Layout
-from qfleet.runs.task import Task
 from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
 
@@ -39,7 +39,7 @@ class Player:
         task = Task.of(Config(env="ALE/Breakout-v5", env_kwargs=limit, noop_max=5))
         self.envs = task.source.make_batched(task.spec, 2, "auto", writer)
         first = self.envs.reset(writer)
-        self.blocks = BlockBuilder(writer, first, n_step=3, discount=0.5, frame_stack=4)
+        self.blocks = NStepAdder(writer, first, n_step=3, discount=0.5, frame_stack=4)
         self.games = [[frame] for frame in first["observation"]]
         self.random = np.random.default_rng(writer)
 
@@ -72,7 +72,7 @@ def assert_stacks_are_as_seen(table, seen):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a11_each_sampled_stack_is_what_the_actor_saw_also_after_saving(kind, tmp_path):
+def test_each_sampled_stack_is_what_the_actor_saw_also_after_saving(kind, tmp_path):
     players, seen = [Player(0), Player(1)], []
     with table_of(kind, 60, staging=tmp_path / "staging") as table:
         for _ in range(14):
@@ -97,7 +97,7 @@ def endless_noise(steps):
     def frame():
         return {"observation": random.integers(256, size=(1, 84, 84), dtype=np.uint8)}
 
-    blocks = BlockBuilder(0, frame(), n_step=3, discount=0.5, frame_stack=4)
+    blocks = NStepAdder(0, frame(), n_step=3, discount=0.5, frame_stack=4)
     for _ in range(steps // 50):
         for _ in range(50):
             blocks.add(np.zeros(1, int), Step(frame(), no, yes, np.ones(1), np.ones(1), no, None))
@@ -105,7 +105,7 @@ def endless_noise(steps):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a12_an_endless_episode_is_sampled_in_bounded_memory(kind):
+def test_an_endless_episode_is_sampled_in_bounded_memory(kind):
     process, capacity = psutil.Process(), 3000
     with table_of(kind, capacity) as table:
         blocks = endless_noise(5 * capacity)

@@ -5,11 +5,11 @@ import contextlib
 import numpy as np
 import pytest
 
-from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.replay.reverb import ReverbTable
 from qfleet.replay.reverb_client import ReverbClient
 from qfleet.replay.reverb_inserts import insert_request
 from qfleet.replay.reverb_items import TABLE, Batch
+from qfleet.system.launchpad_extra import import_launchpad_module
 from tests.replay.test_tables import LAYOUT
 
 pytestmark = pytest.mark.launchpad

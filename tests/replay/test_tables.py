@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from qfleet.agents.tables import open_table
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block, Layout
 from qfleet.settings.learning import LearningSettings
 from tests.support import TABLES
@@ -65,7 +65,7 @@ def make(request, tmp_path):
         yield make
 
 
-def test_a4_exponent_applies_once_and_new_items_get_the_largest_priority(make):
+def test_exponent_applies_once_and_new_items_get_the_largest_priority(make):
     replay = make(exponent=0.5)
     replay.add([1, 16])
     assert replay.probabilities() == pytest.approx({0: 0.2, 1: 0.8})
@@ -103,7 +103,7 @@ def test_the_oldest_items_go_first(make, sizes):
     assert sorted(replay.probabilities()) == [5, 6, 7, 8]
 
 
-def test_a6_late_updates_are_harmless(make):
+def test_late_updates_are_harmless(make):
     replay = make(capacity=4)
     replay.add([1] * 4)
     old_keys = replay.keys(0, 1, 2, 3)
@@ -113,7 +113,7 @@ def test_a6_late_updates_are_harmless(make):
     assert getattr(replay.table, "dropped_updates", 4) == 4
 
 
-def test_a7_many_extreme_updates_leave_no_drift(make):
+def test_many_extreme_updates_leave_no_drift(make):
     replay, random = make(capacity=1000), np.random.default_rng(0)
     replay.add([1] * 600)
     keys = np.array(list(replay.column("keys", 30_000).values()), np.uint64)
@@ -128,7 +128,7 @@ def test_a7_many_extreme_updates_leave_no_drift(make):
     np.testing.assert_allclose(1 / np.array(list(probabilities.values())), 600, 0, tolerance)
 
 
-def test_a8_one_item_with_nearly_all_the_mass(make):
+def test_one_item_with_nearly_all_the_mass(make):
     replay = make()
     replay.add([1] * 9 + [89_991])
     names = replay.table.sample(32).data["name"]
@@ -137,7 +137,7 @@ def test_a8_one_item_with_nearly_all_the_mass(make):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0])
-def test_a9_bad_priorities_are_refused_and_change_nothing(make, bad):
+def test_bad_priorities_are_refused_and_change_nothing(make, bad):
     replay = make()
     replay.add([1, 3])
     with pytest.raises(ValueError, match="finite and not negative"):
@@ -147,7 +147,7 @@ def test_a9_bad_priorities_are_refused_and_change_nothing(make, bad):
     assert replay.probabilities() == pytest.approx({0: 0.25, 1: 0.75})
 
 
-def test_a9_all_priorities_zero_is_uniform(make):
+def test_all_priorities_zero_is_uniform(make):
     replay = make()
     replay.add([0] * 4)
     assert replay.probabilities() == pytest.approx(dict.fromkeys(range(4), 0.25))

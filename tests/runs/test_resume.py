@@ -49,7 +49,7 @@ def copy(stored, run_dir):
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, REVERB, in_full_only(LAUNCHPAD), in_full_only(RAY)])
-def test_c4_everything_carries_on(run_dir, pairing):
+def test_everything_carries_on(run_dir, pairing):
     first = train_tiny(run_dir, **ONE_ENV | pairing).summary
     assert first["env_steps"] == 600
     state, rows = last_state(run_dir), rows_of(run_dir)
@@ -68,7 +68,7 @@ def test_c4_everything_carries_on(run_dir, pairing):
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, REVERB, in_full_only(LAUNCHPAD)])
-def test_c5_a_new_ratio_or_capacity_is_applied_or_refused(run_dir, pairing):
+def test_a_new_ratio_or_capacity_is_applied_or_refused(run_dir, pairing):
     def interrupt_once_blocked(row):
         if row["replay_size"] > 100:
             raise KeyboardInterrupt
@@ -96,7 +96,7 @@ def test_a_full_table_that_is_older_than_the_checkpoint_counts_what_it_lacks(run
     assert qfleet.resume(run_dir, steps=700).summary["dropped_transitions"] == 50
 
 
-def test_c6_a_wrong_path_is_an_error(tmp_path):
+def test_a_wrong_path_is_an_error(tmp_path):
     with pytest.raises(qfleet.InputError, match="holds no run"):
         qfleet.resume(tmp_path / "typo")
     assert not any(tmp_path.iterdir())
@@ -113,7 +113,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("damage", [cut_off, flip_a_bit])
-def test_c6_a_damaged_checkpoint_gives_way_to_the_older_by_name(copy, capsys, damage):
+def test_a_damaged_checkpoint_gives_way_to_the_older_by_name(copy, capsys, damage):
     older, newest = checkpoints_of(copy)
     damage(newest)
     assert qfleet.resume(copy, steps=700).summary["env_steps"] == 700
@@ -122,7 +122,7 @@ def test_c6_a_damaged_checkpoint_gives_way_to_the_older_by_name(copy, capsys, da
 
 
 @pytest.mark.parametrize("damage", [cut_off, lambda path: path.unlink()])
-def test_c6_with_no_whole_checkpoint_there_is_no_fresh_start(copy, damage):
+def test_with_no_whole_checkpoint_there_is_no_fresh_start(copy, damage):
     rows = rows_of(copy)
     for path in checkpoints_of(copy):
         damage(path)

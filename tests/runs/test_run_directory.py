@@ -59,7 +59,7 @@ def test_tensorboard_events_match_the_rows(run):
         assert values | {"env_steps": event.step} == pytest.approx(row, rel=1e-6)
 
 
-def test_c7_a_policy_gives_the_same_values_in_a_new_process(run, tmp_path):
+def test_a_policy_gives_the_same_values_in_a_new_process(run, tmp_path):
     observations = np.linspace(-1, 1, 12).reshape(3, 4)
     script = f"""
 import sys, qfleet

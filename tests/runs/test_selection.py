@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qfleet
+from qfleet.data.tensors import read_tensors, write_tensors
 from qfleet.messages import Snapshot
 from qfleet.runs.selection import PolicySelection, mean_of_worst
-from qfleet.runs.tensors import read_tensors, write_tensors
 from qfleet.settings.config import Config
 from tests.support import train_tiny
 

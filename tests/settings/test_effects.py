@@ -1,4 +1,4 @@
-"""B6: every setting, changed, changes something that can be seen."""
+"""Every setting, changed, changes something that can be seen."""
 
 import functools
 
@@ -137,7 +137,7 @@ def baseline(tmp_path_factory):
     return functools.cache(lambda base: train_tiny(tmp_path_factory.mktemp(base), **BASES[base]))
 
 
-def test_b6_no_setting_is_left_out():
+def test_no_setting_is_left_out():
     learning = {name for changes in CHANGES_TO_LEARNING.values() for name in changes}
     assert learning | CHANGES_TO_RECORDS.keys() | TESTED_APART == declarations(Config).keys()
 
@@ -146,7 +146,7 @@ def test_b6_no_setting_is_left_out():
 @pytest.mark.parametrize(
     ("base", "name"), [(base, name) for base in BASES for name in CHANGES_TO_LEARNING[base]]
 )
-def test_b6_the_parameters_change(baseline, run_dir, base, name):
+def test_the_parameters_change(baseline, run_dir, base, name):
     train_tiny(run_dir, **BASES[base] | {name: CHANGES_TO_LEARNING[base][name]})
     before, after = (parameters(folder, -1) for folder in (baseline(base).run_dir, run_dir))
     assert not same_arrays(after, before)
@@ -157,7 +157,7 @@ def test_b6_the_parameters_change(baseline, run_dir, base, name):
 
 
 @pytest.mark.parametrize("name", CHANGES_TO_RECORDS)
-def test_b6_the_records_change_and_the_parameters_do_not(baseline, run_dir, name):
+def test_the_records_change_and_the_parameters_do_not(baseline, run_dir, name):
     value, observe = CHANGES_TO_RECORDS[name]
     assert observe(train_tiny(run_dir, **DQN | {name: value})) != observe(baseline("dqn"))
     assert same_arrays(last_state(run_dir), last_state(baseline("dqn").run_dir))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from qfleet.errors import InputError
-from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.system.launchpad_extra import import_launchpad_module
 from qfleet.transport import unix
 from qfleet.transport.network import Network
 from tests.support import wait_for

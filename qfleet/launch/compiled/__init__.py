@@ -8,23 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qfleet import interrupts
 from qfleet.actors.exploration import epsilons
 from qfleet.agents.compiled import Schedule
+from qfleet.data.tensors import read_tensors
 from qfleet.errors import notify
-from qfleet.launch.compiled.lanes import Lane, Lanes
+from qfleet.launch.compiled.runs import CompiledRun, CompiledRuns
 from qfleet.learners.coordinator import Coordinator
-from qfleet.messages import EvaluationJob
+from qfleet.messages import EvaluationJob, Listener
 from qfleet.runs.checkpoints import Counters
 from qfleet.runs.plan import Plan
-from qfleet.runs.progress import Listener
 from qfleet.runs.records import FEWEST_ROWS, checkpoint_if_due
 from qfleet.runs.saved_replay import saved_at_step
-from qfleet.runs.tensors import read_tensors
 from qfleet.settings.config import Config
-from qfleet.settings.files import stored_form
 from qfleet.settings.learning import importance_exponent
-from qfleet.xla import start_without_async_dispatch
+from qfleet.settings.stored import stored_form
+from qfleet.system import interrupts
+from qfleet.system.xla import start_without_async_dispatch
 
 _MOST_BLOCKS = 256  # In one run of the loop.
 _SECONDS_PER_RUN = 0.5  # The loop cannot be interrupted, or show its progress, within one.
@@ -40,29 +39,29 @@ def can_run_together(plans: Sequence[Plan]) -> bool:
     return are_alike
 
 
-def run(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
+def run_together(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
     start_without_async_dispatch()
     config = plans[0].config
     with contextlib.ExitStack() as stack:
-        lanes = Lanes(plans, listeners, stack)
-        first = lanes.each[0].records.coordinator
+        runs = CompiledRuns(plans, listeners, stack)
+        first = runs.each[0].records.coordinator
         with interrupts.allowed():
-            evaluator = plans[0].task.evaluator(_Evaluations(lanes.each))
+            evaluator = plans[0].task.evaluator(_Evaluations(runs.each))
             stack.callback(evaluator.close)
-            lanes.compile(_schedule(config, first, 0))
+            runs.compile(_schedule(config, first, 0))
         blocks = 1
-        while not all(lane.records.is_done for lane in lanes.each):
+        while not all(run.records.is_done for run in runs.each):
             interrupts.check()
             calls = 0
             if first.env_steps < config.steps:
                 schedule, started = _schedule(config, first, blocks), time.perf_counter()
-                lanes.run(schedule)
+                runs.run(schedule)
                 calls = schedule.calls.sum()
                 fitting = schedule.blocks * _SECONDS_PER_RUN / (time.perf_counter() - started)
                 blocks = max(1, min(int(fitting), 2 * blocks, _MOST_BLOCKS)) if calls else 1
-            for lane in lanes.each:
-                lane.records.update(has_learned=calls > 0, timeout=0)
-            checkpoint_if_due([lane.records for lane in lanes.each])
+            for run in runs.each:
+                run.records.update(has_learned=calls > 0, timeout=0)
+            checkpoint_if_due([run.records for run in runs.each])
             while evaluator.step(timeout=0):
                 pass
 
@@ -95,10 +94,10 @@ def _schedule(config: Config, coordinator: Coordinator, most_blocks: int) -> Sch
 
 
 class _Evaluations:
-    """Every lane's queue as one, so that one evaluator, compiled once, serves them all."""
+    """Every run's queue as one, so that one evaluator, compiled once, serves them all."""
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self._queues = [lane.records.selection.queue for lane in lanes]
+    def __init__(self, runs: Sequence[CompiledRun]) -> None:
+        self._queues = [run.records.selection.queue for run in runs]
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         return next(filter(None, (queue.take_job(0) for queue in self._queues)), None)

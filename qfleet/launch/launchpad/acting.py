@@ -5,19 +5,19 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qfleet import interrupts
 from qfleet.actors.variable_cache import VariableCache
+from qfleet.agents.task import Task
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
 from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver, courier
-from qfleet.launch.launchpad.protocol import Briefing, Node
+from qfleet.launch.launchpad.protocol import Node, RunInfo
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.launch.workers import Parent
-from qfleet.launchpad_extra import import_launchpad_module
 from qfleet.messages import Disconnected
 from qfleet.replay.shards import ShardedTable
-from qfleet.runs.task import Task
-from qfleet.xla import start_on_one_cpu_thread
+from qfleet.system import interrupts
+from qfleet.system.launchpad_extra import import_launchpad_module
+from qfleet.system.xla import start_on_one_cpu_thread
 
 import_launchpad_module("grpc")  # Here it comes before the fork, so that actors share it.
 
@@ -28,7 +28,7 @@ def play(
     parent: Parent,
     node: Node,
     role: str,
-    make_task: Callable[[Briefing], Task],
+    make_task: Callable[[RunInfo], Task],
     slot: int | None = None,
 ) -> None:
     """An actor with no `slot` is given one by the learner."""
@@ -36,7 +36,7 @@ def play(
     def on_end(reason: Exception) -> None:  # This thread may be in a call that never returns.
         parent.tell(None if isinstance(reason, RunIsOver) else reason)
 
-    def is_stale(first: Briefing, newest: Briefing) -> str | None:
+    def is_stale(first: RunInfo, newest: RunInfo) -> str | None:
         return _RESTARTED if newest.boot != first.boot else None
 
     if parent.is_another_process:
@@ -44,17 +44,17 @@ def play(
     on_progress = node.show_health if parent.is_another_process else None
     heartbeat = Heartbeat(node, role, is_stale, on_end)
     try:
-        briefing = heartbeat.wait()
-        parent.tell(briefing.config.max_restarts)
+        info = heartbeat.wait()
+        parent.tell(info.config.max_restarts)
         with interrupts.allowed():
-            task = make_task(briefing)
-        addresses = heartbeat.wait(until=lambda briefing: briefing.addresses).addresses
+            task = make_task(info)
+        addresses = heartbeat.wait(until=lambda info: info.addresses).addresses
         learner: Any = _Learner(heartbeat.learner)
         with contextlib.ExitStack() as stack:
             player: Any
             if role == "actor":
                 table = _reach_table(task, addresses, node)
-                cache = VariableCache(_Learner(heartbeat.learner), briefing.boot)
+                cache = VariableCache(_Learner(heartbeat.learner), info.boot)
                 stack.callback(cache.close)
                 learner.fetch = cache.fetch
                 slot = learner.take_slot(node.id, slot)
@@ -72,14 +72,14 @@ def play(
         raise
 
 
-def task_from_briefing(own: Mapping[str, Any], briefing: Briefing) -> Task:
+def task_from_info(own: Mapping[str, Any], info: RunInfo) -> Task:
     """`own` may hold this node's `env` and `env_kwargs`."""
-    config = briefing.config
+    config = info.config
     if own.get("env", config.env) != config.env:
         raise InputError(f"This node has env={own['env']}, but the run trains on {config.env}.")
     env_kwargs = config.env_kwargs | own.get("env_kwargs", {})
     task = Task.of(dataclasses.replace(config, env_kwargs=env_kwargs))
-    if difference := task.spec.difference_from(Spec.from_json(briefing.read("spec"))):
+    if difference := task.spec.difference_from(Spec.from_json(info.read("spec"))):
         raise InputError(f"This node's environment is not the run's: {difference}.")
     return task
 

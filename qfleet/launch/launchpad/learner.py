@@ -10,25 +10,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from qfleet import interrupts
 from qfleet.actors.variable_cache import pack
 from qfleet.errors import InputError, RunError, notify
 from qfleet.launch.launchpad.heartbeat import courier
-from qfleet.launch.launchpad.protocol import Briefing, Node
-from qfleet.launch.launchpad.roster import Roster
+from qfleet.launch.launchpad.membership import Membership
+from qfleet.launch.launchpad.protocol import Node, RunInfo
 from qfleet.launch.supervisor import POLL_SECONDS, SECONDS_TO_CLOSE
 from qfleet.launch.workers import Parent
 from qfleet.learners.variable_server import VariableServer
-from qfleet.messages import Disconnected
+from qfleet.messages import Disconnected, Listener
 from qfleet.replay.reverb_items import is_streamed
 from qfleet.replay.shards import ShardedTable
+from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.plan import Plan
-from qfleet.runs.progress import Listener, closing_lines, listening
 from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed
-from qfleet.settings.files import stored_form
+from qfleet.settings.stored import stored_form
+from qfleet.system import interrupts
+from qfleet.system.xla import on_host, start_without_async_dispatch
 from qfleet.version import VERSION
-from qfleet.xla import on_host, start_without_async_dispatch
 
 _SECONDS_BETWEEN_REMINDERS = 30
 _LINGER_SECONDS = (3, 20)  # The least and the most: a node that is restarting must hear it too.
@@ -86,8 +86,8 @@ class _LearnerNode:
             "layout": dataclasses.asdict(plan.task.layout),
         }
         run_id, boot = plan.run_id if plan else "", secrets.token_hex(8)
-        briefing = Briefing(VERSION, run_id, boot, json.dumps(about), shards, [], is_over=not plan)
-        self._roster = Roster(briefing, node.say)
+        info = RunInfo(VERSION, run_id, boot, json.dumps(about), shards, [], is_over=not plan)
+        self._members = Membership(info, node.say)
 
     def train(self, plan: Plan, listener: Listener) -> dict[str, Any]:
         """Returns the summary."""
@@ -98,7 +98,7 @@ class _LearnerNode:
             self._bind(coordinator.join, coordinator.request_permit, coordinator.report_block)
             self._bind(VariableServer(coordinator, pack).fetch, queue.report_returns)
             self._server.Bind("take_job", lambda timeout: on_host(queue.take_job(timeout)))
-            self._roster.briefing = self._roster.briefing._replace(addresses=self._addresses)
+            self._members.info = self._members.info._replace(addresses=self._addresses)
             self._step_until_the_end(trainer)
         if summary := plan.directory.read_summary():
             return summary
@@ -106,8 +106,8 @@ class _LearnerNode:
         raise Disconnected("A replay node has restarted.")
 
     def announce_end(self, failure: str = "") -> None:
-        roster = self._roster
-        roster.briefing = roster.briefing._replace(is_over=True, failure=failure)
+        members = self._members
+        members.info = members.info._replace(is_over=True, failure=failure)
         if self._server is None:
             if failure:
                 return
@@ -115,7 +115,7 @@ class _LearnerNode:
         least, most = (time.monotonic() + seconds for seconds in _LINGER_SECONDS)
         # With a run that was already over, there is no knowing which nodes are still to call.
         while not interrupts.is_pending() and time.monotonic() < (
-            least if self._trainer and roster.has_told_everyone() else most
+            least if self._trainer and members.has_told_everyone() else most
         ):
             time.sleep(0.05)
         self._server.Stop()
@@ -128,7 +128,7 @@ class _LearnerNode:
 
         # With no method bound, nothing is unpickled while the port is still open to all.
         self._server = self._node.network.serve(start, self._node.learner)[0]
-        self._bind(self._roster.hear, self._roster.take_slot, self.leave)
+        self._bind(self._members.hear, self._members.take_slot, self.leave)
 
     def _bind(self, *methods: Callable[..., Any]) -> None:
         for method in methods:
@@ -139,9 +139,9 @@ class _LearnerNode:
         self._serve()
         port = self._node.learner.rpartition(":")[2]
         self._node.say(f"The learner is at port {port}, for the run in {plan.directory.path}")
-        while (addresses := self._roster.shard_addresses()) is None:
+        while (addresses := self._members.shard_addresses()) is None:
             self._node.show_health()
-            self._watch_roster()
+            self._watch_members()
             self._check()
             time.sleep(0.05)
         self._addresses = addresses
@@ -172,8 +172,8 @@ class _LearnerNode:
         thread.join(SECONDS_TO_CLOSE)
 
     def _should_stop(self) -> bool:
-        self._watch_roster()
-        return interrupts.is_pending() or self._roster.has_new_shard or bool(self._lacking)
+        self._watch_members()
+        return interrupts.is_pending() or self._members.has_new_shard or bool(self._lacking)
 
     def _check(self) -> None:
         interrupts.check()
@@ -183,10 +183,10 @@ class _LearnerNode:
                 "node's output, or raise --patience. The same command resumes the run."
             )
 
-    def _watch_roster(self) -> None:
-        for node in self._roster.gone():
+    def _watch_members(self) -> None:
+        for node in self._members.gone():
             self.leave(node)
-        missing, now = self._roster.missing_roles(), time.monotonic()
+        missing, now = self._members.missing_roles(), time.monotonic()
         if not missing:  # A node that is busy or leaving is no news.
             self._next_reminder = now + _SECONDS_BETWEEN_REMINDERS / 3
         elif now >= self._next_reminder:
@@ -201,6 +201,6 @@ class _LearnerNode:
             self._lacking = ", ".join(needed)
 
     def leave(self, node: str) -> None:
-        for slot in self._roster.release(node):
+        for slot in self._members.release(node):
             if self._trainer:
                 self._trainer.coordinator.leave(slot)

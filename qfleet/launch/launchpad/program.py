@@ -8,13 +8,13 @@ from typing import Any
 
 import psutil
 
-from qfleet import interrupts
 from qfleet.errors import InputError, RunError, notify
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.launchpad.protocol import Node
 from qfleet.launch.supervisor import supervise
 from qfleet.launch.workers import Parent, Process, Thread
-from qfleet.launchpad_extra import import_launchpad_module
+from qfleet.system import interrupts
+from qfleet.system.launchpad_extra import import_launchpad_module
 from qfleet.transport.network import Network
 from qfleet.transport.unix import SCHEME
 

@@ -50,7 +50,7 @@ class Beat(NamedTuple):
     shard: Shard | None = None
 
 
-class Briefing(NamedTuple):
+class RunInfo(NamedTuple):
     """Text and numbers only: the learner sends no code."""
 
     version: str

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from qfleet.errors import InputError, notify
 from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver
-from qfleet.launch.launchpad.protocol import Briefing, Node, Shard
+from qfleet.launch.launchpad.protocol import Node, RunInfo, Shard
 from qfleet.launch.workers import Parent
-from qfleet.malloc import use_one_arena
-from qfleet.replay.memory import check_memory
+from qfleet.replay.capacity import check_memory
 from qfleet.replay.reverb import ReverbTable
 from qfleet.replay.table import Layout
-from qfleet.runs.directory import RunDirectory, writing
+from qfleet.runs.directory import RunDirectory
 from qfleet.runs.saved_replay import (
     ReplaySaver,
     holds_replay,
@@ -21,6 +20,8 @@ from qfleet.runs.saved_replay import (
     shard_folder,
     usable_replay,
 )
+from qfleet.system.files import writing
+from qfleet.system.malloc import use_one_arena
 
 
 def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | None) -> None:
@@ -30,15 +31,15 @@ def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | N
     node.network.require_free(address)
     heartbeat = Heartbeat(node, "replay", _is_stale)
     with contextlib.suppress(RunIsOver):
-        briefing = heartbeat.wait()
-        if index >= briefing.shards:
-            raise InputError(f"The learner has --shards {briefing.shards}: no shard {index}.")
-        config, run_id = shard_config(briefing.config, briefing.shards), briefing.run_id
+        info = heartbeat.wait()
+        if index >= info.shards:
+            raise InputError(f"The learner has --shards {info.shards}: no shard {index}.")
+        config, run_id = shard_config(info.config, info.shards), info.run_id
         parent.tell(config.max_restarts)
-        layout = Layout.from_json(briefing.read("layout"))
+        layout = Layout.from_json(info.read("layout"))
         if not node.is_quiet:  # The caller of a program has checked.
             check_memory(config, layout)
-        root = _checkpoint_folder(run_dir, index, briefing.shards)
+        root = _checkpoint_folder(run_dir, index, info.shards)
         has_save = root and holds_replay(root)
         table = ReverbTable(
             layout,
@@ -77,11 +78,11 @@ def _save_until_the_end(
             saver.save()
 
 
-def _is_stale(first: Briefing, newest: Briefing) -> str | None:
+def _is_stale(first: RunInfo, newest: RunInfo) -> str | None:
     """A table outlives its learner, so long as the next one wants the same table."""
 
-    def table(briefing: Briefing) -> tuple[int, float]:
-        config = shard_config(briefing.config, briefing.shards)
+    def table(info: RunInfo) -> tuple[int, float]:
+        config = shard_config(info.config, info.shards)
         return config.max_replay_size, config.priority_exponent
 
     if newest.run_id != first.run_id:

@@ -8,11 +8,19 @@ from typing import Any
 import jax
 import ray
 
+from qfleet.agents.task import Task
 from qfleet.launch.supervisor import POLL_SECONDS
-from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Params, Permit, Seat, Snapshot
+from qfleet.messages import (
+    ActorId,
+    BlockReport,
+    Disconnected,
+    EvaluationJob,
+    Params,
+    Permit,
+    Snapshot,
+)
 from qfleet.replay.table import Block
-from qfleet.runs.task import Task
-from qfleet.xla import start_on_one_cpu_thread
+from qfleet.system.xla import start_on_one_cpu_thread
 
 _SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.
 _MOST_INLINE_BYTES = 96_000  # Ray puts a reply of over 100 KiB in the object store by itself.
@@ -49,20 +57,20 @@ class RayLink:
         self._delivery: tuple[Block, BlockReport] | None = None
         self._stored: Any = None
 
-    def join(self, slot: int) -> Seat:
+    def join(self, slot: int) -> ActorId:
         _get(self._learner.ready.options(max_task_retries=-1).remote())
-        seat, self._stored = self._call("join", slot)
-        return seat
+        actor_id, self._stored = self._call("join", slot)
+        return actor_id
 
     def insert(self, block: Block) -> None:
         self._block = block
 
-    def report_block(self, seat: Seat, report: BlockReport) -> None:
+    def report_block(self, actor_id: ActorId, report: BlockReport) -> None:
         self._delivery = (self._block, report)
 
-    def request_permit(self, seat: Seat, timeout: float) -> Permit | None:
+    def request_permit(self, actor_id: ActorId, timeout: float) -> Permit | None:
         delivery, self._delivery = self._delivery, None
-        permit, stored = self._call("exchange", seat, delivery, self._stored.version, timeout)
+        permit, stored = self._call("exchange", actor_id, delivery, self._stored.version, timeout)
         self._stored = stored or self._stored
         return permit
 

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qfleet.agents.tables import open_table
 from qfleet.errors import InputError, RunError
 from qfleet.launch.ray.link import pack
 from qfleet.launch.supervisor import POLL_SECONDS, Crash
 from qfleet.learners.variable_server import VariableServer
-from qfleet.messages import BlockReport, Disconnected, EvaluationJob, Permit, Seat, Snapshot
+from qfleet.messages import ActorId, BlockReport, Disconnected, EvaluationJob, Permit, Snapshot
+from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
-from qfleet.xla import on_host, start_without_async_dispatch
+from qfleet.system.xla import on_host, start_without_async_dispatch
 
 _MOST_UNREAD_ROWS = 1000
 _SECONDS_TO_OUTWAIT_A_LOCK = 120  # A learner on a node that Ray gave up on lives a little longer.
@@ -60,20 +60,24 @@ class LearnerService:
         self._is_serving.wait()
         return getattr(self, method)(*arguments)
 
-    def join(self, slot: int) -> tuple[Seat, Snapshot | None]:
-        seat = self._trainer.coordinator.join(slot)
+    def join(self, slot: int) -> tuple[ActorId, Snapshot | None]:
+        actor_id = self._trainer.coordinator.join(slot)
         self._table.forget(slot)
-        return seat, self._variables.fetch(held_version=-1)
+        return actor_id, self._variables.fetch(held_version=-1)
 
     def exchange(
-        self, seat: Seat, delivery: tuple[Block, BlockReport] | None, held: int, timeout: float
+        self,
+        actor_id: ActorId,
+        delivery: tuple[Block, BlockReport] | None,
+        held: int,
+        timeout: float,
     ) -> tuple[Permit | None, Snapshot | None]:
         """Takes a block and gives the next permit, so that a block costs one call."""
         coordinator = self._trainer.coordinator
         if delivery:
             block, report = delivery
-            coordinator.report_block(seat, report, lambda: self._table.insert(block))
-        permit = coordinator.request_permit(seat, timeout)
+            coordinator.report_block(actor_id, report, lambda: self._table.insert(block))
+        permit = coordinator.request_permit(actor_id, timeout)
         return permit, self._variables.fetch(held) if permit else None
 
     def take_job(self, timeout: float) -> EvaluationJob | None:

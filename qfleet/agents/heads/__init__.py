@@ -1,1 +1,0 @@
-"""The heads of the built-in agents. `settings/agents.py` gives them their names."""

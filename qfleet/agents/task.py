@@ -1,0 +1,80 @@
+"""Makes the roles that step environments. Launchers supply only the handles."""
+
+import dataclasses
+from collections.abc import Callable
+
+from qfleet.actors.actor import Actor
+from qfleet.actors.evaluator import Evaluator
+from qfleet.actors.watchdog import WatchedEnvs
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import head_class, make_algorithm, make_layout
+from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.source import EnvSource
+from qfleet.envs.spec import Spec
+from qfleet.messages import ActorLink, EvaluatorLink
+from qfleet.replay.table import Layout, TableWriter
+from qfleet.seeds import derive_seed
+from qfleet.settings.config import Config
+
+OnProgress = Callable[[], None] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """All that an actor or evaluator needs to know, wherever it runs.
+
+    `on_progress` is for a process that will be started again. It is called whenever the
+    environments have answered, and a hang then ends the process.
+    """
+
+    config: Config
+    source: EnvSource
+    spec: Spec
+
+    @classmethod
+    def of(cls, config: Config) -> "Task":
+        """Makes one environment, to read its spec. A vector one also sets `envs_per_actor`."""
+        source = EnvSource(config)
+        branched = head_class(config.agent)._branches
+        spec = source.inspect(bins=config.action_bins, branched=branched)
+        count = source.fixed_count or config.envs_per_actor
+        return cls(dataclasses.replace(config, envs_per_actor=count), source, spec)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return make_algorithm(self.config, self.spec)
+
+    @property
+    def layout(self) -> Layout:
+        return make_layout(self.config, self.spec)
+
+    def actor(
+        self,
+        slot: int,
+        table: TableWriter,
+        link: ActorLink,
+        remote: bool,
+        on_progress: OnProgress = None,
+    ) -> Actor:
+        def make_envs(seed: int) -> BatchedEnv:
+            return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), on_progress)
+
+        algorithm = self.algorithm
+        steps = algorithm.head.steps()
+        return Actor(self.config, algorithm, make_envs, table, link, slot, remote, steps)
+
+    def evaluator(self, link: EvaluatorLink, on_progress: OnProgress = None) -> Evaluator:
+        envs = self._guarded(self.evaluation_envs, on_progress)
+        return Evaluator(self.config, self.algorithm, envs, link)
+
+    def evaluation_envs(self) -> BatchedEnv:
+        """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""
+        config = self.config
+        rounds = -(-config.eval_episodes // (config.actors * config.envs_per_actor))
+        return self._envs(-(-config.eval_episodes // rounds), derive_seed(config.seed, "evaluator"))
+
+    def _envs(self, count: int, seed: int) -> BatchedEnv:
+        return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
+
+    def _guarded(self, make: Callable[[], BatchedEnv], on_progress: OnProgress) -> BatchedEnv:
+        return WatchedEnvs(make, self.config.step_timeout, on_progress) if on_progress else make()

@@ -1,0 +1,74 @@
+"""Config files: reads TOML as people save it, and writes a run's settings in full."""
+
+import codecs
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from qfleet.errors import InputError
+from qfleet.settings.config import Config
+from qfleet.settings.declare import checked
+from qfleet.settings.stored import stored_form
+from qfleet.version import FORMAT_VERSION, check_format_version
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The checked settings of a TOML file. An error names the line."""
+    text = _read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    check_format_version(table.pop("format_version", FORMAT_VERSION), path)
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        try:
+            if name in values:
+                raise InputError(f"{name} is set twice. Remove one.")
+            values |= checked(Config, {name: value})
+        except InputError as error:
+            raise InputError(f"{path}, line {_line_of(key, text)}: {error}") from None
+    return values
+
+
+def config_text(config: Config) -> str:
+    table = {name: "none" if x is None else x for name, x in stored_form(config).items()}
+    return tomli_w.dumps({"format_version": FORMAT_VERSION} | table)
+
+
+def parse_value(text: str) -> Any:
+    """A value typed on the command line: TOML, or Python's True, False and None, or else text."""
+    if text in ("True", "False", "None"):
+        return {"True": True, "False": False, "None": None}[text]
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _line_of(key: str, text: str) -> int:
+    found = re.search(rf"""^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text, re.MULTILINE)
+    return text.count("\n", 0, found.start()) + 1 if found else 1

@@ -1,0 +1,40 @@
+"""Settings that a run accepts, but that the others leave with nothing to do."""
+
+from qfleet.agents.registry import AGENTS, agent_of
+from qfleet.settings.config import Config
+from qfleet.settings.declare import declarations
+from qfleet.settings.games import GameSettings, is_atari, is_minatar
+
+_SCHEDULE = "epsilon_start epsilon_end epsilon_decay_steps"
+_WITHOUT_DOUBLE = ("m-dqn", "m-iqn", "soft-q", "sac-discrete")
+
+
+def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, str]:
+    """Each with the words that complete "It has no effect ..."."""
+    on_atari, launch = is_atari(config.env), config.launch
+    rules = [
+        (" ".join(declarations(GameSettings)), not on_atari, "outside Atari"),
+        ("discount", bool(config.discounts), "beside discounts"),
+        (f"{_SCHEDULE} exploration", config.epsilon is not None, "beside epsilon"),
+        (_SCHEDULE, config.exploration == "ladder", "with the ladder"),
+        ("importance_sampling_exponent", not config.priority_exponent, "with uniform replay"),
+        ("normalize_images", not has_images, "without images"),
+        ("action_bins", not has_box, "on discrete actions"),
+        ("replay_compression", config.replay != "embedded", f"on {config.replay}"),
+        ("prefetch_size vectorization", launch == "compiled", "when compiled"),
+        ("step_timeout max_restarts", launch in ("local", "compiled"), f"with launch={launch}"),
+        ("cpus_per_actor", launch != "ray", "outside Ray"),
+        ("noise sigma_zero", not config.noisy, "without noisy"),
+    ]
+    if config.agent in AGENTS:  # A head of the user's own may read any of these.
+        has_distribution = config.distributional or "kappa" in agent_of(config.agent).takes
+        rules += [
+            ("v_min v_max num_atoms", not config.distributional, "without distributional"),
+            ("rescale_eps", not config.value_rescale, "without value_rescale"),
+            ("double", config.agent in _WITHOUT_DOUBLE, f"on {config.agent}"),
+            ("huber_loss_parameter", has_distribution, "on a distribution"),
+        ]
+    idle = {name: reason for names, holds, reason in rules if holds for name in names.split()}
+    if is_minatar(config.env):
+        del idle["sticky_actions"]
+    return idle

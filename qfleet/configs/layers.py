@@ -1,0 +1,168 @@
+"""Lays what the user gave over a preset, a file or a stored run, to make one Config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qfleet.agents.registry import AGENTS, agent_of, foreign_settings
+from qfleet.configs.files import read_config
+from qfleet.configs.presets import PRESETS, Preset
+from qfleet.errors import InputError, unknown_name
+from qfleet.settings.config import TABLES, Config
+from qfleet.settings.declare import checked, declarations
+from qfleet.settings.learning import LearningSettings
+
+_SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
+
+
+def new_config(
+    base: str | os.PathLike[str] | None,
+    given: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+    inherited: Mapping[str, Any] | None = None,
+) -> Config:
+    """From weakest to strongest: `defaults` or a preset, its changes for several actors, the
+    agent's parts, the preset's changes for that agent, the settings `inherited` from a starting
+    policy, a file, and `given`.
+    """
+    given = checked(Config, given)
+    preset = Preset({**(defaults or {})}, {})
+    if base in PRESETS:
+        preset = PRESETS[str(base)]
+    elif base is not None:
+        if Path(base).suffix.lower() != ".toml" and not Path(base).is_file():
+            hint = f"Choose from {', '.join(PRESETS)}, or name an environment with --env."
+            raise unknown_name("preset", str(base), PRESETS, hint)
+        given = override(read_config(Path(base)), given)
+
+    given = _with_inherited(given, inherited) if inherited else given
+    agent = given.get("agent", preset.settings.get("agent", Config.agent))
+    chosen = {**agent_of(agent).parts, **preset.agents.get(agent, {}), **given}
+    changes = preset.distributional if chosen.get("distributional") else {}
+    scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
+    changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
+    several = preset.several_actors if given.get("actors", Config.actors) > 1 else {}
+    values = {**preset.settings, **several, **changes, **chosen}
+    if given.get("demonstrations") is not None and "epsilon" not in given:
+        values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
+    if given.keys() & _SCHEDULE and "exploration" not in given:
+        values.pop("exploration", None)
+    if base in PRESETS and "envs_per_actor" not in given:
+        # More environments would leave each too few steps of the budget to finish its episodes.
+        total = values.get("envs_per_actor", Config.envs_per_actor)
+        values["envs_per_actor"] = max(1, total // values.get("actors", Config.actors))
+    return Config(**{**_implied(values, given), **values})
+
+
+def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` and a file's settings, but not those of a run's own file, which names them all."""
+    stored = {} if base is None or base in PRESETS else read_config(Path(base))
+    is_complete = declarations(LearningSettings).keys() <= stored.keys()
+    return dict(given) if is_complete else stored | dict(given)
+
+
+def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
+    """A stored run's settings with the user's changes, if the run can go on under them."""
+    given = checked(Config, given)
+    for name, value in given.items():
+        if name == "agent" and not {value, stored.get(name, Config.agent)} & AGENTS.keys():
+            continue  # A head of the user's own may have to be given again.
+        if declarations(Config)[name].fixed and value != stored.get(name, getattr(Config, name)):
+            raise InputError(
+                f"{name} cannot change on resume: what the run has stored depends on it. "
+                "Leave it out, or start a new run (init_from can carry the policy over)."
+            )
+    values = override(stored, given)
+    values.setdefault("replay", TABLES[values.get("launch", Config.launch)][0])
+    return Config(**values)
+
+
+def repeated_config(
+    stored: Mapping[str, Any], base: str | None, given: Mapping[str, Any]
+) -> Config:
+    """A stored run's settings, for a command that may have started it and is now run again."""
+    given = checked(Config, given)
+    if base in PRESETS:
+        env = given.get("env", PRESETS[str(base)].settings["env"])
+        if env != stored["env"]:
+            raise InputError(f"run_dir holds a run on {stored['env']}, not {env}. Choose another.")
+    elif base is not None:
+        new_config(base, given)  # Names a preset that does not exist.
+        given = override(read_config(Path(base)), given)
+    # These stand for "fit them", and the run has.
+    fitted = [name for name in ("v_min", "v_max") if given.get(name) is None]
+    return resumed_config(stored, {name: given[name] for name in given if name not in fitted})
+
+
+def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays `given` over a file, less what the file only says because of what `given` replaces."""
+    stale: set[str] = set()
+    launch = given.get("launch", stored.get("launch"))
+    if launch != stored.get("launch"):
+        stale |= {"private_network", "address"}
+        if stored.get("replay") not in TABLES[launch]:
+            stale.add("replay")
+    if "exploration" in given or given.keys() & _SCHEDULE:
+        stale |= {"epsilon", "exploration"}
+    if stored.get("noisy") and given.get("noisy") is False and stored.get("epsilon") == 0:
+        stale.add("epsilon")
+    if "env_kwargs" in given:
+        given = {**given, "env_kwargs": stored.get("env_kwargs", {}) | given["env_kwargs"]}
+    if given.get("agent", old_agent := stored.get("agent", Config.agent)) != old_agent:
+        stale |= foreign_settings(given["agent"])
+        old, new = _usual(stored, {"agent": old_agent}), _usual(stored, given)
+        changed = {name: new[name] for name in stored if stored[name] == old[name] != new[name]}
+        stored = {**stored, **changed, **agent_of(given["agent"]).parts}
+    return {**{name: stored[name] for name in stored if name not in stale}, **given}
+
+
+def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
+    old, new = inherited["agent"], given.get("agent")
+    if old not in AGENTS and new in (None, *AGENTS):
+        raise InputError(
+            "init_from holds the policy of a head of your own, and a policy file may not name "
+            "code to run. Give that head as agent."
+        )
+    if old in AGENTS and new not in (None, old):
+        if not inherited.keys() & {*AGENTS[old].parts, *agent_of(new).parts}:
+            # Neither name sets the network, so its shapes can be left to judge.
+            return {n: x for n, x in inherited.items() if n not in foreign_settings(new)} | {
+                **given
+            }
+        raise InputError(
+            f"init_from holds a {old} policy, whose network does not fit agent={new}. "
+            "Leave one of the two out."
+        )
+    return {**inherited, **given}
+
+
+def _usual(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the given agent would have if the user had set nothing that it implies."""
+    basics = {"env": "any", "steps": stored.get("steps", Config.steps), "agent": given["agent"]}
+    if "demonstrations" not in foreign_settings(given["agent"]):
+        basics["demonstrations"] = given.get("demonstrations", stored.get("demonstrations"))
+    return vars(new_config(None, basics))
+
+
+def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults that depend on other settings. Schedules become absolute steps here."""
+    steps = values.get("steps", Config.steps)
+    implied = {
+        "replay": TABLES[values.get("launch", Config.launch)][0],
+        "epsilon_decay_steps": max(1, steps // 5),
+        "min_replay_size": min(
+            Config.min_replay_size, values.get("max_replay_size", Config.max_replay_size)
+        ),
+    }
+    agent = agent_of(values.get("agent", Config.agent))
+    if agent.anneals:
+        implied["importance_sampling_anneal_steps"] = steps
+    if "exploration" not in given and not given.keys() & _SCHEDULE:
+        if values.get("demonstrations") is not None:
+            implied["epsilon"] = 0.01  # Random play would throw away what they taught.
+        if values.get("noisy") or agent.acts_softly:
+            implied["epsilon"] = 0.0
+        if values.get("actors", Config.actors) > 1:
+            implied["exploration"] = "ladder"
+    return implied

@@ -1,0 +1,1 @@
+"""Episodes in files: reading and recording them, and learning from them."""

@@ -1,0 +1,58 @@
+"""A demonstrated episode, and the file that holds several."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from qfleet.data.tensors import read_tensors, write_tensors
+from qfleet.envs.arrays import MASK
+from qfleet.envs.spec import Observation, Spec
+from qfleet.errors import InputError
+
+
+class Episode(NamedTuple):
+    observations: Observation  # One more than there are steps.
+    actions: np.ndarray  # In the environment's own form.
+    rewards: np.ndarray
+    discounts: np.ndarray  # 0 where the step terminated. Gamma is not in them.
+
+
+def write_episodes(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
+    joined = jax.tree.map(lambda *parts: np.concatenate(parts), *episodes)._asdict()
+    joined["lengths"] = np.array([len(episode.rewards) for episode in episodes])
+    write_tensors(path, joined, {"spec": dataclasses.asdict(spec)})
+
+
+def read_episodes(path: Path, spec: Spec) -> list[Episode]:
+    file = read_tensors(path)
+    if "lengths" not in file.arrays:
+        raise InputError(f"{path} holds no demonstrations. Write some with `qfleet eval --record`.")
+    recorded = Spec.from_json(file.about["spec"])
+    # Actions are judged by their values, so that any agent's recording serves.
+    if difference := dataclasses.replace(recorded, actions=spec.actions).difference_from(spec):
+        raise InputError(f"{path} was recorded in another environment: {difference}.")
+    observations = {name: file.arrays[f"observations/{name}"] for name in spec.arrays()}
+    if spec.mask_source:
+        masks = observations[MASK]
+        if recorded.actions.branched and not spec.actions.branched:
+            masks = _joint(masks, recorded.actions.sizes)
+        if masks.shape[1:] != spec.choices:
+            raise InputError(f"{path} was recorded with an {MASK} of another shape.")
+        observations[MASK] = masks
+    episodes, start = [], 0
+    for index, length in enumerate(file.arrays["lengths"].tolist()):
+        shown = {name: x[start + index :][: length + 1] for name, x in observations.items()}
+        steps = (file.arrays[name][start:][:length] for name in Episode._fields[1:])
+        episodes.append(Episode(shown, *steps))
+        start += length
+    return episodes
+
+
+def _joint(masks: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:
+    """From a mask for each branch to one over all combinations."""
+    digits = np.indices(sizes).reshape(len(sizes), -1)
+    return masks[..., np.arange(len(sizes))[:, None], digits].all(axis=-2)

@@ -1,0 +1,157 @@
+"""The loop's state on the device, and each seed's view of its part."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Totals
+from qfleet.errors import RunError, notify
+from qfleet.learners.dispatch import jit_for
+from qfleet.learners.learner import divergence, first_state, has_diverged, is_finite, make_limiter
+from qfleet.learners.update import LearnerState
+from qfleet.messages import BlockReport, Listener, Snapshot
+from qfleet.replay.limiter import RateLimiter
+from qfleet.runs.checkpoints import Counters
+from qfleet.runs.plan import Plan
+from qfleet.runs.records import Records
+from qfleet.seeds import derive_seed
+from qfleet.settings.config import Config
+
+
+class CompiledRuns:
+    """With several seeds, each array of the state has an axis for them first."""
+
+    def __init__(
+        self, plans: Sequence[Plan], listeners: Sequence[Listener], stack: contextlib.ExitStack
+    ) -> None:
+        """`stack` gets what must be closed."""
+        task, config = plans[0].task, plans[0].config
+        self._config = config
+        self._is_vectorised = len(plans) > 1
+        draws = _limiter(config).samples_per_call
+        self.loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws)
+        if jax.default_backend() == "cpu" and task.algorithm.may_convolve:
+            notify(
+                "On a CPU, this torso's convolutions are several times faster with launch=local."
+            )
+        for plan in plans:
+            stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
+        self._begin = jax.jit(self.loop.begin)
+        states, counters = zip(*map(self._start, plans), strict=True)
+        self._jit = jit_for(states[0].learner.params, config.batch_size * len(plans))
+        # Copied, so that no two leaves share a buffer that is then donated.
+        self.state = jax.device_put(
+            jax.tree.map(lambda *x: np.array(x if self._is_vectorised else x[0]), *states)
+        )
+        self.each: list[CompiledRun] = []
+        for index, parts in enumerate(zip(plans, listeners, counters, strict=True)):
+            self.each.append(CompiledRun(self, index, *parts))
+            stack.callback(self.each[-1].records.close)
+
+    def compile(self, example: Schedule) -> None:
+        run = jax.vmap(self.loop.run, (0, None)) if self._is_vectorised else self.loop.run
+        self._run = self._jit(run, donate_argnums=0).lower(self.state, example).compile()
+
+    def run(self, schedule: Schedule) -> None:
+        started = time.perf_counter()
+        self.state, totals = self._run(self.state, schedule)
+        learner = self.state.learner
+        results = jax.tree.map(np.array, (totals, Snapshot(learner.steps, learner.params)))
+        seconds = time.perf_counter() - started
+        faults = [run.take(schedule, seconds, *self.part(results, run.index)) for run in self.each]
+        for fault in filter(None, faults):  # Only now, so that the other seeds are whole.
+            raise fault
+
+    def part(self, nest: Any, index: int) -> Any:
+        return jax.tree.map(lambda x: x[index], nest) if self._is_vectorised else nest
+
+    def _start(self, plan: Plan) -> tuple[LoopState, Counters]:
+        learner, counters = plan.starting_point(first_state(self.loop.update, plan.config.seed))
+        state = self._begin(learner, derive_seed(plan.config.seed, "loop", counters.incarnation))
+        if plan.saved_replay:
+            state = state._replace(buffer=self.loop.table.restore(state.buffer, plan.saved_replay))
+        return state, counters
+
+
+class CompiledRun:
+    """One seed: to its records, it is the learner."""
+
+    def __init__(
+        self, runs: CompiledRuns, index: int, plan: Plan, listener: Listener, counters: Counters
+    ) -> None:
+        self._runs = runs
+        self._config = plan.config
+        self.index = index
+        self.metrics: dict[str, float] = {}
+        self.has_failed = False
+        self.busy_seconds = 0.0
+        state = self.save()
+        self.snapshot = Snapshot(int(state.steps), state.params)
+        limiter = _limiter(plan.config)
+        replay = _Replay(runs, index)
+        self.records = Records(plan, listener, self, replay, limiter, counters)
+        limiter.credit %= limiter.samples_per_call  # Calls may have shrunk, and only follow blocks.
+        self._id = self.records.coordinator.join(0)
+
+    def take(
+        self, schedule: Schedule, seconds: float, totals: Totals, snapshot: Snapshot
+    ) -> RunError | None:
+        """Counts a run of the loop, or else gives what was wrong with it."""
+        broken = [name for name, is_broken in totals.is_broken.items() if is_broken]
+        if broken or has_diverged(totals.metrics) or not is_finite(snapshot):
+            self.has_failed = True
+            blame = f"An environment of seed {self._config.seed} broke its spec"
+            if broken:
+                return RunError(f"{blame}: {broken[0]} holds NaN or infinity.")
+            return RunError(f"{divergence(int(snapshot.version))} The seed is {self._config.seed}.")
+        coordinator, size = self.records.coordinator, _block_size(self._config)
+        returns = [float(totals.score / max(1, totals.episodes))] * int(totals.episodes)
+        for index in range(schedule.blocks):
+            coordinator.request_permit(self._id, 0)
+            epsilon = float(schedule.epsilon[index].mean())
+            coordinator.report_block(self._id, BlockReport(size, size, returns, epsilon, 0, 0))
+            returns = []
+            while coordinator.claim_call(0):
+                self.metrics = {name: float(value) for name, value in totals.metrics.items()}
+        self.snapshot = Snapshot(int(snapshot.version), snapshot.params)
+        self.busy_seconds += seconds
+        return None
+
+    def finish(self) -> None:
+        """No call is ever under way."""
+
+    def save(self) -> LearnerState:
+        return jax.tree.map(np.array, self._runs.part(self._runs.state.learner, self.index))
+
+
+class _Replay:
+    def __init__(self, runs: CompiledRuns, index: int) -> None:
+        self._runs, self._index = runs, index
+
+    def __len__(self) -> int:
+        return self._runs.loop.table.size(self._buffer())
+
+    def size_on_disk(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self._buffer())) if len(self) else 0
+
+    def save(self, folder: Path) -> None:
+        self._runs.loop.table.save(self._buffer(), folder)
+
+    def _buffer(self) -> Any:
+        return self._runs.part(self._runs.state.buffer, self._index)
+
+
+def _block_size(config: Config) -> int:
+    return config.envs_per_actor * config.block_steps
+
+
+def _limiter(config: Config) -> RateLimiter:
+    limiter = make_limiter(config, _block_size(config))
+    # No item can be drawn until each row has n steps.
+    limiter.min_size = max(limiter.min_size, config.envs_per_actor * config.n_step)
+    return limiter

@@ -1,0 +1,1 @@
+"""A saved policy: loading it, playing it and writing it as ONNX."""

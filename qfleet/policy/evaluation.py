@@ -1,0 +1,58 @@
+"""Evaluates a saved policy in its run's environment."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qfleet.actors.evaluator import greedy_returns
+from qfleet.actors.forward import Forward, greedy_forward
+from qfleet.actors.variable_client import on_cpu
+from qfleet.agents.task import Task
+from qfleet.configs.layers import override
+from qfleet.data.episodes import write_episodes
+from qfleet.data.recording import Recorder
+from qfleet.errors import InputError, notify
+from qfleet.messages import Params
+from qfleet.runs.directory import RunDirectory
+from qfleet.runs.policy_file import SavedPolicy
+from qfleet.seeds import derive_seed
+from qfleet.settings.config import Config
+from qfleet.system.files import prepare_output
+
+
+class SavedRun(NamedTuple):
+    """A saved policy, and an environment that it is known to fit."""
+
+    task: Task
+    forward: Forward
+    params: Params
+
+    @classmethod
+    def of_run(cls, directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> "SavedRun":
+        task = Task.of(Config(**override(directory.read_config(), changes)))
+        saved = SavedPolicy.read(directory.path, last)
+        saved.require_spec(task.spec)
+        algorithm = saved.algorithm(task.config.torso, task.config.agent)
+        return cls(task, greedy_forward(algorithm), on_cpu(saved.params(algorithm)))
+
+    def returns(self, record: Path | None = None) -> list[float]:
+        """With `record`, the same episodes are written there as demonstrations."""
+        config, spec = self.task.config, self.task.spec
+        seed = derive_seed(config.seed, "trial")
+        if record:
+            _prepare_recording(record)
+        with contextlib.closing(self.task.evaluation_envs()) as envs:
+            recorder = Recorder(envs, spec)
+            played = recorder if record else envs
+            returns = greedy_returns(self.forward, self.params, played, config, seed)
+        if record:
+            write_episodes(record, recorder.episodes(len(returns)), spec)
+            notify(f"Wrote {record}")
+        return returns
+
+
+def _prepare_recording(path: Path) -> None:
+    prepare_output(path, [".safetensors"])
+    if path.exists():  # It might be a policy, which has the same suffix.
+        raise InputError(f"{path} exists already. Delete it, or name another file.")

@@ -1,0 +1,26 @@
+"""Writes a saved policy as ONNX."""
+
+from pathlib import Path
+
+from qfleet.errors import InputError
+from qfleet.runs.policy_file import SavedPolicy
+from qfleet.system.files import prepare_output, write_atomically
+
+
+def export_policy(
+    run_dir: Path, output: Path, last: bool, torso: str | None, agent: str | None = None
+) -> None:
+    """Like loading, this runs no code that the files name: own torsos and heads are given."""
+    try:
+        import onnx  # noqa: F401
+    except Exception as error:  # A clash with protobuf is not an ImportError.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"Exporting needs the onnx package, which does not import ({cause}). "
+            'Install it with: pip install ".[onnx]" in a checkout of qfleet.'
+        ) from None
+    from qfleet.policy.export.model import policy_model
+
+    saved = SavedPolicy.read(run_dir, last)
+    prepare_output(output, [".onnx"])
+    write_atomically(output, policy_model(saved, torso, agent).SerializeToString())

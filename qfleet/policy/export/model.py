@@ -1,0 +1,87 @@
+"""A policy as an ONNX model: its inputs, outputs and metadata."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import jax.export
+import onnx
+
+from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import MASK
+from qfleet.messages import Params
+from qfleet.policy.export.graph import Graph, Value, integers, tensor_info, unsupported
+from qfleet.policy.export.translate import translate
+from qfleet.runs.policy_file import SavedPolicy
+from qfleet.version import FORMAT_VERSION
+
+# The newest that onnx 1.12 knows. It is the last release that installs beside Launchpad.
+_OPSET, _IR_VERSION = 17, 8
+
+
+def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> onnx.ModelProto:
+    algorithm = saved.algorithm(torso, agent)
+    params, spec, depth = saved.params(algorithm), algorithm.spec, algorithm.frame_stack
+    has_frames = {name: depth > 1 and name != MASK for name in spec.arrays()}
+
+    def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+        flat = {name: x[None] if has_frames[name] else x[None, None] for name, x in row.items()}
+        values, scores = algorithm.choose(params, None, flat)
+        return values[0] / saved.settings["reward_scale"], (values if scores is None else scores)[0]
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    inputs = {
+        name: jax.ShapeDtypeStruct((batch, *[depth] * has_frames[name], *shape), dtype)
+        for name, (dtype, shape) in spec.arrays().items()
+    }
+    try:
+        # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
+        traced = jax.make_jaxpr(jax.vmap(choice_of_one, (None, 0)))(params, inputs)
+    except NotImplementedError as error:
+        raise unsupported(f"an operation that JAX cannot batch ({error})") from None
+    except TypeError as error:
+        if type(batch).__name__ not in str(error):
+            raise
+        raise unsupported("an operation that needs a fixed batch size, as jax.debug does") from None
+
+    graph = Graph(batch, batched_input=spec.fields[0].name)
+    arguments = jax.tree.leaves((params, {name: name for name in inputs}))
+    with jax.default_device(jax.devices("cpu")[0]):
+        q_values, scores = translate(graph, traced, arguments)
+    graph.add("Identity", q_values, output="q_values")
+    action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
+    own = _decoded(graph, graph.add("ArgMax", scores, axis=-1, keepdims=0), spec.actions)
+    graph.add("Identity", graph.reshape(own, action_shape), output="action")
+
+    proto = onnx.helper.make_graph(
+        graph.nodes,
+        "policy",
+        [tensor_info(name, array.dtype, array.shape) for name, array in inputs.items()],
+        [
+            tensor_info("q_values", traced.out_avals[0].dtype, (batch, *spec.choices)),
+            tensor_info("action", spec.actions.dtype, action_shape),
+        ],
+        graph.constants,
+    )
+    model = onnx.helper.make_model(
+        proto,
+        opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="qfleet",
+    )
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "frame_stack": str(depth),
+        "spec": json.dumps(dataclasses.asdict(spec)),
+    }
+    onnx.helper.set_model_props(model, metadata)
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def _decoded(graph: Graph, indices: Value, actions: Actions) -> Value:
+    if not actions.branched:
+        return graph.add("Gather", actions.table, indices)
+    row_starts = integers(range(0, actions.table.size, actions.table.shape[1]))
+    return graph.add("Gather", actions.table.ravel(), graph.add("Add", indices, row_starts))

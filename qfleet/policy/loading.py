@@ -1,0 +1,161 @@
+"""A trained policy, loaded to act."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qfleet.actors.forward import greedy_forward, values_forward
+from qfleet.actors.variable_client import on_cpu
+from qfleet.envs.arrays import MASK, SpecError
+from qfleet.envs.spec import GAMMA, Observation
+from qfleet.envs.stacking import FrameStack
+from qfleet.errors import InputError
+from qfleet.runs.policy_file import SavedPolicy
+
+
+def load(
+    run_dir: str | os.PathLike[str],
+    *,
+    last: bool = False,
+    torso: Callable[..., Any] | None = None,
+    agent: Any = None,
+    discount: float | None = None,
+) -> "Policy":
+    """The run's best policy, or with `last` the one in its newest checkpoint.
+
+    Loading runs no code that the files name, so a run with its own `torso`, or its own head as
+    `agent`, needs it again. `discount` picks one of the run's `discounts`; by default the largest.
+    """
+    return Policy(SavedPolicy.read(run_dir, last), torso, agent, discount)
+
+
+class Policy:
+    """Acts greedily, on the CPU. Get one from `qfleet.load`.
+
+    It takes one observation as the environment gives it, or a batch: a list of them, or one with
+    a leading axis on each array. For a team it takes and gives dicts by agent, as PettingZoo does.
+    """
+
+    def __init__(self, saved: SavedPolicy, torso: Any, agent: Any, discount: float | None) -> None:
+        algorithm = saved.algorithm(torso, agent)
+        if discount is not None and discount not in algorithm.discounts:
+            raise InputError(
+                f"discount must be one of the run's discounts, {list(algorithm.discounts)}, "
+                f"not {discount}."
+            )
+        self._discount = discount
+        self._spec = algorithm.spec
+        self._depth = algorithm.frame_stack
+        self._reward_scale = saved.settings["reward_scale"]
+        self._params = on_cpu(saved.params(algorithm))
+        self._scores, self._values = greedy_forward(algorithm), values_forward(algorithm)
+        self._history: FrameStack | None = None
+        self._acted_on: Any = None
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """The best action, in the environment's own form. A frame stack moves on by one."""
+        flat, is_batch = self._flatten(observation, action_mask)
+        self._history, self._acted_on = self._with(flat), observation
+        best = self._scores(self._params, self._shown(self._history)).argmax(axis=-1)
+        actions = self._spec.actions.decode(best)
+        if is_batch:
+            return actions
+        return self._by_agent(
+            actions[0] if self._spec.actions.shape else actions[0].tolist(), observation
+        )
+
+    def q_values(self, observation: Any, action_mask: Any = None) -> Any:
+        """Each action's expected discounted return; minus infinity where it is masked."""
+        flat, is_batch = self._flatten(observation, action_mask)
+        stack = self._history
+        was_just_acted_on = (
+            stack is not None
+            and observation is self._acted_on
+            and all(np.array_equal(x[:, -1], flat[name]) for name, x in stack.frames.items())
+        )
+        if stack is None or not was_just_acted_on:
+            stack = self._with(flat)
+        values = self._values(self._params, self._shown(stack)) / self._reward_scale
+        return values if is_batch else self._by_agent(values[0], observation)
+
+    def reset(self) -> None:
+        """Starts a new episode. Only a policy trained with `frame_stack` needs this."""
+        self._history = None
+
+    def _shown(self, stack: FrameStack) -> Observation:
+        if self._discount is None:
+            return stack.frames
+        shape = stack.frames[self._spec.fields[0].name].shape[:2]
+        return stack.frames | {GAMMA: np.full(shape, self._discount, np.float32)}
+
+    def _by_agent(self, results: Any, observation: Any) -> Any:
+        if not self._spec.agents:
+            return results
+        pairs = zip(self._spec.agents, results, strict=True)
+        return {agent: result for agent, result in pairs if agent in observation}
+
+    def _flatten_team(self, observations: Any, masks: Any) -> Observation:
+        spec = self._spec
+        present = [
+            a for a in spec.agents if isinstance(observations, Mapping) and a in observations
+        ]
+        if not present:
+            raise SpecError(f"a team's is a dict with keys among {list(spec.agents)}.")
+        if masks is None and spec.mask_source == "info":
+            masks = dict.fromkeys(present, self._no_mask(()))
+        if not isinstance(masks, Mapping | None):
+            raise SpecError(f"a team's {MASK} is a dict by agent too.")
+        # Each agent acts on its own observation, so any other will do for one that has left.
+        sources = [agent if agent in present else present[0] for agent in spec.agents]
+        info = {} if masks is None else {MASK: [masks.get(agent) for agent in sources]}
+        return spec.stack([[observations[agent] for agent in sources]], [info])
+
+    def _with(self, flat: Observation) -> FrameStack:
+        stack = FrameStack(flat, self._depth)
+        if self._history is not None and self._depth > 1:
+            if any(len(x) != len(flat[name]) for name, x in self._history.frames.items()):
+                raise InputError("The batch size changed within an episode. Call reset() first.")
+            stack.frames = self._history.peek(flat)
+        return stack
+
+    def _flatten(self, observation: Any, mask: Any) -> tuple[Observation, bool]:
+        spec, field = self._spec, self._spec.fields[0]
+        if mask is not None and spec.mask_source != "info":
+            raise InputError("This policy was not trained with masks in info, so it takes none.")
+        try:
+            if spec.agents:
+                return self._flatten_team(observation, mask), False
+            is_list = self._is_list_of_nests(observation)
+            leaf = np.asarray(
+                [field.pick(nest) for nest in observation] if is_list else field.pick(observation)
+            )
+            is_batch = leaf.ndim == len(field.shape) + 1
+            if mask is None and spec.mask_source == "info":
+                mask = self._no_mask(leaf.shape[:is_batch])
+            info = {} if mask is None else {MASK: mask}
+            if is_list:
+                infos = [{MASK: row} for row in info.get(MASK, ())] or [{}]
+                return spec.stack(observation, infos), True
+            if is_batch:
+                return spec.flatten(observation, info), True
+            return spec.stack([observation], [info]), False
+        except SpecError as error:
+            raise InputError(f"The policy cannot take this observation: {error}") from None
+
+    def _no_mask(self, leading: tuple[int, ...]) -> np.ndarray:
+        warnings.warn(
+            "This policy was trained with info['action_mask'], and may choose forbidden "
+            "actions without it. Pass action_mask=info['action_mask'].",
+            stacklevel=4 + bool(self._spec.agents),
+        )
+        return np.ones((*leading, self._spec.actions.exists.sum()))
+
+    def _is_list_of_nests(self, observation: Any) -> bool:
+        field = self._spec.fields[0]
+        if not (field.path and isinstance(observation, list) and observation):
+            return False
+        is_nest = isinstance(observation[0], tuple | Mapping)
+        return is_nest and np.shape(field.pick(observation[0])) == field.shape

@@ -1,0 +1,1 @@
+"""What people read and watch: progress, plots and video."""

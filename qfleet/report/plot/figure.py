@@ -1,0 +1,114 @@
+"""Lays out the picture: a panel for each metric, and a colour for each group."""
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from qfleet.report.plot.bands import Curve, confidence_band
+from qfleet.report.plot.groups import Group
+from qfleet.report.plot.histories import History
+
+# From Okabe and Ito's palette, which readers with colour blindness can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
+_DASHES = ("-", "--", ":", "-.")
+_CAPTIONS = {
+    "env_steps": "Environment steps",
+    "wall_seconds": "Seconds",
+    "episode_return": "Return in training (moving average)",
+    "eval_return": "Return in greedy evaluation",
+}
+_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # A `$` is only a `$`.
+
+
+def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figure:
+    width = 7.0 if len(metrics) == 1 else 10.0
+    labels = [textwrap.fill(_label(group), int(11 * width)) for group in groups]
+    columns = max(1, min(len(groups), int(11 * width) // (max(map(len, labels)) + 8)))
+    legend_lines = sum(label.count("\n") + 1 for label in labels) / columns
+    figure = Figure((width, 3.8 + 0.22 * legend_lines), layout="constrained")
+    panels = figure.subplots(1, len(metrics), sharex=True, sharey=True, squeeze=False)[0]
+    choices = itertools.cycle(itertools.product(_DASHES, _COLOURS))
+    styles: list[dict[str, Any]] = [
+        {"linestyle": dashes, "color": colour}
+        for dashes, colour in itertools.islice(choices, len(groups))
+    ]
+    values: list[float] = []
+    for panel, metric in zip(panels, metrics, strict=True):
+        for group, style in zip(groups, styles, strict=True):
+            having = [history for history in group.histories if metric in history.metrics]
+            if curves := [_curve(history, x_column, metric) for history in having]:
+                _draw_curves(panel, curves, style)
+                values += [value for curve in curves for value in curve.y]
+        _dress(panel, x_column, metric)
+    panels[0].set_xlim(left=0)
+    if room := 0.08 * (max(values) - min(values)):
+        # The band of two or three runs reaches far past any real value, and would flatten them.
+        panels[0].set_ylim(min(values) - room, max(values) + room)
+
+    handles = [Line2D([], [], linewidth=2.5, **style) for style in styles]
+    legend = figure.legend(
+        handles, labels, loc="outside lower center", ncols=columns, frameon=False
+    )
+    for text in legend.get_texts():
+        text.set(**_VERBATIM)
+    envs = {str(history.settings.get("env", "")) for group in groups for history in group.histories}
+    if len(envs) == 1:
+        figure.suptitle(envs.pop(), fontweight="bold", **_VERBATIM)
+    return figure
+
+
+def _label(group: Group) -> str:
+    count = len(group.histories)
+    notes = [f"mean of {count} runs, 95% band"] if count > 1 else []
+    if unfinished := sum(not history.is_finished for history in group.histories):
+        notes.append(f"{unfinished} unfinished" if count > 1 else "unfinished")
+    return f"{group.label} ({'; '.join(notes)})" if notes else group.label
+
+
+def _curve(history: History, x_column: str, metric: str) -> Curve:
+    points = {row[x_column]: row[metric] for row in history.rows if metric in row}
+    curve = Curve(*np.array(sorted(points.items()), float).T)
+    # One row averages few episodes, and a band around that noise hides the trend.
+    return curve.smoothed() if metric == "episode_return" else curve
+
+
+def _draw_curves(panel: Axes, curves: list[Curve], style: dict[str, Any]) -> None:
+    x, mean, margin = confidence_band(curves)
+    if len(x) == 1:
+        panel.errorbar(x, mean, margin, marker="o", **style)
+        if all(len(curve.x) == 1 for curve in curves):
+            return
+    else:
+        panel.plot(x, mean, linewidth=1.8, zorder=3, **style)
+    if len(curves) == 1:
+        return
+    panel.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=0.16, lw=0)
+    for curve in curves:  # Where not every run has values, each one is a thin line of its own.
+        if not len(x):
+            panel.plot(*curve, linewidth=0.8, marker=".", **style)
+            continue
+        for edge, is_beyond in ((x[0], curve.x < x[0]), (x[-1], curve.x > x[-1])):
+            # Runs never log at quite the same places; such stubs would only be specks.
+            if (abs(curve.x[is_beyond] - edge) > 0.03 * (x[-1] - x[0])).any():
+                places = np.union1d(curve.x[is_beyond], [edge])
+                panel.plot(places, np.interp(places, *curve), linewidth=0.7, alpha=0.6, **style)
+
+
+def _dress(panel: Axes, x_column: str, metric: str) -> None:
+    panel.set_title(_CAPTIONS.get(metric, metric), loc="left", fontsize=11, **_VERBATIM)
+    panel.set_xlabel(_CAPTIONS[x_column])
+    if x_column == "env_steps":
+        panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=True))
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    panel.grid(color="#E6E6E6", linewidth=0.8)
+    panel.set_axisbelow(True)
+    panel.tick_params(length=0, labelleft=True, labelcolor="#444444")
+    panel.spines[["top", "right", "left"]].set_visible(False)
+    panel.spines["bottom"].set_color("#999999")

@@ -1,0 +1,97 @@
+"""Sorts runs into groups that differ only in their seed, and labels the groups."""
+
+from typing import Any, NamedTuple
+
+from qfleet.agents.registry import AGENTS, AgentSettings
+from qfleet.errors import notify
+from qfleet.report.plot.histories import History
+from qfleet.settings.config import Config
+from qfleet.settings.declare import declarations
+
+# The budget is among these because the schedules that follow from it are settings too.
+_NO_EFFECT_ON_LEARNING = {
+    "address",
+    "checkpoint_every",
+    "checkpoint_replay",
+    "cpus_per_actor",
+    "eval_episodes",
+    "eval_every",
+    "max_restarts",
+    "on_metrics",
+    "private_network",
+    "progress",
+    "replay_compression",
+    "run_dir",
+    "seed",
+    "step_timeout",
+    "steps",
+}
+_SET_BY_AGENT = {
+    *(name for agent in AGENTS.values() for name in agent.parts),
+    *declarations(AgentSettings),
+    "v_min",
+    "v_max",
+    "epsilon",
+    "importance_sampling_anneal_steps",
+}
+_MOST_NAMES = 3
+
+Recipe = dict[str, str]  # The settings that affect learning, as text.
+
+
+class Group(NamedTuple):
+    label: str
+    histories: list[History]
+
+
+def group_runs(histories: list[History]) -> list[Group]:
+    recipes: list[Recipe] = []
+    members: list[list[History]] = []
+    for history in histories:
+        recipe = _recipe(history.settings)
+        if recipe not in recipes:
+            recipes.append(recipe)
+            members.append([])
+        members[recipes.index(recipe)].append(history)
+    names = _telling_names(recipes) or ["agent"]
+    groups = [
+        Group(", ".join(f"{name}={recipe[name]}" for name in names if name in recipe), runs)
+        for recipe, runs in zip(recipes, members, strict=True)
+    ]
+    for group in groups:
+        if len({history.settings.get("seed") for history in group.histories}) < len(
+            group.histories
+        ):
+            notify(f"Runs with {group.label} share a seed, so their band may be too narrow.")
+    return groups
+
+
+def _recipe(settings: dict[str, Any]) -> Recipe:
+    settings = vars(Config(env="any")) | settings  # An older run lacks the newer settings.
+    flat = {name: value for name, value in settings.items() if name not in _NO_EFFECT_ON_LEARNING}
+    flat |= {f"env_kwargs.{key}": value for key, value in flat.pop("env_kwargs", {}).items()}
+    return {name: _as_text(value) for name, value in flat.items()}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _telling_names(recipes: list[Recipe]) -> list[str]:
+    """The settings that differ, less those that the agent's name already gives away."""
+
+    def variety(*names: str) -> int:
+        return len({tuple(map(recipe.get, names)) for recipe in recipes})
+
+    names = [
+        name
+        for name in dict.fromkeys(name for recipe in recipes for name in recipe)
+        if variety(name) > 1
+        and not (name in _SET_BY_AGENT and variety("agent", name) == variety("agent"))
+    ]
+    if len(names) > _MOST_NAMES:  # A legend has no room for two whole recipes.
+        while len(names) > 1 and variety(*names[:-1]) == len(recipes):
+            names.pop()
+    return names

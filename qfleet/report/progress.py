@@ -1,0 +1,113 @@
+"""What the user sees of a run: progress while it goes, and a verdict at its end."""
+
+import contextlib
+import datetime
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+from qfleet.messages import Listener
+from qfleet.settings import references
+from qfleet.settings.config import Config
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+@contextlib.contextmanager
+def listening(config: Config) -> Iterator[Listener]:
+    """Takes each row of metrics to the display and to the user's callback."""
+    listeners = [references.resolve(config.on_metrics, "on_metrics")] if config.on_metrics else []
+    with contextlib.ExitStack() as stack:
+        if config.progress:
+            display = _live_bar if sys.stderr.isatty() else _plain_lines
+            listeners.append(stack.enter_context(display(_Status(config.steps))))
+        yield lambda row: [listener(dict(row)) for listener in listeners]
+
+
+class _Status:
+    """The newest value of each metric: a row has a return only if an episode just ended."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._latest: dict[str, float] = {}
+
+    def describe(self, row: dict[str, float]) -> str:
+        speed = row["steps_per_second"]
+        row["steps_per_second"] = (speed + self._latest.get("steps_per_second", speed)) / 2
+        latest = self._latest = self._latest | row
+        returns = (("return", "episode_return"), ("eval", "eval_return"))
+        parts = [
+            f"{latest['steps_per_second']:,.0f} steps/s",
+            *(f"{label} {latest[name]:.4g}" for label, name in returns if name in latest),
+            f"replay {latest['replay_size']:,}",
+            f"ratio {latest['samples_per_insert']:.3g}",
+        ]
+        if latest["steps_per_second"]:  # A resumed run's first row may have no new steps.
+            seconds_left = max(0, self.budget - latest["env_steps"]) / latest["steps_per_second"]
+            parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
+        return "  ".join(parts)
+
+
+@contextlib.contextmanager
+def _live_bar(status: _Status) -> Iterator[Listener]:
+    columns = (
+        progress.BarColumn(bar_width=None),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(
+        *columns,
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        task = bar.add_task("starting", total=status.budget)
+        yield lambda row: bar.update(
+            task, completed=row["env_steps"], description=status.describe(row)
+        )
+
+
+@contextlib.contextmanager
+def _plain_lines(status: _Status) -> Iterator[Listener]:
+    next_line = 0.0
+
+    def show(row: dict[str, float]) -> None:
+        nonlocal next_line
+        text = status.describe(row)
+        if time.monotonic() >= next_line or row["env_steps"] >= status.budget:
+            print(f"step {row['env_steps']:,}/{status.budget:,}  {text}", file=sys.stderr)
+            next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    yield show
+
+
+def closing_lines(config: Config, summary: dict[str, Any], run_dir: Path) -> str:
+    return (
+        f"Trained {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
+        f"({summary['steps_per_second']:,.0f} steps/s while learning). The saved policy scores "
+        f"{summary['eval_return']:.4g} over {config.eval_episodes} fresh episodes.\n"
+        f"{_bottleneck(config, summary)}\n"
+        f"Run directory: {run_dir}"
+    )
+
+
+def _bottleneck(config: Config, summary: dict[str, Any]) -> str:
+    is_local = config.launch == "local"
+    advice = {
+        "learner": "Lower samples_per_insert, raise batch_size, or give it an accelerator.",
+        "actors": (
+            "Raise envs_per_actor, use vectorization=subprocess, or launch=ray."
+            if is_local
+            else "Add actors if there are cores for them, or raise envs_per_actor."
+        ),
+    }
+    if is_local or config.launch == "compiled":  # Elsewhere the evaluator holds nobody up.
+        advice["evaluator"] = "Raise eval_every, or lower eval_episodes."
+    role = min(advice, key=lambda name: summary[f"{name}_waiting"])
+    busy = 1 - summary[f"{role}_waiting"]
+    return f"Bottleneck: the {role}, busy {busy:.0%} of the time. {advice[role]}"

@@ -1,1 +1,0 @@
-"""Demonstrations: where they come from, how they are stored, and how they reach the learner."""

@@ -1,0 +1,62 @@
+"""Writes files whole or not at all, and says why one cannot be written."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from qfleet.errors import InputError, RunError
+
+
+def prepare_output(path: Path, suffixes: Collection[str]) -> None:
+    """Makes its folder. The suffixes also keep a slip from overwriting a run's own files."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            cause = "it is a folder"
+        elif not os.access(path.parent, os.W_OK):
+            cause = "its folder is read-only"
+        else:
+            return
+    except (FileExistsError, NotADirectoryError):
+        cause = f"{path.parent} is not a folder"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    raise InputError(f"Cannot write {path}: {cause}. Name another file.")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains a write that fails."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "the disk is full" if is_full else error.strerror or error
+        raise RunError(
+            f"Cannot write {path}: {cause}. What was saved before is whole; mend that and go on."
+        ) from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader finds the old file or the new one, even after a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            partial.write_bytes(data)
+            flush_to_disk(partial)
+            partial.replace(path)
+            flush_to_disk(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,14 @@
+"""What a run shows as it goes."""
+
+import pytest
+
+from qfleet.report.progress import listening
+from qfleet.settings.config import Config
+
+
+@pytest.mark.parametrize(("speed", "ending"), [(10, "ratio 2  0:01:00 left"), (0, "ratio 2")])
+def test_the_time_left_is_shown_once_there_is_a_speed(capsys, speed, ending):
+    row = {"env_steps": 400, "replay_size": 300, "samples_per_insert": 2}
+    with listening(Config(env="any", steps=1000)) as show:
+        show(row | {"steps_per_second": speed})
+    assert capsys.readouterr().err == f"step 400/1,000  {speed} steps/s  replay 300  {ending}\n"
