@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from qfleet.agents.registry import checked_settings
 from qfleet.configs.layers import new_config, resumed_config
 from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import caller, compiled, local
@@ -21,7 +22,6 @@ from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
 from qfleet.settings.config import Config
-from qfleet.settings.declare import checked
 from qfleet.system import interrupts
 from qfleet.system.launchpad_extra import (
     export_libpython,
@@ -58,7 +58,7 @@ def train_seeds(
     config = new_config(preset, settings)
     _require_launcher(config)
     group = RunDirectory.of_config(config).path
-    numbers = dict.fromkeys(checked(Config, {"seed": seed})["seed"] for seed in seeds)
+    numbers = dict.fromkeys(checked_settings({"seed": seed})["seed"] for seed in seeds)
     if not numbers:
         raise InputError("seeds is empty. Give at least one.")
     for seed in numbers:

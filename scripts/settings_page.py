@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from qfleet.agents.registry import AGENTS, AgentSettings, takers_of
-from qfleet.cli.flags import default_text
+from qfleet.agents.registry import AGENTS, OF_AGENTS, takers_of
+from qfleet.cli.flags import GROUPS, default_text
 from qfleet.configs.presets import IMAGE_DEFAULTS, PRESETS, games
-from qfleet.settings.config import GROUPS
-from qfleet.settings.declare import declarations, describe
+from qfleet.settings.declare import describe
 
 INTRODUCTION = """\
 <!-- Written by `python -m scripts.settings_page`. -->
@@ -37,14 +36,14 @@ def listed(settings: Mapping[str, object]) -> str:
 
 
 def takers(name: str) -> str:
-    return f" ({', '.join(takers_of(name))})" if name in declarations(AgentSettings) else ""
+    return f" ({', '.join(takers_of(name))})" if name in OF_AGENTS else ""
 
 
 def render() -> str:
     lines = [INTRODUCTION]
-    for group in GROUPS:
-        lines += [f"## {group.__doc__}\n", "| Setting | Takes | Default | Meaning |", "|-|-|-|-|"]
-        for name, declared in declarations(group).items():
+    for title, group in GROUPS.items():
+        lines += [f"## {title}\n", "| Setting | Takes | Default | Meaning |", "|-|-|-|-|"]
+        for name, declared in group.items():
             cells = (f"`{name}`{' †' * declared.fixed}", describe(declared), default_text(name))
             lines.append(f"| {' | '.join(cells)} | {declared.help}{takers(name)} |")
         lines.append("")

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qfleet.actors.adders import block_builder
+from qfleet.actors.adders import make_adder
+from qfleet.actors.context import Context
 from qfleet.actors.exploration import HeldExploration, epsilons
-from qfleet.actors.forward import Behaviour, NoisyForward
-from qfleet.actors.loop import Episodes, Returns
+from qfleet.actors.forward import Behaviour, Forward
+from qfleet.actors.loop import ActingLoop
 from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
-from qfleet.envs.discounted import ShowingDiscounts
 from qfleet.messages import ActorLink, BlockReport
-from qfleet.replay.table import Block, TableWriter
+from qfleet.replay.table import Block, Layout, TableWriter
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
@@ -25,14 +25,13 @@ class Actor:
         self,
         config: Config,
         behaviour: Behaviour,
+        layout: Layout,
         make_envs: Callable[[int], BatchedEnv],
         table: TableWriter,
         coordinator: ActorLink,
         slot: int,
         remote: bool,
-        single_steps: int = 0,
     ) -> None:
-        """Each item also holds its first `single_steps` steps one by one."""
         self._config = config
         self._behaviour = behaviour
         self._table = table
@@ -43,20 +42,21 @@ class Actor:
         seed = derive_seed(config.seed, "actor", slot, self._id.incarnation)
         seed = derive_seed(seed, "restart", self._id.restart) if self._id.restart else seed
         # NumPy would hold the GIL that a learner in the same process needs.
-        self._forward = NoisyForward(behaviour, seed, in_numpy=remote)
-        self._variables = VariableClient(coordinator, background=remote)
+        forward = Forward(behaviour, seed, in_numpy=remote)
+        self._variables = variables = VariableClient(coordinator, background=remote)
         self._envs = make_envs(seed)
         gammas = np.array(config.gammas(slot * self._envs.count, self._envs.count))
-        if config.discounts:
-            self._envs = ShowingDiscounts(self._envs, gammas)
-        self._episodes = Episodes(self._envs, seed, config.frame_stack, f"actor {slot}")
-        self._returns = Returns(self._envs.count)
-        self._blocks = block_builder(
-            config, slot, self._episodes.first_observation, gammas, single_steps
+        shown = gammas if config.discounts else None
+        self._loop = ActingLoop(
+            self._envs,
+            lambda frames: forward(variables.params, frames),
+            Context(behaviour.last_action_shape, shown, hides_rewards=True),
+            *(config.frame_stack, seed, f"actor {slot}"),
         )
-        self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
+        self._returns = np.zeros(self._envs.count)  # Of the episodes so far.
+        self._adder = make_adder(config, layout, slot, self._loop.first_observation, gammas)
         self._exploration = HeldExploration(
-            config.exploration_hold, self._choice.scores.shape, np.random.default_rng(seed)
+            config.exploration_hold, self._loop.choice.scores.shape, np.random.default_rng(seed)
         )
 
     def step(self, timeout: float) -> bool:
@@ -83,21 +83,18 @@ class Actor:
 
     def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
         # A slow environment leaves the caches cold, so all that can wait is left for the end.
-        values, moves = [self._choice.values], []
-        bonuses = self._exploration.bonuses(epsilon, length)
-        for index, explores in enumerate(bonuses.reshape(length, -1).any(axis=1).tolist()):
-            scores = self._choice.scores + bonuses[index] if explores else self._choice.scores
-            actions = scores.argmax(-1)
-            moves.append((actions, self._episodes.step(actions)))
-            self._choice = self._forward(self._variables.params, self._episodes.stack.frames)
-            values.append(self._choice.values)
+        values, moves = [self._loop.choice.values], []
+        noise = self._exploration.noise(epsilon, length)
+        for index, explores in enumerate(noise.reshape(length, -1).any(axis=1).tolist()):
+            moves.append(self._loop.step(noise[index] if explores else None))
+            values.append(self._loop.choice.values)
         env_steps, returns = 0, []
-        for actions, step in moves:
-            self._blocks.add(actions, step)
-            returns += self._returns.add(step)
-            env_steps += int(np.count_nonzero(step.taken))
-        if self._sets_priorities:
-            block = self._blocks.build(np.array(values), self._behaviour.first_priorities)
-        else:
-            block = self._blocks.build()
-        return block, env_steps, returns
+        for move in moves:
+            self._adder.add(*move)
+            env_steps += int(np.count_nonzero(move.step.taken))
+            self._returns += move.step.reward
+            if move.step.final_observation is not None:
+                returns += self._returns[move.step.ended].tolist()
+                self._returns[move.step.ended] = 0
+        priority = self._behaviour.first_priorities if self._sets_priorities else None
+        return self._adder.build(values, priority), env_steps, returns

@@ -1,22 +1,52 @@
 """The evaluator: plays greedy episodes without noise, and writes nothing to replay."""
 
+import functools
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from qfleet.actors.exploration import nearly_greedy
-from qfleet.actors.forward import Behaviour, Forward, greedy_forward
-from qfleet.actors.loop import Episodes
+from qfleet.actors.context import Context
+from qfleet.actors.exploration import exploration_noise
+from qfleet.actors.forward import Behaviour, Forward
+from qfleet.actors.loop import ActingLoop, Move
 from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.spec import Observation
 from qfleet.messages import EvaluatorLink, Params
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
 
 
-def greedy_returns(
+def play_greedily(
     forward: Forward, params: Params, envs: BatchedEnv, config: Config, seed: int
+) -> tuple[Observation, Iterator[Move]]:
+    """The first observation, and up to `eval_max_steps` moves, each made when it is asked for."""
+    choose, context = (
+        functools.partial(forward, params),
+        Context(forward.behaviour.last_action_shape),
+    )
+    loop = ActingLoop(envs, choose, context, config.frame_stack, seed, "the evaluator")
+    epsilon, shape, random = (
+        config.eval_epsilon,
+        loop.choice.scores.shape,
+        np.random.default_rng(seed),
+    )
+    return loop.first_observation, (
+        loop.step(exploration_noise(epsilon, shape, random) if epsilon else None)
+        for _ in range(config.eval_max_steps)
+    )
+
+
+def greedy_returns(
+    forward: Forward,
+    params: Params,
+    envs: BatchedEnv,
+    config: Config,
+    seed: int,
+    listener: Any = None,
 ) -> list[float]:
     """The returns of `config.eval_episodes` episodes.
 
@@ -24,17 +54,17 @@ def greedy_returns(
     would favour short ones.
     """
     returns: list[float] = []
-    random = np.random.default_rng(seed)
     while (wanted := config.eval_episodes - len(returns)) > 0:
         round_seed = derive_seed(seed, "round", len(returns))
-        episodes = Episodes(envs, round_seed, config.frame_stack, "the evaluator")
-        playing = np.arange(envs.count) < wanted
-        totals = np.zeros(envs.count)
-        for _ in range(config.eval_max_steps):
-            scores = forward(params, episodes.stack.frames)
-            step = episodes.step(nearly_greedy(scores, config.eval_epsilon, random))
-            totals += step.reward * playing
-            playing &= ~step.ended
+        first, moves = play_greedily(forward, params, envs, config, round_seed)
+        playing, totals = np.arange(envs.count) < wanted, np.zeros(envs.count)
+        if listener:
+            listener.restart(first)
+        for move in moves:
+            if listener:
+                listener.add(*move)
+            totals += move.step.reward * playing
+            playing &= ~move.step.ended
             if not playing.any():
                 break
         returns += totals[:wanted].tolist()
@@ -46,7 +76,7 @@ class Evaluator:
         self, config: Config, behaviour: Behaviour, envs: BatchedEnv, queue: EvaluatorLink
     ) -> None:
         self._config = config
-        self._forward = greedy_forward(behaviour)
+        self._forward = Forward(behaviour)
         self._envs = envs
         self._queue = queue
 

@@ -28,18 +28,13 @@ def epsilons(settings: Config, slot: int, env_steps: int) -> np.ndarray:
 def exploration_noise(
     epsilon: np.ndarray | float, shape: tuple[int, ...], random: np.random.Generator
 ) -> np.ndarray:
-    """Makes the best of `q_values + bonus` epsilon-greedy. `shape` is [..., environments, actions].
+    """Makes the best of `scores + noise` epsilon-greedy. `shape` is [..., environments, actions].
 
     Where an environment explores, random numbers drown its values, though not a mask's minus
-    infinity. A whole block's bonus is drawn at once, which leaves one addition per step.
+    infinity. A whole block's noise is drawn at once, which leaves one addition per step.
     """
     explores = random.random(shape[:-1]) < epsilon
     return random.random(shape) * explores[..., None] * 1e100
-
-
-def nearly_greedy(scores: np.ndarray, epsilon: float, random: np.random.Generator) -> np.ndarray:
-    bonus = exploration_noise(epsilon, scores.shape, random) if epsilon else 0
-    return (scores + bonus).argmax(axis=-1)
 
 
 class HeldExploration:
@@ -52,10 +47,10 @@ class HeldExploration:
         self._hold, self._shape, self._random = hold, shape, random
         self._unused = np.empty((0, *shape))
 
-    def bonuses(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
+    def noise(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
         draws = max(0, -(-(steps - len(self._unused)) // self._hold))
         epsilon = epsilon.reshape(-1, *[1] * (len(self._shape) - 2))  # For agents and branches.
         fresh = exploration_noise(epsilon, (draws, *self._shape), self._random)
-        bonuses = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
-        self._unused = bonuses[steps:]
-        return bonuses[:steps]
+        noise = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
+        self._unused = noise[steps:]
+        return noise[:steps]

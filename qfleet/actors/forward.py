@@ -1,6 +1,6 @@
 """The forward pass that acting needs from an algorithm."""
 
-from collections.abc import Callable
+import operator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,53 +11,54 @@ from qfleet.envs.spec import Observation
 from qfleet.messages import Params
 from qfleet.system.xla import jit_for_one_thread
 
+STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
+
 
 class Choice(NamedTuple):
-    """Both have the spec's `choices` for each observation, and minus infinity where masked."""
+    """What an agent makes of a batch of observations. Each array has the batch axis first."""
 
-    values: Any
-    scores: Any  # What to take the best of, or None if that is the values.
+    values: Any  # Of each action.
+    scores: Any = None  # What to take the best of, if not the values.
+    state: Any = None  # The next state, shaped like the first.
+    extras: Any = None  # Arrays that are stored with the step, and reach the loss.
 
 
 class Behaviour(Protocol):
+    @property
+    def state_shape(self) -> tuple[int, ...] | None:
+        """Of one environment's state, which is an array of float32. None if there is no state."""
+
+    @property
+    def last_action_shape(self) -> tuple[int, ...] | None: ...
+
     def choose(self, params: Params, key: jax.Array | None, observation: Any) -> Choice:
-        """Without a key there is no noise."""
+        """Without a key there is no noise. Masked actions get minus infinity."""
 
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         """From an actor's n-step targets, on the scale of the learner's priorities."""
 
 
-Forward = Callable[[Params, Observation], np.ndarray]
-
-
-def greedy_forward(behaviour: Behaviour) -> Forward:
-    """Gives the scores of which a greedy policy takes the best."""
-    return _forward(behaviour, lambda values, scores: values if scores is None else scores)
-
-
-def values_forward(behaviour: Behaviour) -> Forward:
-    return _forward(behaviour, lambda values, _: values)
-
-
-def _forward(behaviour: Behaviour, pick: Callable[[Any, Any], Any]) -> Forward:
-    jitted = jit_for_one_thread(lambda params, x: pick(*behaviour.choose(params, None, x)))
-    return lambda params, observation: np.asarray(jitted(params, observation))
-
-
-class NoisyForward:
-    """Draws new noise for each call, if the network has any.
+class Forward:
+    """With a seed, it draws new noise for each call. Without one it is free of noise.
 
     `in_numpy` lets a small network run there. Observations must then keep their shapes.
     """
 
-    def __init__(self, behaviour: Behaviour, seed: int, in_numpy: bool = False) -> None:
+    def __init__(
+        self, behaviour: Behaviour, seed: int | None = None, in_numpy: bool = False
+    ) -> None:
         def forward(words: jax.Array, observation: Observation, *leaves: jax.Array) -> Any:
-            key = jax.random.wrap_key_data(words, impl="threefry2x32")
-            values, scores = behaviour.choose(self._structure.unflatten(leaves), key, observation)
-            return (values,) if scores is None else (values, scores)
+            key = None if seed is None else jax.random.wrap_key_data(words, impl="threefry2x32")
+            choice = behaviour.choose(self._structure.unflatten(leaves), key, observation)
+            # Each output costs time, so the values also serve as scores where there are none.
+            given = [index for index, part in enumerate(choice) if part is not None]
+            places = [given.index(i) if i in given else 0 if i == 1 else -1 for i in range(4)]
+            self._arrange = operator.itemgetter(*places)
+            return [choice[index] for index in given]
 
         self._jitted: Any = jit_for_one_thread(forward)
-        self._words = np.array([seed, 0], np.uint32)
+        self.behaviour, self._state_shape = behaviour, behaviour.state_shape
+        self._words = np.array([seed or 0, 0], np.uint32)
         self._calls = 0
         self._params: Params = None
         self._structure: Any = None
@@ -66,19 +67,22 @@ class NoisyForward:
 
     def __call__(self, params: Params, observation: Observation) -> Choice:
         """The parameters may be replaced between calls, but not changed in place."""
+        if self._state_shape and STATE not in observation:
+            count = len(next(iter(observation.values())))
+            observation = observation | {STATE: np.zeros((count, *self._state_shape), np.float32)}
         if params is not self._params:
             self._load(params, observation)
         if self._numpy:
             try:
                 outputs = self._numpy(self._words, *[observation[name] for name in self._names])
-                return Choice(outputs[0], outputs[-1])
+                return Choice._make(self._arrange([*outputs, None]))
             except FloatingPointError:  # An environment has called `np.seterr`.
                 pass
         # Any two words make a key, so counting saves a dispatch to split one.
         self._calls += 1
         self._words[1] = self._calls % 2**32
-        outputs = list(map(np.asarray, self._jitted(self._words, observation, *self._leaves)))
-        return Choice(outputs[0], outputs[-1])
+        outputs = self._jitted(self._words, observation, *self._leaves)
+        return Choice._make(self._arrange([*map(np.asarray, outputs), None]))
 
     def _load(self, params: Params, observation: Observation) -> None:
         # Given their nest, JAX would walk it in every call.

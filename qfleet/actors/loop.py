@@ -1,47 +1,60 @@
-"""Follows the episodes of a batch of environments."""
+"""The acting loop, which actors, evaluation, recording and video all share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from qfleet.actors.context import Context
+from qfleet.actors.forward import STATE, Choice
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import BatchedEnv, Step
+from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
 
 
-class Episodes:
-    """Steps the environments, and keeps their frame stacks."""
+class Move(NamedTuple):
+    """One step of each environment. Listeners, such as adders, have `add(*move)`."""
 
-    def __init__(self, envs: BatchedEnv, seed: int, frame_stack: int, owner: str) -> None:
-        self._envs = envs
-        self._owner = owner
+    actions: np.ndarray
+    step: Step
+    state: np.ndarray | None  # The agent's, before it saw the observation that it acted on.
+    extras: np.ndarray | None
+
+
+class ActingLoop:
+    """Steps the environments by the best of `choose`, and keeps frame stacks and agent state."""
+
+    def __init__(
+        self,
+        envs: BatchedEnv,
+        choose: Callable[[Observation], Choice],
+        context: Context,
+        frame_stack: int,
+        seed: int,
+        owner: str,
+    ) -> None:
+        self._envs, self._choose, self._context, self._owner = envs, choose, context, owner
         try:
-            self.first_observation = envs.reset(seed)
+            self.first_observation = context.first(envs.reset(seed))
         except SpecError as error:
             raise self._blame(error) from None
-        self.stack = FrameStack(self.first_observation, frame_stack)
+        self._stack = FrameStack(self.first_observation, frame_stack)
+        self.choice = choose(self._stack.frames)  # For the next step.
+        self._state = None if self.choice.state is None else np.zeros_like(self.choice.state)
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, noise: np.ndarray | None = None) -> Move:
+        """`noise` is added to the scores, to explore."""
+        _, scores, state, extras = self.choice
+        actions = (scores if noise is None else scores + noise).argmax(-1)
         try:
-            step = self._envs.step(actions)
+            step = self._context.after(actions, self._envs.step(actions))
         except SpecError as error:
             raise self._blame(error) from None
-        self.stack.push(step.observation, step.first)
-        return step
+        move, self._state = Move(actions, step, self._state, extras), state
+        frames = self._stack.push(step.observation, step.first)
+        self.choice = self._choose(frames if state is None else frames | {STATE: state})
+        return move
 
     def _blame(self, error: SpecError) -> SpecError:
         return SpecError(f"An environment of {self._owner} broke its spec: {error}")
-
-
-class Returns:
-    """Sums the raw rewards of each environment's episode."""
-
-    def __init__(self, count: int) -> None:
-        self._so_far = np.zeros(count)
-
-    def add(self, step: Step) -> list[float]:
-        """The return of each episode that this step ended."""
-        self._so_far += step.reward
-        if step.final_observation is None:
-            return []
-        returns = self._so_far[step.ended].tolist()
-        self._so_far[step.ended] = 0
-        return returns

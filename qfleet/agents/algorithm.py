@@ -1,4 +1,4 @@
-"""An algorithm: a torso and a head. It serves actors, learner and saved policies."""
+"""An algorithm: a torso and an agent. It serves actors, learner and saved policies."""
 
 import dataclasses
 import functools
@@ -6,20 +6,21 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from qfleet.actors.forward import Choice
+from qfleet.actors.forward import STATE, Choice
 from qfleet.agents import teams
-from qfleet.agents.head import Head
-from qfleet.envs.spec import GAMMA, Spec
+from qfleet.agents.agent import Agent
+from qfleet.agents.bound import BoundNetwork
+from qfleet.agents.nests import as_vectors, from_vectors
+from qfleet.envs.spec import GAMMA, LAST_ACTION, LAST_REWARD, Spec
 from qfleet.errors import InputError
-from qfleet.learners.update import PRIORITY_FLOOR, LossOutput, Transitions
+from qfleet.learners.update import PRIORITY_FLOOR, LossOutput
 from qfleet.messages import Params
-from qfleet.networks import normalizer, precision
+from qfleet.networks import normalizer
 from qfleet.networks.network import Network
 
 
@@ -27,7 +28,7 @@ from qfleet.networks.network import Network
 class Algorithm:
     spec: Spec
     torso: Network  # Takes flat observations of shape [batch, frame stack, ...].
-    head: Head
+    agent: Agent
     frame_stack: int = 1
     normalize: bool = False
     discounts: tuple[float, ...] = ()
@@ -35,33 +36,49 @@ class Algorithm:
 
     @property
     def may_convolve(self) -> bool:
-        forward = jax.make_jaxpr(lambda params: self._outputs(params, _two_keys(), self._example()))
+        forward = jax.make_jaxpr(lambda params: self.choose(params, None, self.example()))
         return "conv_general_dilated" in str(forward(self.param_shapes()))
 
     @property
     def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
-        return self.head.optimizers()
+        return self.agent.optimizers()
+
+    @property
+    def state_shape(self) -> tuple[int, ...] | None:
+        return self._vector_shape(self._state_like)
+
+    @property
+    def extras_shape(self) -> tuple[int, ...] | None:
+        return self._vector_shape(self._extras_like)
+
+    @property
+    def last_action_shape(self) -> tuple[int, ...] | None:
+        return self.state_shape and self.spec.choices[:-1]
+
+    def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The dtype and shape of each array in an observation, as an actor sees it."""
+        added: dict[str, Any] = {GAMMA: ("float32", ())} if self.discounts else {}
+        if self.state_shape:
+            added |= {LAST_ACTION: ("int32", self.spec.choices[:-1]), LAST_REWARD: ("float32", ())}
+        return self.spec.arrays() | added
+
+    def example(self) -> dict[str, Any]:
+        """A batch of one observation, with any state."""
+        arrays = self.arrays().items()
+        zeros = {
+            name: jnp.zeros((1, self.frame_stack, *shape), kind) for name, (kind, shape) in arrays
+        }
+        return zeros | ({STATE: jnp.zeros((1, *self.state_shape))} if self.state_shape else {})
 
     def param_shapes(self) -> Params:
-        """Only traces, so it claims no device."""
+        """Only traces, so it claims no device. A network of the wrong shape is refused here."""
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
-    def check(self) -> None:
-        """Traces acting, so that a network of the wrong shape is refused before anything starts."""
-        jax.eval_shape(self.choose, self.param_shapes(), None, self._zeros(self.spec.arrays()))
-
     def init(self, key: jax.Array) -> Params:
-        torso_key, top_key = jax.random.split(key)
-        torso = self.torso.init(torso_key, self._example())
-        features = self.torso.apply(torso, torso_key, self._example())
-        if not isinstance(features, jax.Array) or features.shape[:1] != (1,):
-            raise InputError("The network must return one array, with the batch axis first.")
-        statistics = normalizer.initial_statistics(self.spec, self.normalize, self.normalize_images)
-        head = self._top.init(top_key, self._with_labels(features, self._example()))
-        return {"normalizer": statistics, "torso": torso, "head": head}
+        return self._first_pass(key)[0]
 
-    def observe(self, params: Params, observations: Any) -> Params:
-        statistics = normalizer.update_statistics(params["normalizer"], observations)
+    def observe(self, params: Params, batches: Any) -> Params:
+        statistics = normalizer.update_statistics(params["normalizer"], batches[0])
         return params | {"normalizer": statistics}
 
     def decaying(self, params: Params) -> Params:
@@ -69,104 +86,101 @@ class Algorithm:
         return weights | {"normalizer": jax.tree.map(lambda _: False, params["normalizer"])}
 
     def choose(self, params: Params, key: jax.Array | None, observation: Any) -> Choice:
-        if size := len(self.spec.agents):
-            observation = teams.split_observation(observation, size)
-        *keys, sampling_key = (None,) * 3 if key is None else jax.random.split(key, 3)
-        outputs = self._outputs(params, keys, observation)
-        choice = Choice(self.head.values(outputs), self.head.scores(outputs, sampling_key))
-        if not isinstance(choice.values, jax.Array):
-            raise InputError("A head whose network gives several arrays needs its own `values`.")
-        if choice.values.shape[1:] != self.spec.actions.exists.shape:
-            raise InputError(
-                f"The network gives shape {choice.values.shape[1:]} for each observation, but "
-                f"there are {self.spec.actions.count} actions."
-            )
-        choice = jax.tree.map(lambda x: self.head.masked(x, observation), choice)
-        return teams.by_team(choice, size) if size else choice
+        keys: Any = itertools.repeat(None)
+        if key is not None:
+            *first, key = jax.random.split(key, 3)
+            keys = itertools.chain(first, _keys(key, group=1))
+        choice = self._act(BoundNetwork(self, params, keys), observation, key)
+        choice = choice._replace(state=as_vectors(choice.state), extras=as_vectors(choice.extras))
+        return teams.by_team(choice, len(self.spec.agents)) if self.spec.agents else choice
 
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         # If the network has diverged, it is for the learner to say so.
-        priorities = self.head.first_priorities(targets, values)
+        priorities = self.agent.first_priorities(targets, values)
         return np.nan_to_num(priorities, nan=0.0, posinf=0.0) + PRIORITY_FLOOR
 
-    def loss(
-        self, params: Params, target_params: Params, batch: Transitions, key: jax.Array
-    ) -> LossOutput:
-        keys, dtype = _pairs_of_keys(key), self.head.settings.compute_dtype
+    def loss(self, params: Params, target: Params, batch: Any, key: Any, step: Any) -> LossOutput:
+        keys, dtype = _keys(key), self.agent.settings.compute_dtype
         # Statistics are not learned, so the target has no reason to lag behind them.
-        target_params = target_params | {"normalizer": params["normalizer"]}
-
-        def online(observation: Any, **options: Any) -> Any:
-            return self._outputs(params, next(keys), observation, dtype, **options)
-
-        def target(observation: Any, **options: Any) -> Any:
-            outputs = self._outputs(target_params, next(keys), observation, dtype, **options)
-            return jax.lax.stop_gradient(outputs)
-
+        target = BoundNetwork(
+            self, target | {"normalizer": params["normalizer"]}, keys, dtype, True
+        )
         if size := len(self.spec.agents):
             batch = teams.split_batch(batch, size)
-        loss, priority, metrics = self.head.loss(online, target, batch)
-        if not jnp.shape(loss) == jnp.shape(priority) == batch.r_t.shape:
+        if self.extras_shape:
+            batch = batch._replace(extras=from_vectors(batch.extras, self._extras_like))
+        loss, priority, metrics = self.agent.loss(
+            BoundNetwork(self, params, keys, dtype), target, batch, _fork(key, 1), step
+        )
+        if not jnp.shape(loss) == jnp.shape(priority) == batch.r_t.shape[:1]:
             raise InputError(
-                f"A head's loss and priority need one number per item, {batch.r_t.shape}, not "
+                f"The loss and priority need one number per item, {batch.r_t.shape[:1]}, not "
                 f"{jnp.shape(loss)} and {jnp.shape(priority)}. The learner takes the mean."
             )
         if size:
             loss, priority = (x.mean(axis=1) for x in teams.by_team((loss, priority), size))
         return LossOutput(loss, priority, dict(metrics))
 
+    def after_update(self, params: Params, key: jax.Array, step: jax.Array) -> Params:
+        return self.agent.after_update(params, _fork(key, 2), step)
+
     @functools.cached_property
-    def _top(self) -> hk.Transformed:
-        return hk.transform(self.head.network)
+    def _state_like(self) -> Any:
+        return jax.eval_shape(lambda: self.agent.initial_state(1, jax.random.key(0)))
 
-    def _outputs(
-        self, params: Params, keys: Any, observation: Any, dtype: str = "float32", /, **options: Any
-    ) -> Any:
-        """Observations may have several leading axes, and the outputs then have them too."""
-        field = self.spec.fields[0]
-        leading = observation[field.name].shape[: -1 - len(field.shape)]
-        if len(leading) > 1:
-            flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), observation)
-            outputs = self._outputs(params, keys, flat, dtype, **options)
-            return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), outputs)
-        torso_key, top_key = keys
-        observation = normalizer.normalize(params["normalizer"], observation)
-        with precision.computing_in(dtype, precision.TORSO_LAYERS):
-            features = self.torso.apply(params["torso"], torso_key, observation)
-        features = self._with_labels(features, observation)
-        with precision.computing_in(dtype, precision.HEAD_LAYERS):
-            return self._top.apply(params["head"], top_key, features, **options)
+    @functools.cached_property
+    def _extras_like(self) -> Any:
+        if type(self.agent).act is Agent.act:  # It gives none, and tracing takes time.
+            return None
+        extras = jax.eval_shape(lambda: self._first_pass(jax.random.key(0))[1].extras)
+        return jax.tree.map(lambda x: x.update(shape=(1, *x.shape[1:])), extras)
 
-    def _with_labels(self, features: jax.Array, observation: Any) -> jax.Array:
-        """Tells the head which agent of a team this is, and which discount it has."""
-        labels = []
-        if self.spec.agents:
-            labels.append(observation[teams.MEMBER][:, -1:] == np.arange(len(self.spec.agents)))
-        if self.discounts:
-            # Only actors give one, so evaluation and saved policies look furthest ahead.
-            gamma = observation.get(GAMMA, np.full((len(features), 1), max(self.discounts), "f4"))
-            labels.append(gamma[:, -1:] == np.array(self.discounts, np.float32))
-        if not labels:
-            return features
-        parts = [features.reshape(len(features), -1), *(x.astype(features.dtype) for x in labels)]
-        return jnp.concatenate(parts, axis=-1)
+    def _vector_shape(self, like: Any) -> tuple[int, ...] | None:
+        size, team = sum(x.size for x in jax.tree.leaves(like)), len(self.spec.agents)
+        return (*[team] * bool(team), size) if size else None
 
-    def _example(self) -> dict[str, jax.Array]:
-        arrays = self.spec.member.arrays() | {teams.MEMBER: ("int32", ())}
-        return jax.tree.map(jnp.asarray, self._zeros(arrays))
+    def _first_pass(self, key: jax.Array) -> tuple[Params, Choice]:
+        statistics = normalizer.initial_statistics(self.spec, self.normalize, self.normalize_images)
+        params = {"normalizer": statistics, "head": {}}
+        keys = itertools.chain(jax.random.split(key), _keys(key, group=1))
+        return params, self._act(
+            BoundNetwork(self, params, keys, _initializes=True), self.example(), key
+        )
 
-    def _zeros(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return {
-            name: np.zeros((1, self.frame_stack, *shape), dtype)
-            for name, (dtype, shape) in arrays.items()
-        }
+    def _act(self, online: BoundNetwork, observation: Any, key: Any) -> Choice:
+        observation, state = dict(observation), None
+        vectors = observation.pop(STATE, None)
+        if size := len(self.spec.agents):
+            observation = teams.split_observation(observation, size)
+        if vectors is not None:
+            vectors = vectors.reshape(-1, vectors.shape[-1])
+            first = as_vectors(self.agent.initial_state(len(vectors), _fork(key, 1)))
+            begins = observation[LAST_ACTION][:, -1].reshape(len(vectors), -1)[:, :1] < 0
+            state = from_vectors(jnp.where(begins, first, vectors), self._state_like)
+        choice = self.agent.act(online, observation, state, key)
+        if not (isinstance(choice, Choice) and isinstance(choice.values, jax.Array)):
+            raise InputError(
+                "`act` must give a Choice whose values are one array. A network that gives "
+                "several arrays needs its own `values`."
+            )
+        if choice.values.shape[1:] != self.spec.actions.exists.shape:
+            raise InputError(
+                f"The network gives shape {choice.values.shape[1:]} for each observation, but "
+                f"there are {self.spec.actions.count} actions."
+            )
+        if jax.tree.map(jnp.shape, choice.state) != jax.tree.map(jnp.shape, state):
+            raise InputError("`act` must give a state shaped like that of `initial_state`.")
+        values, scores = jax.tree.map(lambda x: self.agent.masked(x, observation), choice[:2])
+        return choice._replace(values=values, scores=scores)
 
 
-def _two_keys() -> jax.Array:
-    return jax.random.split(jax.random.key(0))
-
-
-def _pairs_of_keys(key: jax.Array) -> Iterator[jax.Array]:
+def _keys(key: jax.Array, group: int = 0) -> Iterator[jax.Array]:
     """Split several at a time: on a CPU each split costs as much as a small layer."""
-    for group in itertools.count():
-        yield from jax.random.split(jax.random.fold_in(key, group) if group else key, (5, 2))
+    for number in itertools.count(group):
+        for pair in jax.random.split(jax.random.fold_in(key, number) if number else key, (5, 2)):
+            yield from pair
+
+
+def _fork(key: Any, number: int) -> Any:
+    """A key that `_keys` never reaches."""
+    return None if key is None else jax.random.fold_in(key, 2**30 + number)

@@ -1,15 +1,17 @@
 """Puts an algorithm together from settings."""
 
+import dataclasses
+import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from qfleet.actors.adders import transition_layout
+from qfleet.agents.agent import Agent
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.categorical import Categorical
-from qfleet.agents.head import Head
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.head import Head, HeadAgent
+from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
 from qfleet.agents.scalar.heads import DoubleQ
 from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Spec
@@ -19,6 +21,7 @@ from qfleet.networks.torsos import automatic_torso
 from qfleet.replay.table import Layout
 from qfleet.settings import references
 from qfleet.settings.config import Config
+from qfleet.settings.declare import Declaration, checked, declarations, defaults
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
@@ -28,10 +31,11 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     else:
         kind = config.torso and str(config.torso)
         torso = as_network(lambda x: automatic_torso(x, spec, kind, config.normalize_images))
+    settings = types.SimpleNamespace(**with_own_settings(config).flat())
     return Algorithm(
         spec,
         torso,
-        make_head(head_class(config.agent), config, spec.actions),
+        make_agent(agent_class(config.agent), settings, spec.actions),
         config.frame_stack,
         config.normalize_observations,
         config.discounts,
@@ -39,27 +43,53 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     )
 
 
-def make_layout(config: Config, spec: Spec) -> Layout:
-    steps = make_head(head_class(config.agent), config, spec.actions).steps()
-    return transition_layout(spec, config.frame_stack, steps, bool(config.discounts))
+def make_layout(algorithm: Algorithm) -> Layout:
+    action, depth = algorithm.spec.choices[:-1], algorithm.frame_stack
+    pointers = {"s_tm1": depth, "s_t": depth}
+    fields = {"a_tm1": f"{action or ''}int32", "r_t": "float32", "discount_t": "float32"}
+    if steps := algorithm.agent.steps():
+        pointers["steps_s_t"] = steps * depth
+        fields["steps_a_tm1"] = f"{(steps, *action)}int32"
+        fields |= dict.fromkeys(["steps_r_t", "steps_discount_t"], f"{(steps,)}float32")
+    if algorithm.extras_shape:
+        fields["extras"] = f"{algorithm.extras_shape}float32"
+    return Layout(algorithm.arrays(), pointers, fields)
 
 
-def head_class(agent: Any) -> type[Head]:
+def agent_class(agent: Any) -> type[Agent | Head]:
     if agent == references.GIVEN_IN_PYTHON:
         raise InputError(
             "This run's agent was a Python class that a config file cannot name. Give it again: "
             "agent=MyHead in Python, or --agent module:class."
         )
-    reference = f"qfleet.agents.{AGENTS[agent].head}" if agent in AGENTS else agent
-    found = references.resolve(reference, "agent")
-    if not (isinstance(found, type) and issubclass(found, Head) and found.loss is not Head.loss):
+    found = references.resolve(recipe_of(agent).head, "agent")
+    is_agent = isinstance(found, type) and issubclass(found, Agent | Head)
+    if not is_agent or found.loss in (Agent.loss, Head.loss):  # type: ignore[attr-defined]
         raise InputError(
-            f"agent must be a subclass of qfleet.agents.Head with a loss, not {found}."
+            f"agent must be a subclass of qfleet.agents.Head or Agent with a loss, not {found}."
         )
-    return found
+    return found  # type: ignore[return-value]
 
 
-def make_head(kind: type[Head], settings: Any, actions: Actions) -> Head:
+def own_declarations(agent: Any) -> dict[str, Declaration]:
+    """Imports a user's agent. A user's head may also read the settings of any built-in agent."""
+    if not is_users(agent):
+        return declarations(recipe_of(agent).settings)
+    declared = declarations(kind := agent_class(agent))
+    for name in declared.keys() & {*GENERAL, *dir(Agent), "settings", "seeds", "preset"}:
+        raise InputError(f"{kind.__name__} declares {name}, a name that qfleet uses. Rename it.")
+    return (OF_AGENTS if issubclass(kind, Head) else {}) | declared
+
+
+def with_own_settings(config: Config) -> Config:
+    """Checks the settings of a user's agent, and adds the defaults of those not given."""
+    declared = own_declarations(config.agent)
+    return dataclasses.replace(
+        config, own=checked(GENERAL | declared, defaults(declared) | config.own)
+    )
+
+
+def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Agent:
     if getattr(settings, "distributional", False):
         if kind is not DoubleQ:
             raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
@@ -71,12 +101,12 @@ def make_head(kind: type[Head], settings: Any, actions: Actions) -> Head:
             "value_rescale is for agents with one value per action, and for heads of your own "
             "that set rescales = True. Leave it out."
         )
-    head = kind(settings, actions)
-    if not 0 <= head.steps() <= settings.n_step:
+    made = kind(settings, actions)
+    if not 0 <= made.steps() <= settings.n_step:
         raise InputError(
-            f"The head asks for {head.steps()} steps, but n_step is {settings.n_step}."
+            f"The head asks for {made.steps()} steps, but n_step is {settings.n_step}."
         )
-    return head
+    return HeadAgent(made) if isinstance(made, Head) else made
 
 
 def on_nests(network: Network, nest: Callable[[Any], Any], frame_stack: int = 1) -> Network:

@@ -4,9 +4,11 @@ import jax
 import numpy as np
 
 from qfleet import losses
-from qfleet.agents.head import Apply, Head
-from qfleet.learners.update import LossOutput, Transitions
+from qfleet.agents.base import Apply
+from qfleet.agents.head import Head
+from qfleet.learners.update import LossOutput
 from qfleet.losses.categorical import expected_values
+from qfleet.replay.items import Transitions
 
 
 class Categorical(Head):

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from qfleet.actors.forward import STATE
 from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.arrays import MASK
 from qfleet.envs.jax_env import EnvState, JaxEnv
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD
 from qfleet.learners.dispatch import fused_call
-from qfleet.learners.update import LearnerState, Transitions, Update
-from qfleet.losses.returns import learned_reward, sum_window
+from qfleet.learners.update import LearnerState, Update
+from qfleet.losses.returns import learned_reward
 from qfleet.messages import Params
-from qfleet.replay.on_device import Buffer, DeviceTable, StoredSteps
+from qfleet.replay.items import Trajectory, n_step_transitions
+from qfleet.replay.on_device import Buffer, DeviceTable
 from qfleet.settings.config import Config
 
 
@@ -22,7 +25,9 @@ class Acting(NamedTuple):
     envs: EnvState
     frames: dict[str, jax.Array]
     score: jax.Array  # Of the episode so far.
-    bonus: jax.Array  # Random where the environment explores, and otherwise 0.
+    noise: jax.Array  # Random where the environment explores, and otherwise 0.
+    state: Any  # The agent's.
+    hides_rewards: jax.Array  # In this episode, as an actor's `Context` does.
 
 
 class LoopState(NamedTuple):
@@ -72,11 +77,13 @@ class CompiledLoop:
         envs = jax.vmap(self._env.begin)(jax.random.split(reset_key, count))
         frames = {
             name: x[:, None].repeat(self._config.frame_stack, axis=1)
-            for name, x in self._flat(envs.observation).items()
+            for name, x in self._shown(envs.observation).items()
         }
-        acting = Acting(envs, frames, jnp.zeros(count), jnp.zeros((count, *self._spec.choices)))
-        stack, number = jax.tree.map(lambda x: x[0], frames), jnp.float32(0)
-        step = StoredSteps(stack, jnp.int32(0), number, number, jnp.bool_(False), stack)
+        shape, odd = self._algorithm.state_shape, jnp.arange(count) % 2 == 1
+        zeros = jnp.zeros(count), jnp.zeros((count, *self._spec.choices))
+        acting = Acting(envs, frames, *zeros, shape and jnp.zeros((count, *shape)), odd)
+        steps = jax.eval_shape(self._act, learner.params, acting, key)[1][0]
+        step = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), steps)
         return LoopState(learner, self.table.empty(step), acting, key, jnp.int32(0))
 
     def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, Totals]:
@@ -101,19 +108,19 @@ class CompiledLoop:
 
     def _collect(self, state: LoopState, totals: Totals, epsilon: Any) -> tuple[LoopState, Totals]:
         config, length = self._config, self._config.block_steps
-        key, explore_key, bonus_key, act_key = jax.random.split(state.key, 4)
-        shape = (length, *state.acting.bonus.shape)
+        key, explore_key, noise_key, act_key = jax.random.split(state.key, 4)
+        shape = (length, *state.acting.noise.shape)
         explores = jax.random.uniform(explore_key, shape[:2]) < epsilon
         # As in the actor: random numbers drown the values, though not a mask's minus infinity.
-        bonuses = jax.random.uniform(bonus_key, shape) * explores[..., None] * 1e30
+        noise = jax.random.uniform(noise_key, shape) * explores[..., None] * 1e30
         redraws = (state.time + jnp.arange(length)) % config.exploration_hold == 0
 
         def step(acting: Acting, inputs: Any) -> Any:
-            key, bonus, redraw = inputs
-            acting = acting._replace(bonus=jnp.where(redraw, bonus, acting.bonus))
+            key, noise, redraw = inputs
+            acting = acting._replace(noise=jnp.where(redraw, noise, acting.noise))
             return self._act(state.learner.params, acting, key)
 
-        inputs = (jax.random.split(act_key, length), bonuses, redraws)
+        inputs = (jax.random.split(act_key, length), noise, redraws)
         acting, (steps, scores) = jax.lax.scan(step, state.acting, inputs)
         given = {"reward": [steps.reward]} | {n: [x, steps.s_tm1[n]] for n, x in steps.s_t.items()}
         totals = Totals(
@@ -130,23 +137,28 @@ class CompiledLoop:
     def _act(self, params: Params, acting: Acting, key: jax.Array) -> Any:
         """Also gives the transitions, and the score of each episode that ended."""
         keys = jax.random.split(key, len(acting.score) + 1)
-        values, scores = self._algorithm.choose(params, keys[0], acting.frames)
-        actions = ((values if scores is None else scores) + acting.bonus).argmax(axis=-1)
-        own_actions = jnp.asarray(self._spec.actions.table)[actions]
+        given = acting.frames if acting.state is None else acting.frames | {STATE: acting.state}
+        values, scores, state, extras = self._algorithm.choose(params, keys[0], given)
+        actions = ((values if scores is None else scores) + acting.noise).argmax(-1).astype("int32")
+        spec = self._spec.actions
+        index = (jnp.arange(len(spec.sizes)), actions) if spec.branched else actions
+        own_actions = jnp.asarray(spec.table)[index].reshape(len(actions), *spec.shape)
         envs, outcome = jax.vmap(self._env.advance)(keys[1:], acting.envs, own_actions)
         ended = outcome.terminated | outcome.truncated
-        s_t = jax.tree.map(_pushed, acting.frames, self._flat(outcome.observation))
+        shown = self._shown(outcome.observation, actions, outcome.reward * ~acting.hides_rewards)
+        s_t = jax.tree.map(_pushed, acting.frames, shown)
         frames = jax.tree.map(
             lambda stack, first: jax.vmap(jnp.where)(ended, first[:, None], stack),
             s_t,
-            self._flat(envs.observation),
+            self._shown(envs.observation),
         )
         discount = jnp.float32(self._config.discount) * ~outcome.terminated
-        step = StoredSteps(
-            acting.frames, actions.astype(jnp.int32), outcome.reward, discount, ended, s_t
+        step = Trajectory(acting.frames, actions, outcome.reward, discount, ended, s_t, extras)
+        score, hides = acting.score + outcome.reward, acting.hides_rewards ^ ended
+        return Acting(envs, frames, score * ~ended, acting.noise, state, hides), (
+            step,
+            score * ended,
         )
-        score = acting.score + outcome.reward
-        return Acting(envs, frames, score * ~ended, acting.bonus), (step, score * ended)
 
     def _learn(self, state: LoopState, exponent: Any) -> tuple[LoopState, dict[str, Any]]:
         key, sample_key = jax.random.split(state.key)
@@ -154,26 +166,25 @@ class CompiledLoop:
         # Dealt out like cards, so that each batch spans the whole table.
         keys, probabilities, batches = jax.tree.map(
             lambda x: x.reshape(self._config.batch_size, -1, *x.shape[1:]).swapaxes(0, 1),
-            (sample.keys, sample.probabilities, _n_step(StoredSteps(**sample.data))),
+            (sample.keys, sample.probabilities, self._items(sample.data)),
         )
         learner, output = self._call(state.learner, batches, probabilities, exponent)
         buffer = self.table.update_priorities(state.buffer, keys.ravel(), output.priorities)
         return state._replace(learner=learner, buffer=buffer, key=key), output.metrics
 
-    def _flat(self, nest: Any) -> dict[str, jax.Array]:
+    def _items(self, steps: Trajectory) -> Any:
+        rows, single_steps = jnp.arange(len(steps.ended)), self._algorithm.agent.steps()
+        return n_step_transitions(steps, rows, rows * 0, self._config.n_step, single_steps)
+
+    def _shown(self, nest: Any, actions: Any = -1, rewards: Any = 0) -> dict[str, jax.Array]:
         flat = {field.name: field.pick(nest).astype(field.dtype) for field in self._spec.fields}
-        return flat | ({MASK: nest[MASK] != 0} if self._spec.mask_source else {})
-
-
-def _n_step(steps: StoredSteps) -> Transitions:
-    """From sequences, [batch, n, ...], each cut at the end of its episode."""
-    window, rows = (
-        sum_window(steps.reward, steps.discount, steps.ended),
-        jnp.arange(len(steps.ended)),
-    )
-    s_tm1, a_tm1 = jax.tree.map(lambda x: x[:, 0], (steps.s_tm1, steps.a_tm1))
-    s_t = jax.tree.map(lambda x: x[rows, window.steps - 1], steps.s_t)
-    return Transitions(s_tm1, a_tm1, window.r_t, window.discount_t, s_t)
+        count = self._config.envs_per_actor
+        if self._spec.mask_source:
+            flat[MASK] = nest[MASK] != 0
+        if self._algorithm.state_shape:
+            flat[LAST_ACTION] = jnp.full((count, *self._spec.choices[:-1]), actions, jnp.int32)
+            flat[LAST_REWARD] = jnp.full(count, rewards, jnp.float32)
+        return flat
 
 
 def _pushed(stack: jax.Array, frame: jax.Array) -> jax.Array:

@@ -1,94 +1,40 @@
-"""What sets one agent apart from another: a network on top of the torso, and a loss."""
+"""The short way to write an agent that has no state."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
 
-from qfleet.envs.actions import Actions
-from qfleet.envs.arrays import MASK
-from qfleet.learners.update import LossOutput, Transitions
-from qfleet.losses.rescaling import rescaled, unscaled
-from qfleet.networks.heads import streams, trunk
-
-# From observations to a head's outputs. Keywords go on to its `network`.
-Apply = Callable[..., Any]
+from qfleet.agents.agent import Agent
+from qfleet.agents.base import AgentBase, Apply
+from qfleet.learners.update import LossOutput
+from qfleet.replay.items import Transitions
 
 
-class Head:
-    """Subclass it, write `loss`, and pass the class as `agent`. See docs/agents.md.
-
-    Left as they are, the other methods give one value per action and act greedily on it.
-    """
-
-    rescales: ClassVar[bool] = False  # Its loss honours `value_rescale`.
-    _branches: ClassVar[bool] = False  # Each dimension of an action is chosen on its own.
-
-    def __init__(self, settings: Any, actions: Actions) -> None:
-        self.settings = settings
-        self._actions = actions
-        self._rescale_eps = settings.rescale_eps if settings.value_rescale else None
+class Head(AgentBase):
+    """Subclass it, write `loss`, and pass the class as `agent`. See docs/agents.md."""
 
     def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         raise NotImplementedError
 
-    def network(self, features: jax.Array) -> Any:
-        """A Haiku function from the torso's features to arrays with the batch axis first."""
-        return self.layers(features, 1)[..., 0]
 
-    def values(self, outputs: Any) -> jax.Array:
-        """Each action's value: [batch, actions]."""
-        return unscaled(outputs, self._rescale_eps)
+class HeadAgent(Agent):
+    """A head as an agent. A head is not one itself, so that `Agent` can grow without a clash."""
 
-    def scores(self, outputs: Any, key: jax.Array | None) -> jax.Array | None:
-        """What acting takes the best of, if not the values. Evaluation gives no key."""
-        return None
+    def __init__(self, head: Head) -> None:
+        super().__init__(head.settings, head._actions)
+        self.head = head
+        for name in (
+            "network",
+            "values",
+            "scores",
+            "steps",
+            "optimizers",
+            "first_priorities",
+            "masked",
+        ):
+            setattr(self, name, getattr(head, name))
 
-    def steps(self) -> int:
-        """How many of an item's n steps `batch.steps` should hold one by one."""
-        return 0
-
-    def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
-        """Haiku modules, by name, that have an optimiser of their own."""
-        return {}
-
-    def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """An actor's guess at `LossOutput.priority`, from its own n-step targets, in NumPy."""
-        return np.abs(rescaled(targets, self._rescale_eps) - rescaled(values, self._rescale_eps))
-
-    @property
-    def td_options(self) -> dict[str, Any]:
-        """The settings, as keywords for a loss on action values."""
-        return {
-            "td_loss": "huber",
-            "huber_delta": self.settings.huber_loss_parameter,
-            "rescale_eps": self._rescale_eps,
-        }
-
-    def layers(self, features: jax.Array, outputs: int, prefix: str = "") -> jax.Array:
-        """The MLP that the settings describe: [batch, actions, outputs]."""
-        x = trunk(features, self.settings, prefix)
-        return streams(x, self._actions.count, outputs, self.settings, prefix)
-
-    def masked(self, values: jax.Array, observation: Any) -> jax.Array:
-        """With minus infinity for each action that the observation forbids."""
-        exists = self._actions.exists
-        if MASK not in observation:
-            return values if exists.all() else jnp.where(exists, values, -jnp.inf)
-        allowed = observation[MASK][(..., -1, *[slice(None)] * exists.ndim)]  # The newest frame's.
-        # A final observation may allow nothing. Its value must be finite to be multiplied by 0.
-        return jnp.where(allowed | (exists & ~allowed.any(-1, keepdims=True)), values, -jnp.inf)
-
-    def bootstrap(
-        self, online: Apply, target: Apply, s_t: Any, **options: Any
-    ) -> tuple[Any, jax.Array]:
-        """The target's outputs, and the masked values that pick the next action, as `double` says.
-
-        `options` are for the first alone.
-        """
-        outputs = target(s_t, **options)
-        selecting = online(s_t) if self.settings.double else target(s_t) if options else outputs
-        return outputs, jax.lax.stop_gradient(self.masked(self.values(selecting), s_t))
+    def loss(
+        self, online: Any, target: Any, batch: Any, key: jax.Array, step: jax.Array
+    ) -> LossOutput:
+        return self.head.loss(online, target, batch)

@@ -7,12 +7,12 @@ import dm_env
 import jax
 import numpy as np
 
-from qfleet.actors.adders import NStepAdder, transition_layout
+from qfleet.actors.adders import NStepAdder
 from qfleet.actors.exploration import exploration_noise
-from qfleet.actors.forward import NoisyForward, values_forward
+from qfleet.actors.forward import Forward
 from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import make_head, on_nests
+from qfleet.agents.assemble import make_agent, make_layout, on_nests
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
 from qfleet.agents.scalar.heads import DoubleQ
 from qfleet.agents.support import EdgeWatch
@@ -21,12 +21,13 @@ from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
 from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Observation
 from qfleet.errors import InputError
+from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Params
 from qfleet.networks.network import as_network
 from qfleet.replay.opening import open_table
 from qfleet.seeds import derive_seed
-from qfleet.settings.declare import checked
+from qfleet.settings.declare import checked, declarations
 from qfleet.version import FORMAT_VERSION, check_format_version
 
 
@@ -51,17 +52,19 @@ class _LocalAgent:
         self._spec = spec
         self._action_dtype = environment_spec.actions.dtype
         torso = on_nests(as_network(network), lambda flat: nest_like(observations, flat))
-        algorithm = Algorithm(spec, torso, make_head(self._head, config, spec.actions))
-        algorithm.check()
+        algorithm = Algorithm(spec, torso, make_agent(self._head, config, spec.actions))
+        self._layout = make_layout(algorithm)
+        algorithm.param_shapes()  # Refuses a network of the wrong shape before a table is opened.
         self._limiter = make_limiter(config, config.block_steps)
-        self._table = open_table(config, transition_layout(spec, frame_stack=1))
-        self._learner = Learner(algorithm, self._table, config, self._limiter.samples_per_call)
+        self._table = open_table(config, self._layout)
+        self._learner = Learner(
+            algorithm, ReplayBatches(self._table), config, self._limiter.samples_per_call
+        )
         self._params = on_cpu(self._learner.snapshot.params)
         seed = derive_seed(config.seed, "actor")
         self._random = np.random.default_rng(seed)
-        self._noisy_forward = NoisyForward(algorithm, seed)
-        self._values = values_forward(algorithm)
-        self._blocks: NStepAdder | None = None
+        self._noisy_forward, self._forward = Forward(algorithm, seed), Forward(algorithm)
+        self._adder: NStepAdder | None = None
         self._env_steps = 0
         usual_epsilon = 0.0 if getattr(config, "noisy", False) else 0.05
         self._epsilon = usual_epsilon if config.epsilon is None else config.epsilon
@@ -78,18 +81,18 @@ class _LocalAgent:
 
     def q_values(self, observation: Any) -> np.ndarray:
         """The value of each action, free of noise."""
-        return self._values(self._params, self._stack_of_one(observation))[0]
+        return self._forward(self._params, self._stack_of_one(observation)).values[0]
 
     def observe_first(self, timestep: dm_env.TimeStep) -> None:
         first = self._flat(timestep.observation)
-        if self._blocks is None:
+        if self._adder is None:
             config = self._config
-            self._blocks = NStepAdder(0, first, n_step=config.n_step, discount=config.discount)
+            self._adder = NStepAdder(self._layout, 0, first, config.n_step, config.discount)
         else:
-            self._blocks.restart(first)
+            self._adder.restart(first)
 
     def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
-        if self._blocks is None:
+        if self._adder is None:
             raise InputError("Call observe_first before observe.")
         step = Step(
             self._flat(next_timestep.observation),
@@ -100,12 +103,12 @@ class _LocalAgent:
             ended=np.array([next_timestep.last()]),
             final_observation=None,  # It is the observation itself: nothing resets here.
         )
-        self._blocks.add(
+        self._adder.add(
             self._spec.actions.encode(np.reshape(action, (1, *self._spec.actions.shape))), step
         )
         self._env_steps += 1
-        if next_timestep.last() or len(self._blocks) >= self._config.block_steps:
-            block = self._blocks.build()
+        if next_timestep.last() or len(self._adder) >= self._config.block_steps:
+            block = self._adder.build()
             self._table.insert(block)
             self._limiter.record_inserts(block.items)
 
@@ -203,12 +206,14 @@ class DQN(DQNFromConfig):
     """DQN, with the fields of `DQNConfig` as keywords."""
 
     def __init__(self, environment_spec: EnvironmentSpec, network: Any, **settings: Any) -> None:
-        super().__init__(environment_spec, network, DQNConfig(**checked(DQNConfig, settings)))
+        super().__init__(
+            environment_spec, network, DQNConfig(**checked(declarations(DQNConfig), settings))
+        )
 
 
 class Rainbow(RainbowFromConfig):
     """Rainbow, with the fields of `RainbowConfig` as keywords."""
 
     def __init__(self, environment_spec: EnvironmentSpec, network: Any, **settings: Any) -> None:
-        config = RainbowConfig(**checked(RainbowConfig, settings))
+        config = RainbowConfig(**checked(declarations(RainbowConfig), settings))
         super().__init__(environment_spec, network, config)

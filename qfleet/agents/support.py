@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from qfleet.actors.loop import Episodes
+from qfleet.actors.context import Context
+from qfleet.actors.forward import Choice
+from qfleet.actors.loop import ActingLoop
 from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import BatchedEnv, Step
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import notify
 from qfleet.losses.returns import learned_reward
 from qfleet.seeds import derive_seed
@@ -63,10 +65,11 @@ def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, fl
 def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> list[Step]:
     seed = derive_seed(config.seed, "support")
     random = np.random.default_rng(seed)
-    episodes = Episodes(envs, seed, 1, "the trial that fits C51's support")
-    steps = []
-    for _ in range(min(_STEPS_OF_RANDOM_PLAY, max(2, config.steps // envs.count))):
-        masks = episodes.stack.frames.get(MASK, np.ones((envs.count, 1, *spec.choices), bool))
-        actions = (masks[:, 0] * random.random(masks[:, 0].shape)).argmax(axis=-1)
-        steps.append(episodes.step(actions))
-    return steps
+
+    def choose(frames: Observation) -> Choice:
+        masks = frames.get(MASK, np.ones((envs.count, 1, *spec.choices), bool))[:, 0]
+        return Choice(None, masks * random.random(masks.shape))
+
+    loop = ActingLoop(envs, choose, Context(None), 1, seed, "the trial that fits C51's support")
+    length = min(_STEPS_OF_RANDOM_PLAY, max(2, config.steps // envs.count))
+    return [loop.step().step for _ in range(length)]

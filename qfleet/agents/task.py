@@ -1,13 +1,14 @@
 """Makes the roles that step environments. Launchers supply only the handles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.evaluator import Evaluator
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import head_class, make_algorithm, make_layout
+from qfleet.agents.assemble import agent_class, make_algorithm, make_layout, with_own_settings
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
@@ -34,8 +35,8 @@ class Task:
     @classmethod
     def of(cls, config: Config) -> "Task":
         """Makes one environment, to read its spec. A vector one also sets `envs_per_actor`."""
-        source = EnvSource(config)
-        branched = head_class(config.agent)._branches
+        config, source = with_own_settings(config), EnvSource(config)
+        branched = agent_class(config.agent)._branches
         spec = source.inspect(bins=config.action_bins, branched=branched)
         count = source.fixed_count or config.envs_per_actor
         return cls(dataclasses.replace(config, envs_per_actor=count), source, spec)
@@ -44,9 +45,9 @@ class Task:
     def algorithm(self) -> Algorithm:
         return make_algorithm(self.config, self.spec)
 
-    @property
+    @functools.cached_property
     def layout(self) -> Layout:
-        return make_layout(self.config, self.spec)
+        return make_layout(self.algorithm)
 
     def actor(
         self,
@@ -59,9 +60,7 @@ class Task:
         def make_envs(seed: int) -> BatchedEnv:
             return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), on_progress)
 
-        algorithm = self.algorithm
-        steps = algorithm.head.steps()
-        return Actor(self.config, algorithm, make_envs, table, link, slot, remote, steps)
+        return Actor(self.config, self.algorithm, self.layout, make_envs, table, link, slot, remote)
 
     def evaluator(self, link: EvaluatorLink, on_progress: OnProgress = None) -> Evaluator:
         envs = self._guarded(self.evaluation_envs, on_progress)

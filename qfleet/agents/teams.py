@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qfleet.envs.spec import GAMMA
-from qfleet.learners.update import Steps, Transitions
+from qfleet.envs.spec import GAMMA, LAST_REWARD
+from qfleet.replay.items import Steps, Transitions
 
 MEMBER = "member"  # An item's place in its team.
 
@@ -14,7 +14,7 @@ MEMBER = "member"  # An item's place in its team.
 def split_observation(observation: Any, size: int, axis: int = 2) -> Any:
     """From [batch, ..., agents, ...] with the agents at `axis`, to [batch * agents, ...]."""
     split = {
-        name: x.repeat(size, axis=0) if name == GAMMA else _own(x, axis)
+        name: x.repeat(size, axis=0) if name in (GAMMA, LAST_REWARD) else _own(x, axis)
         for name, x in observation.items()
     }
     count, *inner = next(iter(observation.values())).shape[:axis]
@@ -40,6 +40,7 @@ def split_batch(batch: Transitions, size: int) -> Transitions:
         split_observation(batch.s_t, size),
         steps,
         shared(batch.is_demo),
+        None if batch.extras is None else _own(batch.extras, axis=1),
     )
 
 

@@ -5,20 +5,24 @@ import typing
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from qfleet.agents.registry import OF_AGENTS, SETTINGS
 from qfleet.configs.files import parse_value
-from qfleet.settings.config import GROUPS, Config
+from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
+
+GROUPS = {str(group.__doc__): declarations(group) for group in reversed(Config.__bases__)}
+GROUPS["For some agents only"] = OF_AGENTS
 
 
 def add_all_settings(parser: argparse.ArgumentParser) -> None:
-    for group in GROUPS:
-        add_settings(parser.add_argument_group(group.__doc__), declarations(group))
+    for title, names in GROUPS.items():
+        add_settings(parser.add_argument_group(title), names)
 
 
 def add_settings(parser: Any, names: Iterable[str]) -> None:
     """Values stay text here. They are checked in one place, like those of Python and TOML."""
     for name in names:
-        declared, flag = declarations(Config)[name], name.replace("_", "-")
+        declared, flag = SETTINGS[name], name.replace("_", "-")
         kind = typing.get_origin(declared.kinds[0]) or declared.kinds[0]
         options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
         if kind is Literal:
@@ -40,11 +44,24 @@ def add_settings(parser: Any, names: Iterable[str]) -> None:
         parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help=text, **options)
 
 
+def add_undeclared(parser: argparse.ArgumentParser, flag: str) -> None:
+    """A flag that only a user's agent can know, which checks its value when it is imported."""
+    if flag.startswith("--no-"):
+        parser.add_argument(flag, dest=flag[5:].replace("-", "_"), action="store_false")
+    else:
+        parser.add_argument(flag, nargs="*", action=_Words)
+
+
 def default_text(name: str) -> str:
-    default = getattr(Config, name, None)
+    default = None if name == "env_kwargs" else SETTINGS[name].default
     if isinstance(default, tuple):
         return " ".join(map(str, default)) or "empty"
     return str(default).lower()
+
+
+class _Words(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, values[0] if len(values) == 1 else values or True)
 
 
 class _Keywords(argparse.Action):

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qfleet.agents.registry import checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.configs.layers import new_config, repeated_config
 from qfleet.errors import InputError, notify
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings.config import Config
-from qfleet.settings.declare import checked
 from qfleet.system import interrupts
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def evaluator(**arguments: Any) -> None:
 def _play(
     name: str, learner: str, patience: str, health_file: str, secret_file: str, **own: Any
 ) -> None:
-    own, learner, seconds = checked(Config, own), _learner_address(learner), _seconds(patience)
+    own, learner, seconds = checked_settings(own), _learner_address(learner), _seconds(patience)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["JAX_PLATFORMS"] = "cpu"
     from qfleet.launch.launchpad.acting import play, task_from_info

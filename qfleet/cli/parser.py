@@ -1,13 +1,14 @@
 """The commands and their arguments."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import qfleet
 from qfleet.cli import commands, nodes
-from qfleet.cli.flags import add_all_settings, add_settings
+from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
 from qfleet.configs.presets import PRESETS
 from qfleet.errors import InputError, unknown_name
@@ -38,11 +39,18 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
             raise unknown_name("role", words[0], subparser.roles)
         subparser, words = subparser.roles[words[0]], words[1:]
     flags = subparser._option_string_actions
-    for word in words:
-        if word.startswith("--") and word != "--" and (flag := word.partition("=")[0]) not in flags:
+    given = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--.", word))
+    for flag in (flag for flag in given if flag not in flags):
+        if "--steps" not in flags or not _may_name_users_agent(words):
             raise unknown_name("setting", flag, flags, f"See `{subparser.prog} --help`.")
+        add_undeclared(subparser, flag)
     arguments = vars(subparser.parse_args(words))
     return arguments.pop("command"), arguments
+
+
+def _may_name_users_agent(words: Sequence[str]) -> bool:
+    """By a flag, or in a config file or a run. Such an agent may declare any setting."""
+    return bool(re.search(r"--agent[ =]\S+:", " ".join(words))) or any(map(os.path.exists, words))
 
 
 def _build() -> tuple[_Parser, dict[str, _Parser]]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import tomli_w
 
+from qfleet.agents.registry import checked_settings
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
-from qfleet.settings.declare import checked
 from qfleet.settings.stored import stored_form
 from qfleet.version import FORMAT_VERSION, check_format_version
 
@@ -20,8 +20,11 @@ else:
     import tomli as tomllib
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The checked settings of a TOML file. An error names the line."""
+def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
+    """The checked settings of a TOML file. An error names the line.
+
+    `agent` is one that was chosen elsewhere, whose own settings the file may hold.
+    """
     text = _read_text(path)
     try:
         table = tomllib.loads(text)
@@ -34,7 +37,7 @@ def read_config(path: Path) -> dict[str, Any]:
         try:
             if name in values:
                 raise InputError(f"{name} is set twice. Remove one.")
-            values |= checked(Config, {name: value})
+            values |= checked_settings({name: value}, table.get("agent"), agent)
         except InputError as error:
             raise InputError(f"{path}, line {_line_of(key, text)}: {error}") from None
     return values

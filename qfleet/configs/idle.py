@@ -1,6 +1,6 @@
 """Settings that a run accepts, but that the others leave with nothing to do."""
 
-from qfleet.agents.registry import AGENTS, agent_of
+from qfleet.agents.registry import AGENTS
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
 from qfleet.settings.games import GameSettings, is_atari, is_minatar
@@ -26,8 +26,8 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
         ("cpus_per_actor", launch != "ray", "outside Ray"),
         ("noise sigma_zero", not config.noisy, "without noisy"),
     ]
-    if config.agent in AGENTS:  # A head of the user's own may read any of these.
-        has_distribution = config.distributional or "kappa" in agent_of(config.agent).takes
+    if config.agent in AGENTS:  # An agent of the user's own may read any of these.
+        has_distribution = config.distributional or "kappa" in config.own
         rules += [
             ("v_min v_max num_atoms", not config.distributional, "without distributional"),
             ("rescale_eps", not config.value_rescale, "without value_rescale"),

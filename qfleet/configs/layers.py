@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qfleet.agents.registry import AGENTS, agent_of, foreign_settings
+from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings, make_config, recipe_of, takes
 from qfleet.configs.files import read_config
 from qfleet.configs.presets import PRESETS, Preset
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
-from qfleet.settings.declare import checked, declarations
+from qfleet.settings.declare import Declaration, checked, declarations
 from qfleet.settings.learning import LearningSettings
 
 _SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
@@ -26,19 +26,11 @@ def new_config(
     agent's parts, the preset's changes for that agent, the settings `inherited` from a starting
     policy, a file, and `given`.
     """
-    given = checked(Config, given)
-    preset = Preset({**(defaults or {})}, {})
-    if base in PRESETS:
-        preset = PRESETS[str(base)]
-    elif base is not None:
-        if Path(base).suffix.lower() != ".toml" and not Path(base).is_file():
-            hint = f"Choose from {', '.join(PRESETS)}, or name an environment with --env."
-            raise unknown_name("preset", str(base), PRESETS, hint)
-        given = override(read_config(Path(base)), given)
-
+    preset = PRESETS[str(base)] if base in PRESETS else Preset({**(defaults or {})}, {})
+    given = _over_file(base, given)
     given = _with_inherited(given, inherited) if inherited else given
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
-    chosen = {**agent_of(agent).parts, **preset.agents.get(agent, {}), **given}
+    chosen = {**recipe_of(agent).parts, **preset.agents.get(agent, {}), **given}
     changes = preset.distributional if chosen.get("distributional") else {}
     scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
@@ -52,44 +44,50 @@ def new_config(
         # More environments would leave each too few steps of the budget to finish its episodes.
         total = values.get("envs_per_actor", Config.envs_per_actor)
         values["envs_per_actor"] = max(1, total // values.get("actors", Config.actors))
-    return Config(**{**_implied(values, given), **values})
+    return make_config({**_implied(values, given), **values})
 
 
 def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` and a file's settings, but not those of a run's own file, which names them all."""
-    stored = {} if base is None or base in PRESETS else read_config(Path(base))
+    stored = _file_settings(base, given.get("agent"))
     is_complete = declarations(LearningSettings).keys() <= stored.keys()
     return dict(given) if is_complete else stored | dict(given)
 
 
 def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
     """A stored run's settings with the user's changes, if the run can go on under them."""
-    given = checked(Config, given)
-    for name, value in given.items():
-        if name == "agent" and not {value, stored.get(name, Config.agent)} & AGENTS.keys():
-            continue  # A head of the user's own may have to be given again.
-        if declarations(Config)[name].fixed and value != stored.get(name, getattr(Config, name)):
+    agent = stored.get("agent", Config.agent)
+    given = checked_settings(given, agent)
+    # A user's class may have to be given again, and only it knows its own settings.
+    declared = SETTINGS if agent in AGENTS else declarations(Config)
+    is_given_again = not {agent, given.get("agent")} & AGENTS.keys()
+    require_unchanged(declared, stored, given | {"agent": agent} if is_given_again else given)
+    values = override(stored, given)
+    values.setdefault("replay", TABLES[values.get("launch", Config.launch)][0])
+    return make_config(values)
+
+
+def require_unchanged(
+    declared: Mapping[str, Declaration], stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    for name in (name for name in given if name in declared and declared[name].fixed):
+        before = checked(declared, {name: stored.get(name, declared[name].default)})
+        if before != checked(declared, {name: given[name]}):
             raise InputError(
                 f"{name} cannot change on resume: what the run has stored depends on it. "
                 "Leave it out, or start a new run (init_from can carry the policy over)."
             )
-    values = override(stored, given)
-    values.setdefault("replay", TABLES[values.get("launch", Config.launch)][0])
-    return Config(**values)
 
 
 def repeated_config(
     stored: Mapping[str, Any], base: str | None, given: Mapping[str, Any]
 ) -> Config:
     """A stored run's settings, for a command that may have started it and is now run again."""
-    given = checked(Config, given)
+    given = _over_file(base, given, stored.get("agent"))
     if base in PRESETS:
         env = given.get("env", PRESETS[str(base)].settings["env"])
         if env != stored["env"]:
             raise InputError(f"run_dir holds a run on {stored['env']}, not {env}. Choose another.")
-    elif base is not None:
-        new_config(base, given)  # Names a preset that does not exist.
-        given = override(read_config(Path(base)), given)
     # These stand for "fit them", and the run has.
     fitted = [name for name in ("v_min", "v_max") if given.get(name) is None]
     return resumed_config(stored, {name: given[name] for name in given if name not in fitted})
@@ -110,11 +108,27 @@ def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if "env_kwargs" in given:
         given = {**given, "env_kwargs": stored.get("env_kwargs", {}) | given["env_kwargs"]}
     if given.get("agent", old_agent := stored.get("agent", Config.agent)) != old_agent:
-        stale |= foreign_settings(given["agent"])
+        stale |= {name for name in stored if not takes(given["agent"], name)}
         old, new = _usual(stored, {"agent": old_agent}), _usual(stored, given)
-        changed = {name: new[name] for name in stored if stored[name] == old[name] != new[name]}
-        stored = {**stored, **changed, **agent_of(given["agent"]).parts}
+        changed = {n: new[n] for n in new if n in stored and stored[n] == old.get(n) != new[n]}
+        stored = {**stored, **changed, **recipe_of(given["agent"]).parts}
     return {**{name: stored[name] for name in stored if name not in stale}, **given}
+
+
+def _over_file(base: Any, given: Mapping[str, Any], agent: Any = None) -> dict[str, Any]:
+    """`given`, checked, over the settings of `base` if that is a file."""
+    stored = _file_settings(base, given.get("agent", agent))
+    given = checked_settings(given, stored.get("agent"), agent)
+    return override(stored, given) if stored else given
+
+
+def _file_settings(base: Any, agent: Any) -> dict[str, Any]:
+    if base is None or base in PRESETS:
+        return {}
+    if Path(base).suffix.lower() != ".toml" and not Path(base).is_file():
+        hint = f"Choose from {', '.join(PRESETS)}, or name an environment with --env."
+        raise unknown_name("preset", str(base), PRESETS, hint)
+    return read_config(Path(base), agent)
 
 
 def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,11 +139,9 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
             "code to run. Give that head as agent."
         )
     if old in AGENTS and new not in (None, old):
-        if not inherited.keys() & {*AGENTS[old].parts, *agent_of(new).parts}:
+        if not inherited.keys() & {*AGENTS[old].parts, *recipe_of(new).parts}:
             # Neither name sets the network, so its shapes can be left to judge.
-            return {n: x for n, x in inherited.items() if n not in foreign_settings(new)} | {
-                **given
-            }
+            return {name: x for name, x in inherited.items() if takes(new, name)} | {**given}
         raise InputError(
             f"init_from holds a {old} policy, whose network does not fit agent={new}. "
             "Leave one of the two out."
@@ -140,9 +152,9 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
 def _usual(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What the given agent would have if the user had set nothing that it implies."""
     basics = {"env": "any", "steps": stored.get("steps", Config.steps), "agent": given["agent"]}
-    if "demonstrations" not in foreign_settings(given["agent"]):
+    if takes(given["agent"], "demonstrations"):
         basics["demonstrations"] = given.get("demonstrations", stored.get("demonstrations"))
-    return vars(new_config(None, basics))
+    return new_config(None, basics).flat()
 
 
 def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,7 +167,7 @@ def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
             Config.min_replay_size, values.get("max_replay_size", Config.max_replay_size)
         ),
     }
-    agent = agent_of(values.get("agent", Config.agent))
+    agent = recipe_of(values.get("agent", Config.agent))
     if agent.anneals:
         implied["importance_sampling_anneal_steps"] = steps
     if "exploration" not in given and not given.keys() & _SCHEDULE:

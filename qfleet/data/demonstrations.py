@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qfleet.actors.adders import block_builder
+from qfleet.actors.adders import make_adder
+from qfleet.actors.context import Context
 from qfleet.agents.task import Task
 from qfleet.data.episodes import Episode
 from qfleet.envs.batched import Step
-from qfleet.envs.spec import GAMMA
+from qfleet.envs.spec import LAST_ACTION
 from qfleet.replay.demonstrations import WithDemonstrations
 from qfleet.replay.embedded import EmbeddedTable
 from qfleet.replay.table import Block, Table
@@ -21,25 +22,24 @@ def with_demonstrations(
     config, size = task.config, sum(len(episode.rewards) for episode in episodes)
     seeds = [derive_seed(config.seed, name) for name in ("demonstrations", "mixing")]
     shown = EmbeddedTable(task.layout, size, config.priority_exponent, seeds[0])
-    steps = task.algorithm.head.steps()
     for number, episode in enumerate(episodes):
-        shown.insert(_block(number, episode, task, steps))
+        shown.insert(_block(number, episode, task))
     return WithDemonstrations(table, shown, config.priority_exponent, seeds[1])
 
 
-def _block(number: int, episode: Episode, task: Task, steps: int) -> Block:
-    config, observations = task.config, episode.observations
+def _block(number: int, episode: Episode, task: Task) -> Block:
+    config, layout = task.config, task.layout
     gamma = np.array(config.gammas(first=number, count=1))
-    if config.discounts:
-        observations = observations | {GAMMA: gamma.repeat(len(episode.rewards) + 1).astype("f4")}
+    action_shape = layout.observation.get(LAST_ACTION, (None, None))[1]
+    context = Context(action_shape, gamma if config.discounts else None)
     first, *later = (
-        {name: x[time : time + 1] for name, x in observations.items()}
+        {name: x[time : time + 1] for name, x in episode.observations.items()}
         for time in range(len(episode.rewards) + 1)
     )
-    blocks = block_builder(config, number, first, gamma, steps)
+    adder = make_adder(config, layout, number, context.first(first), gamma)
     yes, no = np.array([True]), np.array([False])
-    for time, action in enumerate(task.spec.encode(episode.actions)):
+    for time, action in enumerate(task.spec.encode(episode.actions)[:, None]):
         now, ended = slice(time, time + 1), yes if time + 1 == len(later) else no
         step = Step(later[time], no, yes, episode.rewards[now], episode.discounts[now], ended, None)
-        blocks.add(action[None], step)
-    return blocks.build()
+        adder.add(action, context.after(action, step))
+    return adder.build()

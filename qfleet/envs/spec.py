@@ -16,7 +16,8 @@ from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, SpecError, as_batch, is_finite
 
 Observation = dict[str, np.ndarray]
-GAMMA = "gamma"  # In a run with several discounts, actors add this to each observation.
+# What acting adds to an observation: with several discounts, and for an agent with a state.
+GAMMA, LAST_ACTION, LAST_REWARD = "gamma", "last_action", "last_reward"
 _LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
 
 

@@ -117,6 +117,11 @@ class Coordinator:
                 insert()
             actor.has_permit = False
             actor.open_windows += report.env_steps - report.items
+            self.count(report)
+
+    def count(self, report: BlockReport) -> None:
+        """For a loop that does its own acting and learning, and so needs no permit."""
+        with self._changed:
             self.env_steps += report.env_steps
             if self.env_steps >= self._budget:
                 self._gives_up_at = time.monotonic() + self._patience

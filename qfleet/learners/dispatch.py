@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qfleet.learners.update import CallOutput, LearnerState, Transitions, Update
+from qfleet.learners.update import CallOutput, LearnerState, Update
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
 from qfleet.system.malloc import keep_freed_memory
@@ -15,12 +15,12 @@ from qfleet.system.xla import jit_for_convolutions, jit_for_one_thread
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
 
-# Takes the state, transitions and probabilities of shape [updates, batch], and the exponent.
-Call = Callable[[LearnerState, Transitions, Any, Any], tuple[LearnerState, CallOutput]]
+# Takes the state, items and probabilities of shape [updates, batch], and the exponent.
+Call = Callable[[LearnerState, Any, Any, Any], tuple[LearnerState, CallOutput]]
 
 
 def fused_call(update: Update) -> Call:
-    def fused(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
+    def fused(state: LearnerState, batches: Any, probabilities: Any, exponent: Any) -> Any:
         state, weights = update.begin(state, batches, probabilities, exponent)
         state, outputs = jax.lax.scan(lambda s, x: update.step(s, *x), state, (batches, weights))
         return state, update.end(state.params, outputs)
@@ -58,7 +58,7 @@ def _looped_call(update: Update) -> Call:
     jitted_update = jit_for_convolutions(next_update, donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: update.end(params, jax.tree.map(_stack, *outputs)))
 
-    def looped(state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any) -> Any:
+    def looped(state: LearnerState, batches: Any, probabilities: Any, exponent: Any) -> Any:
         state, weights, index = jitted_begin(state, batches, probabilities, exponent)
         outputs = []
         for _ in range(len(probabilities)):

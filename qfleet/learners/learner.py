@@ -1,22 +1,23 @@
-"""The learner: samples replay, updates the network, and writes priorities back."""
+"""The learner: takes batches, updates the network, and writes priorities back."""
 
 import collections
 import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from qfleet.errors import RunError
+from qfleet.learners.batches import BatchSource
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import compile_call
-from qfleet.learners.update import CallOutput, LearnerState, Objective, Steps, Transitions, Update
+from qfleet.learners.update import CallOutput, LearnerState, Objective, Update
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.table import TableSampler
+from qfleet.replay.table import Sample
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings, importance_exponent
 
@@ -60,12 +61,6 @@ def divergence(learner_steps: int) -> RunError:
     )
 
 
-class _Batches(NamedTuple):
-    keys: Any
-    transitions: Transitions
-    probabilities: Any
-
-
 class Learner:
     """A pipeline with a fixed lag, so that timing changes nothing.
 
@@ -77,17 +72,17 @@ class Learner:
     def __init__(
         self,
         objective: Objective,
-        table: TableSampler,
+        source: BatchSource,
         settings: LearningSettings,
         samples_per_call: int,
     ) -> None:
-        self._table = table
+        self._source = source
         self._settings = settings
         self._shape = (samples_per_call // settings.batch_size, settings.batch_size)
         update = Update(objective, settings)
         self._devices = Devices(settings.learner_devices)
         self._thread = ThreadPoolExecutor(1, "learner")
-        self._prefetched: collections.deque[_Batches] = collections.deque()
+        self._prefetched: collections.deque[Sample] = collections.deque()
         self._running: tuple[Any, Future[CallOutput]] | None = None
         self._computing_seconds = self._feeding_seconds = 0.0
         self.metrics: dict[str, float] = {}
@@ -129,7 +124,7 @@ class Learner:
         if has_diverged(self.metrics):
             self.has_failed = True
             raise divergence(version)
-        self._table.update_priorities(keys, np.asarray(output.priorities))
+        self._source.update_priorities(keys, np.asarray(output.priorities))
         self.snapshot = Snapshot(version, output.params)
 
     def save(self) -> LearnerState:
@@ -149,21 +144,17 @@ class Learner:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _draw(self) -> _Batches:
-        sample = self._table.sample(math.prod(self._shape))
-        arrays = jax.tree.map(
-            lambda x: x.reshape(*self._shape, *x.shape[1:]),
-            (_transitions(sample.data), sample.probabilities.astype(np.float32)),
-        )
-        return _Batches(sample.keys, *self._devices.put_batches(arrays))
+    def _draw(self) -> Sample:
+        keys, probabilities, items, _ = self._source.sample(math.prod(self._shape))
+        arrays = (probabilities.astype(np.float32), items)
+        arrays = jax.tree.map(lambda x: x.reshape(*self._shape, *x.shape[1:]), arrays)
+        return Sample(keys, *self._devices.put_batches(arrays))
 
-    def _compute(self, batches: _Batches, exponent: Any) -> CallOutput:
+    def _compute(self, batches: Sample, exponent: Any) -> CallOutput:
         """On an accelerator this only queues work, so the next call is queued before it ends."""
         started, devices = time.perf_counter(), self._devices
         exponent = exponent if devices.is_host else devices.put_whole(exponent)
-        self._state, output = self._call(
-            self._state, batches.transitions, batches.probabilities, exponent
-        )
+        self._state, output = self._call(self._state, batches.data, batches.probabilities, exponent)
         output = output._replace(params=devices.one_copy(output.params))
         if devices.is_host:
             output.priorities.block_until_ready()
@@ -172,13 +163,3 @@ class Learner:
                 array.copy_to_host_async()
         self._computing_seconds += time.perf_counter() - started
         return output
-
-
-def _transitions(data: dict[str, Any]) -> Transitions:
-    """From the columns of a table's sample."""
-    batch = Transitions(**{name: data[name] for name in Transitions._fields if name in data})
-    if "steps_r_t" not in data:
-        return batch
-    steps = Steps(*(data[f"steps_{name}"] for name in Steps._fields))
-    stacks = {n: x.reshape(*steps.r_t.shape, -1, *x.shape[2:]) for n, x in steps.s_t.items()}
-    return batch._replace(steps=steps._replace(s_t=stacks))

@@ -16,28 +16,6 @@ PRIORITY_FLOOR = 1e-6
 _USUAL = "usual"
 
 
-class Steps(NamedTuple):
-    """The first steps of each item, [batch, time, ...].
-
-    After an episode's end they stand still, with reward 0 and discount 1, so no return changes.
-    """
-
-    a_tm1: jax.Array
-    r_t: jax.Array
-    discount_t: jax.Array
-    s_t: Any
-
-
-class Transitions(NamedTuple):
-    s_tm1: Any
-    a_tm1: jax.Array
-    r_t: jax.Array
-    discount_t: jax.Array
-    s_t: Any
-    steps: Any = None  # `Steps`, if the head asks for any.
-    is_demo: Any = None  # If the run has demonstrations.
-
-
 class LossOutput(NamedTuple):
     """`loss` and `priority` have a number for each item. The mean of each metric is logged."""
 
@@ -61,12 +39,14 @@ class Objective(Protocol):
     def decaying(self, params: Params) -> Params:
         """Whether each array counts towards the L2 term."""
 
-    def observe(self, params: Params, observations: Any) -> Params:
+    def observe(self, params: Params, batches: Any) -> Params:
         """Updates the parts of the parameters that gradients do not train."""
 
     def loss(
-        self, params: Params, target_params: Params, batch: Transitions, key: jax.Array
+        self, params: Params, target: Params, batch: Any, key: Any, step: Any
     ) -> LossOutput: ...
+
+    def after_update(self, params: Params, key: jax.Array, step: jax.Array) -> Params: ...
 
 
 class LearnerState(NamedTuple):
@@ -115,25 +95,25 @@ class Update:
         return LearnerState(params, params, optimizer, jnp.int32(0), jax.random.key_data(noise_key))
 
     def begin(
-        self, state: LearnerState, batches: Transitions, probabilities: Any, exponent: Any
+        self, state: LearnerState, batches: Any, probabilities: Any, exponent: Any
     ) -> tuple[LearnerState, jax.Array]:
         """Takes arrays of shape [updates, batch, ...], and also gives their weights."""
-        state = state._replace(params=self.objective.observe(state.params, batches.s_tm1))
+        state = state._replace(params=self.objective.observe(state.params, batches))
         return state, importance_weights(probabilities, exponent)
 
     def step(
-        self, state: LearnerState, batch: Transitions, weights: jax.Array
+        self, state: LearnerState, batch: Any, weights: jax.Array
     ) -> tuple[LearnerState, LossOutput]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.steps)
 
         def weighted_loss(params: Params) -> tuple[jax.Array, LossOutput]:
-            output = self.objective.loss(params, state.target_params, batch, key)
+            output = self.objective.loss(params, state.target_params, batch, key, state.steps)
             return jnp.mean(weights * output.loss), output
 
         gradients, output = jax.grad(weighted_loss, has_aux=True)(state.params)
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, changes)
         steps = state.steps + 1
+        params = self.objective.after_update(optax.apply_updates(state.params, changes), key, steps)
         target_params = jax.lax.cond(
             steps % self._settings.target_update_period == 0,
             lambda: optax.incremental_update(
@@ -157,5 +137,7 @@ class Update:
             params,
         )
         if unknown := own.keys() - set(jax.tree.leaves(groups)):
-            raise InputError(f"The head has an optimiser for {min(unknown)!r}, but no such module.")
+            raise InputError(
+                f"The agent has an optimiser for {min(unknown)!r}, but no such module."
+            )
         return groups

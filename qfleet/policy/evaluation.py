@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.actors.evaluator import greedy_returns
-from qfleet.actors.forward import Forward, greedy_forward
+from qfleet.actors.forward import Forward
 from qfleet.actors.variable_client import on_cpu
+from qfleet.agents.registry import make_config
 from qfleet.agents.task import Task
 from qfleet.configs.layers import override
 from qfleet.data.episodes import write_episodes
@@ -17,7 +18,6 @@ from qfleet.messages import Params
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.seeds import derive_seed
-from qfleet.settings.config import Config
 from qfleet.system.files import prepare_output
 
 
@@ -30,11 +30,11 @@ class SavedRun(NamedTuple):
 
     @classmethod
     def of_run(cls, directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> "SavedRun":
-        task = Task.of(Config(**override(directory.read_config(), changes)))
+        task = Task.of(make_config(override(directory.read_config(), changes)))
         saved = SavedPolicy.read(directory.path, last)
         saved.require_spec(task.spec)
         algorithm = saved.algorithm(task.config.torso, task.config.agent)
-        return cls(task, greedy_forward(algorithm), on_cpu(saved.params(algorithm)))
+        return cls(task, Forward(algorithm), on_cpu(saved.params(algorithm)))
 
     def returns(self, record: Path | None = None) -> list[float]:
         """With `record`, the same episodes are written there as demonstrations."""
@@ -43,10 +43,9 @@ class SavedRun(NamedTuple):
         if record:
             _prepare_recording(record)
         with contextlib.closing(self.task.evaluation_envs()) as envs:
-            recorder = Recorder(envs, spec)
-            played = recorder if record else envs
-            returns = greedy_returns(self.forward, self.params, played, config, seed)
-        if record:
+            recorder = Recorder(spec, envs.count) if record else None
+            returns = greedy_returns(self.forward, self.params, envs, config, seed, recorder)
+        if record and recorder:
             write_episodes(record, recorder.episodes(len(returns)), spec)
             notify(f"Wrote {record}")
         return returns

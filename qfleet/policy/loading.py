@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.forward import greedy_forward, values_forward
+from qfleet.actors.forward import Forward
 from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.spec import GAMMA, Observation
@@ -51,7 +51,7 @@ class Policy:
         self._depth = algorithm.frame_stack
         self._reward_scale = saved.settings["reward_scale"]
         self._params = on_cpu(saved.params(algorithm))
-        self._scores, self._values = greedy_forward(algorithm), values_forward(algorithm)
+        self._forward = Forward(algorithm)
         self._history: FrameStack | None = None
         self._acted_on: Any = None
 
@@ -59,7 +59,7 @@ class Policy:
         """The best action, in the environment's own form. A frame stack moves on by one."""
         flat, is_batch = self._flatten(observation, action_mask)
         self._history, self._acted_on = self._with(flat), observation
-        best = self._scores(self._params, self._shown(self._history)).argmax(axis=-1)
+        best = self._forward(self._params, self._shown(self._history)).scores.argmax(axis=-1)
         actions = self._spec.actions.decode(best)
         if is_batch:
             return actions
@@ -78,7 +78,7 @@ class Policy:
         )
         if stack is None or not was_just_acted_on:
             stack = self._with(flat)
-        values = self._values(self._params, self._shown(stack)) / self._reward_scale
+        values = self._forward(self._params, self._shown(stack)).values / self._reward_scale
         return values if is_batch else self._by_agent(values[0], observation)
 
     def reset(self) -> None:

@@ -39,9 +39,8 @@ class RateLimiter:
         self.samples += self.samples_per_call
         self.credit = max(0.0, self.credit - self.samples_per_call)
 
-    def calls_for(self, inserts: int) -> int:
-        """Records the inserts, and every call that is then allowed. Needs a ratio."""
-        self.record_inserts(inserts)
+    def take_calls(self) -> int:
+        """Records every call that is now allowed. Needs a ratio."""
         calls = 0
         while self.can_sample():
             self.record_call()

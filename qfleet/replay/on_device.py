@@ -1,27 +1,17 @@
 """The compiled loop's table: flashbax's prioritised trajectory buffer, as pure functions."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from qfleet.errors import import_extra
+from qfleet.replay.items import Trajectory
 from qfleet.replay.table import Sample
 
 Buffer = Any  # flashbax's state.
-
-
-class StoredSteps(NamedTuple):
-    """One-step transitions, [environments, time, ...]."""
-
-    s_tm1: Any
-    a_tm1: Any
-    reward: Any
-    discount: Any  # Gamma, or 0 on termination.
-    ended: Any
-    s_t: Any
 
 
 class DeviceTable:
@@ -41,25 +31,23 @@ class DeviceTable:
             device=jax.default_backend(),
         )
 
-    def empty(self, step: StoredSteps) -> Buffer:
+    def empty(self, step: Trajectory) -> Buffer:
         """`step` is one transition, with no leading axes."""
         return self._flashbax.init(step)
 
-    def add(self, buffer: Buffer, steps: StoredSteps) -> Buffer:
+    def add(self, buffer: Buffer, steps: Trajectory) -> Buffer:
         """Items enter at the largest weight so far, which flashbax takes as a whole number."""
         return self._flashbax.add(buffer, steps)
 
     def sample(self, buffer: Buffer, key: jax.Array) -> Sample:
-        """One item from each of `draws` equal shares of the total, in order, as `StoredSteps`."""
+        """One item from each of `draws` equal shares of the total, in order, as `Trajectory`."""
         drawn = self._flashbax.sample(buffer, key)
         rows = jnp.arange(len(drawn.indices))
         # In float32, a draw at the very edge of a share can slip into a place that holds no item.
         # The likeliest of the other draws stands in for it.
         rows = jnp.where(drawn.probabilities > 0, rows, drawn.probabilities.argmax())
-        return jax.tree.map(
-            lambda x: x[rows],
-            Sample(drawn.indices, drawn.probabilities, drawn.experience._asdict()),
-        )
+        sample = Sample(drawn.indices, drawn.probabilities, drawn.experience)
+        return jax.tree.map(lambda x: x[rows], sample)
 
     def update_priorities(self, buffer: Buffer, keys: jax.Array, priorities: jax.Array) -> Buffer:
         weights = jnp.maximum(priorities**self._exponent, jnp.finfo(jnp.float32).tiny)

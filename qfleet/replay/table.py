@@ -52,7 +52,7 @@ class Block(NamedTuple):
 class Sample(NamedTuple):
     keys: Any  # Made of uint64. They stay on the host: JAX would cut them to 32 bits.
     probabilities: np.ndarray
-    data: dict[str, Any]  # An observation for each pointer, an array for each field.
+    data: Any  # From a table, an observation for each pointer, an array for each field.
     priorities: np.ndarray | None = None
 
 

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qfleet.agents.assemble import make_layout
-from qfleet.agents.registry import AGENTS, takers_of
+from qfleet.agents.assemble import make_algorithm, own_declarations, with_own_settings
+from qfleet.agents.registry import AGENTS, SETTINGS, takers_of
 from qfleet.agents.support import fit_support
 from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
 from qfleet.configs.idle import idle_settings
-from qfleet.configs.layers import chosen_by_user, new_config
+from qfleet.configs.layers import chosen_by_user, new_config, require_unchanged
 from qfleet.configs.presets import defaults_for
 from qfleet.data.episodes import Episode
 from qfleet.data.sources import load_demonstrations
@@ -26,18 +26,16 @@ from qfleet.learners.update import LearnerState
 from qfleet.replay.capacity import check_memory
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.policy_file import POLICY_SETTINGS, SavedPolicy
+from qfleet.runs.policy_file import SavedPolicy, policy_settings
 from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
 from qfleet.settings import references
 from qfleet.settings.config import TORSOS, Config
+from qfleet.settings.declare import checked, defaults
 from qfleet.settings.games import is_atari
 from qfleet.settings.stored import stored_form
 
 # With another value of any of these, the same parameters get another score.
-_SCORING = (
-    *("env", "env_kwargs", "sticky_actions", "noop_max", "eval_max_steps", "eval_epsilon"),
-    *POLICY_SETTINGS,
-)
+_SCORING = ("env", "env_kwargs", "sticky_actions", "noop_max", "eval_max_steps", "eval_epsilon")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +57,10 @@ class Plan:
     @property
     def config(self) -> Config:
         return self.task.config
+
+    @property
+    def pretraining_steps(self) -> int:
+        return self.config.own.get("pretraining_steps", 0) if self.demonstrations else 0
 
     def starting_point(self, fresh: LearnerState) -> tuple[LearnerState, Counters]:
         if self.checkpoint:
@@ -110,22 +112,23 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     first = Task.of(config)
     source, spec = first.source, first.spec
     config = new_config(base, given, defaults_for(config.env, spec.has_images), inherited)
+    config = with_own_settings(config)
     if source.fixed_count:
         config = dataclasses.replace(config, envs_per_actor=source.fixed_count)
     _warn_of_idle_settings(chosen_by_user(base, given), Task(config, source, spec))
     if config.distributional and None in (config.v_min, config.v_max):
         # Refuses a head that cannot be C51's before any environment is stepped.
-        make_layout(dataclasses.replace(config, v_min=0, v_max=1), spec)
+        make_algorithm(dataclasses.replace(config, v_min=0, v_max=1), spec)
         with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
         notify(f"C51's support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
     _check(Task(config, source, spec), start)
     demonstrations: tuple[Episode, ...] = ()
-    if config.demonstrations is not None:
-        demonstrations = load_demonstrations(config.demonstrations, spec)
+    if (shown := config.own.get("demonstrations")) is not None:
+        demonstrations = load_demonstrations(shown, spec)
         # Every actor is sent the config, and none needs the arrays.
-        config = dataclasses.replace(config, demonstrations=stored_form(config)["demonstrations"])
+        config.own["demonstrations"] = stored_form(config)["demonstrations"]
     elif config.agent in takers_of("demonstrations"):
         notify(f"No demonstrations were given, so {config.agent} learns from its own play alone.")
     if config.steps <= config.min_replay_size and not demonstrations:
@@ -136,28 +139,30 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
 def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     checkpoint = newest_checkpoint(directory)
     task = Task.of(config)
-    config = task.config
+    config, stored, declared = task.config, directory.read_config(), own_declarations(config.agent)
+    require_unchanged(declared, stored, config.own)
     _check(task, SavedPolicy(checkpoint) if checkpoint else None)
-    stored = directory.read_config()
     env_steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(env_steps, stored["steps"]):
         raise InputError(
             f"The run has taken {env_steps} steps, more than steps={config.steps}. "
             "steps is the budget for the whole run, not for what is left of it."
         )
-    now, before = stored_form(config), vars(Config(env="any")) | stored
+    now, before = stored_form(config), defaults(SETTINGS | declared) | stored
+    before |= checked(declared, {name: before[name] for name in declared})
     _warn_of_idle_settings({name: x for name, x in now.items() if x != before[name]}, task)
     # The same id then stands for gymnax's version of the environment, or no longer does.
     swaps_env = (now["launch"] == "compiled") != (before["launch"] == "compiled")
+    scoring = (*_SCORING, *policy_settings(config))
     kept = directory.demonstrations
-    shown = str(kept) if kept.exists() else config.demonstrations
+    shown = str(kept) if kept.exists() else config.own.get("demonstrations")
     plan = Plan(
         task,
         config_text(config),
         directory,
         load_demonstrations(shown, task.spec) if shown else (),
         is_resumed=True,
-        has_new_task=swaps_env or any(now[name] != before[name] for name in _SCORING),
+        has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
     )
     return _from_checkpoint(plan, checkpoint)
 
@@ -203,4 +208,4 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
         start.require_spec(task.spec)
         start.params(algorithm)
     elif config.torso or config.agent not in AGENTS:
-        algorithm.check()
+        algorithm.param_shapes()

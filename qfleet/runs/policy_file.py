@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm
-from qfleet.agents.registry import AGENTS, AgentSettings
+from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, make_config
 from qfleet.data.tensors import TensorFile, read_tensors
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
@@ -21,7 +21,7 @@ from qfleet.settings.games import is_atari
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 from qfleet.settings.stored import stored_form
 
-POLICY_SETTINGS = (
+_OF_THE_NETWORK = (
     *declarations(NetworkSettings),
     "agent",
     "frame_stack",
@@ -32,25 +32,32 @@ POLICY_SETTINGS = (
     "action_bins",
     "value_rescale",
     "rescale_eps",
-    *("num_quantiles", "acting_quantiles", "cosines", "cvar"),
 )
 _FOR_ATARI = ("frame_skip", "max_pool", "screen_size", "full_action_space")
-# Nothing tells which settings these read, so all that hold only numbers are kept.
-_FOR_OWN_HEADS = tuple(
-    name
-    for name in (*declarations(AgentSettings), *declarations(LearningSettings))
-    if name not in ("demonstrations", "replay", "seed")
+# Nothing tells which settings a user's agent reads, so all that hold only numbers are kept.
+_FOR_USERS = tuple(
+    name for name in declarations(LearningSettings) if name not in ("replay", "seed")
 )
+
+
+def policy_settings(config: Config) -> tuple[str, ...]:
+    """The settings on which acting is known to depend."""
+    own = (name for name in config.own if name not in OF_AGENTS or OF_AGENTS[name].in_policy)
+    return (*_OF_THE_NETWORK, *own)
 
 
 def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
     stored = stored_form(config)
-    own = () if config.agent in AGENTS else _FOR_OWN_HEADS
+    own = (
+        ()
+        if config.agent in AGENTS
+        else (*_FOR_USERS, *sorted(config.own.keys() - {"demonstrations"}))
+    )
     torso = ("torso",) if config.torso in TORSOS else ()
     game = _FOR_ATARI if is_atari(config.env) else ()
     return {
         "spec": dataclasses.asdict(spec),
-        "settings": {name: stored[name] for name in POLICY_SETTINGS + own + torso + game},
+        "settings": {name: stored[name] for name in policy_settings(config) + own + torso + game},
         "own_torso": config.has_own_torso,
     }
 
@@ -78,16 +85,16 @@ class SavedPolicy(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Only names that we know, so that a file cannot slip in a setting that imports code."""
+        """Less any that could import code or read a file, which a file could have slipped in."""
         stored = self.file.about["settings"]
         torso = ("torso",) if stored.get("torso") in TORSOS else ()
-        known = POLICY_SETTINGS + _FOR_OWN_HEADS + _FOR_ATARI + torso
-        return {name: stored[name] for name in known if name in stored}
+        unsafe = {*GENERAL, "demonstrations"} - {*_OF_THE_NETWORK, *_FOR_USERS, *_FOR_ATARI, *torso}
+        return {name: value for name, value in stored.items() if name not in unsafe}
 
     @property
     def network_settings(self) -> dict[str, Any]:
         """What a new run takes over: nothing of how this policy was trained."""
-        training = declarations(LearningSettings).keys() - set(POLICY_SETTINGS)
+        training = declarations(LearningSettings).keys() - set(_OF_THE_NETWORK)
         return {name: x for name, x in self.settings.items() if name not in training}
 
     def algorithm(self, torso: str | Callable[..., Any] | None, agent: Any = None) -> Algorithm:
@@ -107,7 +114,7 @@ class SavedPolicy(NamedTuple):
             )
         else:
             settings["agent"] = agent
-        return make_algorithm(Config(env="unused", **settings), self.spec)
+        return make_algorithm(make_config({"env": "unused", **settings}), self.spec)
 
     def params(self, algorithm: Algorithm) -> Params:
         return self.file.as_nest(algorithm.param_shapes(), "params/")

@@ -82,12 +82,14 @@ class Records:
             env_steps=counters.env_steps,
             incarnation=counters.incarnation,
             faults=faults,
-            is_held=bool(plan.demonstrations) and snapshot.version < config.pretraining_steps,
+            is_held=snapshot.version < plan.pretraining_steps,
         )
         self.selection = PolicySelection(
             config, directory.policy, self._about, snapshot, counters.env_steps
         )
-        if plan.has_new_task or config.cvar < 1:  # The file holds only the mean return.
+        if (
+            plan.has_new_task or config.own.get("cvar", 1) < 1
+        ):  # The file holds only the mean return.
             self.selection.rescore_best(counters.env_steps)
         self._meter = Meter(config, counters, plan.started)
         self._replay_saver = ReplaySaver(directory.checkpoints, config, table, plan.run_id)

@@ -80,7 +80,7 @@ class PolicySelection:
 
     def offer(self, snapshot: Snapshot, returns: Sequence[float] = ()) -> None:
         """A tie goes to the later policy. One with no returns is kept only until one has."""
-        score = mean_of_worst(returns, self._config.cvar) if returns else None
+        score = mean_of_worst(returns, self._config.own.get("cvar", 1)) if returns else None
         if self._best_score is None or (score is not None and score >= self._best_score):
             mean = statistics.fmean(returns) if returns else None
             about = self._about | {"eval_return": mean, "learner_steps": snapshot.version}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from qfleet.data.demonstrations import with_demonstrations
 from qfleet.data.episodes import write_episodes
 from qfleet.errors import notify
+from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Listener
 from qfleet.replay.table import Table, TableSampler
@@ -17,14 +18,14 @@ class Trainer:
     """Owns the run directory from construction until `close`."""
 
     def __init__(self, plan: Plan, open_table: Callable[[], Table], listener: Listener) -> None:
-        config = self._config = plan.config
+        config, self._pretraining_steps = plan.config, plan.pretraining_steps
         at_once = 1 if config.launch == "local" else config.actors  # Local actors take turns.
         limiter = make_limiter(config, config.envs_per_actor * config.block_steps, at_once)
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
             self.table = stack.enter_context(contextlib.closing(open_table()))
-            sampler = self._sampler(plan)
-            self._learner = Learner(plan.task.algorithm, sampler, config, limiter.samples_per_call)
+            batches = ReplayBatches(self._sampler(plan))
+            self._learner = Learner(plan.task.algorithm, batches, config, limiter.samples_per_call)
             stack.callback(self._learner.close)
             state, counters = plan.starting_point(self._learner.save())
             self._learner.restore(state)
@@ -58,7 +59,7 @@ class Trainer:
 
     def _pretrain(self) -> None:
         self._learner.step(env_steps=0)
-        if self._learner.steps_begun >= self._config.pretraining_steps:
+        if self._learner.steps_begun >= self._pretraining_steps:
             self._learner.finish()
             self.coordinator.publish(self._learner.snapshot)
             self.coordinator.release()

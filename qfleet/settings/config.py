@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from qfleet.agents.registry import AgentSettings, foreign_settings, takers_of
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings.declare import Settings, setting
+from qfleet.settings.declare import Settings, declarations, setting
 from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 
@@ -17,7 +16,6 @@ TABLES = {
     "ray": ("embedded",),
     "compiled": ("flashbax",),
 }
-COMPILED_AGENTS = ("dqn", "rainbow", "qr-dqn", "qr-rainbow", "iqn", "fqf", "m-iqn")
 TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar")
 
 
@@ -30,7 +28,7 @@ class RunSettings(Settings):
     )
     env_kwargs: dict[str, Any] = setting({}, "Keywords for the environment: key=value ...")
     agent: str | Callable[..., Any] = setting(
-        "dqn", "A name from `qfleet list`, or module:class for a head of your own.", fixed=True
+        "dqn", "A name from `qfleet list`, or module:class for an agent of your own.", fixed=True
     )
     steps: int = setting(200_000, "The budget, in environment steps over all actors.", at_least=1)
     run_dir: str | None = setting(None, "Where the run is kept; none is a new folder in runs/.")
@@ -148,27 +146,12 @@ class ActingSettings(Settings):
     )
 
 
-GROUPS = (
-    RunSettings,
-    LaunchSettings,
-    ActingSettings,
-    GameSettings,
-    LearningSettings,
-    NetworkSettings,
-    AgentSettings,
-)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(
-    AgentSettings,
-    NetworkSettings,
-    LearningSettings,
-    GameSettings,
-    ActingSettings,
-    LaunchSettings,
-    RunSettings,
+    NetworkSettings, LearningSettings, GameSettings, ActingSettings, LaunchSettings, RunSettings
 ):
+    own: dict[str, Any] = dataclasses.field(default_factory=dict)  # The agent's own settings.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.env is None:
@@ -196,15 +179,10 @@ class Config(
             raise InputError("address names a Ray cluster. Add launch=ray, or leave it out.")
         if len(set(self.discounts)) < len(self.discounts):
             raise InputError(f"discounts holds a value twice: {self.discounts}. Give each once.")
-        for name in sorted(foreign_settings(self.agent)):
-            default = getattr(AgentSettings, name)
-            if getattr(self, name) is not None and (
-                default is None or getattr(self, name) != default
-            ):
-                raise InputError(
-                    f"{name} is for {', '.join(takers_of(name))}, and {self.agent} has no use for "
-                    "it. Choose such an agent, or leave it out."
-                )
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its name, as users give them."""
+        return {name: getattr(self, name) for name in declarations(Config)} | self.own
 
     @property
     def has_own_torso(self) -> bool:
@@ -216,15 +194,11 @@ class Config(
         return [choices[number % len(choices)] for number in range(first, first + count)]
 
     def _check_compiled(self) -> None:
-        if self.agent not in COMPILED_AGENTS:
-            raise InputError(
-                f"launch=compiled cannot run {getattr(self.agent, '__name__', self.agent)}. "
-                f"Choose one of {', '.join(COMPILED_AGENTS)}, or use launch=local."
-            )
         refusals = {
             "several actors. Raise envs_per_actor instead": self.actors > 1,
             "several learner_devices": self.learner_devices > 1,
             "discounts": self.discounts,
+            "demonstrations": self.own.get("demonstrations") is not None,
             "samples_per_insert=none: acting and learning take turns": not self.samples_per_insert,
             "a max_replay_size below envs_per_actor times block_steps plus n_step": (
                 self.max_replay_size < self.envs_per_actor * (self.block_steps + self.n_step)

@@ -12,45 +12,56 @@ from typing import Any, Literal, NamedTuple
 
 from qfleet.errors import InputError, unknown_name
 
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
 
 class Declaration(NamedTuple):
     kinds: tuple[Any, ...]  # The members of the field's union type.
+    default: Any
     help: str
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
     fixed: bool = False  # Stored networks or transitions depend on it, so a resume keeps it.
+    in_policy: bool = False  # An agent's setting that changes how its saved policy acts.
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
-    metadata = {"help": help, **limits}
+    """Declares a setting, as in `members: int = setting(8, "Networks.", at_least=1)`.
+
+    The limits are `at_least`, `above`, `at_most`, and `fixed=True` if a resume cannot change it.
+    """
+    metadata = {"default": default, "help": help, **limits}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@functools.cache
 def declarations(cls: type) -> dict[str, Declaration]:
     """Each setting of a class. A subclass that only changes a default keeps the rest."""
-    hints = typing.get_type_hints(cls)
     found = {}
     for base in reversed(cls.__mro__):
-        for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
-            if field.metadata:
-                hint = hints[field.name]
+        for name, field in vars(base).get("__dataclass_fields__", vars(base)).items():
+            if isinstance(field, dataclasses.Field) and field.metadata:
+                hint = _hints(base).get(name, type(field.default))
                 is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
                 kinds = typing.get_args(hint) if is_union else (hint,)
-                found[field.name] = Declaration(kinds, **field.metadata)
+                found[name] = Declaration(kinds, **field.metadata)
+            elif name in found and not isinstance(field, dataclasses.Field):
+                found[name] = found[name]._replace(default=field)
     return found
 
 
-def checked(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+def checked(declared: Mapping[str, Declaration], values: Mapping[str, Any]) -> dict[str, Any]:
     """The values in their declared types, whether they came from Python, TOML or a flag."""
-    declared = declarations(cls)
     for name in values:
         if name not in declared:
             raise unknown_name("setting", name, declared, "`qfleet train --help` lists them.")
     return {name: _checked_value(name, value, declared[name]) for name, value in values.items()}
+
+
+def defaults(declared: Mapping[str, Declaration]) -> dict[str, Any]:
+    return {name: declaration.default for name, declaration in declared.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,8 +69,8 @@ class Settings:
     """A dataclass that checks its fields."""
 
     def __post_init__(self) -> None:
-        for name, value in checked(type(self), vars(self)).items():
-            object.__setattr__(self, name, value)
+        declared = declarations(type(self))
+        vars(self).update(checked(declared, {name: vars(self)[name] for name in declared}))
 
 
 def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
@@ -74,8 +85,9 @@ def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
             return value
         if kind is type(None):
             continue
+        convert = _reader(kind).convert
         try:
-            converted = _reader(kind).convert(value)
+            converted = convert(value)
         except (TypeError, ValueError, OverflowError):
             continue
         for number in converted if isinstance(converted, tuple) else (converted,):
@@ -172,4 +184,6 @@ _READERS: dict[Any, _Reader] = {
 
 
 def _reader(kind: Any) -> _Reader:
-    return _READERS.get(kind) or _READERS[typing.get_origin(kind)]
+    if reader := _READERS.get(kind) or _READERS.get(typing.get_origin(kind)):
+        return reader
+    raise InputError(f"A setting cannot be a {kind}. Annotate it as int, float, bool or str.")

@@ -5,17 +5,16 @@ from typing import Any
 
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
-from qfleet.settings.declare import declarations
 from qfleet.settings.references import GIVEN_IN_PYTHON, name_of
 
 
 def stored_form(config: Config) -> dict[str, Any]:
     """Every setting but `run_dir`, so that training from the file starts a new run."""
-    table = {name: getattr(config, name) for name in declarations(Config) if name != "run_dir"}
+    table = {name: value for name, value in config.flat().items() if name != "run_dir"}
     for name, value in table.items():
         if callable(value):
             table[name] = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
-    if not isinstance(config.demonstrations, str | None):
+    if not isinstance(table.get("demonstrations"), str | None):
         table["demonstrations"] = GIVEN_IN_PYTHON
     return table | {"env_kwargs": _encoded(config.env_kwargs)}
 

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from qfleet import losses
-from qfleet.agents.head import Apply, Head
+from qfleet.agents.base import Apply
+from qfleet.agents.head import Head
 from qfleet.agents.quantile.heads import ImplicitQuantiles
-from qfleet.learners.update import LossOutput, Transitions
+from qfleet.learners.update import LossOutput
 from qfleet.losses.soft import Munchausen, soft_expectation
+from qfleet.replay.items import Transitions
 
 
 class MunchausenQ(Head):

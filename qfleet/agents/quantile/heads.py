@@ -10,10 +10,12 @@ import numpy as np
 import optax
 
 from qfleet import losses
-from qfleet.agents.head import Apply, Head
-from qfleet.learners.update import LossOutput, Transitions
+from qfleet.agents.base import Apply
+from qfleet.agents.head import Head
+from qfleet.learners.update import LossOutput
 from qfleet.losses.quantile import binned_mean, even_levels, midpoints
 from qfleet.networks.heads import quantiles_at, trunk
+from qfleet.replay.items import Transitions
 
 
 class _Quantiles(Head):

@@ -1,0 +1,63 @@
+"""DQN and its variants that take a hard maximum over one value per action."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from qfleet.agents.recipe import Recipe
+from qfleet.settings.declare import setting
+
+
+class LambdaSettings:
+    trace_decay: float = setting(
+        0.8, "Lambda: 0 gives one-step returns, and 1 gives n-step returns.", at_least=0, at_most=1
+    )
+
+
+class DemonstrationSettings:
+    demonstrations: str | Iterable[Any] | None = setting(
+        None, "A recorded file, a .npz file or a Minari dataset's id.", fixed=True
+    )
+    pretraining_steps: int = setting(
+        2000, "Learner steps on the demonstrations alone, before any acting.", at_least=0
+    )
+    margin: float = setting(0.8, "How far a demonstrated action's value should lead.", at_least=0)
+    margin_weight: float = setting(1.0, "The weight of the margin loss.", at_least=0)
+    n_step_weight: float = setting(
+        1.0, "The weight of the n-step loss, beside 1 for the one-step loss.", at_least=0
+    )
+
+
+class BranchingSettings:
+    branch_target: Literal["mean", "per_branch"] = setting(
+        "mean", "Whether branches share the mean of their next values, or each has its own."
+    )
+
+
+RECIPES = {
+    "dqn": Recipe("Double Q-learning with n-step returns and prioritised replay", "DoubleQ"),
+    "rainbow": Recipe(
+        "dqn with dueling streams, C51, noisy layers and an annealed importance exponent",
+        "DoubleQ",
+        {"dueling": True, "noisy": True, "distributional": True},
+        anneals=True,
+    ),
+    "c51": Recipe(
+        "rainbow with every part but C51 switched off",
+        "DoubleQ",
+        {"distributional": True, "double": False, "dueling": False}
+        | {"n_step": 1, "priority_exponent": 0.0},
+    ),
+    "q-lambda": Recipe("dqn with lambda returns", "QLambda", {"n_step": 5}, LambdaSettings),
+    "dqfd": Recipe(
+        "dqn that also learns from demonstrations",
+        "FromDemonstrations",
+        {"l2_weight": 1e-5},
+        DemonstrationSettings,
+    ),
+    "bdq": Recipe(
+        "dqn with a branch for each dimension of the action",
+        "Branching",
+        {"dueling": True, "action_bins": 11},
+        BranchingSettings,
+    ),
+}

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from qfleet import losses
-from qfleet.agents.head import Apply, Head
-from qfleet.learners.update import LossOutput, Transitions
+from qfleet.agents.base import Apply
+from qfleet.agents.head import Head
+from qfleet.learners.update import LossOutput
 from qfleet.losses.scalar import selected_value
 from qfleet.networks.heads import streams, trunk
+from qfleet.replay.items import Transitions
 
 # Added to priorities, which keeps demonstrations in play (Hester et al., 2018).
 _DEMONSTRATED, _PLAYED = 1.0, 0.001

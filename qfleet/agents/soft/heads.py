@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from qfleet import losses
-from qfleet.agents.head import Apply, Head
-from qfleet.learners.update import LossOutput, Transitions
+from qfleet.agents.base import Apply
+from qfleet.agents.head import Head
+from qfleet.learners.update import LossOutput
 from qfleet.losses.soft import soft_expectation
+from qfleet.replay.items import Transitions
 
 
 class SoftQ(Head):

@@ -89,7 +89,8 @@ def _schedule(config: Config, coordinator: Coordinator, most_blocks: int) -> Sch
         schedule.importance_exponent[index] = importance_exponent(
             config, start + (index + 1) * size
         )
-        schedule.calls[index] = limiter.calls_for(size)
+        limiter.record_inserts(size)
+        schedule.calls[index] = limiter.take_calls()
     return schedule
 
 

@@ -96,7 +96,7 @@ class CompiledRun:
         replay = _Replay(runs, index)
         self.records = Records(plan, listener, self, replay, limiter, counters)
         limiter.credit %= limiter.samples_per_call  # Calls may have shrunk, and only follow blocks.
-        self._id = self.records.coordinator.join(0)
+        self.records.coordinator.join(0)
 
     def take(
         self, schedule: Schedule, seconds: float, totals: Totals, snapshot: Snapshot
@@ -109,14 +109,12 @@ class CompiledRun:
             if broken:
                 return RunError(f"{blame}: {broken[0]} holds NaN or infinity.")
             return RunError(f"{divergence(int(snapshot.version))} The seed is {self._config.seed}.")
-        coordinator, size = self.records.coordinator, _block_size(self._config)
+        size = _block_size(self._config)
         returns = [float(totals.score / max(1, totals.episodes))] * int(totals.episodes)
-        for index in range(schedule.blocks):
-            coordinator.request_permit(self._id, 0)
-            epsilon = float(schedule.epsilon[index].mean())
-            coordinator.report_block(self._id, BlockReport(size, size, returns, epsilon, 0, 0))
-            returns = []
-            while coordinator.claim_call(0):
+        for epsilons in schedule.epsilon[: schedule.blocks]:
+            report, returns = BlockReport(size, size, returns, float(epsilons.mean()), 0, 0), []
+            self.records.coordinator.count(report)
+            if self.records.coordinator.limiter.take_calls():
                 self.metrics = {name: float(value) for name, value in totals.metrics.items()}
         self.snapshot = Snapshot(int(snapshot.version), snapshot.params)
         self.busy_seconds += seconds

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qfleet.agents.registry import make_config
 from qfleet.errors import InputError, notify
 from qfleet.settings.config import Config
 from qfleet.transport.network import Network
@@ -68,4 +69,4 @@ class RunInfo(NamedTuple):
 
     @property
     def config(self) -> Config:
-        return Config(**self.read("settings"))
+        return make_config(self.read("settings"))

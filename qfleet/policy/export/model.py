@@ -27,7 +27,7 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
 
     def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
         flat = {name: x[None] if has_frames[name] else x[None, None] for name, x in row.items()}
-        values, scores = algorithm.choose(params, None, flat)
+        values, scores, *_ = algorithm.choose(params, None, flat)
         return values[0] / saved.settings["reward_scale"], (values if scores is None else scores)[0]
 
     (batch,) = jax.export.symbolic_shape("batch")

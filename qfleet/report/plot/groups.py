@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from qfleet.agents.registry import AGENTS, AgentSettings
+from qfleet.agents.registry import AGENTS, OF_AGENTS, SETTINGS
 from qfleet.errors import notify
 from qfleet.report.plot.histories import History
-from qfleet.settings.config import Config
-from qfleet.settings.declare import declarations
+from qfleet.settings.declare import defaults
 
 # The budget is among these because the schedules that follow from it are settings too.
 _NO_EFFECT_ON_LEARNING = {
@@ -28,7 +27,7 @@ _NO_EFFECT_ON_LEARNING = {
 }
 _SET_BY_AGENT = {
     *(name for agent in AGENTS.values() for name in agent.parts),
-    *declarations(AgentSettings),
+    *OF_AGENTS,
     "v_min",
     "v_max",
     "epsilon",
@@ -67,7 +66,7 @@ def group_runs(histories: list[History]) -> list[Group]:
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:
-    settings = vars(Config(env="any")) | settings  # An older run lacks the newer settings.
+    settings = defaults(SETTINGS) | settings  # An older run lacks the newer settings.
     flat = {name: value for name, value in settings.items() if name not in _NO_EFFECT_ON_LEARNING}
     flat |= {f"env_kwargs.{key}": value for key, value in flat.pop("env_kwargs", {}).items()}
     return {name: _as_text(value) for name, value in flat.items()}

@@ -2,19 +2,15 @@
 
 import contextlib
 import errno
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from qfleet.actors.exploration import nearly_greedy
+from qfleet.actors.evaluator import play_greedily
 from qfleet.envs.batched import GymnasiumVectorEnvs
 from qfleet.envs.spec import Observation
-from qfleet.envs.stacking import FrameStack
 from qfleet.errors import RunError, notify
 from qfleet.policy.evaluation import SavedRun
 from qfleet.report.video.camera import Camera
@@ -28,12 +24,10 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def film_episode(run: SavedRun, path: Path) -> None:
     """Writes each frame as it comes, so a long episode takes no more memory than a short one."""
     prepare_output(path, ENCODERS)
-    config, seed = run.task.config, derive_seed(run.task.config.seed, "video")
+    seed = derive_seed(run.task.config.seed, "video")
     partial = path.with_name(f".{path.name}.partial")
     with contextlib.closing(Camera(run.task.source, run.task.spec, seed)) as camera:
-        play = _play_vector if isinstance(camera.env, VectorEnv) else _play_single
-        moments = play(run, camera.env, seed)
-        frames = map(camera.shoot, itertools.islice(moments, config.eval_max_steps + 1))
+        frames = map(camera.shoot, _observations(run, camera.env, seed))
         try:
             ENCODERS[path.suffix.lower()](frames, camera.fps, partial)
             partial.replace(path)
@@ -46,38 +40,15 @@ def film_episode(run: SavedRun, path: Path) -> None:
     notify(f"Wrote {path}")
 
 
-def _play_single(run: SavedRun, env: gymnasium.Env[Any, Any], seed: int) -> Iterator[Observation]:
-    """Steps it directly: `SyncEnvs` would reset it before its last state could be drawn."""
-    random = np.random.default_rng(seed)
-    nest, info = env.reset(seed=seed)
-    observation = run.task.spec.stack([nest], [info])
-    stack = FrameStack(observation, run.task.config.frame_stack)
-    yield observation
-    terminated = truncated = False
-    while not (terminated or truncated):
-        action = run.task.spec.actions.decode(_best(run, stack, random))[0]
-        nest, _, terminated, truncated, info = env.step(action if action.ndim else action.item())
-        observation = run.task.spec.stack([nest], [info])
-        stack.push(observation, np.zeros(1, bool))
-        yield observation
-
-
-def _play_vector(run: SavedRun, env: VectorEnv, seed: int) -> Iterator[Observation]:
-    """Plays one episode of the environment at index 0."""
-    envs = GymnasiumVectorEnvs(env, run.task.spec)
-    random = np.random.default_rng(seed)
-    observation = envs.reset(seed)
-    stack = FrameStack(observation, run.task.config.frame_stack)
-    yield observation
-    while True:
-        step = envs.step(_best(run, stack, random))
-        stack.push(step.observation, step.first)
+def _observations(run: SavedRun, env: Any, seed: int) -> Iterator[Observation]:
+    """One episode of the environment at index 0."""
+    # Not `SyncEnvs`, which would reset it before its last state could be drawn.
+    vector = env if isinstance(env, VectorEnv) else SyncVectorEnv([lambda: env])
+    envs = GymnasiumVectorEnvs(vector, run.task.spec)
+    first, moves = play_greedily(run.forward, run.params, envs, run.task.config, seed)
+    yield first
+    for _, step, *_ in moves:
         if not step.first[0]:  # Or else it has been reset, and shows the next episode.
             yield step.observation
         if step.ended[0]:
             return
-
-
-def _best(run: SavedRun, stack: FrameStack, random: np.random.Generator) -> np.ndarray:
-    scores = run.forward(run.params, stack.frames)
-    return nearly_greedy(scores, run.task.config.eval_epsilon, random)

@@ -1,0 +1,13 @@
+"""What an agent's name stands for."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Recipe(NamedTuple):
+    about: str
+    head: str  # Its class in the family's `heads`, which is imported late because it needs JAX.
+    parts: Mapping[str, Any] = {}  # General settings that it changes. They beat a preset's.
+    settings: type = object  # The class that declares its own settings.
+    acts_softly: bool = False  # It explores without epsilon.
+    anneals: bool = False  # Its importance exponent rises to 1 over the budget.

@@ -1,0 +1,36 @@
+"""Where the learner's batches come from."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from qfleet.replay.items import Steps, Transitions
+from qfleet.replay.table import Sample, TableSampler
+
+
+class BatchSource(Protocol):
+    def sample(self, count: int) -> Sample:
+        """Its `data` is that many of the agent's items."""
+
+    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None: ...
+
+
+class ReplayBatches:
+    """Makes items of the columns that a table holds."""
+
+    def __init__(self, table: TableSampler) -> None:
+        self._table = table
+        self.update_priorities = table.update_priorities
+
+    def sample(self, count: int) -> Sample:
+        sample = self._table.sample(count)
+        data = sample.data
+        if "steps_r_t" in data:
+            steps = Steps(*(data.pop(f"steps_{name}") for name in Steps._fields))
+            data["steps"] = steps._replace(s_t=_by_step(steps.s_t, steps.r_t.shape[1]))
+        return sample._replace(data=Transitions(**data))
+
+
+def _by_step(frames: dict[str, np.ndarray], steps: int) -> dict[str, np.ndarray]:
+    """From [batch, steps * frame stack, ...] to [batch, steps, frame stack, ...]."""
+    return {name: x.reshape(len(x), steps, -1, *x.shape[2:]) for name, x in frames.items()}
