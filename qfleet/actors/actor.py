@@ -34,7 +34,7 @@ class Actor:
     ) -> None:
         self._config = config
         self._behaviour = behaviour
-        self._table = table
+        self._table, self._period = table, layout.period
         self._coordinator = coordinator
         # A lone actor beside the table can leave new items at the largest priority so far.
         self._sets_priorities = remote or config.actors > 1
@@ -73,7 +73,8 @@ class Actor:
             block, env_steps, returns = self._collect(length, epsilon)
         self._table.insert(block)
         busy = time.perf_counter() - started
-        report = BlockReport(env_steps, block.items, returns, float(epsilon.mean()), lag, busy)
+        stored = block.items * self._period
+        report = BlockReport(env_steps, stored, returns, float(epsilon.mean()), lag, busy)
         self._coordinator.report_block(self._id, report)
         return True
 

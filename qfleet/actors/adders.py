@@ -11,6 +11,7 @@ from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.losses.returns import learned_reward
 from qfleet.replay.items import Trajectory, n_step_transitions
+from qfleet.replay.sequences import mixed_priority, to_sequences, to_transitions
 from qfleet.replay.table import Block, Layout
 from qfleet.settings.config import Config
 
@@ -20,15 +21,16 @@ Priority = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def make_adder(
     config: Config, layout: Layout, writer: int, first: Observation, gammas: Any
-) -> "NStepAdder":
+) -> "Adder":
+    kind = SequenceAdder if "s" in layout.pointers else NStepAdder
     rewards = (config.reward_clip, config.reward_scale)
-    return NStepAdder(layout, writer, first, config.n_step, gammas, *rewards)
+    return kind(layout, writer, first, config.n_step, gammas, config.frame_stack, *rewards)
 
 
-class NStepAdder:
-    """Steps whose n-step window is still open are carried over to the next block.
+class Adder:
+    """Sends each observation once; items point at observations by number.
 
-    It sends each observation once, and items point at observations by number.
+    Steps that a later item needs are carried over to the next block.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class NStepAdder:
         first: Observation,
         n_step: int,
         discount: float | np.ndarray,
+        frame_stack: int = 1,
         reward_clip: float | None = None,
         reward_scale: float = 1.0,
     ) -> None:
@@ -47,7 +50,7 @@ class NStepAdder:
         self._observations: list[Observation] = []
         self._next_number = self._block_start = 0
         # Stacking the numbers just as the actor stacks the frames keeps the two alike.
-        self._numbers = FrameStack({"": self._number(first)}, layout.pointers["s_tm1"])
+        self._numbers = FrameStack({"": self._number(first)}, frame_stack)
         self._steps: list[tuple[Any, ...]] = []
         self._carried: Trajectory | None = None
 
@@ -61,8 +64,8 @@ class NStepAdder:
             s_t = s_t.copy()
             s_t[step.ended, :-1] = s_tm1[step.ended, 1:]
             s_t[step.ended, -1] = self._number(step.final_observation)
-        row = (s_tm1, actions, step.reward, step.discount, step.ended, s_t, step.taken, extras)
-        self._steps.append(row)
+        row = (s_tm1, actions, step.reward, step.discount, step.ended, s_t, step.taken)
+        self._steps.append((*row, extras, state))
 
     def restart(self, first: Observation) -> None:
         """Begins new episodes from outside. Any that were under way count as truncated."""
@@ -72,6 +75,9 @@ class NStepAdder:
         elif self._carried is not None:
             self._carried.ended[:, -1:] = True
         self._numbers.push({"": self._number(first)}, everyone)
+
+    def flush(self) -> None:
+        """Says that no more steps will come after the episode that has just ended."""
 
     def build(self, q_values: Sequence[np.ndarray] = (), priority: Priority | None = None) -> Block:
         """The items completed since the last block.
@@ -100,24 +106,12 @@ class NStepAdder:
 
     def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
         """Their columns and priorities, and how many of the steps no later item needs."""
-        (unsent, *_), done = steps.extras, max(0, steps.ended.shape[1] - self._n_step + 1)
-        is_closed = steps.ended[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
-        is_closed[:, :done] = True
-        starts, rows = (is_closed & unsent).T.nonzero()
-        unsent &= ~is_closed
-        single_steps = self._layout.pointers.get("steps_s_t", 0) // self._layout.pointers["s_t"]
-        items = n_step_transitions(steps, rows, starts, self._n_step, single_steps)
-        (s_tm1, _), (s_t, v_t), (_, q_tm1, extras) = items.s_tm1, items.s_t, items.extras
-        columns = items._asdict() | {"s_tm1": s_tm1, "s_t": s_t, "extras": extras}
-        if single_steps:
-            each = items.steps._replace(s_t=items.steps.s_t[0])
-            columns |= {f"steps_{name}": column for name, column in each._asdict().items()}
-        return columns, priority and priority(items.r_t + items.discount_t * v_t, q_tm1), done
+        raise NotImplementedError
 
     def _trajectory(self, q_values: np.ndarray | None) -> Trajectory:
-        """An observation is its numbers and its value. Extras: unsent, the action's value, own."""
+        """An observation is (numbers, value). Extras are (taken, Q, the agent's, state)."""
         given: Any = (x[0] if x[0] is None else np.array(x) for x in zip(*self._steps, strict=True))
-        s_tm1, a_tm1, reward, discount, ended, s_t, taken, extras = given
+        s_tm1, a_tm1, reward, discount, ended, s_t, taken, extras, state = given
         q_tm1 = v_tm1 = v_t = None
         if q_values is not None:
             q_tm1 = np.take_along_axis(q_values[:-1], a_tm1[..., None], axis=-1)[..., 0]
@@ -129,7 +123,7 @@ class NStepAdder:
         reward = learned_reward(reward, self._reward_clip, self._reward_scale)
         columns = ((s_tm1, v_tm1), a_tm1, reward, discount * self._discount, ended, (s_t, v_t))
         return jax.tree.map(
-            lambda x: x.swapaxes(0, 1), Trajectory(*columns, (taken, q_tm1, extras))
+            lambda x: x.swapaxes(0, 1), Trajectory(*columns, (taken, q_tm1, extras, state))
         )
 
     def _number(self, observation: Observation) -> np.ndarray:
@@ -137,3 +131,65 @@ class NStepAdder:
         start = self._next_number
         self._next_number += len(next(iter(observation.values())))
         return np.arange(start, self._next_number)
+
+
+class NStepAdder(Adder):
+    """A transition is complete after n steps, or at the end of its episode."""
+
+    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
+        (unsent, *_), done = steps.extras, max(0, steps.ended.shape[1] - self._n_step + 1)
+        is_closed = steps.ended[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
+        is_closed[:, :done] = True
+        starts, rows = (is_closed & unsent).T.nonzero()
+        unsent &= ~is_closed
+        single_steps = self._layout.pointers.get("steps_s_t", 0) // self._layout.pointers["s_t"]
+        items = n_step_transitions(steps, rows, starts, self._n_step, single_steps)
+        (s_tm1, _), (s_t, v_t), (_, q_tm1, extras, _) = items.s_tm1, items.s_t, items.extras
+        columns = items._asdict() | {"s_tm1": s_tm1, "s_t": s_t, "extras": extras}
+        if single_steps:
+            each = items.steps._replace(s_t=items.steps.s_t[0])
+            columns |= {f"steps_{name}": column for name, column in each._asdict().items()}
+        return columns, priority and priority(items.r_t + items.discount_t * v_t, q_tm1), done
+
+
+class SequenceAdder(Adder):
+    """Every environment begins a sequence each `period` steps, whatever its episodes do."""
+
+    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
+        period, window = self._layout.period, self._burn_in + self._layout.length
+        count, length = steps.ended.shape
+        complete = max(0, (length - window) // period + 1)
+        starts, rows = np.divmod(np.arange(complete * count), count)
+        taken, q_tm1, extras, states = steps.extras
+        steps = jax.tree.map(
+            lambda x: x[rows[:, None], period * starts[:, None] + np.arange(window)],
+            steps._replace(extras=(taken, q_tm1, extras)),
+        )
+        items = to_sequences(steps, steps.extras[0], self._burn_in)
+        state = None if states is None else states[rows, period * starts]
+        columns = items._asdict() | {"s": items.s[0], "state": state, "extras": items.extras[2]}
+        if not (priority and complete):
+            return columns, None, complete * period
+        each = to_transitions(items, items.s[1][:, self._burn_in :], self._n_step)
+        errors = priority(each.r_t + each.discount_t * each.s_t, each.extras[1])
+        errors = errors.reshape(items.is_valid.shape) * items.is_valid
+        return columns, mixed_priority(errors, items.is_valid), complete * period
+
+    def _trajectory(self, q_values: np.ndarray | None) -> Trajectory:
+        """Padding fills the first burn-in, so that the very first steps are trained too."""
+        steps = super()._trajectory(q_values)
+        if self._carried is None:
+            steps = jax.tree.map(lambda x: np.hstack([x[:, :1]] * self._burn_in + [x]), steps)
+        return steps
+
+    def flush(self) -> None:
+        """Pads the steps so far until each of them is early in some sequence."""
+        length, period = self._layout.length, self._layout.period
+        *row, taken, extras, state = self._steps[-1]
+        padding = (row[5], *row[1:4], ~taken, row[5], ~taken, extras, state)
+        self._steps += [padding] * (-len(self._steps) % period + length - period)
+
+    @property
+    def _burn_in(self) -> int:
+        depth = self._numbers.frames[""].shape[1]
+        return self._layout.pointers["s"] // depth - self._layout.length - 1

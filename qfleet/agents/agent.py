@@ -1,6 +1,6 @@
 """The interface of an agent: how it acts, and how it learns."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import jax
 
@@ -17,6 +17,8 @@ class Agent(AgentBase):
     `online.run(self.network, online.features(observation))`. Without a `key` there is no noise,
     as in evaluation.
     """
+
+    items: ClassVar[Literal["transitions", "sequences"]] = "transitions"  # What `loss` is given.
 
     def initial_state(self, count: int, key: jax.Array | None) -> Any:
         """A nest of arrays, [count, ...], with which that many episodes begin."""

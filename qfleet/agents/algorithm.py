@@ -22,6 +22,7 @@ from qfleet.learners.update import PRIORITY_FLOOR, LossOutput
 from qfleet.messages import Params
 from qfleet.networks import normalizer
 from qfleet.networks.network import Network
+from qfleet.replay.sequences import Sequences
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Algorithm:
             batch = teams.split_batch(batch, size)
         if self.extras_shape:
             batch = batch._replace(extras=from_vectors(batch.extras, self._extras_like))
+        if self.state_shape and isinstance(batch, Sequences):
+            batch = batch._replace(state=from_vectors(batch.state, self._state_like))
         loss, priority, metrics = self.agent.loss(
             BoundNetwork(self, params, keys, dtype), target, batch, _fork(key, 1), step
         )

@@ -11,11 +11,12 @@ from qfleet.agents.agent import Agent
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.categorical import Categorical
 from qfleet.agents.head import Head, HeadAgent
+from qfleet.agents.recurrent import RecurrentAgent
 from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
 from qfleet.agents.scalar.heads import DoubleQ
 from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Spec
-from qfleet.errors import InputError
+from qfleet.errors import InputError, unknown_name
 from qfleet.networks.network import Network, as_network
 from qfleet.networks.torsos import automatic_torso
 from qfleet.replay.table import Layout
@@ -44,15 +45,23 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
 
 
 def make_layout(algorithm: Algorithm) -> Layout:
-    action, depth = algorithm.spec.choices[:-1], algorithm.frame_stack
-    pointers = {"s_tm1": depth, "s_t": depth}
-    fields = {"a_tm1": f"{action or ''}int32", "r_t": "float32", "discount_t": "float32"}
-    if steps := algorithm.agent.steps():
+    agent, action, depth = algorithm.agent, algorithm.spec.choices[:-1], algorithm.frame_stack
+
+    def step_fields(*time: int) -> dict[str, str]:
+        numbers = dict.fromkeys(["r_t", "discount_t"], f"{time or ''}float32")
+        extras = algorithm.extras_shape and {"extras": f"{time + algorithm.extras_shape}float32"}
+        return {"a_tm1": f"{time + action or ''}int32", **numbers, **(extras or {})}
+
+    if agent.items == "sequences":
+        length, burn_in = agent.settings.sequence_length, agent.settings.burn_in
+        fields = step_fields(length) | dict.fromkeys(["ended", "is_valid"], f"{(length,)}bool")
+        fields |= {"state": f"{algorithm.state_shape}float32"} if algorithm.state_shape else {}
+        pointers = {"s": (burn_in + length + 1) * depth}
+        return Layout(algorithm.arrays(), pointers, fields, length, period=length // 2)
+    pointers, fields = {"s_tm1": depth, "s_t": depth}, step_fields()
+    if steps := agent.steps():
         pointers["steps_s_t"] = steps * depth
-        fields["steps_a_tm1"] = f"{(steps, *action)}int32"
-        fields |= dict.fromkeys(["steps_r_t", "steps_discount_t"], f"{(steps,)}float32")
-    if algorithm.extras_shape:
-        fields["extras"] = f"{algorithm.extras_shape}float32"
+        fields |= {f"steps_{n}": kind for n, kind in step_fields(steps).items() if n != "extras"}
     return Layout(algorithm.arrays(), pointers, fields)
 
 
@@ -106,7 +115,16 @@ def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Age
         raise InputError(
             f"The head asks for {made.steps()} steps, but n_step is {settings.n_step}."
         )
-    return HeadAgent(made) if isinstance(made, Head) else made
+    has_memory = getattr(settings, "memory", "none") != "none"
+    if isinstance(made, Head):
+        return RecurrentAgent(made) if has_memory else HeadAgent(made)
+    if has_memory:
+        raise InputError(
+            f"memory is for heads, and {kind.__name__} keeps its own state. Leave it out."
+        )
+    if made.items not in ("transitions", "sequences"):
+        raise unknown_name("kind of items", made.items, ["transitions", "sequences"])
+    return made
 
 
 def on_nests(network: Network, nest: Callable[[Any], Any], frame_stack: int = 1) -> Network:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from qfleet.actors.forward import STATE
 from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import make_layout
 from qfleet.envs.arrays import MASK
 from qfleet.envs.jax_env import EnvState, JaxEnv
 from qfleet.envs.spec import LAST_ACTION, LAST_REWARD
@@ -16,6 +17,8 @@ from qfleet.losses.returns import learned_reward
 from qfleet.messages import Params
 from qfleet.replay.items import Trajectory, n_step_transitions
 from qfleet.replay.on_device import Buffer, DeviceTable
+from qfleet.replay.sequences import to_sequences
+from qfleet.replay.table import Layout
 from qfleet.settings.config import Config
 
 
@@ -54,21 +57,28 @@ class Totals(NamedTuple):
     metrics: dict[str, Any]  # Of the last call.
 
 
+def steps_per_item(config: Config, layout: Layout) -> int:
+    return config.burn_in + layout.length if "s" in layout.pointers else config.n_step
+
+
 class CompiledLoop:
     def __init__(self, config: Config, algorithm: Algorithm, env: JaxEnv, draws: int) -> None:
-        """`draws` is the number of samples in one call of the learner."""
+        """`draws` is the number of items in one call of the learner."""
         self._config = config
         self._algorithm = algorithm
         self._spec = algorithm.spec
         self._env = env
         self.update = Update(algorithm, config)
         self._call = fused_call(self.update)
+        layout = make_layout(algorithm)
+        self._has_sequences = algorithm.agent.items == "sequences"
         self.table = DeviceTable(
             config.envs_per_actor,
             config.max_replay_size,
-            config.n_step,
+            steps_per_item(config, layout),
             config.priority_exponent,
             draws,
+            layout.period,
         )
 
     def begin(self, learner: LearnerState, seed: jax.Array) -> LoopState:
@@ -85,6 +95,14 @@ class CompiledLoop:
         steps = jax.eval_shape(self._act, learner.params, acting, key)[1][0]
         step = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), steps)
         return LoopState(learner, self.table.empty(step), acting, key, jnp.int32(0))
+
+    def padded(self, state: LoopState) -> LoopState:
+        """Fills the first burn-in of an empty table, so that the first steps are trained too."""
+        if not self._config.burn_in:
+            return state
+        step = self._act(state.learner.params, state.acting, state.key)[1][0]
+        steps = jax.tree.map(lambda x: x[:, None].repeat(self._config.burn_in, axis=1), step)
+        return state._replace(buffer=self.table.add(state.buffer, steps))
 
     def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, Totals]:
         """How blocks are split among runs changes nothing."""
@@ -153,6 +171,7 @@ class CompiledLoop:
             self._shown(envs.observation),
         )
         discount = jnp.float32(self._config.discount) * ~outcome.terminated
+        extras = (extras, acting.state if self._has_sequences else None)
         step = Trajectory(acting.frames, actions, outcome.reward, discount, ended, s_t, extras)
         score, hides = acting.score + outcome.reward, acting.hides_rewards ^ ended
         return Acting(envs, frames, score * ~ended, acting.noise, state, hides), (
@@ -173,6 +192,10 @@ class CompiledLoop:
         return state._replace(learner=learner, buffer=buffer, key=key), output.metrics
 
     def _items(self, steps: Trajectory) -> Any:
+        steps, states = steps._replace(extras=steps.extras[0]), steps.extras[1]
+        if self._has_sequences:
+            items = to_sequences(steps, jnp.ones_like(steps.ended), self._config.burn_in, jnp)
+            return items._replace(state=None if states is None else states[:, 0])
         rows, single_steps = jnp.arange(len(steps.ended)), self._algorithm.agent.steps()
         return n_step_transitions(steps, rows, rows * 0, self._config.n_step, single_steps)
 

@@ -55,7 +55,7 @@ class _LocalAgent:
         algorithm = Algorithm(spec, torso, make_agent(self._head, config, spec.actions))
         self._layout = make_layout(algorithm)
         algorithm.param_shapes()  # Refuses a network of the wrong shape before a table is opened.
-        self._limiter = make_limiter(config, config.block_steps)
+        self._limiter = make_limiter(config, self._layout, envs=1)
         self._table = open_table(config, self._layout)
         self._learner = Learner(
             algorithm, ReplayBatches(self._table), config, self._limiter.samples_per_call

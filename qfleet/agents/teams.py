@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from qfleet.envs.spec import GAMMA, LAST_REWARD
-from qfleet.replay.items import Steps, Transitions
 
 MEMBER = "member"  # An item's place in its team.
 
@@ -22,26 +21,18 @@ def split_observation(observation: Any, size: int, axis: int = 2) -> Any:
     return split | {MEMBER: jnp.broadcast_to(members, (count * size, *inner))}
 
 
-def split_batch(batch: Transitions, size: int) -> Transitions:
-    def shared(x: Any) -> Any:
-        return None if x is None else x.repeat(size, axis=0)
+def split_batch(batch: Any, size: int) -> Any:
+    """Takes `Transitions`, `Steps` or `Sequences`. What has no axis for the agents is shared."""
+    axis = batch.r_t.ndim
 
-    steps = batch.steps and Steps(
-        _own(batch.steps.a_tm1, axis=2),
-        shared(batch.steps.r_t),
-        shared(batch.steps.discount_t),
-        split_observation(batch.steps.s_t, size, axis=3),
-    )
-    return Transitions(
-        split_observation(batch.s_tm1, size),
-        _own(batch.a_tm1, axis=1),
-        shared(batch.r_t),
-        shared(batch.discount_t),
-        split_observation(batch.s_t, size),
-        steps,
-        shared(batch.is_demo),
-        None if batch.extras is None else _own(batch.extras, axis=1),
-    )
+    def split(name: str, x: Any) -> Any:
+        if name in ("s", "s_tm1", "s_t"):
+            return split_observation(x, size, axis + 1)
+        if name in ("a_tm1", "extras", "state"):
+            return _own(x, 1 if name == "state" else axis)
+        return split_batch(x, size) if name == "steps" else x.repeat(size, axis=0)
+
+    return batch._replace(**{n: split(n, x) for n, x in batch._asdict().items() if x is not None})
 
 
 def by_team(outputs: Any, size: int) -> Any:

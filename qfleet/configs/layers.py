@@ -7,7 +7,7 @@ from typing import Any
 
 from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings, make_config, recipe_of, takes
 from qfleet.configs.files import read_config
-from qfleet.configs.presets import PRESETS, Preset
+from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, Preset
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations
@@ -35,7 +35,8 @@ def new_config(
     scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
     several = preset.several_actors if given.get("actors", Config.actors) > 1 else {}
-    values = {**preset.settings, **several, **changes, **chosen}
+    remembers = MEMORY_DEFAULTS if chosen.get("memory", "none") != "none" else {}
+    values = {**preset.settings, **several, **changes, **remembers, **chosen}
     if given.get("demonstrations") is not None and "epsilon" not in given:
         values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
     if given.keys() & _SCHEDULE and "exploration" not in given:

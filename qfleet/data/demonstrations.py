@@ -19,7 +19,8 @@ from qfleet.seeds import derive_seed
 def with_demonstrations(
     table: Table, episodes: Sequence[Episode], task: Task
 ) -> WithDemonstrations:
-    config, size = task.config, sum(len(episode.rewards) for episode in episodes)
+    config = task.config
+    size = sum(task.layout.items_for(len(episode.rewards)) for episode in episodes)
     seeds = [derive_seed(config.seed, name) for name in ("demonstrations", "mixing")]
     shown = EmbeddedTable(task.layout, size, config.priority_exponent, seeds[0])
     for number, episode in enumerate(episodes):
@@ -37,9 +38,12 @@ def _block(number: int, episode: Episode, task: Task) -> Block:
         for time in range(len(episode.rewards) + 1)
     )
     adder = make_adder(config, layout, number, context.first(first), gamma)
+    # No actor saw these steps, so only the burn-in gives a later sequence its state.
+    state = np.zeros(1, layout.fields["state"]) if "state" in layout.fields else None
     yes, no = np.array([True]), np.array([False])
     for time, action in enumerate(task.spec.encode(episode.actions)[:, None]):
         now, ended = slice(time, time + 1), yes if time + 1 == len(later) else no
         step = Step(later[time], no, yes, episode.rewards[now], episode.discounts[now], ended, None)
-        adder.add(action, context.after(action, step))
+        adder.add(action, context.after(action, step), state)
+    adder.flush()
     return adder.build()

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qfleet.replay.items import Steps, Transitions
+from qfleet.replay.sequences import Sequences
 from qfleet.replay.table import Sample, TableSampler
 
 
@@ -18,19 +19,22 @@ class BatchSource(Protocol):
 class ReplayBatches:
     """Makes items of the columns that a table holds."""
 
-    def __init__(self, table: TableSampler) -> None:
-        self._table = table
+    def __init__(self, table: TableSampler, frame_stack: int = 1) -> None:
+        self._table, self._frame_stack = table, frame_stack
         self.update_priorities = table.update_priorities
 
     def sample(self, count: int) -> Sample:
         sample = self._table.sample(count)
         data = sample.data
+        if "s" in data:
+            data["s"] = _by_step(data["s"], self._frame_stack)
+            return sample._replace(data=Sequences(**data))
         if "steps_r_t" in data:
             steps = Steps(*(data.pop(f"steps_{name}") for name in Steps._fields))
-            data["steps"] = steps._replace(s_t=_by_step(steps.s_t, steps.r_t.shape[1]))
+            data["steps"] = steps._replace(s_t=_by_step(steps.s_t, self._frame_stack))
         return sample._replace(data=Transitions(**data))
 
 
-def _by_step(frames: dict[str, np.ndarray], steps: int) -> dict[str, np.ndarray]:
+def _by_step(frames: dict[str, np.ndarray], depth: int) -> dict[str, np.ndarray]:
     """From [batch, steps * frame stack, ...] to [batch, steps, frame stack, ...]."""
-    return {name: x.reshape(len(x), steps, -1, *x.shape[2:]) for name, x in frames.items()}
+    return {name: x.reshape(len(x), -1, depth, *x.shape[2:]) for name, x in frames.items()}

@@ -24,7 +24,7 @@ class Faults:
 class _Actor:
     actor_id: ActorId
     has_permit: bool = False
-    open_windows: int = 0  # Steps that are counted, and still wait for their n-step return.
+    open_windows: int = 0  # Steps that are counted, and still wait for the rest of their item.
 
 
 class Coordinator:
@@ -116,7 +116,7 @@ class Coordinator:
             if insert:
                 insert()
             actor.has_permit = False
-            actor.open_windows += report.env_steps - report.items
+            actor.open_windows = max(0, actor.open_windows + report.env_steps - report.items)
             self.count(report)
 
     def count(self, report: BlockReport) -> None:

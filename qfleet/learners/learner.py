@@ -17,7 +17,7 @@ from qfleet.learners.dispatch import compile_call
 from qfleet.learners.update import CallOutput, LearnerState, Objective, Update
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.table import Sample
+from qfleet.replay.table import Layout, Sample
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings, importance_exponent
 
@@ -25,18 +25,21 @@ _MOST_UPDATES_PER_CALL = 64
 
 
 def make_limiter(
-    settings: LearningSettings, items_per_block: int, blocks_at_once: int = 1
+    settings: LearningSettings, layout: Layout, envs: int, blocks_at_once: int = 1
 ) -> RateLimiter:
     """Sizes the learner's calls to the actors' blocks, so that the two can run side by side.
 
     Actors that start together deliver together. Without slack for a block of each, they would all
     wait for the learner to catch up, and then start together again.
     """
-    ratio = settings.samples_per_insert
-    earned = items_per_block * (ratio or 1)
-    updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / settings.batch_size)))
-    per_call = (settings.updates_per_call or updates) * settings.batch_size
-    slack = max(per_call, earned * blocks_at_once)
+    ratio, per_update = settings.samples_per_insert, settings.batch_size * layout.length
+    earned = envs * settings.block_steps * (ratio or 1)
+    updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / per_update)))
+    per_call = (settings.updates_per_call or updates) * per_update
+    burst = max(
+        1, layout.period / settings.block_steps
+    )  # Sequences end in all environments at once.
+    slack = max(per_call, earned * burst * blocks_at_once)
     return RateLimiter(ratio, settings.min_replay_size, per_call, slack)
 
 
@@ -74,11 +77,11 @@ class Learner:
         objective: Objective,
         source: BatchSource,
         settings: LearningSettings,
-        samples_per_call: int,
+        items_per_call: int,
     ) -> None:
         self._source = source
         self._settings = settings
-        self._shape = (samples_per_call // settings.batch_size, settings.batch_size)
+        self._shape = (items_per_call // settings.batch_size, settings.batch_size)
         update = Update(objective, settings)
         self._devices = Devices(settings.learner_devices)
         self._thread = ThreadPoolExecutor(1, "learner")

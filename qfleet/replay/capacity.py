@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from qfleet.errors import InputError, notify
@@ -15,7 +16,7 @@ _BEST_COMPRESSION = 20  # About that of Pong, whose screen is nearly empty.
 
 
 def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
-    per_item, memory = seeds * _bytes_per_item(config, layout), usable_memory()
+    per_item, memory = seeds * _bytes_per_transition(config, layout), usable_memory()
     if config.max_replay_size * per_item <= memory:
         return
     compresses = {"reverb": is_streamed(layout), "embedded": config.replay_compression}.get(
@@ -46,11 +47,13 @@ def usable_memory() -> int:
     return int(min(limits))
 
 
-def _bytes_per_item(config: Config, layout: Layout) -> int:
+def _bytes_per_transition(config: Config, layout: Layout) -> float:
+    frame = layout.observation_dtype.itemsize
     if config.replay == "reverb":
-        return items_for(layout).bytes_per_item
-    if config.replay == "flashbax":  # It holds both stacks of each step, and is copied at first.
-        return 2 * (sum(layout.pointers.values()) * layout.observation_dtype.itemsize + 32)
+        return items_for(layout).bytes_per_item / layout.period
+    if config.replay == "flashbax":  # Each step holds both stacks and any state. It is copied once.
+        state = np.dtype(layout.fields.get("state", "V0")).itemsize
+        return 2 * (2 * config.frame_stack * frame + state + 32)
     from qfleet.replay.embedded import EmbeddedTable  # A replay node does without Numba.
 
-    return layout.observation_dtype.itemsize + EmbeddedTable.overhead_per_item(layout)
+    return frame + EmbeddedTable.overhead_per_item(layout) / layout.period

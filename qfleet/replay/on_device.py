@@ -15,18 +15,20 @@ Buffer = Any  # flashbax's state.
 
 
 class DeviceTable:
-    """A row for each environment. An item is the n steps from some place in a row on."""
+    """A row for each environment. An item is `window` steps of a row; one begins each `period`."""
 
-    def __init__(self, envs: int, capacity: int, n_step: int, exponent: float, draws: int) -> None:
-        self._envs, self._length = envs, -(-capacity // envs)
-        self._n_step = n_step
+    def __init__(
+        self, envs: int, capacity: int, window: int, exponent: float, draws: int, period: int = 1
+    ) -> None:
+        self._envs, self._length = envs, -(-capacity // (envs * period)) * period
+        self._period = period
         self._exponent = exponent
         self._flashbax = import_extra("flashbax", "compiled").make_prioritised_trajectory_buffer(
             add_batch_size=envs,
             sample_batch_size=draws,
-            sample_sequence_length=n_step,
-            period=1,
-            min_length_time_axis=n_step,
+            sample_sequence_length=window,
+            period=period,
+            min_length_time_axis=window,
             max_length_time_axis=self._length,
             device=jax.default_backend(),
         )
@@ -59,25 +61,33 @@ class DeviceTable:
     def save(self, buffer: Buffer, folder: Path) -> None:
         """Each row, oldest step first."""
         end, tree = int(buffer.running_index), buffer.sum_tree_state
-        order = np.arange(max(0, end - self._length), end) % self._length
+        order = np.arange(self._items_beyond(end) * self._period, end) % self._length
         weights = tree.nodes[2**tree.tree_depth - 1 :][: tree.capacity].reshape(self._envs, -1)
         for index, column in enumerate(jax.tree.leaves(buffer.experience)):
             np.save(folder / f"steps-{index}.npy", np.asarray(column)[:, order])
-        np.save(folder / "weights.npy", np.asarray(weights)[:, order])
+        np.save(
+            folder / "weights.npy", np.asarray(weights)[:, order[:: self._period] // self._period]
+        )
         np.save(folder / "exponent.npy", self._exponent)
 
     def restore(self, buffer: Buffer, folder: Path) -> Buffer:
         """Fills an empty buffer with as many rows, whose length and exponent may differ."""
         columns, structure = jax.tree.flatten(buffer.experience)
         names = [*(f"steps-{index}" for index in range(len(columns))), "weights"]
-        *columns, weights = (np.load(folder / f"{n}.npy")[:, -self._length :] for n in names)
-        steps = jax.tree.unflatten(structure, columns)
+        *columns, weights = (np.load(folder / f"{name}.npy") for name in names)
+        dropped = self._items_beyond(columns[0].shape[1])
+        steps = jax.tree.unflatten(structure, [x[:, dropped * self._period :] for x in columns])
+        weights = weights[:, dropped:]
         steps.ended[:, -1] = True  # The episodes under way are cut off here.
         buffer = jax.jit(self.add)(buffer, steps)
         rows, places = weights.nonzero()
         power = self._exponent / (float(np.load(folder / "exponent.npy")) or 1)
-        keys = rows * self._length + places
+        keys = rows * (self._length // self._period) + places
         return jax.jit(_with_weights)(buffer, keys, weights[rows, places] ** power)
+
+    def _items_beyond(self, steps: int) -> int:
+        """How many of a row's first items must go for so many steps to fit."""
+        return max(0, -(-(steps - self._length) // self._period))
 
 
 def _with_weights(buffer: Buffer, keys: jax.Array, weights: jax.Array) -> Buffer:

@@ -17,7 +17,7 @@ def open_table(
     staging: Path | None = None,
 ) -> Table:
     """`saved` is a folder that this kind of table saved; `staging` is where Reverb may write."""
-    capacity, exponent = settings.max_replay_size, settings.priority_exponent
+    capacity, exponent = layout.items_for(settings.max_replay_size), settings.priority_exponent
     if settings.replay == "flashbax":
         raise InputError("replay=flashbax is for launch=compiled. Use embedded or reverb.")
     if settings.replay == "reverb":

@@ -114,7 +114,7 @@ class Streams(Rows):
 
     @property
     def bytes_per_item(self) -> int:
-        own = self._layout.observation_dtype.itemsize + self._fields.itemsize
+        own = self._layout.period * self._layout.observation_dtype.itemsize + self._fields.itemsize
         columns = sum(self._layout.pointers.values()) + 1
         return own + _BYTES_PER_ITEM + columns * _BYTES_PER_COLUMN
 

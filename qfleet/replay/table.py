@@ -16,13 +16,19 @@ class Layout:
     observation: dict[str, tuple[str, tuple[int, ...]]]  # Each array's dtype and shape.
     pointers: dict[str, int]  # How many observations each pointer gathers.
     fields: dict[str, str]  # The dtype of each of the item's own arrays, with any shape.
+    length: int = 1  # The transitions that an item trains.
+    period: int = 1  # An environment's steps from one item to the next.
 
     @classmethod
     def from_json(cls, table: dict[str, Any]) -> "Layout":
         arrays = {
             name: (kind, tuple(shape)) for name, (kind, shape) in table["observation"].items()
         }
-        return cls(arrays, table["pointers"], table["fields"])
+        return dataclasses.replace(cls(**table), observation=arrays)
+
+    def items_for(self, transitions: int) -> int:
+        """Settings count transitions, and tables items."""
+        return -(-transitions // self.period)
 
     @property
     def observation_dtype(self) -> np.dtype[Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.agents.assemble import make_algorithm, own_declarations, with_own_settings
+from qfleet.agents.compiled import steps_per_item
 from qfleet.agents.registry import AGENTS, SETTINGS, takers_of
 from qfleet.agents.support import fit_support
 from qfleet.agents.task import Task
@@ -198,6 +199,13 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
             "launch=compiled needs an environment written in JAX: a gymnax id, or module:callable "
             "that returns a gymnax environment. For this one, use launch=local."
         )
+    if config.launch == "compiled":
+        steps = config.block_steps + steps_per_item(config, task.layout) + task.layout.period - 1
+        if config.max_replay_size < (least := config.envs_per_actor * steps):
+            raise InputError(
+                f"launch=compiled cannot have a max_replay_size below {least:,}: each environment "
+                "needs room for a block and an item. Or use launch=local."
+            )
     if config.learner_devices > 1 and config.launch == "local":
         Devices(config.learner_devices)  # Elsewhere, only the learner may touch them.
     if config.torso in TORSOS and not task.spec.has_images:

@@ -23,7 +23,7 @@ from qfleet.settings.stored import stored_form
 
 _OF_THE_NETWORK = (
     *declarations(NetworkSettings),
-    "agent",
+    *("agent", "memory", "memory_size"),
     "frame_stack",
     "normalize_observations",
     "normalize_images",
@@ -43,7 +43,8 @@ _FOR_USERS = tuple(
 def policy_settings(config: Config) -> tuple[str, ...]:
     """The settings on which acting is known to depend."""
     own = (name for name in config.own if name not in OF_AGENTS or OF_AGENTS[name].in_policy)
-    return (*_OF_THE_NETWORK, *own)
+    clip = ("reward_clip",) * (config.memory != "none")  # The last reward is an input.
+    return (*_OF_THE_NETWORK, *clip, *own)
 
 
 def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
@@ -88,7 +89,13 @@ class SavedPolicy(NamedTuple):
         """Less any that could import code or read a file, which a file could have slipped in."""
         stored = self.file.about["settings"]
         torso = ("torso",) if stored.get("torso") in TORSOS else ()
-        unsafe = {*GENERAL, "demonstrations"} - {*_OF_THE_NETWORK, *_FOR_USERS, *_FOR_ATARI, *torso}
+        unsafe = {*GENERAL, "demonstrations"} - {
+            *_OF_THE_NETWORK,
+            *_FOR_USERS,
+            *_FOR_ATARI,
+            *torso,
+            "reward_clip",
+        }
         return {name: value for name, value in stored.items() if name not in unsafe}
 
     @property

@@ -68,7 +68,7 @@ class Records:
         self._edge_watch = EdgeWatch()
         self._checkpointing = threading.Lock()  # `close` may come from another thread.
         if plan.checkpoint:
-            limiter.restore(counters.limiter, size=len(table))
+            limiter.restore(counters.limiter, size=len(table) * plan.task.layout.period)
         self._log = MetricsLog(directory, counters.metrics_bytes)
         faults = Faults(**counters.faults)
         faults.dropped_transitions += self._missing_from_replay(plan, counters)

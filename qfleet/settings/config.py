@@ -8,6 +8,7 @@ from qfleet.errors import InputError, unknown_name
 from qfleet.settings.declare import Settings, declarations, setting
 from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings
+from qfleet.settings.memory import MemorySettings
 
 # The tables that each launcher can use, its default first.
 TABLES = {
@@ -148,7 +149,13 @@ class ActingSettings(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(
-    NetworkSettings, LearningSettings, GameSettings, ActingSettings, LaunchSettings, RunSettings
+    MemorySettings,
+    NetworkSettings,
+    LearningSettings,
+    GameSettings,
+    ActingSettings,
+    LaunchSettings,
+    RunSettings,
 ):
     own: dict[str, Any] = dataclasses.field(default_factory=dict)  # The agent's own settings.
 
@@ -200,9 +207,6 @@ class Config(
             "discounts": self.discounts,
             "demonstrations": self.own.get("demonstrations") is not None,
             "samples_per_insert=none: acting and learning take turns": not self.samples_per_insert,
-            "a max_replay_size below envs_per_actor times block_steps plus n_step": (
-                self.max_replay_size < self.envs_per_actor * (self.block_steps + self.n_step)
-            ),
         }
         for what in filter(refusals.get, refusals):
             raise InputError(f"launch=compiled cannot have {what}. Or use launch=local.")

@@ -51,7 +51,9 @@ class LearningSettings(Settings):
     rescale_eps: float = setting(
         1e-3, "The slope of the linear term in that rescaling.", at_least=0, fixed=True
     )
-    batch_size: int = setting(128, "Transitions per learner step.", at_least=1)
+    batch_size: int = setting(
+        128, "Transitions per learner step; with memory, sequences.", at_least=1
+    )
     learning_rate: float = setting(1e-3, "Adam's step size.", at_least=0)
     adam_epsilon: float = setting(1e-8, "The constant in Adam's denominator.", above=0)
     l2_weight: float = setting(

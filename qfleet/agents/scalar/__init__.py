@@ -47,6 +47,11 @@ RECIPES = {
         {"distributional": True, "double": False, "dueling": False}
         | {"n_step": 1, "priority_exponent": 0.0},
     ),
+    "r2d2": Recipe(
+        "dqn with memory, dueling streams and rescaled values",
+        "DoubleQ",
+        {"memory": "lstm", "dueling": True, "value_rescale": True},
+    ),
     "q-lambda": Recipe("dqn with lambda returns", "QLambda", {"n_step": 5}, LambdaSettings),
     "dqfd": Recipe(
         "dqn that also learns from demonstrations",

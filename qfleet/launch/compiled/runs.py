@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Totals
+from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Totals, steps_per_item
+from qfleet.agents.task import Task
 from qfleet.errors import RunError, notify
 from qfleet.learners.dispatch import jit_for
 from qfleet.learners.learner import divergence, first_state, has_diverged, is_finite, make_limiter
@@ -33,7 +34,7 @@ class CompiledRuns:
         task, config = plans[0].task, plans[0].config
         self._config = config
         self._is_vectorised = len(plans) > 1
-        draws = _limiter(config).samples_per_call
+        draws = _limiter(task).samples_per_call // task.layout.length
         self.loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws)
         if jax.default_backend() == "cpu" and task.algorithm.may_convolve:
             notify(
@@ -41,9 +42,11 @@ class CompiledRuns:
             )
         for plan in plans:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
-        self._begin = jax.jit(self.loop.begin)
+        self._begin, self._pad = jax.jit(self.loop.begin), jax.jit(self.loop.padded)
         states, counters = zip(*map(self._start, plans), strict=True)
-        self._jit = jit_for(states[0].learner.params, config.batch_size * len(plans))
+        self._jit = jit_for(
+            states[0].learner.params, config.batch_size * task.layout.length * len(plans)
+        )
         # Copied, so that no two leaves share a buffer that is then donated.
         self.state = jax.device_put(
             jax.tree.map(lambda *x: np.array(x if self._is_vectorised else x[0]), *states)
@@ -75,6 +78,8 @@ class CompiledRuns:
         state = self._begin(learner, derive_seed(plan.config.seed, "loop", counters.incarnation))
         if plan.saved_replay:
             state = state._replace(buffer=self.loop.table.restore(state.buffer, plan.saved_replay))
+        elif plan.task.layout.length > 1:
+            state = self._pad(state)
         return state, counters
 
 
@@ -92,8 +97,8 @@ class CompiledRun:
         self.busy_seconds = 0.0
         state = self.save()
         self.snapshot = Snapshot(int(state.steps), state.params)
-        limiter = _limiter(plan.config)
-        replay = _Replay(runs, index)
+        limiter = _limiter(plan.task)
+        replay = _Replay(runs, index, plan.task.layout.period)
         self.records = Records(plan, listener, self, replay, limiter, counters)
         limiter.credit %= limiter.samples_per_call  # Calls may have shrunk, and only follow blocks.
         self.records.coordinator.join(0)
@@ -128,11 +133,11 @@ class CompiledRun:
 
 
 class _Replay:
-    def __init__(self, runs: CompiledRuns, index: int) -> None:
-        self._runs, self._index = runs, index
+    def __init__(self, runs: CompiledRuns, index: int, period: int) -> None:
+        self._runs, self._index, self._period = runs, index, period
 
     def __len__(self) -> int:
-        return self._runs.loop.table.size(self._buffer())
+        return self._runs.loop.table.size(self._buffer()) // self._period
 
     def size_on_disk(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self._buffer())) if len(self) else 0
@@ -148,8 +153,9 @@ def _block_size(config: Config) -> int:
     return config.envs_per_actor * config.block_steps
 
 
-def _limiter(config: Config) -> RateLimiter:
-    limiter = make_limiter(config, _block_size(config))
-    # No item can be drawn until each row has n steps.
-    limiter.min_size = max(limiter.min_size, config.envs_per_actor * config.n_step)
+def _limiter(task: Task) -> RateLimiter:
+    config, envs = task.config, task.config.envs_per_actor
+    limiter = make_limiter(config, task.layout, envs)
+    # No item can be drawn until each row holds one.
+    limiter.min_size = max(limiter.min_size, envs * steps_per_item(config, task.layout))
     return limiter

@@ -43,7 +43,7 @@ def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | N
         has_save = root and holds_replay(root)
         table = ReverbTable(
             layout,
-            config.max_replay_size,
+            layout.items_for(config.max_replay_size),
             config.priority_exponent,
             staging=(root or Path(node.network.folder)) / ".reverb.partial",
             saved=usable_replay(root, config, run_id, node.say) if root and has_save else None,
@@ -52,7 +52,7 @@ def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | N
         if address.startswith(":"):
             address = node.network.own_host(node.learner) + address
         heartbeat.shard = Shard(index, address, secrets.token_hex(8), run_id)
-        node.say(f"Shard {index} is at {address}, with {len(table):,} transitions.")
+        node.say(f"Shard {index} is at {address}, with {len(table) * layout.period:,} transitions.")
         saver = ReplaySaver(root, config, table, run_id) if root else None
         with contextlib.closing(table):
             _save_until_the_end(heartbeat, table, saver, config.checkpoint_every)
