@@ -13,6 +13,8 @@ import pytest
 import safetensors.numpy
 
 import qfleet
+from qfleet.agents.assemble import make_algorithm, make_layout
+from qfleet.configs.layers import new_config
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 240  # Seconds. Only a hang should ever reach it.
@@ -165,3 +167,7 @@ def _is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def layout_of(spec, **settings):
+    return make_layout(make_algorithm(new_config(None, {"env": "unused"} | settings), spec))

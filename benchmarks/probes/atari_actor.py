@@ -9,7 +9,7 @@ import jax
 from ale_py.vector_env import AtariVectorEnv
 
 from benchmarks.probes.turns import steps_per_second
-from qfleet.actors.forward import greedy_forward
+from qfleet.actors.forward import Forward
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.learners.coordinator import Coordinator
@@ -33,12 +33,12 @@ def blocks_of(kind: str, task: Task) -> Callable[[], int]:
     envs = AtariVectorEnv(
         "pong", config.envs_per_actor, num_threads=1, repeat_action_probability=0.25
     )
-    forward, stacks = greedy_forward(task.algorithm), envs.reset(seed=config.seed)[0]
+    forward, stacks = Forward(task.algorithm), envs.reset(seed=config.seed)[0]
 
     def bare_block() -> int:
         nonlocal stacks
         for _ in range(config.block_steps):
-            stacks = envs.step(forward(params, {"observation": stacks}).argmax(axis=-1))[0]
+            stacks = envs.step(forward(params, {"observation": stacks}).scores.argmax(axis=-1))[0]
         return size
 
     return bare_block

@@ -13,7 +13,8 @@ from benchmarks.peers import w1_common as w1
 from qfleet.agents.task import Task
 from qfleet.learners.dispatch import compile_call
 from qfleet.learners.learner import first_state
-from qfleet.learners.update import Transitions, Update
+from qfleet.learners.update import Update
+from qfleet.replay.items import Transitions
 from qfleet.settings.config import Config
 from qfleet.system.xla import start_without_async_dispatch
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.adders import transition_layout
 from qfleet.actors.variable_cache import pack
+from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Field, Spec
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block, Table
+from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
 from qfleet.system.launchpad_extra import import_launchpad_module
 
@@ -53,7 +54,9 @@ def blocks() -> Iterator[Block]:
 def new_table(replay: str) -> Table:
     spec = Spec((Field((), (84, 84), "uint8"),), Actions((), (6,), (0,), "int64"))
     settings = LearningSettings(replay=replay, max_replay_size=CAPACITY)
-    return open_table(settings, transition_layout(spec, STACK))
+    return open_table(
+        settings, make_layout(make_algorithm(Config(env="unused", frame_stack=STACK), spec))
+    )
 
 
 def table_rates(replay: str) -> dict[str, float]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from benchmarks.probes.turns import steps_per_second
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
+from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.replay.opening import open_table
@@ -17,8 +18,8 @@ SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.
 
 def turns_of(task: Task) -> Callable[[], int]:
     config, table = task.config, open_table(task.config, task.layout)
-    limiter = make_limiter(config, config.envs_per_actor * config.block_steps)
-    learner = Learner(task.algorithm, table, config, limiter.samples_per_call)
+    limiter = make_limiter(config, task.layout, config.envs_per_actor)
+    learner = Learner(task.algorithm, ReplayBatches(table), config, limiter.samples_per_call)
     link = Coordinator(budget=10**9, actors=1, limiter=limiter, snapshot=learner.snapshot)
     actor = task.actor(0, table, link, remote=False)
 

@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium import spaces
 
 import qfleet
-from qfleet.actors.adders import transition_layout
 from qfleet.actors.variable_client import on_cpu
-from qfleet.agents.assemble import make_algorithm
+from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
+from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.learner import Learner
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block
@@ -61,11 +61,12 @@ def learner_on_random_data(agent: str, space: spaces.Box, settings: dict[str, An
         if space is FRAME
         else random.normal(size=shape)
     )
-    table = open_table(config, transition_layout(spec, config.frame_stack))
+    algorithm = make_algorithm(config, spec)
+    table = open_table(config, make_layout(algorithm))
     pointers = {"s_tm1": stacks, "s_t": stacks + 1}
     table.insert(Block(0, 0, 0, {"observation": shown}, pointers, fields, None))
     samples_per_call = config.updates_per_call * config.batch_size
-    return Learner(make_algorithm(config, spec), table, config, samples_per_call)
+    return Learner(algorithm, ReplayBatches(table, config.frame_stack), config, samples_per_call)
 
 
 def trained(preset: str, **settings: Any) -> dict[str, Any]:

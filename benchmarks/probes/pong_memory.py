@@ -7,7 +7,7 @@ import json
 import numpy as np
 import psutil
 
-from qfleet.actors.adders import block_builder
+from qfleet.actors.adders import make_adder
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.replay.opening import open_table
@@ -28,7 +28,7 @@ def main() -> None:
     task = Task.of(config := new_config("atari-rainbow", KINDS[options.kind]))
     count, random = config.envs_per_actor, np.random.default_rng(options.seed)
     envs = task.source.make_batched(task.spec, count, "auto", options.seed)
-    blocks = block_builder(config, 0, envs.reset(options.seed), np.full(count, config.discount), 0)
+    blocks = make_adder(config, task.layout, 0, envs.reset(options.seed), config.discount)
     items, sizes = [], []
     with contextlib.closing(open_table(config, task.layout)) as table:
         for wanted in READINGS:

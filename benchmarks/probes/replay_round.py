@@ -6,10 +6,11 @@ import numpy as np
 from gymnasium import spaces
 
 from benchmarks.peers import replay_common as common
-from qfleet.actors.adders import transition_layout
+from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block
+from qfleet.settings.config import Config
 from qfleet.settings.learning import LearningSettings
 
 
@@ -45,7 +46,8 @@ def main() -> None:
         table.update_priorities(drawn.keys, priorities)
         return common.importance_weights(drawn.probabilities)
 
-    with contextlib.closing(open_table(settings, transition_layout(spec, 1))) as table:
+    layout = make_layout(make_algorithm(Config(env="unused"), spec))
+    with contextlib.closing(open_table(settings, layout)) as table:
         while start < options.items:
             table.insert(block(common.FILLED_AT_ONCE))
         common.time_and_report(run_round, ["numba"])

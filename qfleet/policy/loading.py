@@ -3,14 +3,16 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfleet.actors.forward import Forward
+from qfleet.actors.context import Context
+from qfleet.actors.forward import STATE, Choice, Forward
 from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.arrays import MASK, SpecError
-from qfleet.envs.spec import GAMMA, Observation
+from qfleet.envs.batched import numbers
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import InputError
 from qfleet.runs.policy_file import SavedPolicy
@@ -26,10 +28,16 @@ def load(
 ) -> "Policy":
     """The run's best policy, or with `last` the one in its newest checkpoint.
 
-    Loading runs no code that the files name, so a run with its own `torso`, or its own head as
+    Loading runs no code that the files name, so a run with its own `torso`, or its own class as
     `agent`, needs it again. `discount` picks one of the run's `discounts`; by default the largest.
     """
     return Policy(SavedPolicy.read(run_dir, last), torso, agent, discount)
+
+
+class _Decision(NamedTuple):
+    observation: Any  # As the caller gave it.
+    stack: FrameStack
+    choice: Choice
 
 
 class Policy:
@@ -48,18 +56,21 @@ class Policy:
             )
         self._discount = discount
         self._spec = algorithm.spec
+        self._action_shape = algorithm.last_action_shape
         self._depth = algorithm.frame_stack
         self._reward_scale = saved.settings["reward_scale"]
         self._params = on_cpu(saved.params(algorithm))
         self._forward = Forward(algorithm)
-        self._history: FrameStack | None = None
-        self._acted_on: Any = None
+        self._last: _Decision | None = None
 
-    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """The best action, in the environment's own form. A frame stack moves on by one."""
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
+        """The best action, in the environment's own form. Frame stack and memory move on by one.
+
+        A policy with memory can also use the `reward` that came with this observation.
+        """
         flat, is_batch = self._flatten(observation, action_mask)
-        self._history, self._acted_on = self._with(flat), observation
-        best = self._forward(self._params, self._shown(self._history)).scores.argmax(axis=-1)
+        self._last = self._decide(observation, flat, reward)
+        best = self._last.choice.scores.argmax(axis=-1)
         actions = self._spec.actions.decode(best)
         if is_batch:
             return actions
@@ -67,29 +78,46 @@ class Policy:
             actions[0] if self._spec.actions.shape else actions[0].tolist(), observation
         )
 
-    def q_values(self, observation: Any, action_mask: Any = None) -> Any:
+    def q_values(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
         """Each action's expected discounted return; minus infinity where it is masked."""
-        flat, is_batch = self._flatten(observation, action_mask)
-        stack = self._history
+        (flat, is_batch), decision = self._flatten(observation, action_mask), self._last
         was_just_acted_on = (
-            stack is not None
-            and observation is self._acted_on
-            and all(np.array_equal(x[:, -1], flat[name]) for name, x in stack.frames.items())
+            decision is not None
+            and observation is decision.observation
+            and all(np.array_equal(decision.stack.frames[n][:, -1], x) for n, x in flat.items())
         )
-        if stack is None or not was_just_acted_on:
-            stack = self._with(flat)
-        values = self._forward(self._params, self._shown(stack)).values / self._reward_scale
+        if decision is None or not was_just_acted_on:
+            decision = self._decide(observation, flat, reward)
+        values = decision.choice.values / self._reward_scale
         return values if is_batch else self._by_agent(values[0], observation)
 
     def reset(self) -> None:
-        """Starts a new episode. Only a policy trained with `frame_stack` needs this."""
-        self._history = None
+        """Starts a new episode. Only a policy with memory or a `frame_stack` needs this."""
+        self._last = None
 
-    def _shown(self, stack: FrameStack) -> Observation:
-        if self._discount is None:
-            return stack.frames
-        shape = stack.frames[self._spec.fields[0].name].shape[:2]
-        return stack.frames | {GAMMA: np.full(shape, self._discount, np.float32)}
+    def _decide(self, observation: Any, flat: Observation, reward: Any) -> _Decision:
+        count, remembers = len(flat[self._spec.fields[0].name]), self._action_shape is not None
+        last = self._last if remembers or self._depth > 1 else None
+        if last and len(last.choice.values) != count:
+            raise InputError("The batch size changed within an episode. Call reset() first.")
+        gammas = None if self._discount is None else np.full(count, self._discount)
+        flat, state = Context(self._action_shape, gammas).first(flat), {}
+        if last and remembers:
+            state[STATE] = last.choice.state
+            flat[LAST_ACTION][:] = last.choice.scores.argmax(axis=-1)
+            flat[LAST_REWARD][:] = self._rewards(reward, count)
+        stack = FrameStack(flat, self._depth)
+        stack.frames = last.stack.peek(flat) if last else stack.frames
+        return _Decision(observation, stack, self._forward(self._params, stack.frames | state))
+
+    def _rewards(self, reward: Any, count: int) -> np.ndarray:
+        try:
+            given = np.mean([*reward.values()]) if isinstance(reward, Mapping) else reward
+            return numbers(np.broadcast_to(given, count), "reward")
+        except (TypeError, ValueError, SpecError):
+            raise InputError(
+                f"reward must be a finite number, or one for each observation: {reward!r}."
+            ) from None
 
     def _by_agent(self, results: Any, observation: Any) -> Any:
         if not self._spec.agents:
@@ -112,14 +140,6 @@ class Policy:
         sources = [agent if agent in present else present[0] for agent in spec.agents]
         info = {} if masks is None else {MASK: [masks.get(agent) for agent in sources]}
         return spec.stack([[observations[agent] for agent in sources]], [info])
-
-    def _with(self, flat: Observation) -> FrameStack:
-        stack = FrameStack(flat, self._depth)
-        if self._history is not None and self._depth > 1:
-            if any(len(x) != len(flat[name]) for name, x in self._history.frames.items()):
-                raise InputError("The batch size changed within an episode. Call reset() first.")
-            stack.frames = self._history.peek(flat)
-        return stack
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[Observation, bool]:
         spec, field = self._spec, self._spec.fields[0]

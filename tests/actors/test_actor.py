@@ -9,9 +9,8 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from qfleet.actors.actor import Actor
-from qfleet.actors.adders import transition_layout
 from qfleet.actors.exploration import HeldExploration, epsilons, exploration_noise
-from qfleet.agents.assemble import make_algorithm
+from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.configs.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
@@ -38,10 +37,19 @@ def fleet(spec, batches, **settings):
         limiter=RateLimiter(None, 1, 1, 1),
         snapshot=Snapshot(0, jax.jit(algorithm.init)(jax.random.key(0))),
     )
-    layout = transition_layout(spec, config.frame_stack)
+    layout = make_layout(algorithm)
     with contextlib.closing(open_table(config, layout)) as table:
         actors = [
-            Actor(config, algorithm, lambda _, envs=envs: envs, table, coordinator, slot, False)
+            Actor(
+                config,
+                algorithm,
+                layout,
+                lambda _, envs=envs: envs,
+                table,
+                coordinator,
+                slot,
+                False,
+            )
             for slot, envs in enumerate(batches)
         ]
         yield actors, table, coordinator
@@ -142,8 +150,8 @@ def test_the_schedule_falls_in_a_line_and_a_given_epsilon_wins():
 
 def test_exploration_is_uniform_over_the_allowed_actions():
     q_values = np.array([[-np.inf, 1e9, 0, -5]] * 2, np.float32)
-    bonus = exploration_noise(np.array([0.0, 0.6]), (20_000, 2, 4), np.random.default_rng(0))
-    greedy, exploring = (q_values + bonus).argmax(axis=-1).T
+    noise = exploration_noise(np.array([0.0, 0.6]), (20_000, 2, 4), np.random.default_rng(0))
+    greedy, exploring = (q_values + noise).argmax(axis=-1).T
     assert (greedy == 1).all()
     np.testing.assert_allclose(np.bincount(exploring) / 20_000, [0, 0.6, 0.2, 0.2], atol=0.01)
     assert 0 not in exploring
@@ -151,7 +159,7 @@ def test_exploration_is_uniform_over_the_allowed_actions():
 
 def test_a_held_action_outlasts_its_block():
     exploration = HeldExploration(3, (1, 1000), np.random.default_rng(0))
-    blocks = [exploration.bonuses(np.ones(1), steps) for steps in (2, 2, 1, 7)]
+    blocks = [exploration.noise(np.ones(1), steps) for steps in (2, 2, 1, 7)]
     actions = np.concatenate(blocks).argmax(axis=-1).reshape(4, 3)
     assert (actions == actions[:, :1]).all()
     assert len(set(actions[:, 0])) == 4

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from qfleet.actors.adders import NStepAdder
 from qfleet.envs.batched import Step
+from qfleet.replay.table import Layout
 
 GOING, TERMINATED, TRUNCATED = range(3)
 
@@ -13,12 +14,20 @@ def absolute_error(targets, values):
     return abs(targets - values)
 
 
-def items_of(streams, n_step, block_steps, q_values=None, **options):
+def layout(single_steps):
+    pointers, fields = {"s_tm1": 1, "s_t": 1}, ["a_tm1", "r_t", "discount_t"]
+    if single_steps:
+        pointers["steps_s_t"] = single_steps
+        fields += [f"steps_{name}" for name in fields]
+    return Layout({}, pointers, dict.fromkeys(fields, "unused"))
+
+
+def items_of(streams, n_step, block_steps, q_values=None, single_steps=0, **options):
     """Plays streams of (reward, ending). Stream e shows 1000e + t after t steps, and the first
     observation of a later episode is the negative of the final one before it.
     """
     base = 1000 * np.arange(len(streams))
-    builder = NStepAdder(0, {"x": base}, n_step=n_step, **{"discount": 0.5} | options)
+    adder = NStepAdder(layout(single_steps), 0, {"x": base}, n_step, **{"discount": 0.5} | options)
     observations, items, keep_from = [], [], 0
     for time, row in enumerate(zip(*streams, strict=True), start=1):
         reward, ending = np.array(row, float).T
@@ -32,10 +41,10 @@ def items_of(streams, n_step, block_steps, q_values=None, **options):
             ended=ended,
             final_observation={"x": shown[ended]} if ended.any() else None,
         )
-        builder.add(np.full(len(streams), time % 2), step)
+        adder.add(np.full(len(streams), time % 2), step)
         if time % block_steps == 0 or time == len(streams[0]):
-            values = None if q_values is None else q_values[time - len(builder) : time + 1]
-            block = builder.build() if values is None else builder.build(values, absolute_error)
+            values = None if q_values is None else q_values[time - len(adder) : time + 1]
+            block = adder.build() if values is None else adder.build(values, absolute_error)
             assert block.start == len(observations)
             observations += block.observations["x"].tolist()
             for index in range(block.items):

@@ -1,7 +1,9 @@
-import numpy as np
+import jax
 import pytest
 
 from qfleet.actors.evaluator import greedy_returns
+from qfleet.actors.forward import Forward
+from qfleet.agents.assemble import make_algorithm
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spaces import make_spec
 from qfleet.settings.config import Config
@@ -19,4 +21,6 @@ def test_short_episodes_do_not_crowd_out_long_ones(settings, expected):
     spec = make_spec(Counting.observation_space, Counting.action_space, {})
     envs = SyncEnvs([Counting(length=1), Counting(length=50)], spec)
     config = Config(env="unused", **settings)
-    assert greedy_returns(lambda *_: np.zeros((2, 2)), None, envs, config, seed=0) == expected
+    algorithm = make_algorithm(config, spec)
+    params = algorithm.init(jax.random.key(0))
+    assert greedy_returns(Forward(algorithm), params, envs, config, seed=0) == expected

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qfleet.actors.forward import NoisyForward, greedy_forward
+from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.learners.update import Transitions
+from qfleet.replay.items import Transitions
 from qfleet.settings.config import Config
 
 SPEC = make_spec(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), {})
@@ -24,18 +24,20 @@ def test_noise_is_fresh_for_acting_and_for_each_network_and_absent_from_evaluati
     assert config.epsilon == 0
     algorithm = make_algorithm(config, SPEC)
     params = jax.jit(algorithm.init)(KEY)
-    act, evaluate = NoisyForward(algorithm, seed=0), greedy_forward(algorithm)
+    act, evaluate = Forward(algorithm, seed=0), Forward(algorithm)
     assert len({act(params, SHOWN).scores.tobytes() for _ in range(5)}) == 5
 
     no_sigma = jax.tree.map_with_path(lambda path, x: x * ("sigma" not in str(path)), params)
-    np.testing.assert_array_equal(evaluate(params, SHOWN), evaluate(params, SHOWN))
-    np.testing.assert_allclose(evaluate(params, SHOWN), act(no_sigma, SHOWN).scores, atol=1e-6)
+    np.testing.assert_array_equal(evaluate(params, SHOWN).scores, evaluate(params, SHOWN).scores)
+    np.testing.assert_allclose(
+        evaluate(params, SHOWN).scores, act(no_sigma, SHOWN).scores, atol=1e-6
+    )
 
     # With equal networks and equal noise, the best action's TD error here would be exactly 0.
     shown = {"observation": np.ones((3, 1, 2), np.float32)}
     batch = Transitions(shown, jnp.arange(3), jnp.zeros(3), jnp.ones(3), shown)
-    assert algorithm.loss(no_sigma, no_sigma, batch, KEY).priority.min() == 0
-    assert algorithm.loss(params, params, batch, KEY).priority.min() > 1e-4
+    assert algorithm.loss(no_sigma, no_sigma, batch, KEY, 0).priority.min() == 0
+    assert algorithm.loss(params, params, batch, KEY, 0).priority.min() > 1e-4
 
 
 def test_an_own_torso_may_give_booleans():

@@ -1,5 +1,6 @@
 """Every agent in whole runs, on tasks with known answers."""
 
+import itertools
 import json
 
 import jax
@@ -8,6 +9,7 @@ import onnxruntime
 import pytest
 
 import qfleet
+from qfleet.agents.bound import BoundNetwork
 from qfleet.agents.registry import AGENTS, takers_of
 from qfleet.cli import main
 from qfleet.runs.policy_file import SavedPolicy
@@ -20,7 +22,8 @@ pytestmark = pytest.mark.slow
 QUICK = {"steps": 3000, "batch_size": 32, "samples_per_insert": 8, "hidden_sizes": (32, 32)}
 QUICK |= {"learning_rate": 3e-3, "target_update_period": 20, "eval_episodes": 8}
 FEW = {"num_quantiles": 8, "target_quantiles": 8, "acting_quantiles": 8, "cosines": 8}
-IN_EVERY_RUN = {("m-iqn", "ray"), ("q-lambda", "launchpad")}
+SHORT = {"sequence_length": 8, "burn_in": 2, "memory_size": 16, "batch_size": 4}
+IN_EVERY_RUN = {("r2d2", "ray"), ("r2d2", "launchpad"), ("m-iqn", "ray"), ("q-lambda", "launchpad")}
 
 
 def task(name):
@@ -29,6 +32,8 @@ def task(name):
 
 def learn(run_dir, env, agent="dqn", **settings):
     few = {name: count for name, count in FEW.items() if agent in takers_of(name)}
+    if agent == "r2d2" or "memory" in settings:
+        few |= SHORT
     return train_tiny(run_dir, env, agent=agent, **QUICK | few | settings)
 
 
@@ -61,10 +66,14 @@ def test_each_agent_learns_under_masks_resumes_evaluates_and_exports(
     cues = np.arange(3, dtype=np.int32)
     masks = cues != (cues[:, None] + 1) % 3
     shown = {"observation": cues, "action_mask": masks[:, None] if agent == "bdq" else masks}
-    values, actions = exported(run_dir).run(["q_values", "action"], shown)
+    session = exported(run_dir)
+    for state in (each for each in session.get_inputs() if each.name == "state"):
+        shown["state"] = np.zeros((3, state.shape[1]), np.float32)
+    values, actions = session.run(["q_values", "action"], shown)
     policy = qfleet.load(run_dir)
     np.testing.assert_allclose(values, policy.q_values(cues, masks), rtol=1e-4, atol=1e-5)
     assert actions.tolist() == policy(cues, masks).tolist() == [0, 1, 2]
+    policy.reset()
     assert Guarded.action_space.contains(policy(0, masks[0]))
 
 
@@ -77,7 +86,7 @@ def test_distributional_heads_recover_the_quantiles_of_a_gamble(run_dir, agent):
     saved = SavedPolicy.read(run_dir, last=True)
     algorithm = saved.algorithm(None)
     shown = {"observation": LIT[None, None]}
-    outputs = algorithm._outputs(saved.params(algorithm), (None, None), shown)
+    outputs = BoundNetwork(algorithm, saved.params(algorithm), itertools.repeat(None))(shown)
     outputs, levels = jax.tree.map(lambda x: np.asarray(x[0]), outputs), (np.arange(8) + 0.5) / 8
     if agent == "c51":
         below = jax.nn.softmax(outputs).cumsum(axis=-1)

@@ -1,6 +1,7 @@
 """Each head's loss, under networks that give values we choose."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qfleet.agents.assemble import head_class, make_head
+from qfleet.agents.assemble import agent_class, make_agent
 from qfleet.agents.quantile.heads import Drawn, Proposed
 from qfleet.agents.registry import AGENTS
 from qfleet.agents.soft.heads import Parts
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import actions_of
-from qfleet.learners.update import Steps, Transitions
+from qfleet.replay.items import Steps, Transitions
 
 pytestmark = pytest.mark.slow
 
@@ -52,8 +53,12 @@ def loss_of(agent, online, target, mask=None, r_t=3.0, discount_t=0.5, is_demo=F
     settings |= {"v_min": 0, "v_max": 100, "num_atoms": 101, "huber_loss_parameter": 1000}
     settings |= {"num_quantiles": 5} if agent in QUANTILE_HEADS else {}
     config = new_config(None, {"env": "unused", "agent": agent} | settings)
-    kind = head_class(agent)
-    head = make_head(kind, config, actions_of(spaces.Discrete(len(online)), None, kind._branches))
+    kind = agent_class(agent)
+    head = make_agent(
+        kind,
+        SimpleNamespace(**config.flat()),
+        actions_of(spaces.Discrete(len(online)), None, kind._branches),
+    )
     shape = head._actions.exists.shape
     shown = {"x": np.ones((1, 1))}
     s_t = shown if mask is None else shown | {"action_mask": np.reshape(mask, (1, 1, *shape)) > 0}
@@ -68,7 +73,7 @@ def loss_of(agent, online, target, mask=None, r_t=3.0, discount_t=0.5, is_demo=F
         return outputs[:, None] if observation["x"].ndim == 3 else outputs
 
     networks = (functools.partial(apply, values) for values in (online, target))
-    return jax.jit(lambda: head.loss(*networks, batch))()
+    return jax.jit(lambda: head.loss(*networks, batch, None, 0))()
 
 
 @pytest.mark.parametrize("agent", ["dqn", "q-lambda", "bdq"])

@@ -72,8 +72,8 @@ def test_value_rescale_is_refused_unless_the_head_asks_for_it(run_dir):
 @pytest.mark.parametrize(
     ("agent", "message"),
     [
-        (Head, "subclass of qfleet.agents.Head with a loss"),
-        (print, "subclass of qfleet.agents.Head with a loss"),
+        (Head, "subclass of qfleet.agents.Head or Agent with a loss"),
+        (print, "subclass of qfleet.agents.Head or Agent with a loss"),
         (Summed, r"one number per item, \(16,\), not \(\)"),
         (Wide, r"gives shape \(2, 3\) for each observation, but there are 2 actions"),
     ],

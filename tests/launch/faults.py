@@ -12,11 +12,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.actors.adders import transition_layout
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.opening import open_table
-from tests.support import TINY, rows_of
+from tests.support import TINY, layout_of, rows_of
 
 N_STEP = 3
 
@@ -93,7 +92,7 @@ def goes_on(run_dir, steps=200):
 def audit(saved, replay):
     """Checks that no transition is there twice or joins two lives. Returns how many there are."""
     config = new_config(None, {"env": "any", "replay": replay, "priority_exponent": 0})
-    layout = transition_layout(make_spec(Fragile.observation_space, Fragile.action_space, {}), 1)
+    layout = layout_of(make_spec(Fragile.observation_space, Fragile.action_space, {}))
     items = {}
     with contextlib.closing(open_table(config, layout, saved)) as table:
         while len(items) < len(table):

@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.agents.compiled import CompiledLoop, Schedule, _n_step
+from qfleet.agents.compiled import CompiledLoop, Schedule
 from qfleet.agents.registry import AGENTS
 from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.configs.layers import new_config
 from qfleet.learners.learner import first_state
 from qfleet.replay.capacity import usable_memory
-from qfleet.replay.on_device import DeviceTable, StoredSteps
-from qfleet.settings.config import COMPILED_AGENTS
+from qfleet.replay.items import Trajectory, n_step_transitions
+from qfleet.replay.on_device import DeviceTable
 from qfleet.training import train_seeds
+from tests.agents.test_family import SHORT
 from tests.support import (
     TINY,
     checkpoints_of,
@@ -39,7 +40,7 @@ LADDER = "tests.launch.jax_envs:Ladder"
 @pytest.mark.parametrize(
     ("env", "discounts"),
     [(LADDER, [0.125, 0, 0, 0]), ("tests.launch.jax_envs:cut_short", [0.125, 0.125, 0.25, 0.5])],
-    ids=["a1-terminated", "a2-truncated"],
+    ids=["terminated", "truncated"],
 )
 def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discounts):
     settings = {"env": env, "discount": 0.5, "frame_stack": 2, "max_replay_size": 44}
@@ -52,7 +53,7 @@ def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discou
         state, totals = loop.run(
             state, jax.device_put(Schedule(5, np.ones((5, 4)), np.ones(5), np.zeros(5, int)))
         )
-        return totals, _n_step(StoredSteps(**loop.table.sample(state.buffer, state.key).data))
+        return totals, loop._items(loop.table.sample(state.buffer, state.key).data)
 
     totals, batch = jax.device_get(play())
     assert (totals.episodes, totals.score) == (40, 400)
@@ -98,12 +99,12 @@ def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
 
 def named_steps(names):
     names = np.array([names], np.int32)
-    return StoredSteps(names, names, names, names, names < 0, names)
+    return Trajectory(names, names, names, names, names < 0, names)
 
 
 def shares(table, buffer):
     sample = jax.device_get(jax.jit(table.sample)(buffer, jax.random.PRNGKey(0)))
-    names = sample.data["a_tm1"][:, 0]
+    names = sample.data.a_tm1[:, 0]
     np.testing.assert_allclose(
         np.bincount(names)[names] / len(names), sample.probabilities, atol=0.01
     )
@@ -111,7 +112,7 @@ def shares(table, buffer):
 
 
 def test_priorities_shape_the_draws_leave_no_drift_and_survive_saving(tmp_path):
-    table = DeviceTable(envs=1, capacity=3, n_step=1, exponent=0.5, draws=900)
+    table = DeviceTable(envs=1, capacity=3, window=1, exponent=0.5, draws=900)
     empty = jax.tree.map(lambda x: x[0, 0], named_steps([0]))
     add, update = jax.jit(table.add), jax.jit(table.update_priorities)
     buffer, keys = add(table.empty(empty), named_steps([0, 1])), np.arange(2)
@@ -121,10 +122,10 @@ def test_priorities_shape_the_draws_leave_no_drift_and_survive_saving(tmp_path):
     assert shares(table, buffer)[2] == pytest.approx(4 / 9)
 
     table.save(add(buffer, named_steps([3])), tmp_path)
-    shorter = DeviceTable(envs=1, capacity=2, n_step=1, exponent=1, draws=900)
+    shorter = DeviceTable(envs=1, capacity=2, window=1, exponent=1, draws=900)
     assert shares(shorter, shorter.restore(shorter.empty(empty), tmp_path)) == {2: 0.5, 3: 0.5}
     table.save(buffer, tmp_path)
-    longer = DeviceTable(envs=1, capacity=9, n_step=1, exponent=1, draws=900)
+    longer = DeviceTable(envs=1, capacity=9, window=1, exponent=1, draws=900)
     restored = longer.restore(longer.empty(empty), tmp_path)
     assert shares(longer, restored) == pytest.approx({0: 1 / 33, 1: 16 / 33, 2: 16 / 33})
 
@@ -134,11 +135,12 @@ def test_priorities_shape_the_draws_leave_no_drift_and_survive_saving(tmp_path):
 
 
 def test_no_return_spans_a_resume(tmp_path):
-    table = DeviceTable(envs=1, capacity=8, n_step=2, exponent=1, draws=64)
+    table = DeviceTable(envs=1, capacity=8, window=2, exponent=1, draws=64)
     empty = table.empty(jax.tree.map(lambda x: x[0, 0], named_steps([0])))
     table.save(jax.jit(table.add)(empty, named_steps([1, 2])), tmp_path)
     buffer = jax.jit(table.add)(table.restore(empty, tmp_path), named_steps([3, 4]))
-    batch = _n_step(StoredSteps(**jax.jit(table.sample)(buffer, jax.random.PRNGKey(0)).data))
+    steps = jax.jit(table.sample)(buffer, jax.random.PRNGKey(0)).data
+    batch = n_step_transitions(steps, np.arange(64), np.zeros(64, int), n_step=2)
     assert {*zip(batch.s_tm1.tolist(), batch.s_t.tolist(), strict=True)} == {(1, 2), (2, 2), (3, 4)}
 
 
@@ -197,18 +199,13 @@ def test_every_seed_counts_towards_the_memory(run_dir):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("agent", COMPILED_AGENTS)
+@pytest.mark.parametrize("agent", AGENTS)
 def test_each_agent_finds_the_best_door_that_is_allowed(run_dir, agent):
     settings = {"agent": agent, "epsilon": 1, "learning_rate": 0.01, "steps": 1500}
+    settings |= SHORT if agent == "r2d2" else {}
     result = train_tiny(run_dir, "tests.launch.jax_envs:Doors", launch="compiled", **settings)
     assert result.summary["eval_return"] == 1
     assert 0.35 < np.mean([row["episode_return"] for row in rows_of(run_dir)]) < 0.65
-
-
-@pytest.mark.parametrize("agent", sorted(AGENTS.keys() - set(COMPILED_AGENTS)))
-def test_other_agents_are_refused_by_name(run_dir, agent):
-    with pytest.raises(qfleet.InputError, match=f"launch=compiled cannot run {agent}"):
-        train_tiny(run_dir, launch="compiled", agent=agent)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +213,8 @@ def test_other_agents_are_refused_by_name(run_dir, agent):
     [
         ({"env": "tests.envs.test_games:ThreeLives"}, "written in JAX"),
         ({"env": "LunarLander-v3"}, "Unknown gymnax environment"),
+        ({"agent": "dqfd", "demonstrations": "shown.npz"}, "cannot have demonstrations"),
+        ({"agent": "r2d2", "max_replay_size": 400}, "max_replay_size below"),
         ({"actors": 2}, "several actors"),
         ({"samples_per_insert": None}, "take turns"),
         ({"replay": "embedded"}, "cannot use replay=embedded"),

@@ -11,7 +11,7 @@ import qfleet
 from qfleet.agents.assemble import make_algorithm
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.learners.update import Transitions
+from qfleet.replay.items import Transitions
 from tests.support import TINY, Command, last_state, train_tiny
 
 FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
@@ -83,7 +83,7 @@ def test_bfloat16_multiplies_short_and_keeps_gradients_close():
         params = jax.jit(algorithm.init)(key)
 
         def loss(params, algorithm=algorithm):
-            return algorithm.loss(params, params, batch, key).loss.mean()
+            return algorithm.loss(params, params, batch, key, 0).loss.mean()
 
         equations = jax.make_jaxpr(loss)(params).eqns
         dots = [e.invars[1].aval for e in equations if e.primitive.name == "dot_general"]

@@ -10,6 +10,7 @@ import pytest
 from qfleet.errors import InputError, RunError
 from qfleet.learners.learner import Learner
 from qfleet.learners.update import LossOutput, importance_weights
+from qfleet.replay.items import Transitions
 from qfleet.replay.table import Sample
 from qfleet.settings.learning import LearningSettings, importance_exponent
 
@@ -29,10 +30,13 @@ class Slope:
     def decaying(self, params):
         return {"w": True}
 
-    def observe(self, params, observations):
+    def observe(self, params, batches):
         return params
 
-    def loss(self, params, target_params, batch, key):
+    def after_update(self, params, key, step):
+        return params
+
+    def loss(self, params, target_params, batch, key, step):
         # The priority lets the table see the target that each update used.
         return LossOutput(-batch.r_t * params["w"], target_params["w"] + 0 * batch.r_t, {})
 
@@ -45,7 +49,7 @@ class TwoItems:
     def sample(self, count):
         self.draws += 1
         r_t = np.resize(self.rewards, count).astype(np.float32)
-        data = {"s_tm1": {}, "a_tm1": r_t, "r_t": r_t, "discount_t": r_t, "s_t": {}}
+        data = Transitions({}, r_t, r_t, r_t, {})
         return Sample(np.resize(KEYS, count), np.resize(self.probabilities, count), data)
 
     def update_priorities(self, keys, priorities):
@@ -57,7 +61,7 @@ class TwoItems:
 
 def make(table, updates=4, may_convolve=False, **settings):
     config = LearningSettings(**{"batch_size": 2, "learning_rate": 1.0} | settings)
-    return Learner(Slope(may_convolve), table, config, samples_per_call=2 * updates)
+    return Learner(Slope(may_convolve), table, config, items_per_call=2 * updates)
 
 
 def run(learner, calls):
@@ -151,7 +155,7 @@ def test_a_failed_call_leaves_no_state_to_save():
         def loss(self, *arguments):
             raise ZeroDivisionError
 
-    learner = Learner(Failing(), TwoItems(), LearningSettings(batch_size=2), samples_per_call=2)
+    learner = Learner(Failing(), TwoItems(), LearningSettings(batch_size=2), items_per_call=2)
     learner.step(0)
     with pytest.raises(ZeroDivisionError):
         learner.finish()

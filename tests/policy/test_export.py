@@ -11,12 +11,13 @@ from gymnasium.vector.utils import batch_space
 
 import qfleet
 from qfleet.agents.assemble import make_algorithm
+from qfleet.agents.registry import make_config
 from qfleet.cli import main
 from qfleet.data.tensors import write_tensors
 from qfleet.envs.spaces import make_spec
 from qfleet.policy.export import export_policy
 from qfleet.runs.policy_file import describe_policy
-from qfleet.settings.config import TORSOS, Config
+from qfleet.settings.config import TORSOS
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -37,7 +38,7 @@ NEST = spaces.Dict(
 def save_policy(run_dir, space=VECTOR, actions=ACTIONS, info=(), **settings):
     """Random parameters, so that no bias, scale or statistic keeps a value that hides a slip."""
     spec = make_spec(space, actions, dict(info))
-    config = Config(env="unused", **{"hidden_sizes": (16, 8)} | settings)
+    config = make_config({"env": "unused", "hidden_sizes": (16, 8)} | settings)
     rng = np.random.default_rng(0)
 
     def draw(path, leaf):

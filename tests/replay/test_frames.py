@@ -39,7 +39,7 @@ class Player:
         task = Task.of(Config(env="ALE/Breakout-v5", env_kwargs=limit, noop_max=5))
         self.envs = task.source.make_batched(task.spec, 2, "auto", writer)
         first = self.envs.reset(writer)
-        self.blocks = NStepAdder(writer, first, n_step=3, discount=0.5, frame_stack=4)
+        self.blocks = NStepAdder(LAYOUT, writer, first, n_step=3, discount=0.5, frame_stack=4)
         self.games = [[frame] for frame in first["observation"]]
         self.random = np.random.default_rng(writer)
 
@@ -97,7 +97,7 @@ def endless_noise(steps):
     def frame():
         return {"observation": random.integers(256, size=(1, 84, 84), dtype=np.uint8)}
 
-    blocks = NStepAdder(0, frame(), n_step=3, discount=0.5, frame_stack=4)
+    blocks = NStepAdder(LAYOUT, 0, frame(), n_step=3, discount=0.5, frame_stack=4)
     for _ in range(steps // 50):
         for _ in range(50):
             blocks.add(np.zeros(1, int), Step(frame(), no, yes, np.ones(1), np.ones(1), no, None))

@@ -2,7 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qfleet.learners.learner import make_limiter
+from qfleet.replay.table import Layout
 from qfleet.settings.learning import LearningSettings
+
+TRANSITIONS = Layout({}, {}, {})
 
 
 @given(
@@ -16,9 +19,9 @@ def test_someone_can_always_go_on_and_the_learner_is_never_ahead_or_far_behind(
     batch_size, ratio, min_size, block, turns
 ):
     settings = LearningSettings(
-        batch_size=batch_size, samples_per_insert=ratio, min_replay_size=min_size
+        batch_size=batch_size, samples_per_insert=ratio, min_replay_size=min_size, block_steps=1
     )
-    limiter, inserts, samples = make_limiter(settings, block), 0, 0
+    limiter, inserts, samples = make_limiter(settings, TRANSITIONS, block), 0, 0
     for is_actors_turn in turns:
         assert limiter.can_insert() or limiter.can_sample()
         if is_actors_turn and limiter.can_insert():
@@ -32,8 +35,10 @@ def test_someone_can_always_go_on_and_the_learner_is_never_ahead_or_far_behind(
 
 
 def test_actors_that_deliver_together_need_not_wait_but_a_second_round_must():
-    settings = LearningSettings(batch_size=128, samples_per_insert=1, min_replay_size=1)
-    limiter = make_limiter(settings, items_per_block=100, blocks_at_once=32)
+    settings = LearningSettings(
+        batch_size=128, samples_per_insert=1, min_replay_size=1, block_steps=1
+    )
+    limiter = make_limiter(settings, TRANSITIONS, envs=100, blocks_at_once=32)
     limiter.record_inserts(32 * 100)
     assert limiter.can_insert()
     limiter.record_inserts(2 * 100)

@@ -9,11 +9,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from PIL import Image, ImageSequence
 
 from qfleet import InputError
+from qfleet.agents.registry import make_config
 from qfleet.agents.task import Task
 from qfleet.envs.source import EnvSource
 from qfleet.policy.evaluation import SavedRun
 from qfleet.report.video import film_episode
-from qfleet.settings.config import Config
 
 
 class Lamp(gymnasium.Env):
@@ -70,7 +70,7 @@ def second_action(params, frames):
 
 
 def film(env, path, forward=second_action, **settings):
-    config = Config(env=env, **settings)
+    config = make_config({"env": env, **settings})
     source = EnvSource(config)
     film_episode(SavedRun(Task(config, source, source.inspect()), forward, {}), path)
     return path

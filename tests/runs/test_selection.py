@@ -23,7 +23,10 @@ def test_the_mean_of_the_worst_share(share, expected):
 @pytest.mark.parametrize("evaluations", [(SAFE, RISKY), (RISKY, SAFE)])
 @pytest.mark.parametrize(("cvar", "kept"), [(1, RISKY), (0.25, SAFE)])
 def test_the_best_is_by_the_measure_that_the_policy_acts_on(tmp_path, evaluations, cvar, kept):
-    config, path = Config(env="any", agent="iqn", cvar=cvar), tmp_path / "policy.safetensors"
+    config, path = (
+        Config(env="any", agent="iqn", own={"cvar": cvar}),
+        tmp_path / "policy.safetensors",
+    )
     selection = PolicySelection(config, path, {}, Snapshot(0, {"w": np.zeros(1)}), env_steps=0)
     for version, returns in enumerate(evaluations):
         selection.offer(Snapshot(version, {"w": np.zeros(1)}), returns)

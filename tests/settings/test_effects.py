@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from qfleet.settings.config import Config
-from qfleet.settings.declare import declarations
+from qfleet.agents.registry import SETTINGS
 from tests.support import checkpoints_of, last_state, rows_of, same_arrays, toy, train_tiny
 
 pytestmark = pytest.mark.slow
@@ -29,6 +28,8 @@ BASES = {
     "c51": DQN | {"distributional": True, "v_min": 0, "v_max": 10, "num_atoms": 5},
     "images": DQN | {"env": "MinAtar/Breakout-v1", "steps": 300},
     "atari": DQN | ATARI,
+    "r2d2": DQN
+    | {"agent": "r2d2", "memory": "gru", "sequence_length": 8, "burn_in": 2, "memory_size": 4},
     "rescaled": DQN | {"value_rescale": True},
     "iqn": DQN | {"agent": "iqn"} | dict.fromkeys(QUANTILE_COUNTS, 4),
     "fqf": DQN | {"agent": "fqf", "num_quantiles": 4, "cosines": 4, "fraction_learning_rate": 0.01},
@@ -95,6 +96,7 @@ CHANGES_TO_LEARNING = {
     "images": {"normalize_images": True, "sticky_actions": 0.5, "torso": "impala"},
     "atari": {"frame_skip": 3, "max_pool": False, "screen_size": 44, "noop_max": 0}
     | {"sticky_actions": 0, "full_action_space": True, "terminal_on_life_loss": True},
+    "r2d2": {"memory": "lstm", "sequence_length": 6, "burn_in": 0, "memory_size": 5},
     "rescaled": {"rescale_eps": 0.1},
     "iqn": dict.fromkeys(QUANTILE_COUNTS, 3) | {"kappa": 0.1, "cvar": 0.25},
     "fqf": {"fraction_learning_rate": 0.001, "fraction_entropy_weight": 10},
@@ -139,7 +141,7 @@ def baseline(tmp_path_factory):
 
 def test_no_setting_is_left_out():
     learning = {name for changes in CHANGES_TO_LEARNING.values() for name in changes}
-    assert learning | CHANGES_TO_RECORDS.keys() | TESTED_APART == declarations(Config).keys()
+    assert learning | CHANGES_TO_RECORDS.keys() | TESTED_APART == SETTINGS.keys()
 
 
 @pytest.mark.full

@@ -2,14 +2,19 @@
 
 import dataclasses
 import json
+import math
 from typing import Any
 
 import jax
 import jax.export
+import jax.numpy as jnp
+import numpy as np
 import onnx
 
+from qfleet.actors.forward import STATE
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD
 from qfleet.messages import Params
 from qfleet.policy.export.graph import Graph, Value, integers, tensor_info, unsupported
 from qfleet.policy.export.translate import translate
@@ -25,16 +30,32 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     params, spec, depth = saved.params(algorithm), algorithm.spec, algorithm.frame_stack
     has_frames = {name: depth > 1 and name != MASK for name in spec.arrays()}
 
-    def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
-        flat = {name: x[None] if has_frames[name] else x[None, None] for name, x in row.items()}
-        values, scores, *_ = algorithm.choose(params, None, flat)
-        return values[0] / saved.settings["reward_scale"], (values if scores is None else scores)[0]
+    remembers = algorithm.state_shape is not None
+    # The state is the agent's own, then the last action plus 1, and last the reward since.
+    sizes = [math.prod(algorithm.state_shape or ()), math.prod(spec.choices[:-1]), 1]
+
+    def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[Any, ...]:
+        flat = {n: row[n][None] if has else row[n][None, None] for n, has in has_frames.items()}
+        if remembers:
+            own, action, reward = jnp.split(row[STATE], np.cumsum(sizes[:-1]))
+            flat[STATE] = own.reshape(1, *algorithm.state_shape or ())
+            flat[LAST_ACTION] = (action - 1).astype("int32").reshape(1, 1, *spec.choices[:-1])
+            flat[LAST_REWARD] = reward[None]
+        values, scores, state, _ = algorithm.choose(params, None, flat)
+        kept = (state.ravel(), 0 * row[STATE][-1:]) if remembers else ()
+        return (
+            values[0] / saved.settings["reward_scale"],
+            (values if scores is None else scores)[0],
+            *kept,
+        )
 
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = {
         name: jax.ShapeDtypeStruct((batch, *[depth] * has_frames[name], *shape), dtype)
         for name, (dtype, shape) in spec.arrays().items()
     }
+    if remembers:
+        inputs[STATE] = jax.ShapeDtypeStruct((batch, sum(sizes)), "float32")
     try:
         # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
         traced = jax.make_jaxpr(jax.vmap(choice_of_one, (None, 0)))(params, inputs)
@@ -48,20 +69,30 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     graph = Graph(batch, batched_input=spec.fields[0].name)
     arguments = jax.tree.leaves((params, {name: name for name in inputs}))
     with jax.default_device(jax.devices("cpu")[0]):
-        q_values, scores = translate(graph, traced, arguments)
+        q_values, scores, *kept = translate(graph, traced, arguments)
     graph.add("Identity", q_values, output="q_values")
     action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
-    own = _decoded(graph, graph.add("ArgMax", scores, axis=-1, keepdims=0), spec.actions)
-    graph.add("Identity", graph.reshape(own, action_shape), output="action")
+    best = graph.add("ArgMax", scores, axis=-1, keepdims=0)
+    graph.add(
+        "Identity",
+        graph.reshape(_decoded(graph, best, spec.actions), action_shape),
+        output="action",
+    )
+    outputs = [
+        tensor_info("q_values", traced.out_avals[0].dtype, (batch, *spec.choices)),
+        tensor_info("action", spec.actions.dtype, action_shape),
+    ]
+    if remembers:
+        taken = graph.add("Cast", graph.reshape(best, (batch, sizes[1])), to=onnx.TensorProto.FLOAT)
+        taken = graph.add("Add", taken, np.ones(1, np.float32))
+        graph.add("Concat", kept[0], taken, kept[1], axis=1, output="next_state")
+        outputs.append(tensor_info("next_state", inputs[STATE].dtype, inputs[STATE].shape))
 
     proto = onnx.helper.make_graph(
         graph.nodes,
         "policy",
         [tensor_info(name, array.dtype, array.shape) for name, array in inputs.items()],
-        [
-            tensor_info("q_values", traced.out_avals[0].dtype, (batch, *spec.choices)),
-            tensor_info("action", spec.actions.dtype, action_shape),
-        ],
+        outputs,
         graph.constants,
     )
     model = onnx.helper.make_model(
