@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 CHECKS = {
     "own_agent.py": lambda output: float(output.split()[-1]) > 100,
+    "own_ensemble.py": lambda output: float(output.split()[-1]) > 100,
     "own_environment.py": lambda output: "Arrived after 3 steps." in output,
     "own_loop.py": lambda output: float(output.split()[-1]) > 50,  # Random play scores about 22.
 }

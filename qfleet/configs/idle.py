@@ -30,6 +30,7 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
         has_distribution = config.distributional or "kappa" in config.own
         rules += [
             ("v_min v_max num_atoms", not config.distributional, "without distributional"),
+            ("memory_size sequence_length burn_in", config.memory == "none", "without memory"),
             ("rescale_eps", not config.value_rescale, "without value_rescale"),
             ("double", config.agent in _WITHOUT_DOUBLE, f"on {config.agent}"),
             ("huber_loss_parameter", has_distribution, "on a distribution"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings, make_config, recipe_of, takes
 from qfleet.configs.files import read_config
-from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, Preset
+from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, Preset
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations
@@ -35,8 +35,11 @@ def new_config(
     scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
     several = preset.several_actors if given.get("actors", Config.actors) > 1 else {}
-    remembers = MEMORY_DEFAULTS if chosen.get("memory", "none") != "none" else {}
-    values = {**preset.settings, **several, **changes, **remembers, **chosen}
+    values = {**preset.settings, **several, **changes, **chosen}
+    if values.get("memory", "none") != "none":
+        # A preset's batch counts transitions.
+        batch = {} if "batch_size" in given else {"batch_size": SEQUENCES_PER_BATCH}
+        values = MEMORY_DEFAULTS | values | batch
     if given.get("demonstrations") is not None and "epsilon" not in given:
         values.pop("epsilon", None)  # A preset's is for finding what the demonstrations show.
     if given.keys() & _SCHEDULE and "exploration" not in given:
@@ -108,11 +111,17 @@ def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         stale.add("epsilon")
     if "env_kwargs" in given:
         given = {**given, "env_kwargs": stored.get("env_kwargs", {}) | given["env_kwargs"]}
-    if given.get("agent", old_agent := stored.get("agent", Config.agent)) != old_agent:
-        stale |= {name for name in stored if not takes(given["agent"], name)}
-        old, new = _usual(stored, {"agent": old_agent}), _usual(stored, given)
+    before = {"agent": stored.get("agent", Config.agent)}
+    if stored.get("memory") not in (None, recipe_of(before["agent"]).parts.get("memory", "none")):
+        before["memory"] = stored["memory"]
+    after = before | {name: given[name] for name in ("agent", "memory") if name in given}
+    if after != before:
+        parts = recipe_of(after["agent"]).parts if after["agent"] != before["agent"] else {}
+        stale |= {name for name in stored if not takes(after["agent"], name)}
+        steps = stored.get("steps", Config.steps)
+        old, new = _usual(stored, before), _usual({**stored, **given, "steps": steps}, after)
         changed = {n: new[n] for n in new if n in stored and stored[n] == old.get(n) != new[n]}
-        stored = {**stored, **changed, **recipe_of(given["agent"]).parts}
+        stored = {**stored, **changed, **parts}
     return {**{name: stored[name] for name in stored if name not in stale}, **given}
 
 
@@ -150,12 +159,10 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
     return {**inherited, **given}
 
 
-def _usual(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the given agent would have if the user had set nothing that it implies."""
-    basics = {"env": "any", "steps": stored.get("steps", Config.steps), "agent": given["agent"]}
-    if takes(given["agent"], "demonstrations"):
-        basics["demonstrations"] = given.get("demonstrations", stored.get("demonstrations"))
-    return new_config(None, basics).flat()
+def _usual(values: Mapping[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
+    """What an agent and its memory would have if the user had set nothing that they imply."""
+    kept = (n for n in ("steps", "demonstrations") if n in values and takes(choice["agent"], n))
+    return new_config(None, {"env": "any"} | {name: values[name] for name in kept} | choice).flat()
 
 
 def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,9 +35,10 @@ def jit_for(params: Params, batch_size: int) -> Callable[..., Any]:
     return jit_for_one_thread if is_small and jax.default_backend() == "cpu" else jax.jit
 
 
-def compile_call(update: Update, params: Params, settings: LearningSettings) -> Call:
+def compile_call(update: Update, params: Params, settings: LearningSettings, length: int) -> Call:
     if jax.default_backend() != "cpu" or not update.objective.may_convolve:
-        jit = jit_for(params, settings.batch_size) if settings.learner_devices == 1 else jax.jit
+        jit = jit_for(params, settings.batch_size * length)
+        jit = jit if settings.learner_devices == 1 else jax.jit
         return jit(fused_call(update), donate_argnums=0)
 
     return _looped_call(update)

@@ -77,11 +77,13 @@ class Learner:
         objective: Objective,
         source: BatchSource,
         settings: LearningSettings,
-        items_per_call: int,
+        samples_per_call: int,
+        length: int = 1,
     ) -> None:
+        """Samples count transitions, and an item holds `length` of them."""
         self._source = source
         self._settings = settings
-        self._shape = (items_per_call // settings.batch_size, settings.batch_size)
+        self._shape = (samples_per_call // (settings.batch_size * length), settings.batch_size)
         update = Update(objective, settings)
         self._devices = Devices(settings.learner_devices)
         self._thread = ThreadPoolExecutor(1, "learner")
@@ -92,7 +94,7 @@ class Learner:
         self.has_failed = False
         self.snapshot: Snapshot
         self.restore(first_state(update, settings.seed))
-        self._call = compile_call(update, self.snapshot.params, settings)
+        self._call = compile_call(update, self.snapshot.params, settings, length)
 
     @property
     def busy_seconds(self) -> float:

@@ -1,7 +1,7 @@
 """Recurrent cells, unrolled over time. What needs no state is computed for all steps at once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import haiku as hk
 import jax
@@ -10,113 +10,100 @@ import numpy as np
 
 _LONGEST_TIMESCALE = 200  # Steps. A new cell's units forget at every rate up to this.
 
-# From a state and one step's projected input to the next state.
-Step = Callable[[jax.Array, jax.Array], jax.Array]
+Parts = list[jax.Array]
+Step = Callable[[Parts, Any], Parts]  # From a state and one step's inputs to the next state.
 
 
 class Cell(hk.Module):
-    """Its state is `parts` vectors of `size`, joined. It begins as zeros."""
+    """Its state is `parts` vectors of `size`, joined. The first `shown` of them are its output."""
 
-    parts = 2
-    gates = 4
+    parts: ClassVar[int]
+    shown: ClassVar[int] = 1
+    # For each gate, the sign of a bias that sets its unit's timescale (Tallec and Ollivier, 2018).
+    gates: ClassVar[tuple[int, ...]]
 
     def __init__(self, size: int) -> None:
         super().__init__(name="memory")
         self._size = size
+        self._timescales = np.geomspace(1.5, _LONGEST_TIMESCALE, size, dtype=np.float32)
 
     def __call__(self, x: jax.Array, first: jax.Array, state: jax.Array) -> tuple[Any, Any]:
         """Takes [time, batch, ...], and gives each step's output and the last state.
 
         The state is cleared before each step that is the `first` of an episode.
         """
-        projected = hk.Linear(self.gates * self._size, b_init=self._biases, name="input")(x)
-        step = self._make_step()
+        biases = np.outer(self.gates, np.log(self._timescales - 1)).ravel()
+        linear = hk.Linear(len(biases), b_init=hk.initializers.Constant(biases), name="input")
+        inputs, step = self._prepare(linear(x))
 
-        def advance(state: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
-            state = step(jnp.where(inputs[1][:, None], 0, state), inputs[0])
-            return state, self._output(state)
+        def advance(state: Parts, given: Any) -> tuple[Parts, Parts]:
+            state = step([jnp.where(given[1], 0, part) for part in state], given[0])
+            return state, state[: self.shown]
 
+        given, parts = (inputs, first[..., None]), list(jnp.split(state, self.parts, axis=-1))
         if len(x) == 1:  # Acting, and ONNX, need no loop.
-            state, output = advance(state, (projected[0], first[0]))
-            return output[None], state
-        return jax.lax.scan(advance, state, (projected, first))[::-1]
+            parts, outputs = advance(parts, jax.tree.map(lambda x: x[0], given))
+            outputs = [output[None] for output in outputs]
+        else:
+            parts, outputs = jax.lax.scan(advance, parts, given)
+        return jnp.concatenate(outputs, axis=-1), jnp.concatenate(parts, axis=-1)
 
-    def _make_step(self) -> Step:
+    def _prepare(self, projected: jax.Array) -> tuple[Any, Step]:
         raise NotImplementedError
 
-    def _biases(self, shape: Any, dtype: Any) -> jax.Array:
-        return jnp.zeros(shape, dtype)
-
-    def _output(self, state: jax.Array) -> jax.Array:
-        return state[:, : self._size]
-
     def _weights(self) -> jax.Array:
-        shape = (self._size, self.gates * self._size)
+        shape = (self._size, len(self.gates) * self._size)
         return hk.get_parameter("w", shape, init=hk.initializers.Orthogonal())
-
-    def _timescales(self) -> np.ndarray:
-        return np.geomspace(1.5, _LONGEST_TIMESCALE, self._size, dtype=np.float32)
 
 
 class LSTM(Cell):
-    def _biases(self, shape: Any, dtype: Any) -> jax.Array:
-        """The gates begin at their unit's timescale (Tallec and Ollivier, 2018)."""
-        keep = np.log(self._timescales() - 1)
-        return jnp.concatenate([-keep, 0 * keep, keep, 0 * keep])
+    parts, gates = 2, (-1, 0, 1, 0)
 
-    def _make_step(self) -> Step:
+    def _prepare(self, projected: jax.Array) -> tuple[Any, Step]:
         w = self._weights()
 
-        def step(state: jax.Array, x: jax.Array) -> jax.Array:
-            hidden, cell = jnp.split(state, 2, axis=-1)
-            write, new, keep, read = jnp.split(x + hidden @ w, 4, axis=-1)
-            cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(write) * jnp.tanh(new)
-            return jnp.concatenate([jax.nn.sigmoid(read) * jnp.tanh(cell), cell], axis=-1)
+        def step(state: Parts, x: jax.Array) -> Parts:
+            write, new, keep, read = jnp.split(x + state[0] @ w, 4, axis=-1)
+            cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(new)
+            return [jax.nn.sigmoid(read) * jnp.tanh(cell), cell]
 
-        return step
+        return projected, step
 
 
 class GRU(Cell):
-    parts = 1
-    gates = 3
+    parts, gates = 1, (0, 1, 0)
 
-    def _biases(self, shape: Any, dtype: Any) -> jax.Array:
-        keep = np.log(self._timescales() - 1)
-        return jnp.concatenate([0 * keep, keep, 0 * keep])
-
-    def _make_step(self) -> Step:
+    def _prepare(self, projected: jax.Array) -> tuple[Any, Step]:
         w = self._weights()
 
-        def step(state: jax.Array, x: jax.Array) -> jax.Array:
-            given, recurrent = jnp.split(x, 3, axis=-1), jnp.split(state @ w, 3, axis=-1)
+        def step(state: Parts, x: jax.Array) -> Parts:
+            given, recurrent = jnp.split(x, 3, axis=-1), jnp.split(state[0] @ w, 3, axis=-1)
             reset, keep = (jax.nn.sigmoid(given[i] + recurrent[i]) for i in (0, 1))
-            return keep * state + (1 - keep) * jnp.tanh(given[2] + reset * recurrent[2])
+            return [keep * state[0] + (1 - keep) * jnp.tanh(given[2] + reset * recurrent[2])]
 
-        return step
+        return projected, step
 
 
 class LRU(Cell):
-    """Each unit is a complex number that decays and turns (Orvieto et al., 2023)."""
+    """A linear recurrence, so its loop over time holds no matrix product.
 
-    gates = 2
+    Each unit is a complex number that turns and decays (Orvieto et al., 2023). The input sets the
+    decay (De et al., 2024), which lets a unit ignore the steps between a cue and its use.
+    """
 
-    def _make_step(self) -> Step:
-        rates = hk.initializers.Constant(-np.log(self._timescales()))
-        turns = hk.initializers.RandomUniform(0, np.pi)
-        radius = jnp.exp(-jnp.exp(hk.get_parameter("log_rate", [self._size], init=rates)))
-        angle = hk.get_parameter("angle", [self._size], init=turns) * (1 - radius)
-        cos, sin = radius * jnp.cos(angle), radius * jnp.sin(angle)
-        gain = jnp.tile(jnp.sqrt(1 - radius**2 + 1e-6), 2)  # Keeps slow units from growing large.
+    parts, shown, gates = 2, 2, (0, 0, 1)
 
-        def step(state: jax.Array, x: jax.Array) -> jax.Array:
-            real, imaginary = jnp.split(state, 2, axis=-1)
-            turned = [real * cos - imaginary * sin, real * sin + imaginary * cos]
-            return jnp.concatenate(turned, axis=-1) + gain * x
+    def _prepare(self, projected: jax.Array) -> tuple[Any, Step]:
+        real, imaginary, keep = jnp.split(projected, 3, axis=-1)
+        turn = hk.get_parameter("turn", [self._size], init=hk.initializers.RandomUniform(0, np.pi))
+        keep, angle = jax.nn.sigmoid(keep), turn / self._timescales
+        gain = jnp.sqrt(1 + 1e-6 - keep**2)  # Keeps slow units from growing large.
 
-        return step
+        def step(state: Parts, inputs: Any) -> Parts:
+            (a, b), (cos, sin, real, imaginary) = state, inputs
+            return [a * cos - b * sin + real, a * sin + b * cos + imaginary]
 
-    def _output(self, state: jax.Array) -> jax.Array:
-        return state
+        return (keep * jnp.cos(angle), keep * jnp.sin(angle), gain * real, gain * imaginary), step
 
 
 CELLS: dict[str, type[Cell]] = {"lstm": LSTM, "gru": GRU, "lru": LRU}

@@ -21,12 +21,17 @@ class Trainer:
         config, self._pretraining_steps = plan.config, plan.pretraining_steps
         at_once = 1 if config.launch == "local" else config.actors  # Local actors take turns.
         limiter = make_limiter(config, plan.task.layout, config.envs_per_actor, at_once)
-        per_call = limiter.samples_per_call // plan.task.layout.length
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
             self.table = stack.enter_context(contextlib.closing(open_table()))
             batches = ReplayBatches(self._sampler(plan), config.frame_stack)
-            self._learner = Learner(plan.task.algorithm, batches, config, per_call)
+            self._learner = Learner(
+                plan.task.algorithm,
+                batches,
+                config,
+                limiter.samples_per_call,
+                plan.task.layout.length,
+            )
             stack.callback(self._learner.close)
             state, counters = plan.starting_point(self._learner.save())
             self._learner.restore(state)

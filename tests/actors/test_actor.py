@@ -27,7 +27,7 @@ def spec_of(env):
 
 
 @contextlib.contextmanager
-def fleet(spec, batches, **settings):
+def fleet(spec, batches, staging=None, **settings):
     shape = {"actors": len(batches), "envs_per_actor": batches[0].count, "hidden_sizes": [4]}
     config = new_config(None, {"env": "unused", "min_replay_size": 1} | shape | settings)
     algorithm = make_algorithm(config, spec)
@@ -38,7 +38,7 @@ def fleet(spec, batches, **settings):
         snapshot=Snapshot(0, jax.jit(algorithm.init)(jax.random.key(0))),
     )
     layout = make_layout(algorithm)
-    with contextlib.closing(open_table(config, layout)) as table:
+    with contextlib.closing(open_table(config, layout, None, staging)) as table:
         actors = [
             Actor(
                 config,

@@ -1,5 +1,6 @@
 """Environments in JAX whose right values can be worked out by hand."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from gymnax.environments import environment, spaces
@@ -83,3 +84,21 @@ class Doors(Ladder):
 
     def observation_space(self, params):
         return spaces.Dict({"place": spaces.Discrete(2), "action_mask": spaces.Box(0, 1, (3,))})
+
+
+@struct.dataclass
+class CueState(environment.EnvState):
+    answer: int
+
+
+class Cue(Ladder):
+    """Shows -1 or 1, and pays 1 if the third action repeats it."""
+
+    def reset_env(self, key, params):
+        answer = jax.random.randint(key, (), 0, 2)
+        return jnp.float32([2 * answer - 1]), CueState(time=0, answer=answer)
+
+    def step_env(self, key, state, action, params):
+        done = state.time == 2
+        reward = jnp.float32(done & (action == state.answer))
+        return jnp.zeros(1), state.replace(time=state.time + 1), reward, done, {}

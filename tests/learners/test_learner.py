@@ -61,7 +61,7 @@ class TwoItems:
 
 def make(table, updates=4, may_convolve=False, **settings):
     config = LearningSettings(**{"batch_size": 2, "learning_rate": 1.0} | settings)
-    return Learner(Slope(may_convolve), table, config, items_per_call=2 * updates)
+    return Learner(Slope(may_convolve), table, config, samples_per_call=2 * updates)
 
 
 def run(learner, calls):
@@ -155,7 +155,7 @@ def test_a_failed_call_leaves_no_state_to_save():
         def loss(self, *arguments):
             raise ZeroDivisionError
 
-    learner = Learner(Failing(), TwoItems(), LearningSettings(batch_size=2), items_per_call=2)
+    learner = Learner(Failing(), TwoItems(), LearningSettings(batch_size=2), samples_per_call=2)
     learner.step(0)
     with pytest.raises(ZeroDivisionError):
         learner.finish()

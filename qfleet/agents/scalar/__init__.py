@@ -50,7 +50,9 @@ RECIPES = {
     "r2d2": Recipe(
         "dqn with memory, dueling streams and rescaled values",
         "DoubleQ",
-        {"memory": "lstm", "dueling": True, "value_rescale": True},
+        {"memory": "lru", "dueling": True, "value_rescale": True, "huber_loss_parameter": 100.0}
+        # Rescaling tames large rewards, and this lifts small ones out of the optimiser's noise.
+        | {"reward_scale": 50.0},
     ),
     "q-lambda": Recipe("dqn with lambda returns", "QLambda", {"n_step": 5}, LambdaSettings),
     "dqfd": Recipe(

@@ -1,0 +1,180 @@
+"""Whole runs on tasks that need memory."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import qfleet
+from qfleet.agents.registry import AGENTS
+from qfleet.cli import main
+from tests.agents.recall import Cue, GuardedCue, HiddenArm, TwoCues
+from tests.agents.test_family import exported, learn
+from tests.agents.test_own_head import Average
+from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, rows_of, toy
+from tests.toy_envs import Fork
+
+pytestmark = pytest.mark.slow
+
+RECALL = {"steps": 6000, "eval_episodes": 16, "discount": 0.8}
+
+
+def recall(name):
+    return f"tests.agents.recall:{name}"
+
+
+def play(policy, env, seed, tells_reward=False):
+    policy.reset()
+    (observation, info), reward, total, ended = env.reset(seed=seed), 0, 0, False
+    while not ended:
+        action = policy(observation, info.get("action_mask"), reward=reward * tells_reward)
+        observation, reward, ended, _, info = env.step(action)
+        total += reward
+    return total
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return learn(tmp_path_factory.mktemp("cue"), recall("Cue"), "r2d2", **RECALL).run_dir
+
+
+def test_a_loaded_policy_remembers_until_it_is_reset(trained):
+    policy = qfleet.load(trained)
+    assert [play(policy, Cue(), seed) for seed in range(12)] == [1] * 12
+    cues, blank = np.float32([[-1, 0], [1, 0]]), np.zeros((2, 2), np.float32)
+    with pytest.raises(qfleet.InputError, match=r"Call reset\(\) first"):
+        policy(cues)
+    policy.reset()
+    first = policy.q_values(cues)
+    for shown in (cues, blank, blank.copy()):
+        before = policy.q_values(shown)  # Looking moves nothing on.
+        assert (policy(shown) == before.argmax(axis=1)).all()
+        np.testing.assert_array_equal(policy.q_values(shown), before)
+    np.testing.assert_allclose(policy.q_values(np.float32([[0, 1]] * 2)), np.eye(2), atol=0.25)
+    with pytest.raises(qfleet.InputError, match="reward must be a finite number"):
+        policy(blank, reward=[1, 2, 3])
+    policy.reset()
+    np.testing.assert_array_equal(policy.q_values(cues), first)
+
+
+def test_a_video_shows_it_remembering(trained, tmp_path):
+    for seed in range(4):
+        path = tmp_path / f"{seed}.gif"
+        assert main(["eval", str(trained), "--video", str(path), "--seed", str(seed)]) == 0
+        with Image.open(path) as video:
+            video.seek(4)
+            assert video.convert("L").getpixel((0, 0)) == 255
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru", "lru"])
+def test_onnx_steps_as_the_policy_does(run_dir, memory):
+    settings = {"memory": memory, "frame_stack": 2 if memory == "gru" else 1, "steps": 10}
+    learn(run_dir, recall("Cue"), "r2d2", **settings)
+    session, policy, random = exported(run_dir), qfleet.load(run_dir), np.random.default_rng(0)
+    state, frames = np.zeros((3, session.get_inputs()[-1].shape[1]), np.float32), []
+    for step in range(5):
+        frames.append(random.normal(size=(3, 2)).astype("f4"))
+        state[:, -1] = reward = random.normal(size=3) * (step > 0)
+        shown = (
+            np.stack([frames[max(0, step - 1)], frames[-1]], 1) if memory == "gru" else frames[-1]
+        )
+        values, actions, state = session.run(None, {"observation": shown, "state": state})
+        assert actions.tolist() == policy(frames[-1], reward=reward).tolist()
+        np.testing.assert_allclose(values, policy.q_values(frames[-1]), atol=1e-5)
+
+
+def test_a_recording_teaches_another_agent_with_memory(trained, run_dir, tmp_path):
+    file = tmp_path / "shown.safetensors"
+    assert main(["eval", str(trained), "--record", str(file), "--episodes", "20"]) == 0
+    settings = {"demonstrations": file, "pretraining_steps": 300, "memory": "gru", "steps": 10}
+    assert learn(run_dir, recall("Cue"), "dqfd", **RECALL | settings).summary["eval_return"] == 1
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, *map(in_full_only, (REVERB, LAUNCHPAD, RAY))])
+def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
+    summary = learn(run_dir, recall("GuardedCue"), "r2d2", actors=2, **RECALL | pairing).summary
+    assert summary["samples_per_insert"] == pytest.approx(8, rel=0.05)
+    rows = rows_of(run_dir)
+    assert 0.95 * summary["env_steps"] < rows[-1]["replay_size"] <= summary["env_steps"]
+    assert qfleet.resume(run_dir, steps=6500).summary["eval_return"] == 1
+    assert rows_of(run_dir)[len(rows)]["replay_size"] >= rows[-1]["replay_size"]
+    assert "refills" not in capsys.readouterr().err
+    policy = qfleet.load(run_dir)
+    assert [play(policy, GuardedCue(), seed) for seed in range(8)] == [1] * 8
+
+
+def heads():
+    for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow"}):
+        yield in_full_only(pytest.param(agent, id=agent))
+    yield from ("rainbow", Average)
+
+
+@pytest.mark.parametrize("agent", list(heads()))
+def test_memory_serves_every_head(run_dir, agent):
+    settings = RECALL | {"memory": "lstm", "epsilon": 0.3, "v_min": 0, "v_max": 1}
+    assert learn(run_dir, recall("Cue"), agent, **settings).summary["eval_return"] == 1
+
+
+def test_the_last_action_and_reward_are_inputs(run_dir):
+    learn(run_dir, recall("HiddenArm"), "r2d2", **RECALL | {"steps": 10_000})
+    policy = qfleet.load(run_dir, last=True)
+    assert min(play(policy, HiddenArm(), seed, tells_reward=True) for seed in range(8)) == 4
+
+
+@pytest.mark.full
+def test_values_are_right_across_terminations_and_time_limits(run_dir):
+    settings = {"discount": Fork.DISCOUNT, "epsilon": 1, "steps": 20_000, "learning_rate": 1e-3}
+    learn(run_dir, toy("Fork"), "dqn", memory="gru", **settings)
+    values = qfleet.load(run_dir, last=True).q_values(0)
+    np.testing.assert_allclose(values, Fork.VALUES[0], atol=0.15)
+
+
+@pytest.mark.parametrize("discounts", [(), in_full_only(pytest.param((0.5, 0.8), id="several"))])
+def test_each_member_of_a_team_has_its_own_memory(run_dir, discounts):
+    learn(run_dir, recall("TwoCues"), "r2d2", actors=2, discounts=discounts, **RECALL)
+    policy, env, session = qfleet.load(run_dir), TwoCues(), exported(run_dir)
+    for seed in range(8):
+        policy.reset()
+        observations, rewards = env.reset(seed=seed)[0], 0
+        state = np.zeros((1, session.get_inputs()[-1].shape[1]), np.float32)
+        for _ in range(3):
+            shown = {"observation": np.array([[*observations.values()]]), "state": state}
+            actions = policy(observations, reward=rewards)
+            _, exported_actions, state = session.run(None, shown)
+            assert exported_actions.tolist() == [[*actions.values()]]
+            observations, rewards, *_ = env.step(actions)
+        assert rewards == {"left": 1, "right": 1}
+
+
+def test_the_compiled_loop_remembers_and_resumes(run_dir, capsys):
+    pytest.importorskip("flashbax")
+    settings = RECALL | {"launch": "compiled", "max_replay_size": 1001}
+    assert (
+        learn(run_dir, "tests.launch.jax_envs:Cue", "r2d2", **settings).summary["eval_return"] == 1
+    )
+    summary = qfleet.resume(run_dir, steps=6500).summary
+    assert (summary["eval_return"], summary["samples_per_insert"]) == (1, pytest.approx(8, 0.05))
+    assert "refills" not in capsys.readouterr().err
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("launch", [LOCAL, RAY])
+def test_a_cue_is_recalled_after_dozens_of_steps_with_no_settings(run_dir, launch, capsys):
+    qfleet.train(
+        env=recall("Cue"), env_kwargs={"delay": 48}, agent="r2d2", run_dir=run_dir, **launch
+    )
+    capsys.readouterr()
+    assert main(["eval", str(run_dir), "--json", "--episodes", "50"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean_return"] == 1
+
+
+def test_adding_or_dropping_memory_changes_the_defaults_that_follow_from_it(run_dir, tmp_path):
+    plain = qfleet.train(env=recall("Cue"), steps=1, run_dir=run_dir).run_dir / "config.toml"
+    added = qfleet.train(plain, memory="gru", run_dir=tmp_path / "added").run_dir / "config.toml"
+    direct = qfleet.train(env=recall("Cue"), steps=1, memory="gru", run_dir=tmp_path / "direct")
+    assert added.read_text() == (direct.run_dir / "config.toml").read_text()
+    dropped = qfleet.train(added, memory="none", run_dir=tmp_path / "dropped").run_dir
+    assert (dropped / "config.toml").read_text() == plain.read_text()
+    with pytest.raises(qfleet.InputError, match="memory cannot change on resume"):
+        qfleet.resume(run_dir, steps=100, memory="gru")

@@ -1,0 +1,173 @@
+"""An agent that the user wrote, with a state, extras and settings of its own."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import qfleet
+from examples.own_ensemble import Ensemble
+from qfleet import losses
+from qfleet.agents import Agent, Choice, LossOutput, setting
+from qfleet.cli import main
+from tests.agents.test_family import learn, task
+from tests.agents.test_own_head import Average
+from tests.support import (
+    LAUNCHPAD,
+    LOCAL,
+    RAY,
+    TINY,
+    flags,
+    in_full_only,
+    last_state,
+    rows_of,
+    toy,
+    train_tiny,
+)
+
+pytestmark = pytest.mark.slow
+
+ENSEMBLE = "examples.own_ensemble:Ensemble"
+
+
+class Counter(Agent):
+    """Its state and extras count an episode's steps. Its loss compares them with what was shown."""
+
+    unit: float = setting(1.0, "What a step adds.", above=0)
+    sizes: tuple[int, ...] = setting((1,), "Unused.")
+    is_loud: bool = setting(True, "Unused.")
+
+    def initial_state(self, count, key):
+        return {"steps": jnp.zeros(count, jnp.int32), "on": jnp.ones((count, 2), bool)}
+
+    def act(self, online, observation, state, key):
+        after = state | {"steps": state["steps"] + 1}
+        return Choice(
+            online(observation), state=after, extras={"so_far": state["steps"] * self.unit}
+        )
+
+    def loss(self, online, target, batch, key, step):
+        error = abs(batch.extras["so_far"] - self.unit * batch.s_tm1["observation"][:, -1, -1])
+        loss = losses.q_v_learning(online(batch.s_tm1), *batch[1:4], 0 * batch.r_t).loss
+        metrics = {"error": error, "so_far": batch.extras["so_far"], "step": step}
+        return LossOutput(loss, loss, metrics | {"draw": jax.random.uniform(key)})
+
+    def after_update(self, params, key, step):
+        params["head"]["q"]["b"] = jnp.full(2, step, jnp.float32)
+        return params
+
+
+class SequenceCounter(Counter):
+    items = "sequences"
+
+    def loss(self, online, target, batch, key, step):
+        shown = batch.s["observation"][:, :, -1, -1]
+        error = abs(batch.extras["so_far"] - self.unit * shown[:, self.settings.burn_in : -1])
+        error = (error * batch.is_valid).max(axis=1)
+        error += abs(batch.state["steps"] - shown[:, 0]) * (shown[:, 0] > 0)
+        loss = online(batch.s).mean(axis=(1, 2)) ** 2
+        return LossOutput(loss, loss, {"error": error, "so_far": batch.extras["so_far"]})
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
+def test_the_example_trains_resumes_and_loads(run_dir, pairing):
+    result = learn(run_dir, task("Guarded"), ENSEMBLE, members=3, discount=0.5, **pairing)
+    assert result.summary["eval_return"] == 3
+    assert last_state(run_dir)["params/head/q/b"].shape == (3 * 3,)
+    with pytest.raises(qfleet.InputError, match="members cannot change on resume"):
+        qfleet.resume(run_dir, steps=3200, members=2)
+    assert main(["resume", str(run_dir), "--steps", "3200", "--members", "3"]) == 0
+    assert qfleet.load(run_dir, agent=Ensemble)(1, [1, 1, 0]) == 1
+    assert main(["export", str(run_dir), "--agent", ENSEMBLE]) == 0
+
+
+def test_the_example_runs_compiled(run_dir):
+    pytest.importorskip("flashbax")
+    result = learn(run_dir, "tests.launch.jax_envs:Doors", Ensemble, launch="compiled")
+    assert result.summary["eval_return"] == 1
+
+
+@pytest.mark.parametrize("agent", [Counter, SequenceCounter])
+@pytest.mark.parametrize("launch", ["local", in_full_only("compiled")])
+def test_state_begins_with_each_episode_and_extras_reach_the_loss(run_dir, agent, launch):
+    if launch == "compiled":
+        pytest.importorskip("flashbax")
+    env = toy("Counting") if launch == "local" else "tests.launch.jax_envs:Ladder"
+    short = {"sequence_length": 6, "burn_in": 2, "batch_size": 4}
+    summary = train_tiny(run_dir, env, agent=agent, unit=0.5, launch=launch, **short).summary
+    rows = [row for row in rows_of(run_dir) if "error" in row]
+    assert {row["error"] for row in rows} == {0}
+    assert max(row["so_far"] for row in rows) > 0.25
+    assert last_state(run_dir)["params/head/q/b"].tolist() == [summary["learner_steps"]] * 2
+    if agent is Counter:
+        assert len({row["draw"] for row in rows}) == len({row["step"] for row in rows}) > 3
+
+
+def test_its_settings_come_from_flags_and_files(run_dir, tmp_path):
+    given = flags(**TINY, env=toy("Counting"), agent=f"{__name__}:Counter", sizes=(2, 3))
+    assert main(["train", *given, "--unit=2", "--no-is-loud", "--run-dir", str(run_dir)]) == 0
+    again = tmp_path / "again"
+    assert main(["train", str(run_dir / "config.toml"), "--is-loud", "--run-dir", str(again)]) == 0
+    for folder, switch in ((run_dir, "false"), (again, "true")):
+        text = (folder / "config.toml").read_text()
+        assert f"unit = 2.0\nsizes = [\n    2,\n    3,\n]\nis_loud = {switch}" in text
+    assert main(["plot", str(run_dir), str(again)]) == 0
+    qfleet.train(run_dir / "config.toml", agent="dqn", run_dir=tmp_path / "plain")
+    assert "unit =" not in (tmp_path / "plain/config.toml").read_text()
+
+
+def test_a_head_may_declare_a_setting_and_have_methods_named_like_an_agents(run_dir):
+    class Tuned(Average):
+        sharpness: float = setting(1.0, "Logged.")
+
+        def act(self):
+            return self.sharpness + self.settings.kappa
+
+        def loss(self, online, target, batch):
+            return (
+                super()
+                .loss(online, target, batch)
+                ._replace(metrics={"mine": jnp.array(self.act())})
+            )
+
+    train_tiny(run_dir, agent=Tuned, sharpness=4, kappa=0.5)
+    assert {row["mine"] for row in rows_of(run_dir) if "mine" in row} == {4.5}
+
+
+class Clashing(Ensemble):
+    n_step: int = setting(1, "Taken.")
+
+
+class Forgetful(Ensemble):
+    def act(self, online, observation, state, key):
+        return Choice(online(observation).mean(axis=-1))
+
+
+class Keyed(Ensemble):
+    def initial_state(self, count, key):
+        return jax.random.split(jax.random.key(0), count)
+
+
+class Listed(Ensemble):
+    names: list = setting([], "Of no kind that a file can check.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"members": 0}, "members must be at least 1"),
+        ({"members": "many"}, "members must be a whole number"),
+        ({"membres": 2}, "Did you mean 'members'"),
+        ({"kappa": 2}, "Unknown setting 'kappa'"),
+        ({"memory": "gru"}, "memory is for heads"),
+        ({"agent": "dqn", "members": 2}, "Unknown setting 'members'"),
+        ({"agent": Clashing}, "Clashing declares n_step"),
+        ({"agent": Forgetful}, "shaped like that of `initial_state`"),
+        ({"agent": Keyed}, "no random keys"),
+        ({"agent": Listed}, "A setting cannot be"),
+        ({"agent": Agent}, "with a loss"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(run_dir, settings, message):
+    with pytest.raises(qfleet.InputError, match=message):
+        train_tiny(run_dir, **{"agent": Ensemble} | settings)
+    assert not run_dir.exists()
