@@ -24,7 +24,8 @@ test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their
 	QFLEET_REQUIRE=docker .venv/bin/python -m pytest -v -m docker tests/docker
 
 benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)  ## Beside the peers.
-	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray]" mpe2
+	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray]" \
+	  mpe2 popgym bsuite
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
 	  --editable ".[atari,launchpad]"
 	.venv/bin/python -m benchmarks

@@ -37,7 +37,7 @@ def main() -> None:
     algorithm, random = Task.of(config).algorithm, np.random.default_rng(seed)
     update, shape = Update(algorithm, config), (UPDATES, w1.BATCH_SIZE)
     state = jax.tree.map(np.array, first_state(update, seed))
-    call = compile_call(update, state.params, config)
+    call = compile_call(update, state.params, config, length=1)
     s_tm1, s_t = ({"observation": random.random((*shape, 1, 4), "f4")} for _ in range(2))
     ones = np.ones(shape, np.float32)
     batches = Transitions(s_tm1, random.integers(2, size=shape, dtype="i4"), ones, 0.9 * ones, s_t)

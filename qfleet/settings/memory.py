@@ -15,7 +15,7 @@ class MemorySettings(Settings):
     )
     memory_size: int = setting(64, "Units in that cell.", at_least=1, at_most=10**4, fixed=True)
     sequence_length: int = setting(
-        80,
+        128,
         "Steps that are trained together. Each sequence overlaps the next by half.",
         at_least=2,
         at_most=10**4,

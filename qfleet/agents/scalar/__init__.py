@@ -52,7 +52,7 @@ RECIPES = {
         "DoubleQ",
         {"memory": "lru", "dueling": True, "value_rescale": True, "huber_loss_parameter": 100.0}
         # Rescaling tames large rewards, and this lifts small ones out of the optimiser's noise.
-        | {"reward_scale": 50.0},
+        | {"reward_scale": 50.0, "n_step": 5},
     ),
     "q-lambda": Recipe("dqn with lambda returns", "QLambda", {"n_step": 5}, LambdaSettings),
     "dqfd": Recipe(
