@@ -59,9 +59,16 @@ def main() -> None:
         return DummyVecEnv([lambda: gymnasium.make(options.env, disable_env_checker=True)] * count)
 
     recipe = ZOO | options.changes
-    envs, rate, budget = make(recipe.pop("envs")), recipe.pop("learning_rate"), recipe.pop("decay_steps")
+    envs, rate, budget = (
+        make(recipe.pop("envs")),
+        recipe.pop("learning_rate"),
+        recipe.pop("decay_steps"),
+    )
     policy = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "lstm_hidden_size": 64}
-    policy |= {"net_arch": {"pi": [64], "vf": [64]}, "optimizer_kwargs": {"fused": True, "eps": 1e-5}}
+    policy |= {
+        "net_arch": {"pi": [64], "vf": [64]},
+        "optimizer_kwargs": {"fused": True, "eps": 1e-5},
+    }
     is_box = isinstance(envs.observation_space, gymnasium.spaces.Box)
     model = RecurrentPPO(
         "MlpLstmPolicy",

@@ -19,6 +19,13 @@ def reaching(goal: float) -> Callable[[dict[str, float]], None]:
 
 
 GOALS = {"cartpole": 475, "acrobot": -90, "lunar_lander": 200, "slow_catch": 0.9}
+GOALS |= {"popgym": 0.9, "memory_len": 1}
+
+
+def evaluations(row: dict[str, float]) -> None:
+    """Ends nothing, and prints the time, step and score of each."""
+    if "eval_return" in row:
+        print(json.dumps([time.time(), row["env_steps"], row["eval_return"]]), flush=True)
 
 
 def __getattr__(task: str) -> Callable[[dict[str, float]], None]:

@@ -60,7 +60,7 @@ class BoundNetwork:
         with precision.computing_in(self._dtype, precision.TORSO_LAYERS):
             features = algorithm.torso.apply(self._params["torso"], key, observation)
         count = len(observation[algorithm.spec.fields[0].name])
-        if not isinstance(features, jax.Array) or features.shape[:1] != (count,):
+        if getattr(features, "shape", ())[:1] != (count,):
             raise InputError("The network must return one array, with the batch axis first.")
         labels = []  # Which agent of a team this is, and which discount it has.
         if agents := algorithm.spec.agents:

@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import dm_env
 import gymnasium
@@ -9,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from PIL import Image, ImageSequence
 
 from qfleet import InputError
+from qfleet.actors.forward import Choice
 from qfleet.agents.registry import make_config
 from qfleet.agents.task import Task
 from qfleet.envs.source import EnvSource
@@ -72,7 +74,12 @@ def second_action(params, frames):
 def film(env, path, forward=second_action, **settings):
     config = make_config({"env": env, **settings})
     source = EnvSource(config)
-    film_episode(SavedRun(Task(config, source, source.inspect()), forward, {}), path)
+
+    def choose(params, frames):
+        return Choice(None, forward(params, frames))
+
+    choose.behaviour = SimpleNamespace(last_action_shape=None)
+    film_episode(SavedRun(Task(config, source, source.inspect()), choose, {}), path)
     return path
 
 

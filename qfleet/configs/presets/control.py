@@ -1,4 +1,4 @@
-"""Recipes tuned for Gymnasium's control tasks."""
+"""Recipes tuned for Gymnasium's control tasks, and for POPGym's."""
 
 from typing import Any
 
@@ -23,6 +23,7 @@ _BRISK = {"batch_size": 64, "samples_per_insert": 8.0, "learning_rate": 2e-3}
 _BRISK |= {"target_update_period": 25}
 _CARTPOLE_AGENTS: dict[str, Any] = {
     "c51": _BRISK | {"steps": 100_000},
+    "r2d2": {"reward_scale": 1.0, "memory_size": 32, "sequence_length": 32, "learning_rate": 1e-3},
     "qr-dqn": _BRISK | _FEW_QUANTILES,
     "qr-rainbow": _BRISK | _FEW_QUANTILES | {"epsilon": None},  # Noise alone is too little.
     "iqn": _BRISK | _EMBEDDED | _DRAWN,
@@ -125,5 +126,12 @@ PRESETS = {
             "epsilon_decay_steps": 10_000,
         },
         {"v_min": -250.0, "v_max": 250.0},
+    ),
+    "popgym": Preset(
+        {"env": "popgym:popgym-RepeatFirstEasy-v0", "agent": "r2d2", "steps": 60_000}
+        | {"eval_every": 4000, "eval_episodes": 32, "epsilon_decay_steps": 5000, "discount": 0.9}
+        | {"hidden_sizes": (32,), "learning_rate": 8e-3, "samples_per_insert": 24.0},
+        {},
+        agents={"r2d2": {"memory_size": 32, "sequence_length": 64, "n_step": 3}},
     ),
 }
