@@ -27,7 +27,7 @@ class BoundNetwork:
     _is_target: bool = False  # It passes no gradient on, not even to an option.
     _initializes: bool = False  # Each pass adds the parameters that are missing.
 
-    def __call__(self, observation: Any, /, **options: Any) -> Any:
+    def __call__(self, observation: Any, **options: Any) -> Any:
         top = self._algorithm.agent.network
         return self._batched(lambda x: self.run(top, self._features(x), **options), observation)
 

@@ -69,13 +69,13 @@ class RecurrentAgent(HeadAgent):
         )
 
     def _top(self, network: BoundNetwork, name: str) -> Any:
-        def apply(s: Any, /, **options: Any) -> Any:
-            if name not in s:
+        def apply(observation: Any, **options: Any) -> Any:
+            if name not in observation:
                 raise InputError(
                     "With memory, a head can only evaluate the observations of its batch."
                 )
-            *leading, size = s[name].shape
-            outputs = network.run(self.network, s[name].reshape(-1, size), **options)
+            *leading, size = observation[name].shape
+            outputs = network.run(self.network, observation[name].reshape(-1, size), **options)
             return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), outputs)
 
         return apply

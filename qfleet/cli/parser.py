@@ -41,7 +41,8 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     flags = subparser._option_string_actions
     given = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--.", word))
     for flag in (flag for flag in given if flag not in flags):
-        if "--steps" not in flags or not _may_name_users_agent(words):
+        is_taken = flag in ("--command", "--directory", "--preset")  # By other arguments.
+        if is_taken or "--steps" not in flags or not _may_name_users_agent(words):
             raise unknown_name("setting", flag, flags, f"See `{subparser.prog} --help`.")
         add_undeclared(subparser, flag)
     arguments = vars(subparser.parse_args(words))

@@ -36,10 +36,12 @@ class BatchedEnv(Protocol):
 
 
 class SyncEnvs:
-    """Steps environments one after another, and resets each as soon as it ends."""
+    """Steps environments one after another, and resets each as soon as it ends, if it `resets`."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], spec: Spec) -> None:
-        self._envs = envs
+    def __init__(
+        self, envs: Sequence[gymnasium.Env[Any, Any]], spec: Spec, resets: bool = True
+    ) -> None:
+        self._envs, self._resets = envs, resets
         self._spec = spec
         self.count = len(envs)
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
@@ -65,11 +67,20 @@ class SyncEnvs:
             ended = terminated | np.array(truncations, bool)
             discount, finished = np.array(~terminated, np.float64), ended.nonzero()[0]
             final = _rows(observation, finished)
-            _put(observation, finished, self._stack([self._envs[i].reset() for i in finished]))
+            if self._resets:
+                _put(observation, finished, self._stack([self._envs[i].reset() for i in finished]))
         if DISCOUNT in infos[0]:
             discount = np.array([info[DISCOUNT] for info in infos], np.float64)
         reward = numbers(rewards, "reward")
-        return Step(observation, ended, self._all, reward, discount, ended, final)
+        return Step(
+            observation,
+            ended if self._resets else self._none,
+            self._all,
+            reward,
+            discount,
+            ended,
+            final,
+        )
 
     def close(self) -> None:
         for env in self._envs:

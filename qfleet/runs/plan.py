@@ -124,7 +124,7 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
         notify(f"C51's support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
-    _check(Task(config, source, spec), start)
+    _check(task := Task(config, source, spec), start)
     demonstrations: tuple[Episode, ...] = ()
     if (shown := config.own.get("demonstrations")) is not None:
         demonstrations = load_demonstrations(shown, spec)
@@ -134,7 +134,12 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
         notify(f"No demonstrations were given, so {config.agent} learns from its own play alone.")
     if config.steps <= config.min_replay_size and not demonstrations:
         notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
-    return Plan(Task(config, source, spec), config_text(config), directory, demonstrations)
+    elif config.steps < (needed := _steps_before_an_item(task)) and not demonstrations:
+        notify(
+            f"The first sequences take {needed:,} steps, so nothing is learned. Lower "
+            f"sequence_length ({config.sequence_length}) or envs_per_actor, or raise steps."
+        )
+    return Plan(task, config_text(config), directory, demonstrations)
 
 
 def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
@@ -166,6 +171,11 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
     )
     return _from_checkpoint(plan, checkpoint)
+
+
+def _steps_before_an_item(task: Task) -> int:
+    length = task.layout.length
+    return task.config.actors * task.config.envs_per_actor * length * (length > 1)
 
 
 def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:

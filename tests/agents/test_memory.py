@@ -107,7 +107,7 @@ def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
 def heads():
     for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow"}):
         yield in_full_only(pytest.param(agent, id=agent))
-    yield from ("rainbow", Average)
+    yield from ("rainbow", in_full_only(pytest.param(Average, id="own")))
 
 
 @pytest.mark.parametrize("agent", list(heads()))
@@ -178,3 +178,8 @@ def test_adding_or_dropping_memory_changes_the_defaults_that_follow_from_it(run_
     assert (dropped / "config.toml").read_text() == plain.read_text()
     with pytest.raises(qfleet.InputError, match="memory cannot change on resume"):
         qfleet.resume(run_dir, steps=100, memory="gru")
+
+
+def test_a_budget_that_fills_no_sequence_is_pointed_out(run_dir, capsys):
+    train_tiny(run_dir, agent="r2d2", steps=200, sequence_length=60)
+    assert "The first sequences take 240 steps" in capsys.readouterr().err

@@ -80,6 +80,19 @@ def test_the_example_trains_resumes_and_loads(run_dir, pairing):
     assert main(["export", str(run_dir), "--agent", ENSEMBLE]) == 0
 
 
+@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
+def test_a_class_that_no_module_holds_takes_its_settings_to_other_processes(run_dir, pairing):
+    class Nameless(Counter):
+        shift: float = setting(0.0, "Added to what is logged.")
+
+        def loss(self, *arguments):
+            loss, priority, metrics = super().loss(*arguments)
+            return LossOutput(loss, priority, {"error": metrics["error"] + self.shift})
+
+    train_tiny(run_dir, toy("Counting"), agent=Nameless, shift=2, unit=3, **pairing)
+    assert {row["error"] for row in rows_of(run_dir) if "error" in row} == {2}
+
+
 def test_the_example_runs_compiled(run_dir):
     pytest.importorskip("flashbax")
     result = learn(run_dir, "tests.launch.jax_envs:Doors", Ensemble, launch="compiled")
@@ -110,6 +123,8 @@ def test_its_settings_come_from_flags_and_files(run_dir, tmp_path):
     for folder, switch in ((run_dir, "false"), (again, "true")):
         text = (folder / "config.toml").read_text()
         assert f"unit = 2.0\nsizes = [\n    2,\n    3,\n]\nis_loud = {switch}" in text
+    for flag in ("--command", "--unti"):
+        assert main(["resume", str(run_dir), "--steps", "700", flag, "1"]) == 2
     assert main(["plot", str(run_dir), str(again)]) == 0
     qfleet.train(run_dir / "config.toml", agent="dqn", run_dir=tmp_path / "plain")
     assert "unit =" not in (tmp_path / "plain/config.toml").read_text()

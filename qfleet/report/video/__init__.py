@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from qfleet.actors.evaluator import play_greedily
-from qfleet.envs.batched import GymnasiumVectorEnvs
+from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spec import Observation
 from qfleet.errors import RunError, notify
 from qfleet.policy.evaluation import SavedRun
@@ -42,9 +42,9 @@ def film_episode(run: SavedRun, path: Path) -> None:
 
 def _observations(run: SavedRun, env: Any, seed: int) -> Iterator[Observation]:
     """One episode of the environment at index 0."""
-    # Not `SyncEnvs`, which would reset it before its last state could be drawn.
-    vector = env if isinstance(env, VectorEnv) else SyncVectorEnv([lambda: env])
-    envs = GymnasiumVectorEnvs(vector, run.task.spec)
+    spec, is_vector = run.task.spec, isinstance(env, VectorEnv)
+    # A reset would come before the last state could be drawn.
+    envs = GymnasiumVectorEnvs(env, spec) if is_vector else SyncEnvs([env], spec, resets=False)
     first, moves = play_greedily(run.forward, run.params, envs, run.task.config, seed)
     yield first
     for _, step, *_ in moves:
