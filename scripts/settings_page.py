@@ -5,7 +5,13 @@ from pathlib import Path
 
 from qfleet.agents.registry import AGENTS, OF_AGENTS, takers_of
 from qfleet.cli.flags import GROUPS, default_text
-from qfleet.configs.presets import IMAGE_DEFAULTS, PRESETS, games
+from qfleet.configs.presets import (
+    IMAGE_DEFAULTS,
+    MEMORY_DEFAULTS,
+    PRESETS,
+    SEQUENCES_PER_BATCH,
+    games,
+)
 from qfleet.settings.declare import describe
 
 INTRODUCTION = """\
@@ -67,7 +73,9 @@ def render() -> str:
         ),
         f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.",
         f"An Atari game also gets {listed(games.ATARI)}.",
-        "A MinAtar game gets the `minatar` preset's settings, but for its agent and budget.\n",
+        "A MinAtar game gets the `minatar` preset's settings, but for its agent and budget.",
+        f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",
+        f"{listed(MEMORY_DEFAULTS)}.\n",
     ]
     return "\n".join(lines)
 

@@ -36,10 +36,17 @@ def test_the_readme_trains_and_plays(tmp_path):
         assert float(command.output.split()[-1]) > 200
 
 
-def test_the_agents_page_lists_every_agent_and_shows_the_example_as_it_is():
+def test_the_agents_page_lists_every_agent():
     page = (ROOT / "docs/agents.md").read_text()
     assert all(f"| `{name}` |" in page for name in AGENTS)
-    example = (ROOT / "examples/own_agent.py").read_text()
+
+
+@pytest.mark.parametrize("name", ["own_agent.py", "own_ensemble.py"])
+def test_the_docs_show_the_example_as_it_is(name):
+    page, example = (
+        (ROOT / "docs/own-agents.md").read_text(),
+        (ROOT / "examples" / name).read_text(),
+    )
     assert example[example.index("class ") : example.index("\n\nif __name__")] in page
 
 

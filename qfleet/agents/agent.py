@@ -11,7 +11,7 @@ from qfleet.messages import Params
 
 
 class Agent(AgentBase):
-    """Subclass it, write `loss`, and pass the class as `agent`. See docs/agents.md.
+    """Subclass it, write `loss`, and pass the class as `agent`. See docs/own-agents.md.
 
     `online` and `target` are the network under each set of parameters: `online(observation)` is
     `online.run(self.network, online.features(observation))`. Without a `key` there is no noise,

@@ -11,7 +11,7 @@ from qfleet.replay.items import Transitions
 
 
 class Head(AgentBase):
-    """Subclass it, write `loss`, and pass the class as `agent`. See docs/agents.md."""
+    """Subclass it, write `loss`, and pass the class as `agent`. See docs/own-agents.md."""
 
     def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from qfleet.cli import main
 from tests.agents.recall import Cue, GuardedCue, HiddenArm, TwoCues
 from tests.agents.test_family import exported, learn
 from tests.agents.test_own_head import Average
-from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, rows_of, toy
+from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, rows_of, toy, train_tiny
 from tests.toy_envs import Fork
 
 pytestmark = pytest.mark.slow

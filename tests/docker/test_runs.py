@@ -35,6 +35,15 @@ def test_a_users_environment_loses_nothing_to_down_and_up_and_ends_in_a_policy(f
         assert summary_of(cluster.run_dir) == summary
 
 
+@pytest.mark.parametrize("file", [NODES, RAY])
+def test_an_agent_with_memory_learns(file, tmp_path):
+    arguments = own_arguments(agent="r2d2", sequence_length=8, batch_size=4, steps=5000)
+    with Cluster(file, "own", QFLEET_ARGS=arguments, **own_code(tmp_path)) as cluster:
+        cluster.up()
+        assert cluster.finish() == {0}, cluster.last_lines()
+        assert cluster.fetch_and_play(cluster.compose("logs"), tmp_path, tmp_path / "code") == 10
+
+
 def test_bad_input_ends_the_ray_cluster(tmp_path):
     arguments = own_arguments(env="simulator:Missing")
     with Cluster(RAY, "own", QFLEET_ARGS=arguments, **own_code(tmp_path)) as cluster:

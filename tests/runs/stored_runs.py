@@ -36,6 +36,8 @@ _NEST = {"env": "tests.toy_envs:Mixed", "frame_stack": 2, "normalize_observation
 _GAME = {"env": "MinAtar/Breakout-v1", "frame_stack": 2, "hidden_sizes": (2,)}
 _SHOWN = {"observations": [0, 1, 2, 3, 3], "actions": [0] * 4, "rewards": [0, 1, 2, 3]}
 _SHOWN |= {"terminations": [0, 0, 0, 1]}
+_COMPILED = {"env": "CartPole-v1", "launch": "compiled", "block_steps": 4}
+_MEMORY = {"memory_size": 2, "sequence_length": 4, "burn_in": 1, "batch_size": 2}
 RUNS = {
     "dqn": {"layer_norm": True, "value_rescale": True, "reward_scale": 0.5, "l2_weight": 0.01},
     "qr-rainbow": {"agent": "qr-rainbow", "num_quantiles": 4},
@@ -50,16 +52,19 @@ RUNS = {
     "team": {"env": "tests.agents.tasks:Pair"},
     "discounts": {"discounts": (0.5, 0.9)},
     "compressed": _NEST | {"replay_compression": True},
-    "compiled": {"env": "CartPole-v1", "launch": "compiled", "block_steps": 4},
+    "compiled": _COMPILED,
     "reverb-frames": _GAME | {"replay": "reverb"},
     "reverb-steps": {"agent": "q-lambda", "replay": "reverb"},
     "reverb-shards": {"actors": 2, "shards": 2},
+    "r2d2": _MEMORY | {"agent": "r2d2"},
+    "compiled-lstm": _MEMORY | _COMPILED | {"memory": "lstm"},
+    "reverb-gru": _MEMORY | {"memory": "gru", "replay": "reverb"},
 }
 _OBSERVATIONS = {
     "bdq": np.array([1, 2]),
     "team": {"left": 1, "right": 2},
     "compressed": Mixed().show(1),
-    "compiled": np.array([0.1, -0.5, 0.05, 0.7], np.float32),
+    **dict.fromkeys(["compiled", "compiled-lstm"], np.array([0.1, -0.5, 0.05, 0.7], np.float32)),
     "reverb-frames": np.arange(400).reshape(10, 10, 4) % 7 == 0,
 }
 
@@ -70,7 +75,10 @@ def values_of(name, run_dir):
     values = []
     for last in (False, True):
         policy = qfleet.load(run_dir, last=last, **own)
-        answer = policy.q_values(_OBSERVATIONS.get(name, np.arange(5)))
+        shown = _OBSERVATIONS.get(name, np.arange(5))
+        if "memory_size" in RUNS[name]:
+            policy(shown.copy())
+        answer = policy.q_values(shown)
         values += np.ravel(list(answer.values()) if name == "team" else answer).tolist()
     return values
 
