@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import pytest
 
 import qfleet
-from examples.own_ensemble import Ensemble
 from qfleet import losses
 from qfleet.agents import Agent, Choice, LossOutput, setting
 from qfleet.cli import main
@@ -15,6 +14,7 @@ from tests.support import (
     LAUNCHPAD,
     LOCAL,
     RAY,
+    ROOT,
     TINY,
     flags,
     in_full_only,
@@ -26,7 +26,12 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-ENSEMBLE = "examples.own_ensemble:Ensemble"
+
+@pytest.fixture
+def ensemble(monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    monkeypatch.syspath_prepend(ROOT)
+    return "own_ensemble:Ensemble"
 
 
 class Counter(Agent):
@@ -69,15 +74,15 @@ class SequenceCounter(Counter):
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
-def test_the_example_trains_resumes_and_loads(run_dir, pairing):
-    result = learn(run_dir, task("Guarded"), ENSEMBLE, members=3, discount=0.5, **pairing)
+def test_the_example_trains_resumes_and_loads(run_dir, pairing, ensemble):
+    result = learn(run_dir, task("Guarded"), ensemble, members=3, discount=0.5, **pairing)
     assert result.summary["eval_return"] == 3
     assert last_state(run_dir)["params/head/q/b"].shape == (3 * 3,)
     with pytest.raises(qfleet.InputError, match="members cannot change on resume"):
         qfleet.resume(run_dir, steps=3200, members=2)
     assert main(["resume", str(run_dir), "--steps", "3200", "--members", "3"]) == 0
-    assert qfleet.load(run_dir, agent=Ensemble)(1, [1, 1, 0]) == 1
-    assert main(["export", str(run_dir), "--agent", ENSEMBLE]) == 0
+    assert qfleet.load(run_dir, agent=ensemble)(1, [1, 1, 0]) == 1
+    assert main(["export", str(run_dir), "--agent", ensemble]) == 0
 
 
 @pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
@@ -93,9 +98,9 @@ def test_a_class_that_no_module_holds_takes_its_settings_to_other_processes(run_
     assert {row["error"] for row in rows_of(run_dir) if "error" in row} == {2}
 
 
-def test_the_example_runs_compiled(run_dir):
+def test_the_example_runs_compiled(run_dir, ensemble):
     pytest.importorskip("flashbax")
-    result = learn(run_dir, "tests.launch.jax_envs:Doors", Ensemble, launch="compiled")
+    result = learn(run_dir, "tests.launch.jax_envs:Doors", ensemble, launch="compiled")
     assert result.summary["eval_return"] == 1
 
 
@@ -148,33 +153,33 @@ def test_a_head_may_declare_a_setting_and_have_methods_named_like_an_agents(run_
     assert {row["mine"] for row in rows_of(run_dir) if "mine" in row} == {4.5}
 
 
-class Clashing(Ensemble):
+class Clashing(Counter):
     n_step: int = setting(1, "Taken.")
 
 
-class Forgetful(Ensemble):
+class Forgetful(Counter):
     def act(self, online, observation, state, key):
-        return Choice(online(observation).mean(axis=-1))
+        return Choice(online(observation))
 
 
-class Keyed(Ensemble):
+class Keyed(Counter):
     def initial_state(self, count, key):
         return jax.random.split(jax.random.key(0), count)
 
 
-class Listed(Ensemble):
+class Listed(Counter):
     names: list = setting([], "Of no kind that a file can check.")
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"members": 0}, "members must be at least 1"),
-        ({"members": "many"}, "members must be a whole number"),
-        ({"membres": 2}, "Did you mean 'members'"),
+        ({"unit": 0}, "unit must be above 0"),
+        ({"unit": "many"}, "unit must be a number"),
+        ({"unti": 2}, "Did you mean 'unit'"),
         ({"kappa": 2}, "Unknown setting 'kappa'"),
         ({"memory": "gru"}, "memory is for heads"),
-        ({"agent": "dqn", "members": 2}, "Unknown setting 'members'"),
+        ({"agent": "dqn", "unit": 2}, "Unknown setting 'unit'"),
         ({"agent": Clashing}, "Clashing declares n_step"),
         ({"agent": Forgetful}, "shaped like that of `initial_state`"),
         ({"agent": Keyed}, "no random keys"),
@@ -184,5 +189,5 @@ class Listed(Ensemble):
 )
 def test_mistakes_are_named_before_anything_is_written(run_dir, settings, message):
     with pytest.raises(qfleet.InputError, match=message):
-        train_tiny(run_dir, **{"agent": Ensemble} | settings)
+        train_tiny(run_dir, **{"agent": Counter} | settings)
     assert not run_dir.exists()

@@ -23,7 +23,7 @@ from qfleet.learners.learner import Learner
 compute, seen = Learner._compute, set()
 
 def guarded(self, batches, exponent):
-    r_t = batches.transitions.r_t
+    r_t = batches.data.r_t
     if self._devices.is_host:
         return compute(self, batches, exponent)
     seen.add((len(r_t.devices()), r_t.addressable_data(0).shape[1]))

@@ -110,7 +110,7 @@ def test_the_policy_sees_stacked_frames_and_the_episode_is_cut_off(tmp_path):
         return np.array([[1.0, 0.0]])
 
     path = film(Lamp, tmp_path / "lamp.gif", forward, frame_stack=2, eval_max_steps=3)
-    assert seen == [[0, 0], [0, 10], [10, 20]]
+    assert seen == [[0, 0], [0, 10], [10, 20], [20, 30]]
     assert levels(read_gif(path)[0]) == [0, 10, 20, 30]
 
 
