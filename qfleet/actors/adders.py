@@ -1,7 +1,7 @@
 """Adders, which turn the steps of many environments into blocks of items."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,13 +10,43 @@ from qfleet.envs.batched import Step
 from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.losses.returns import learned_reward
-from qfleet.replay.items import Trajectory, n_step_transitions
+from qfleet.replay.items import Trajectory, Transitions, n_step_transitions
 from qfleet.replay.sequences import mixed_priority, to_sequences, to_transitions
 from qfleet.replay.table import Block, Layout
 from qfleet.settings.config import Config
 
 # From n-step targets and the values that they are for.
 Priority = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class _Row(NamedTuple):
+    """One step of each environment, with observations given by number."""
+
+    s_tm1: np.ndarray
+    a_tm1: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    ended: np.ndarray
+    s_t: np.ndarray
+    taken: np.ndarray
+    extras: Any
+    state: Any
+
+
+class _Seen(NamedTuple):
+    """An observation in a trajectory."""
+
+    numbers: np.ndarray  # Of the frames in its stack.
+    value: Any  # The actor's, if it sets priorities.
+
+
+class _Notes(NamedTuple):
+    """A trajectory's extras."""
+
+    pending: np.ndarray  # The step was taken, and has not yet been sent as a transition.
+    q_tm1: Any
+    extras: Any  # The agent's.
+    state: Any
 
 
 def make_adder(
@@ -51,7 +81,7 @@ class Adder:
         self._next_number = self._block_start = 0
         # Stacking the numbers just as the actor stacks the frames keeps the two alike.
         self._numbers = FrameStack({"": self._number(first)}, frame_stack)
-        self._steps: list[tuple[Any, ...]] = []
+        self._steps: list[_Row] = []
         self._carried: Trajectory | None = None
 
     def __len__(self) -> int:
@@ -65,13 +95,13 @@ class Adder:
             s_t[step.ended, :-1] = s_tm1[step.ended, 1:]
             s_t[step.ended, -1] = self._number(step.final_observation)
         row = (s_tm1, actions, step.reward, step.discount, step.ended, s_t, step.taken)
-        self._steps.append((*row, extras, state))
+        self._steps.append(_Row(*row, extras, state))
 
     def restart(self, first: Observation) -> None:
         """Begins new episodes from outside. Any that were under way count as truncated."""
         everyone = np.ones(len(self._numbers.frames[""]), bool)
         if self._steps:
-            self._steps[-1] = (*self._steps[-1][:4], everyone, *self._steps[-1][5:])
+            self._steps[-1] = self._steps[-1]._replace(ended=everyone)
         elif self._carried is not None:
             self._carried.ended[:, -1:] = True
         self._numbers.push({"": self._number(first)}, everyone)
@@ -92,7 +122,7 @@ class Adder:
         block = Block(
             self._writer,
             self._block_start,
-            keep_from=int(steps.s_tm1[0][:, done:].min(initial=self._numbers.frames[""].min())),
+            keep_from=int(self._carried.s_tm1.numbers.min(initial=self._numbers.frames[""].min())),
             observations={
                 name: np.concatenate([part[name] for part in self._observations])
                 for name in self._observations[0]
@@ -109,7 +139,6 @@ class Adder:
         raise NotImplementedError
 
     def _trajectory(self, q_values: np.ndarray | None) -> Trajectory:
-        """An observation is (numbers, value). Extras are (taken, Q, the agent's, state)."""
         given: Any = (x[0] if x[0] is None else np.array(x) for x in zip(*self._steps, strict=True))
         s_tm1, a_tm1, reward, discount, ended, s_t, taken, extras, state = given
         q_tm1 = v_tm1 = v_t = None
@@ -121,10 +150,10 @@ class Adder:
             # No forward pass saw a final observation; the one before it stands in.
             v_tm1, v_t = values[:-1], np.where(ended, values[:-1], values[1:])
         reward = learned_reward(reward, self._reward_clip, self._reward_scale)
-        columns = ((s_tm1, v_tm1), a_tm1, reward, discount * self._discount, ended, (s_t, v_t))
-        return jax.tree.map(
-            lambda x: x.swapaxes(0, 1), Trajectory(*columns, (taken, q_tm1, extras, state))
-        )
+        seen_tm1, seen_t = _Seen(s_tm1, v_tm1), _Seen(s_t, v_t)
+        discount, notes = discount * self._discount, _Notes(taken, q_tm1, extras, state)
+        steps = Trajectory(seen_tm1, a_tm1, reward, discount, ended, seen_t, notes)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
 
     def _number(self, observation: Observation) -> np.ndarray:
         self._observations.append(observation)
@@ -137,19 +166,19 @@ class NStepAdder(Adder):
     """A transition is complete after n steps, or at the end of its episode."""
 
     def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
-        (unsent, *_), done = steps.extras, max(0, steps.ended.shape[1] - self._n_step + 1)
+        pending, done = steps.extras.pending, max(0, steps.ended.shape[1] - self._n_step + 1)
         is_closed = steps.ended[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
         is_closed[:, :done] = True
-        starts, rows = (is_closed & unsent).T.nonzero()
-        unsent &= ~is_closed
+        starts, rows = (is_closed & pending).T.nonzero()
+        pending &= ~is_closed
         single_steps = self._layout.pointers.get("steps_s_t", 0) // self._layout.pointers["s_t"]
         items = n_step_transitions(steps, rows, starts, self._n_step, single_steps)
-        (s_tm1, _), (s_t, v_t), (_, q_tm1, extras, _) = items.s_tm1, items.s_t, items.extras
-        columns = items._asdict() | {"s_tm1": s_tm1, "s_t": s_t, "extras": extras}
+        columns = items._asdict() | {"s_tm1": items.s_tm1.numbers, "s_t": items.s_t.numbers}
+        columns["extras"] = items.extras.extras
         if single_steps:
-            each = items.steps._replace(s_t=items.steps.s_t[0])
+            each = items.steps._replace(s_t=items.steps.s_t.numbers)
             columns |= {f"steps_{name}": column for name, column in each._asdict().items()}
-        return columns, priority and priority(items.r_t + items.discount_t * v_t, q_tm1), done
+        return columns, priority and _priorities(items, priority), done
 
 
 class SequenceAdder(Adder):
@@ -160,18 +189,16 @@ class SequenceAdder(Adder):
         count, length = steps.ended.shape
         complete = max(0, (length - window) // period + 1)
         starts, rows = np.divmod(np.arange(complete * count), count)
-        taken, q_tm1, extras, states = steps.extras
-        steps = jax.tree.map(
-            lambda x: x[rows[:, None], period * starts[:, None] + np.arange(window)],
-            steps._replace(extras=(taken, q_tm1, extras)),
-        )
-        items = to_sequences(steps, steps.extras[0], self._burn_in)
-        state = None if states is None else states[rows, period * starts]
-        columns = items._asdict() | {"s": items.s[0], "state": state, "extras": items.extras[2]}
+        states, times = steps.extras.state, period * starts[:, None] + np.arange(window)
+        steps = steps._replace(extras=steps.extras._replace(state=None))
+        steps = jax.tree.map(lambda x: x[rows[:, None], times], steps)
+        items = to_sequences(steps, steps.extras.pending, self._burn_in)
+        columns = items._asdict() | {"s": items.s.numbers, "extras": items.extras.extras}
+        columns["state"] = None if states is None else states[rows, period * starts]
         if not (priority and complete):
             return columns, None, complete * period
-        each = to_transitions(items, items.s[1][:, self._burn_in :], self._n_step)
-        errors = priority(each.r_t + each.discount_t * each.s_t, each.extras[1])
+        trained = jax.tree.map(lambda x: x[:, self._burn_in :], items.s)
+        errors = _priorities(to_transitions(items, trained, self._n_step), priority)
         errors = errors.reshape(items.is_valid.shape) * items.is_valid
         return columns, mixed_priority(errors, items.is_valid), complete * period
 
@@ -185,11 +212,15 @@ class SequenceAdder(Adder):
     def flush(self) -> None:
         """Pads the steps so far until each of them is early in some sequence."""
         length, period = self._layout.length, self._layout.period
-        *row, taken, extras, state = self._steps[-1]
-        padding = (row[5], *row[1:4], ~taken, row[5], ~taken, extras, state)
+        last = self._steps[-1]
+        padding = last._replace(s_tm1=last.s_t, ended=~last.taken, taken=~last.taken)
         self._steps += [padding] * (-len(self._steps) % period + length - period)
 
     @property
     def _burn_in(self) -> int:
         depth = self._numbers.frames[""].shape[1]
         return self._layout.pointers["s"] // depth - self._layout.length - 1
+
+
+def _priorities(items: Transitions, priority: Priority) -> np.ndarray:
+    return priority(items.r_t + items.discount_t * items.s_t.value, items.extras.q_tm1)

@@ -24,16 +24,11 @@ def play_greedily(
     forward: Forward, params: Params, envs: BatchedEnv, config: Config, seed: int
 ) -> tuple[Observation, Iterator[Move]]:
     """The first observation, and up to `eval_max_steps` moves, each made when it is asked for."""
-    choose, context = (
-        functools.partial(forward, params),
-        Context(forward.behaviour.last_action_shape),
-    )
+    choose = functools.partial(forward, params)
+    context = Context(forward.behaviour.last_action_shape)
     loop = ActingLoop(envs, choose, context, config.frame_stack, seed, "the evaluator")
-    epsilon, shape, random = (
-        config.eval_epsilon,
-        loop.choice.scores.shape,
-        np.random.default_rng(seed),
-    )
+    epsilon, shape = config.eval_epsilon, loop.choice.scores.shape
+    random = np.random.default_rng(seed)
     return loop.first_observation, (
         loop.step(exploration_noise(epsilon, shape, random) if epsilon else None)
         for _ in range(config.eval_max_steps)
@@ -51,7 +46,7 @@ def greedy_returns(
     """The returns of `config.eval_episodes` episodes.
 
     Each round takes the first episode of every environment. Taking whichever episodes end first
-    would favour short ones.
+    would favour short ones. A `listener` is told of each round and move, as an adder is.
     """
     returns: list[float] = []
     while (wanted := config.eval_episodes - len(returns)) > 0:

@@ -9,6 +9,8 @@ from qfleet.agents.base import AgentBase, Apply
 from qfleet.learners.update import LossOutput
 from qfleet.replay.items import Transitions
 
+_DELEGATED = ("network", "values", "scores", "masked", "steps", "optimizers", "first_priorities")
+
 
 class Head(AgentBase):
     """Subclass it, write `loss`, and pass the class as `agent`. See docs/own-agents.md."""
@@ -23,15 +25,7 @@ class HeadAgent(Agent):
     def __init__(self, head: Head) -> None:
         super().__init__(head.settings, head._actions)
         self.head = head
-        for name in (
-            "network",
-            "values",
-            "scores",
-            "steps",
-            "optimizers",
-            "first_priorities",
-            "masked",
-        ):
+        for name in _DELEGATED:
             setattr(self, name, getattr(head, name))
 
     def loss(

@@ -16,19 +16,14 @@ def as_vectors(nest: Any) -> Any:
         raise InputError(
             "State and extras must be arrays with the batch axis first, and no random keys."
         )
-    return (
-        jnp.hstack([x.reshape(len(x), -1).astype(jnp.float32) for x in leaves]) if leaves else None
-    )
+    parts = [x.reshape(len(x), -1).astype(jnp.float32) for x in leaves]
+    return jnp.hstack(parts) if parts else None
 
 
 def from_vectors(vectors: Any, like: Any) -> Any:
     """Undoes `as_vectors`, under any leading axes. `like` is the nest for a batch of one."""
     leaves, structure = jax.tree.flatten(like)
     parts = jnp.split(vectors, np.cumsum([x.size for x in leaves])[:-1], axis=-1)
-    return jax.tree.unflatten(
-        structure,
-        [
-            part.reshape((*vectors.shape[:-1], *x.shape[1:])).astype(x.dtype)
-            for part, x in zip(parts, leaves, strict=True)
-        ],
-    )
+    shapes = [(*vectors.shape[:-1], *x.shape[1:]) for x in leaves]
+    nest = jax.tree.unflatten(structure, map(jnp.reshape, parts, shapes))
+    return jax.tree.map(lambda x, wanted: x.astype(wanted.dtype), nest, like)

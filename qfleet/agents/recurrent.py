@@ -27,9 +27,8 @@ class RecurrentAgent(HeadAgent):
         return jnp.zeros((count, CELLS[self.settings.memory].parts * self.settings.memory_size))
 
     def act(self, online: Any, observation: Any, state: Any, key: jax.Array | None) -> Choice:
-        features, state = self._unroll(
-            online, jax.tree.map(lambda x: x[:, None], observation), state
-        )
+        one_step = jax.tree.map(lambda x: x[:, None], observation)
+        features, state = self._unroll(online, one_step, state)
         outputs = online.run(self.network, features[:, 0])
         return Choice(self.values(outputs), self.scores(outputs, key), state)
 
@@ -37,10 +36,8 @@ class RecurrentAgent(HeadAgent):
         self, online: Any, target: Any, batch: Sequences, key: jax.Array, step: jax.Array
     ) -> LossOutput:
         burn_in, is_valid = self.settings.burn_in, batch.is_valid
-        early, s = (
-            jax.tree.map(lambda x, i=i: x[:, i], batch.s)
-            for i in (slice(burn_in), slice(burn_in, None))
-        )
+        early = jax.tree.map(lambda x: x[:, :burn_in], batch.s)
+        s = jax.tree.map(lambda x: x[:, burn_in:], batch.s)
         remembered = {}
         for name, network in (("online", online), ("target", target)):
             state = self._unroll(network, early, batch.state)[1] if burn_in else batch.state
@@ -99,7 +96,6 @@ class RecurrentAgent(HeadAgent):
         settings = self.settings
         x = HiddenDense(settings.memory_size, settings, "memory_embedding")(x, None)
         x = jax.nn.relu(hk.LayerNorm(-1, True, True, name="memory_norm")(x))
-        recalled, state = CELLS[settings.memory](settings.memory_size)(
-            x.swapaxes(0, 1), first.T, state
-        )
+        cell = CELLS[settings.memory](settings.memory_size)
+        recalled, state = cell(x.swapaxes(0, 1), first.T, state)
         return jnp.concatenate([x, recalled.swapaxes(0, 1)], axis=-1), state

@@ -22,9 +22,9 @@ def new_config(
     defaults: Mapping[str, Any] | None = None,
     inherited: Mapping[str, Any] | None = None,
 ) -> Config:
-    """From weakest to strongest: `defaults` or a preset, its changes for several actors, the
-    agent's parts, the preset's changes for that agent, the settings `inherited` from a starting
-    policy, a file, and `given`.
+    """From weakest to strongest: memory's defaults, `defaults` or a preset, its changes for
+    several actors, the agent's parts, the preset's changes for that agent, the settings
+    `inherited` from a starting policy, a file, and `given`.
     """
     preset = PRESETS[str(base)] if base in PRESETS else Preset({**(defaults or {})}, {})
     given = _over_file(base, given)
