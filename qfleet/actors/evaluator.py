@@ -9,11 +9,11 @@ import numpy as np
 
 from qfleet.actors.context import Context
 from qfleet.actors.exploration import exploration_noise
-from qfleet.actors.forward import Behaviour, Forward
+from qfleet.actors.forward import Behaviour, Choice, Forward
 from qfleet.actors.loop import ActingLoop, Move
 from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.batched import BatchedEnv
-from qfleet.envs.spec import Observation
+from qfleet.envs.spec import LAST_REWARD, Observation
 from qfleet.messages import EvaluatorLink, Params
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
@@ -66,6 +66,14 @@ def greedy_returns(
     return returns
 
 
+class _WithoutRewards:
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self.behaviour = forward, forward.behaviour
+
+    def __call__(self, params: Params, frames: Observation) -> Choice:
+        return self._forward(params, frames | {LAST_REWARD: 0 * frames[LAST_REWARD]})
+
+
 class Evaluator:
     def __init__(
         self, config: Config, behaviour: Behaviour, envs: BatchedEnv, queue: EvaluatorLink
@@ -82,8 +90,14 @@ class Evaluator:
             return False
         started = time.perf_counter()
         params = on_cpu(job.snapshot.params)
+        play: Any = functools.partial(
+            greedy_returns, envs=self._envs, config=self._config, seed=job.seed
+        )
         with interrupts.allowed():
-            returns = greedy_returns(self._forward, params, self._envs, self._config, job.seed)
+            returns = play(self._forward, params)
+            if self._config.memory != "none":
+                # A caller need not pass rewards, so the policy that is kept must do without too.
+                returns += play(_WithoutRewards(self._forward), params)
         self._queue.report_returns(job.seed, returns, time.perf_counter() - started)
         return True
 

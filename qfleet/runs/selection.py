@@ -70,7 +70,8 @@ class PolicySelection:
         if evaluation is None:
             return None
         self.busy_seconds += evaluation.busy_seconds
-        mean = statistics.fmean(evaluation.returns)
+        # Any further episodes were played with the rewards hidden, and only help to choose.
+        mean = statistics.fmean(evaluation.returns[: self._config.eval_episodes])
         if self._stage is _Stage.EVALUATING_BEST:
             self.fresh_score = mean
             return None

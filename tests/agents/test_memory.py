@@ -9,6 +9,7 @@ from PIL import Image
 import qfleet
 from qfleet.agents.registry import AGENTS
 from qfleet.cli import main
+from qfleet.runs.policy_file import SavedPolicy
 from tests.agents.recall import Cue, GuardedCue, HiddenArm, TwoCues
 from tests.agents.test_family import exported, learn
 from tests.agents.test_own_head import Average
@@ -117,7 +118,9 @@ def test_memory_serves_every_head(run_dir, agent):
 
 
 def test_the_last_action_and_reward_are_inputs(run_dir):
-    learn(run_dir, recall("HiddenArm"), "r2d2", **RECALL | {"steps": 10_000})
+    result = learn(run_dir, recall("HiddenArm"), "r2d2", **RECALL | {"steps": 10_000})
+    # With no rewards to see, any play is worth 2.5. That counts in the choice, but not the report.
+    assert SavedPolicy.read(run_dir).file.about["eval_return"] < 4 <= result.summary["eval_return"]
     policy = qfleet.load(run_dir, last=True)
     assert min(play(policy, HiddenArm(), seed, tells_reward=True) for seed in range(8)) == 4
 
