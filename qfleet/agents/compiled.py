@@ -128,7 +128,8 @@ class CompiledLoop:
         config, length = self._config, self._config.block_steps
         key, explore_key, noise_key, act_key = jax.random.split(state.key, 4)
         shape = (length, *state.acting.noise.shape)
-        explores = jax.random.uniform(explore_key, shape[:2]) < epsilon
+        epsilon = epsilon.reshape(-1, *[1] * (len(shape) - 3))  # Branches explore one by one.
+        explores = jax.random.uniform(explore_key, shape[:-1]) < epsilon
         # As in the actor: random numbers drown the values, though not a mask's minus infinity.
         noise = jax.random.uniform(noise_key, shape) * explores[..., None] * 1e30
         redraws = (state.time + jnp.arange(length)) % config.exploration_hold == 0
@@ -202,7 +203,10 @@ class CompiledLoop:
     def _shown(self, nest: Any, actions: Any = -1, rewards: Any = 0) -> dict[str, jax.Array]:
         flat = {field.name: field.pick(nest).astype(field.dtype) for field in self._spec.fields}
         count = self._config.envs_per_actor
-        if self._spec.mask_source:
+        if self._spec.mask_source and self._spec.actions.branched:
+            exists, given = self._spec.actions.exists, jnp.hstack(jax.tree.leaves(nest[MASK]))
+            flat[MASK] = jnp.zeros((count, *exists.shape), bool).at[:, exists].set(given != 0)
+        elif self._spec.mask_source:
             flat[MASK] = nest[MASK] != 0
         if self._algorithm.state_shape:
             flat[LAST_ACTION] = jnp.full((count, *self._spec.choices[:-1]), actions, jnp.int32)

@@ -102,3 +102,13 @@ class Cue(Ladder):
         done = state.time == 2
         reward = jnp.float32(done & (action == state.answer))
         return jnp.zeros(1), state.replace(time=state.time + 1), reward, done, {}
+
+
+class Aim(Ladder):
+    """One step, which costs the distance from the action to (1, -1)."""
+
+    def step_env(self, key, state, action, params):
+        return jnp.zeros(1), state, -jnp.abs(action - jnp.array([1, -1])).sum(), True, {}
+
+    def action_space(self, params):
+        return spaces.Box(-1.0, 1.0, (2,))

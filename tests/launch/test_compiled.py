@@ -208,6 +208,13 @@ def test_each_agent_finds_the_best_door_that_is_allowed(run_dir, agent):
     assert 0.35 < np.mean([row["episode_return"] for row in rows_of(run_dir)]) < 0.65
 
 
+@pytest.mark.full
+def test_each_branch_of_an_action_finds_its_best_bin(run_dir):
+    settings = {"agent": "bdq", "action_bins": 3, "learning_rate": 0.01, "steps": 1500}
+    result = train_tiny(run_dir, "tests.launch.jax_envs:Aim", launch="compiled", **settings)
+    assert result.summary["eval_return"] == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
