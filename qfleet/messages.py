@@ -39,6 +39,7 @@ class BlockReport(NamedTuple):
     epsilon: float
     policy_lag: int
     busy_seconds: float
+    restarts: int = 0  # Of its environments' workers. Each cost a block.
 
 
 class EvaluationJob(NamedTuple):

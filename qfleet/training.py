@@ -16,13 +16,15 @@ from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import caller, compiled, local
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.private_network import require_private_network
-from qfleet.launch.ray.job import require_ray
+from qfleet.launch.ray.job import cluster_address, require_ray
+from qfleet.learners.devices import opened
 from qfleet.replay.capacity import check_memory
 from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
+from qfleet.system.backends import cpu_only, has_opened_accelerator, start_without_async_dispatch
 from qfleet.system.launchpad_extra import (
     export_libpython,
     import_launchpad_module,
@@ -45,8 +47,9 @@ def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Resu
     Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT or SIGTERM it
     takes a checkpoint and raises `KeyboardInterrupt`.
     """
-    _require_launcher(new_config(preset, settings))
-    return _run(lambda: [plan_new(preset, settings)])[0]
+    config = new_config(preset, settings)
+    _require_launcher(config)
+    return _run(config, lambda: [plan_new(preset, settings)])[0]
 
 
 def train_seeds(
@@ -70,7 +73,7 @@ def train_seeds(
             settings.update(v_min=made.config.v_min, v_max=made.config.v_max)
         return made
 
-    return _run(lambda: [plan(seed) for seed in numbers])
+    return _run(config, lambda: [plan(seed) for seed in numbers])
 
 
 def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
@@ -90,7 +93,9 @@ def resume_all(directories: list[RunDirectory], settings: dict[str, Any]) -> lis
         else:
             _require_launcher(config)
             unfinished.append((directory, config))
-    return results + _run(lambda: [plan_resumed(*each) for each in unfinished])
+    if not unfinished:
+        return results
+    return results + _run(unfinished[0][1], lambda: [plan_resumed(*each) for each in unfinished])
 
 
 def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
@@ -102,7 +107,9 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     import_launchpad_module("reverb")
     from qfleet.launch.launchpad.program import build_program, lp
 
-    plan = plan_new(preset, settings).with_table()
+    start_without_async_dispatch()
+    with cpu_only():
+        plan = plan_new(preset, settings).with_table()
     export_libpython()
     sockets = private_folder()
     atexit.register(sockets.cleanup)
@@ -122,12 +129,25 @@ def _require_launcher(config: Config) -> None:
         require_private_network()
 
 
-def _run(make_plans: Callable[[], list[Plan]]) -> list[Result]:
+def _devices_for(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Comes before planning, which imports the user's modules."""
+    if config.launch in ("local", "compiled"):
+        return opened(config)
+    if has_opened_accelerator() and config.learner_device != "cpu":
+        notify(
+            "This process has opened the accelerator, and may hold memory that the learner's "
+            "needs. Compute with JAX only after train, or set XLA_PYTHON_CLIENT_PREALLOCATE=false."
+        )
+    return cpu_only()
+
+
+def _run(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]:
     started = time.time()
     results: list[Result] = []
-    with interrupts.held():
+    is_table_here = not (config.launch == "ray" and cluster_address(config))
+    with interrupts.held(), _devices_for(config):
         with interrupts.allowed():
-            plans = [plan.with_table() for plan in make_plans()]
+            plans = [plan.with_table(is_table_here) for plan in make_plans()]
         groups = [[plan] for plan in plans]
         if compiled.can_run_together(plans):
             check_memory(plans[0].config, plans[0].task.layout, len(plans))

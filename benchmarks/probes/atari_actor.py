@@ -16,7 +16,7 @@ from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.opening import open_table
-from qfleet.system.xla import start_on_one_cpu_thread
+from qfleet.system.backends import start_on_one_cpu_thread
 
 SECONDS = 6  # For each kind.
 

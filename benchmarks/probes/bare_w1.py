@@ -16,7 +16,7 @@ from qfleet.learners.learner import first_state
 from qfleet.learners.update import Update
 from qfleet.replay.items import Transitions
 from qfleet.settings.config import Config
-from qfleet.system.xla import start_without_async_dispatch
+from qfleet.system.backends import start_without_async_dispatch
 
 UPDATES, SECONDS = 64, 10
 STEPS = UPDATES * w1.ENV_STEPS_PER_UPDATE

@@ -11,7 +11,7 @@ from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.replay.opening import open_table
-from qfleet.system.xla import start_without_async_dispatch
+from qfleet.system.backends import start_without_async_dispatch
 
 SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.
 

@@ -3,16 +3,20 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from qfleet.actors.adders import make_adder
+from qfleet.actors.alternating import AlternatingLoops
 from qfleet.actors.context import Context
 from qfleet.actors.exploration import HeldExploration, epsilons
 from qfleet.actors.forward import Behaviour, Forward
+from qfleet.actors.inference import Inference, OwnInference, RemoteInference
 from qfleet.actors.loop import ActingLoop
-from qfleet.actors.variable_client import VariableClient
 from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.worker_link import EpisodesLost
+from qfleet.envs.workers import WorkerEnvs
 from qfleet.messages import ActorLink, BlockReport
 from qfleet.replay.table import Block, Layout, TableWriter
 from qfleet.seeds import derive_seed
@@ -31,7 +35,9 @@ class Actor:
         coordinator: ActorLink,
         slot: int,
         remote: bool,
+        device: Any = None,
     ) -> None:
+        """An actor in the learner's process may be given a `device` to act on."""
         self._config = config
         self._behaviour = behaviour
         self._table, self._period = table, layout.period
@@ -41,22 +47,23 @@ class Actor:
         self._id = coordinator.join(slot)
         seed = derive_seed(config.seed, "actor", slot, self._id.incarnation)
         seed = derive_seed(seed, "restart", self._id.restart) if self._id.restart else seed
-        # NumPy would hold the GIL that a learner in the same process needs.
-        forward = Forward(behaviour, seed, in_numpy=remote)
-        self._variables = variables = VariableClient(coordinator, background=remote)
-        self._envs = make_envs(seed)
-        gammas = np.array(config.gammas(slot * self._envs.count, self._envs.count))
-        shown = gammas if config.discounts else None
-        self._loop = ActingLoop(
-            self._envs,
-            lambda frames: forward(variables.params, frames),
-            Context(behaviour.last_action_shape, shown, hides_rewards=True),
-            *(config.frame_stack, seed, f"actor {slot}"),
-        )
-        self._returns = np.zeros(self._envs.count)  # Of the episodes so far.
-        self._adder = make_adder(config, layout, slot, self._loop.first_observation, gammas)
+        self._inference: Inference
+        if remote and config.inference == "learner":
+            self._inference = RemoteInference(coordinator.choose)  # type: ignore[attr-defined]
+        else:
+            # NumPy would hold the GIL that a learner in the same process needs.
+            forward = Forward(behaviour, seed, in_numpy=remote, device=device)
+            self._inference = OwnInference(forward, coordinator, background=remote)
+        self._envs, self._seed, self._is_remote = make_envs(seed), seed, remote
+        self._gammas = np.array(config.gammas(slot * self._envs.count, self._envs.count))
+        try:
+            self._begin_episodes()
+        except BaseException:
+            self.close()
+            raise
+        self._adder = make_adder(config, layout, slot, self._loop.first_observation, self._gammas)
         self._exploration = HeldExploration(
-            config.exploration_hold, self._loop.choice.scores.shape, np.random.default_rng(seed)
+            config.exploration_hold, self._loop.scores_shape, np.random.default_rng(seed)
         )
 
     def step(self, timeout: float) -> bool:
@@ -65,30 +72,51 @@ class Actor:
         if permit is None:
             return False
         started = time.perf_counter()
-        self._variables.announce(permit.version)
+        self._inference.announce(permit.version)
         epsilon = epsilons(self._config, self._id.slot, permit.env_steps)
         length = min(self._config.block_steps, math.ceil(permit.steps_left / self._envs.count))
-        lag = self._variables.lag
+        lag, restarts = self._inference.lag, 0
         with interrupts.allowed():
-            block, env_steps, returns = self._collect(length, epsilon)
+            while not (collected := self._collect(length, epsilon)):
+                restarts += 1
+        block, env_steps, returns = collected
         self._table.insert(block)
         busy = time.perf_counter() - started
-        stored = block.items * self._period
-        report = BlockReport(env_steps, stored, returns, float(epsilon.mean()), lag, busy)
+        stored, explored = block.items * self._period, float(epsilon.mean())
+        report = BlockReport(env_steps, stored, returns, explored, lag, busy, restarts)
         self._coordinator.report_block(self._id, report)
         return True
 
     def close(self) -> None:
-        self._variables.close()
+        self._inference.close()
         self._envs.close()
 
-    def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]]:
+    def _begin_episodes(self) -> None:
+        config, envs, choose = self._config, self._envs, self._inference.choose
+
+        def make_loop(envs: BatchedEnv, rows: slice = slice(None)) -> ActingLoop:
+            shown = self._gammas[rows] if config.discounts else None
+            context = Context(self._behaviour.last_action_shape, shown, hides_rewards=True)
+            owner = f"actor {self._id.slot}"
+            return ActingLoop(envs, choose, context, config.frame_stack, self._seed, owner)
+
+        self._loop: ActingLoop | AlternatingLoops
+        if isinstance(envs, WorkerEnvs) and not self._is_remote:  # In a fleet, actors overlap.
+            self._loop = AlternatingLoops(envs.groups, make_loop)
+        else:
+            self._loop = make_loop(envs)
+        self._returns = np.zeros(envs.count)  # Of the episodes so far.
+
+    def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]] | None:
+        """None if a worker was lost. Every episode is then cut off where the last block ended."""
+        try:
+            moves, values = self._loop.run(self._exploration.noise(epsilon, length))
+        except EpisodesLost:
+            self._seed = derive_seed(self._seed, "restart")
+            self._begin_episodes()
+            self._adder.restart(self._loop.first_observation)
+            return None
         # A slow environment leaves the caches cold, so all that can wait is left for the end.
-        values, moves = [self._loop.choice.values], []
-        noise = self._exploration.noise(epsilon, length)
-        for index, explores in enumerate(noise.reshape(length, -1).any(axis=1).tolist()):
-            moves.append(self._loop.step(noise[index] if explores else None))
-            values.append(self._loop.choice.values)
         env_steps, returns = 0, []
         for move in moves:
             self._adder.add(*move)

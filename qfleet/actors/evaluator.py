@@ -11,9 +11,9 @@ from qfleet.actors.context import Context
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Behaviour, Choice, Forward
 from qfleet.actors.loop import ActingLoop, Move
-from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import LAST_REWARD, Observation
+from qfleet.envs.worker_link import EpisodesLost
 from qfleet.messages import EvaluatorLink, Params
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
@@ -27,7 +27,7 @@ def play_greedily(
     choose = functools.partial(forward, params)
     context = Context(forward.behaviour.last_action_shape)
     loop = ActingLoop(envs, choose, context, config.frame_stack, seed, "the evaluator")
-    epsilon, shape = config.eval_epsilon, loop.choice.scores.shape
+    epsilon, shape = config.eval_epsilon, loop.scores_shape
     random = np.random.default_rng(seed)
     return loop.first_observation, (
         loop.step(exploration_noise(epsilon, shape, random) if epsilon else None)
@@ -55,13 +55,18 @@ def greedy_returns(
         playing, totals = np.arange(envs.count) < wanted, np.zeros(envs.count)
         if listener:
             listener.restart(first)
-        for move in moves:
-            if listener:
-                listener.add(*move)
-            totals += move.step.reward * playing
-            playing &= ~move.step.ended
-            if not playing.any():
-                break
+        try:
+            for move in moves:
+                if listener:
+                    listener.add(*move)
+                totals += move.step.reward * playing
+                playing &= ~move.step.ended
+                if not playing.any():
+                    break
+        except EpisodesLost:
+            if listener:  # It has heard a part of this round, which is now played again.
+                raise
+            continue
         returns += totals[:wanted].tolist()
     return returns
 
@@ -76,10 +81,15 @@ class _WithoutRewards:
 
 class Evaluator:
     def __init__(
-        self, config: Config, behaviour: Behaviour, envs: BatchedEnv, queue: EvaluatorLink
+        self,
+        config: Config,
+        behaviour: Behaviour,
+        envs: BatchedEnv,
+        queue: EvaluatorLink,
+        device: Any = None,
     ) -> None:
         self._config = config
-        self._forward = Forward(behaviour)
+        self._forward = Forward(behaviour, device=device)
         self._envs = envs
         self._queue = queue
 
@@ -89,7 +99,7 @@ class Evaluator:
         if job is None:
             return False
         started = time.perf_counter()
-        params = on_cpu(job.snapshot.params)
+        params = self._forward.place(job.snapshot.params)
         play: Any = functools.partial(
             greedy_returns, envs=self._envs, config=self._config, seed=job.seed
         )

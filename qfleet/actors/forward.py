@@ -9,7 +9,8 @@ import numpy as np
 from qfleet.actors.numpy_forward import NumpyForward
 from qfleet.envs.spec import Observation
 from qfleet.messages import Params
-from qfleet.system.xla import jit_for_one_thread
+from qfleet.system.backends import host_cpu
+from qfleet.system.xla import jit_for_one_thread, traced_for
 
 STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
 
@@ -41,11 +42,16 @@ class Behaviour(Protocol):
 class Forward:
     """With a seed, it draws new noise for each call. Without one it is free of noise.
 
-    `in_numpy` lets a small network run there. Observations must then keep their shapes.
+    `in_numpy` lets a small network run there. Observations must then keep their shapes. It runs
+    where its parameters are, which `place` makes `device`, or else the CPU.
     """
 
     def __init__(
-        self, behaviour: Behaviour, seed: int | None = None, in_numpy: bool = False
+        self,
+        behaviour: Behaviour,
+        seed: int | None = None,
+        in_numpy: bool = False,
+        device: Any = None,
     ) -> None:
         def forward(words: jax.Array, observation: Observation, *leaves: jax.Array) -> Any:
             key = None if seed is None else jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -56,7 +62,9 @@ class Forward:
             self._arrange = operator.itemgetter(*places)
             return [choice[index] for index in given]
 
-        self._jitted: Any = jit_for_one_thread(forward)
+        self._device, platform = device, device.platform if device else "cpu"
+        jit = jit_for_one_thread if platform == "cpu" else jax.jit
+        self._jitted: Any = jit(traced_for(platform, forward))
         self.behaviour, self._state_shape = behaviour, behaviour.state_shape
         self._words = np.array([seed or 0, 0], np.uint32)
         self._calls = 0
@@ -67,9 +75,7 @@ class Forward:
 
     def __call__(self, params: Params, observation: Observation) -> Choice:
         """The parameters may be replaced between calls, but not changed in place."""
-        if self._state_shape and STATE not in observation:
-            count = len(next(iter(observation.values())))
-            observation = observation | {STATE: np.zeros((count, *self._state_shape), np.float32)}
+        observation = self.with_state(observation)
         if params is not self._params:
             self._load(params, observation)
         if self._numpy:
@@ -82,7 +88,21 @@ class Forward:
         self._calls += 1
         self._words[1] = self._calls % 2**32
         outputs = self._jitted(self._words, observation, *self._leaves)
+        for output in outputs if self._device else ():
+            output.copy_to_host_async()  # So that the copies overlap.
         return Choice._make(self._arrange([*map(np.asarray, outputs), None]))
+
+    def with_state(self, observation: Observation) -> Observation:
+        """At first there is none to pass. Any will do, since an episode's start clears it."""
+        if not self._state_shape or STATE in observation:
+            return observation
+        count = len(next(iter(observation.values())))
+        return observation | {STATE: np.zeros((count, *self._state_shape), np.float32)}
+
+    def place(self, params: Params) -> Params:
+        device, leaf = self._device or host_cpu(), next(iter(jax.tree.leaves(params)), None)
+        is_there = isinstance(leaf, jax.Array) and leaf.committed and leaf.device == device
+        return params if is_there else jax.device_put(params, device)
 
     def _load(self, params: Params, observation: Observation) -> None:
         # Given their nest, JAX would walk it in every call.

@@ -41,12 +41,17 @@ class ActingLoop:
             raise self._blame(error) from None
         self._stack = FrameStack(self.first_observation, frame_stack)
         self.choice = choose(self._stack.frames)  # For the next step.
+        self.scores_shape: tuple[int, ...] = self.choice.scores.shape
         self._state = None if self.choice.state is None else np.zeros_like(self.choice.state)
+
+    def actions(self, noise: np.ndarray | None) -> np.ndarray:
+        """Those of the next step."""
+        scores = self.choice.scores
+        return (scores if noise is None else scores + noise).argmax(-1)
 
     def step(self, noise: np.ndarray | None = None) -> Move:
         """`noise` is added to the scores, to explore."""
-        _, scores, state, extras = self.choice
-        actions = (scores if noise is None else scores + noise).argmax(-1)
+        actions, (_, _, state, extras) = self.actions(noise), self.choice
         try:
             step = self._context.after(actions, self._envs.step(actions))
         except SpecError as error:
@@ -55,6 +60,14 @@ class ActingLoop:
         frames = self._stack.push(step.observation, step.first)
         self.choice = self._choose(frames if state is None else frames | {STATE: state})
         return move
+
+    def run(self, noise: np.ndarray) -> tuple[list[Move], list[np.ndarray]]:
+        """A step for each row of noise. Also gives the values before each, and after the last."""
+        moves, values = [], [self.choice.values]
+        for index, explores in enumerate(noise.reshape(len(noise), -1).any(axis=1).tolist()):
+            moves.append(self.step(noise[index] if explores else None))
+            values.append(self.choice.values)
+        return moves, values
 
     def _blame(self, error: SpecError) -> SpecError:
         return SpecError(f"An environment of {self._owner} broke its spec: {error}")

@@ -1,18 +1,9 @@
-"""Keeps a copy of the learner's parameters on this process's CPU."""
+"""Keeps a copy of the learner's parameters where this process acts."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import jax
-
 from qfleet.messages import Params, Snapshot, VariableSource
-
-
-def on_cpu(params: Params) -> Params:
-    """Computation follows its parameters, so acting on these never touches an accelerator."""
-    is_on_device = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
-    if is_on_device and jax.default_backend() == "cpu":
-        return params
-    return jax.device_put(params, jax.devices("cpu")[0])
 
 
 class VariableClient:
@@ -22,8 +13,10 @@ class VariableClient:
     immediate, so that timing changes nothing.
     """
 
-    def __init__(self, source: VariableSource, background: bool) -> None:
-        self._source = source
+    def __init__(
+        self, source: VariableSource, background: bool, place: Callable[[Params], Params]
+    ) -> None:
+        self._source, self._place = source, place
         self._held = Snapshot(-1, None)
         self._held = self._fetch()
         self._newest_version = self._held.version
@@ -61,4 +54,4 @@ class VariableClient:
 
     def _fetch(self) -> Snapshot:
         snapshot = self._source.fetch(self._held.version)
-        return Snapshot(snapshot.version, on_cpu(snapshot.params)) if snapshot else self._held
+        return Snapshot(snapshot.version, self._place(snapshot.params)) if snapshot else self._held

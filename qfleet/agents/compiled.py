@@ -62,7 +62,9 @@ def steps_per_item(config: Config, layout: Layout) -> int:
 
 
 class CompiledLoop:
-    def __init__(self, config: Config, algorithm: Algorithm, env: JaxEnv, draws: int) -> None:
+    def __init__(
+        self, config: Config, algorithm: Algorithm, env: JaxEnv, draws: int, platform: str = "cpu"
+    ) -> None:
         """`draws` is the number of items in one call of the learner."""
         self._config = config
         self._algorithm = algorithm
@@ -79,6 +81,7 @@ class CompiledLoop:
             config.priority_exponent,
             draws,
             layout.period,
+            platform,
         )
 
     def begin(self, learner: LearnerState, seed: jax.Array) -> LoopState:

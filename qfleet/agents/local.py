@@ -10,7 +10,6 @@ import numpy as np
 from qfleet.actors.adders import NStepAdder
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Forward
-from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_agent, make_layout, on_nests
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
@@ -60,10 +59,10 @@ class _LocalAgent:
         self._learner = Learner(
             algorithm, ReplayBatches(self._table), config, self._limiter.samples_per_call
         )
-        self._params = on_cpu(self._learner.snapshot.params)
         seed = derive_seed(config.seed, "actor")
         self._random = np.random.default_rng(seed)
         self._noisy_forward, self._forward = Forward(algorithm, seed), Forward(algorithm)
+        self._params = self._forward.place(self._learner.snapshot.params)
         self._adder: NStepAdder | None = None
         self._env_steps = 0
         usual_epsilon = 0.0 if getattr(config, "noisy", False) else 0.05
@@ -127,7 +126,7 @@ class _LocalAgent:
             self._learner.finish()
         if self._learner.snapshot.version != version:
             self._edge_watch.check(self._learner.metrics)
-            self._params = on_cpu(self._learner.snapshot.params)
+            self._params = self._forward.place(self._learner.snapshot.params)
 
     def get_variables(self, names: Sequence[str] = ()) -> list[Params]:
         """The newest parameters, once for each name."""
@@ -152,7 +151,7 @@ class _LocalAgent:
         leaves = [arrays[path] for path in wanted]
         self._learner.restore(jax.tree.unflatten(jax.tree.structure(own), leaves))
         self._env_steps = state["env_steps"]
-        self._params = on_cpu(self._learner.snapshot.params)
+        self._params = self._forward.place(self._learner.snapshot.params)
 
     @property
     def learner_steps(self) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.evaluator import Evaluator
@@ -56,15 +57,19 @@ class Task:
         link: ActorLink,
         remote: bool,
         on_progress: OnProgress = None,
+        device: Any = None,
     ) -> Actor:
         def make_envs(seed: int) -> BatchedEnv:
             return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), on_progress)
 
-        return Actor(self.config, self.algorithm, self.layout, make_envs, table, link, slot, remote)
+        parts = self.config, self.algorithm, self.layout
+        return Actor(*parts, make_envs, table, link, slot, remote, device)
 
-    def evaluator(self, link: EvaluatorLink, on_progress: OnProgress = None) -> Evaluator:
+    def evaluator(
+        self, link: EvaluatorLink, on_progress: OnProgress = None, device: Any = None
+    ) -> Evaluator:
         envs = self._guarded(self.evaluation_envs, on_progress)
-        return Evaluator(self.config, self.algorithm, envs, link)
+        return Evaluator(self.config, self.algorithm, envs, link, device)
 
     def evaluation_envs(self) -> BatchedEnv:
         """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""
@@ -76,4 +81,6 @@ class Task:
         return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
 
     def _guarded(self, make: Callable[[], BatchedEnv], on_progress: OnProgress) -> BatchedEnv:
-        return WatchedEnvs(make, self.config.step_timeout, on_progress) if on_progress else make()
+        has_workers = self.config.vectorization == "workers" and self.source.is_single
+        timeout = None if has_workers else self.config.step_timeout  # They are watched already.
+        return WatchedEnvs(make, timeout, on_progress) if on_progress else make()

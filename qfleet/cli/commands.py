@@ -50,16 +50,18 @@ def evaluate(
 ) -> None:
     """Play greedy episodes with a run's policy."""
     from qfleet.policy.evaluation import SavedRun
+    from qfleet.system.backends import cpu_only
 
     if episodes is not None:
         changes["eval_episodes"] = episodes
     keep_compilations()
-    run = SavedRun.of_run(RunDirectory(directory), changes, last)
-    if video:
-        from qfleet.report.video import film_episode
+    with cpu_only():
+        run = SavedRun.of_run(RunDirectory(directory), changes, last)
+        if video:
+            from qfleet.report.video import film_episode
 
-        film_episode(run, Path(video))
-    returns = run.returns(Path(record) if record else None)
+            film_episode(run, Path(video))
+        returns = run.returns(Path(record) if record else None)
     mean = statistics.fmean(returns)
     if json:
         print(json_module.dumps({"mean_return": mean, "returns": returns}))

@@ -7,7 +7,6 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 import qfleet
+from qfleet.system.hardware import hiding_variables, nvidia_gpus, remedy_for_unseen, usable_cores
 
 _PACKAGES = ("jax", "jaxlib", "dm-haiku", "optax", "rlax", "gymnasium", "numpy", "numba")
 _TIMEOUT_SECONDS = 90
@@ -74,7 +74,7 @@ def report() -> str:
     with ThreadPoolExecutor(2) as pool:
         listing = pool.submit(_run_python, _LIST_DEVICES)
         extras = dict(zip(_EXTRAS, pool.map(_extra_status, _EXTRAS), strict=True))
-    devices, gpus = listing.result(), _nvidia_gpus()
+    devices, gpus = listing.result(), nvidia_gpus()
     extras["cuda"] = _accelerator_status("cuda", devices, has_hardware=bool(gpus))
     extras["tpu"] = _accelerator_status("tpu", devices, has_hardware=False)
     sections = {
@@ -90,8 +90,7 @@ def report() -> str:
 
 
 def _system() -> dict[str, str]:
-    memory, cores = psutil.virtual_memory(), os.cpu_count()
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    memory, cores, usable = psutil.virtual_memory(), os.cpu_count(), usable_cores()
     return {
         "Python": f"{platform.python_version()} ({sys.executable})",
         "Platform": platform.platform(),
@@ -111,16 +110,13 @@ def _devices(devices: _Outcome, gpus: list[str]) -> dict[str, str]:
     lines = {"JAX": devices.text}
     if not devices.succeeded:
         lines["JAX"] = f"broken ({devices.text}). Try: pip install --force-reinstall jax jaxlib"
-    hiding = [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]
-    settings = " and ".join(f"{name}={os.environ[name]!r}" for name in hiding)
     if gpus and not _sees(devices, "gpu"):
-        remedy = f"Check {settings}, then" if hiding else "Update the driver, or run"
         lines["Hint"] = (
             f"nvidia-smi shows {', '.join(gpus)}, which JAX does not see. "
-            f"{remedy}: {_install('cuda')}"
+            f"{remedy_for_unseen('gpu')}"
         )
-    elif hiding and not devices.succeeded:
-        lines["Hint"] = f"Check {settings} first."
+    elif hiding_variables() and not devices.succeeded:
+        lines["Hint"] = f"Check {hiding_variables()} first."
     return lines
 
 
@@ -161,19 +157,9 @@ def _sees(devices: _Outcome, kind: str) -> bool:
     return devices.succeeded and kind in devices.text.replace(",", " ").split()
 
 
-def _nvidia_gpus() -> list[str]:
-    if not (program := shutil.which("nvidia-smi")):
-        return []
-    outcome = _run([program, "--query-gpu=name", "--format=csv,noheader"])
-    return list(dict.fromkeys(outcome.text.splitlines())) if outcome.succeeded else []
-
-
 def _run_python(code: str) -> _Outcome:
     # With this process's search path: `-c` alone would look in the working directory first.
-    return _run([sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}\n{code}"])
-
-
-def _run(command: list[str]) -> _Outcome:
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}\n{code}"]
     # JAX would otherwise claim most of a GPU's memory, which a run may be using.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     try:

@@ -12,6 +12,7 @@ _WITHOUT_DOUBLE = ("m-dqn", "m-iqn", "soft-q", "sac-discrete")
 def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, str]:
     """Each with the words that complete "It has no effect ..."."""
     on_atari, launch = is_atari(config.env), config.launch
+    is_supervised = launch in ("ray", "launchpad") or config.vectorization == "workers"
     rules = [
         (" ".join(declarations(GameSettings)), not on_atari, "outside Atari"),
         ("discount", bool(config.discounts), "beside discounts"),
@@ -21,8 +22,8 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
         ("normalize_images", not has_images, "without images"),
         ("action_bins", not has_box, "on discrete actions"),
         ("replay_compression", config.replay != "embedded", f"on {config.replay}"),
-        ("prefetch_size vectorization", launch == "compiled", "when compiled"),
-        ("step_timeout max_restarts", launch in ("local", "compiled"), f"with launch={launch}"),
+        ("prefetch_size vectorization inference", launch == "compiled", "when compiled"),
+        ("step_timeout max_restarts", not is_supervised, f"with launch={launch}"),
         ("cpus_per_actor", launch != "ray", "outside Ray"),
         ("noise sigma_zero", not config.noisy, "without noisy"),
     ]

@@ -36,12 +36,19 @@ class BatchedEnv(Protocol):
 
 
 class SyncEnvs:
-    """Steps environments one after another, and resets each as soon as it ends, if it `resets`."""
+    """Steps environments one after another, and resets each as soon as it ends, if it `resets`.
+
+    If they are part of a larger batch, `numbers` are their places in it, which choose their seeds.
+    """
 
     def __init__(
-        self, envs: Sequence[gymnasium.Env[Any, Any]], spec: Spec, resets: bool = True
+        self,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        spec: Spec,
+        resets: bool = True,
+        numbers: Sequence[int] = (),
     ) -> None:
-        self._envs, self._resets = envs, resets
+        self._envs, self._resets, self._numbers = envs, resets, numbers or range(len(envs))
         self._spec = spec
         self.count = len(envs)
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
@@ -50,9 +57,8 @@ class SyncEnvs:
             shared_by_steps.flags.writeable = False
 
     def reset(self, seed: int) -> Observation:
-        return self._stack(
-            [env.reset(seed=derive_seed(seed, "env", i)) for i, env in enumerate(self._envs)]
-        )
+        seeds = [derive_seed(seed, "env", number) for number in self._numbers]
+        return self._stack([env.reset(seed=x) for env, x in zip(self._envs, seeds, strict=True)])
 
     def step(self, actions: np.ndarray) -> Step:
         own_actions = self._spec.actions.for_each_env(actions)
@@ -151,6 +157,18 @@ def numbers(values: Any, name: str) -> np.ndarray:
     if not is_finite(array):
         raise SpecError(f"{name} is {values[np.isfinite(array).argmin()]}, not a finite number.")
     return array
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """Observations, steps or moves of several batches, as those of one."""
+    parts = [part for part in parts if part is not None]
+    if len(parts) <= 1:
+        return parts[0] if parts else None
+    if isinstance(parts[0], dict):
+        return {name: joined([part[name] for part in parts]) for name in parts[0]}
+    if isinstance(parts[0], tuple):
+        return type(parts[0])(*map(joined, zip(*parts, strict=True)))
+    return np.concatenate(parts)
 
 
 def _rows(observation: Observation, rows: np.ndarray) -> Observation:

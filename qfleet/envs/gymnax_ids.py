@@ -5,7 +5,6 @@ import importlib.util
 import re
 from typing import Any
 
-from qfleet.envs.jax_env import JaxEnv
 from qfleet.errors import import_extra, unknown_name
 from qfleet.settings.games import is_minatar
 
@@ -17,8 +16,10 @@ def gymnax_ids() -> list[str]:
     return import_extra("gymnax", "compiled").registered_envs if has_gymnax else []
 
 
-def make_gymnax(name: str, sticky: float | None, /, **keywords: Any) -> JaxEnv:
+def make_gymnax(name: str, sticky: float | None, /, **keywords: Any) -> Any:
     """A keyword sets the environment's parameter of that name, or else goes to its class."""
+    from qfleet.envs.jax_env import JaxEnv  # Workers for other environments do without JAX.
+
     gymnax = import_extra("gymnax", "compiled")
     own_name, options = name, {}
     if found := re.fullmatch(r"MinAtar/(\w+)-v([01])", name):

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from qfleet.errors import InputError
+from qfleet.system.backends import host_cpu
 
 _NO_LIMIT = 2**31 - 1
 
@@ -132,7 +133,7 @@ def _strongly_typed(nest: Any) -> Any:
 
 def _key_on_cpu(seed: int) -> jax.Array:
     """Computation follows its key, so stepping from Python never touches an accelerator."""
-    return jax.device_put(np.array([0, seed], np.uint32), jax.devices("cpu")[0])
+    return jax.device_put(np.array([0, seed], np.uint32), host_cpu())
 
 
 def _space(space: Any, dtype: Any = None) -> spaces.Space[Any]:

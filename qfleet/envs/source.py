@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,12 @@ from qfleet.envs import registry
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.dm import DmAsGymnasium
-from qfleet.envs.jax_env import JaxEnv, JaxEnvs
 from qfleet.envs.spaces import actions_of, make_spec
 from qfleet.envs.spec import Spec
 from qfleet.envs.subprocesses import SubprocessEnvs
 from qfleet.envs.team import Team
+from qfleet.envs.worker_link import Limits
+from qfleet.envs.workers import WorkerEnvs
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
@@ -33,6 +35,13 @@ class EnvSource:
         self._kwargs = restored_keywords(config.env_kwargs)
         self.fixed_count: int | None = None  # Of a vector that the callable returns.
         self.is_jax = False
+        at_once = 1 if config.launch == "local" else config.actors
+        self._limits = Limits(config.step_timeout, config.max_restarts, at_once)
+
+    @property
+    def is_single(self) -> bool:
+        """Whether each copy is made and stepped apart, so that `vectorization` has a say."""
+        return not (self.fixed_count or self.is_jax)
 
     def make(self, seed: int, **extra: Any) -> Any:
         """One Gymnasium environment, or the vector environment that the callable returns."""
@@ -55,6 +64,8 @@ class EnvSource:
             return env
         parts = env if isinstance(env, tuple) and len(env) == 2 else (env,)  # With its parameters.
         if hasattr(parts[0], "step_env"):
+            from qfleet.envs.jax_env import JaxEnv
+
             return JaxEnv(*parts)
         if hasattr(env, "possible_agents"):
             return Team(env)
@@ -83,11 +94,13 @@ class EnvSource:
             except SpecError as error:
                 raise InputError(f"The environment breaks its spec at reset: {error}") from None
             self.fixed_count = env.num_envs if is_vector else None
-            self.is_jax = isinstance(env, JaxEnv)
+            self.is_jax = _is_jax(env)
             return spec
 
     def make_batched(self, spec: Spec, count: int, vectorization: str, seed: int) -> BatchedEnv:
         """`count` environments, unless the callable returns a vector of its own size."""
+        if vectorization == "workers" and self.is_single:
+            return WorkerEnvs(self.make, spec, count, seed, self._limits)
         make_native = self._makers.vector if vectorization == "auto" else None
         if make_native and (native := make_native(count, **self._kwargs)):
             return GymnasiumVectorEnvs(native, spec)
@@ -95,12 +108,20 @@ class EnvSource:
         first = self.make(seeds[0])
         if isinstance(first, VectorEnv):
             return GymnasiumVectorEnvs(first, spec)
-        if isinstance(first, JaxEnv):
+        if _is_jax(first):
+            from qfleet.envs.jax_env import JaxEnvs
+
             return GymnasiumVectorEnvs(JaxEnvs(first, count), spec)
         if vectorization != "subprocess":
             return SyncEnvs([first, *map(self.make, seeds[1:])], spec)
         first.close()
         return SubprocessEnvs([functools.partial(self.make, seed) for seed in seeds], spec)
+
+
+def _is_jax(env: Any) -> bool:
+    """Without importing JAX, which would triple a worker's start and memory."""
+    module = sys.modules.get("qfleet.envs.jax_env")
+    return module is not None and isinstance(env, module.JaxEnv)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:

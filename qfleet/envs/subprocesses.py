@@ -5,7 +5,6 @@ import functools
 import multiprocessing
 import os
 import signal
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, numbers
 from qfleet.envs.dm import DISCOUNT
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.worker import exit_with_parent
 
 Maker = Callable[[], gymnasium.Env[Any, Any]]
 
@@ -72,7 +72,7 @@ class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             multiprocessing.current_process().daemon = False  # Or it could start no process.
-            threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+            exit_with_parent(os.getppid())
         super().__init__(make())
         self._checks = spec
 
@@ -90,10 +90,3 @@ def _needed(info: dict[str, Any]) -> dict[str, Any]:
     """Gymnasium batches every key by the first copy's type and shape, and fails on a misfit."""
     needed = {MASK: info[MASK]} if MASK in info else {}
     return needed | ({DISCOUNT: float(info[DISCOUNT])} if DISCOUNT in info else {})
-
-
-def _exit_with_parent(parent: int) -> None:
-    """A stuck simulator would otherwise outlive a killed run, and hold its directory's lock."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)

@@ -18,10 +18,11 @@ from qfleet.launch.launchpad.job import Job
 from qfleet.launch.mailbox import Mailbox, new_messages, print_new_output
 from qfleet.launch.private_network import UNSHARE
 from qfleet.launch.ray.job import make_ray_job
-from qfleet.launch.supervisor import KILLED, SECONDS_TO_CLOSE, Crash, supervise
+from qfleet.launch.supervisor import SECONDS_TO_CLOSE, supervise
 from qfleet.messages import Listener
 from qfleet.runs.plan import Plan
 from qfleet.system import interrupts
+from qfleet.system.restarts import KILLED, Crash
 from qfleet.transport.unix import private_folder
 
 _CACHE_SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")

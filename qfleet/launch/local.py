@@ -5,13 +5,11 @@ import contextlib
 
 from qfleet.actors.actor import Actor
 from qfleet.messages import Listener
-from qfleet.replay.opening import open_table
-from qfleet.replay.table import Table
+from qfleet.runs.own_table import open_own_table
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
 from qfleet.system import interrupts
 from qfleet.system.launchpad_extra import reverb_library
-from qfleet.system.xla import start_without_async_dispatch
 
 
 def run(plan: Plan, listener: Listener) -> None:
@@ -19,21 +17,18 @@ def run(plan: Plan, listener: Listener) -> None:
         with interrupts.allowed():
             reverb_library()  # If it is broken, that is said before a directory is made.
 
-    start_without_async_dispatch()
-
-    def table() -> Table:
-        staging = plan.directory.reverb_staging
-        return open_table(plan.config, plan.task.layout, plan.saved_replay, staging)
-
     with contextlib.ExitStack() as stack:
-        trainer = Trainer(plan, table, listener)
+        trainer = Trainer(plan, lambda: open_own_table(plan), listener)
         stack.callback(trainer.close)
+        task, device = plan.task, trainer.acting_device
         with interrupts.allowed():
-            evaluator = plan.task.evaluator(trainer.selection.queue)
+            evaluator = task.evaluator(trainer.selection.queue, device=device)
             stack.callback(evaluator.close)
             actors: collections.deque[Actor] = collections.deque()
             for slot in range(plan.config.actors):
-                actor = plan.task.actor(slot, trainer.table, trainer.coordinator, remote=False)
+                actor = task.actor(
+                    slot, trainer.table, trainer.coordinator, remote=False, device=device
+                )
                 actors.append(stack.enter_context(contextlib.closing(actor)))
         while not trainer.is_done:
             interrupts.check()

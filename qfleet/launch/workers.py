@@ -15,9 +15,10 @@ from collections.abc import Callable
 from typing import Any
 
 from qfleet.errors import InputError, RunError
-from qfleet.launch.supervisor import KILLED, SECONDS_TO_CLOSE, Crash
+from qfleet.launch.supervisor import SECONDS_TO_CLOSE
 from qfleet.messages import Disconnected
 from qfleet.system import interrupts
+from qfleet.system.restarts import Crash, cause_of_exit
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
@@ -74,7 +75,7 @@ class Process:
                     self._ending = (news, time.monotonic() + SECONDS_TO_CLOSE)
         if is_alive and not (self._ending and time.monotonic() > self._ending[1]):
             return False
-        error = self._ending[0] if self._ending else Crash(_cause_of(self._child.exitcode))
+        error = self._ending[0] if self._ending else Crash(cause_of_exit(self._child.exitcode))
         self.kill()
         if isinstance(error, KeyboardInterrupt):
             error = None if self._is_stopping else Crash("It was stopped by a signal.")
@@ -149,9 +150,3 @@ class Thread(Process):
         self._signal = threading.Event()
         self._child = threading.Thread(target=main, name=self.name, daemon=True)
         self._child.start()
-
-
-def _cause_of(status: int) -> str:
-    if status < 0:
-        return f"{KILLED} ({signal.strsignal(-status)}.)"
-    return f"It exited with status {status}. What it last wrote is above."

@@ -126,6 +126,8 @@ class Coordinator:
             if self.env_steps >= self._budget:
                 self._gives_up_at = time.monotonic() + self._patience
             self.limiter.record_inserts(report.items)
+            self._faults.actor_restarts += report.restarts
+            self._faults.dropped_blocks += report.restarts
             self._reports.append(report)
             self._changed.notify_all()
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qfleet.learners.update import CallOutput, LearnerState, Update
+from qfleet.learners.devices import Devices
+from qfleet.learners.update import CallOutput, LearnerState, LossOutput, Update
 from qfleet.messages import Params
-from qfleet.settings.learning import LearningSettings
 from qfleet.system.malloc import keep_freed_memory
-from qfleet.system.xla import jit_for_convolutions, jit_for_one_thread
+from qfleet.system.xla import jit_for_convolutions, jit_for_one_thread, traced_for
 
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
@@ -28,25 +28,30 @@ def fused_call(update: Update) -> Call:
     return fused
 
 
-def jit_for(params: Params, batch_size: int) -> Callable[..., Any]:
-    """The way of compiling that suits these parameters on the default device."""
+def jit_for(params: Params, batch_size: int, platform: str) -> Callable[..., Any]:
+    """The way of compiling that suits these parameters on this platform."""
     weights = sum(leaf.size for leaf in jax.tree.leaves(params))
     is_small = weights * batch_size < _WORTH_MANY_THREADS
-    return jit_for_one_thread if is_small and jax.default_backend() == "cpu" else jax.jit
+    return jit_for_one_thread if is_small and platform == "cpu" else jax.jit
 
 
-def compile_call(update: Update, params: Params, settings: LearningSettings, length: int) -> Call:
-    if jax.default_backend() != "cpu" or not update.objective.may_convolve:
-        jit = jit_for(params, settings.batch_size * length)
-        jit = jit if settings.learner_devices == 1 else jax.jit
-        return jit(fused_call(update), donate_argnums=0)
+def compile_call(
+    update: Update, params: Params, transitions: int, devices: Devices, takes_turns: bool = False
+) -> Call:
+    """A batch holds so many `transitions`. With `takes_turns`, acting shares the accelerator."""
+    platform = devices.platform
+    if platform == "cpu" and update.objective.may_convolve:
+        # There XLA runs a convolution inside a loop many times slower than outside one.
+        keep_freed_memory()
+        return _looped_call(update, platform, jit_for_convolutions)
+    if takes_turns:
+        return _looped_call(update, platform, jax.jit)
+    jit = jit_for(params, transitions, platform) if devices.is_host else jax.jit
+    return jit(traced_for(platform, fused_call(update)), donate_argnums=0)
 
-    return _looped_call(update)
 
-
-def _looped_call(update: Update) -> Call:
-    """On a CPU, XLA runs a convolution inside a loop many times slower than outside one."""
-    keep_freed_memory()
+def _looped_call(update: Update, platform: str, jit: Callable[..., Any]) -> Call:
+    """Keeps two updates queued. A device works in order, so acting then waits for no more."""
 
     def begin(*arguments: Any) -> Any:
         return *update.begin(*arguments), jnp.int32(0)
@@ -56,14 +61,16 @@ def _looped_call(update: Update) -> Call:
         return *update.step(state, *jax.tree.map(lambda x: x[index], inputs)), index + 1
 
     jitted_begin = jax.jit(begin, donate_argnums=0)
-    jitted_update = jit_for_convolutions(next_update, donate_argnums=0)
+    jitted_update = jit(traced_for(platform, next_update), donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: update.end(params, jax.tree.map(_stack, *outputs)))
 
     def looped(state: LearnerState, batches: Any, probabilities: Any, exponent: Any) -> Any:
         state, weights, index = jitted_begin(state, batches, probabilities, exponent)
-        outputs = []
+        outputs: list[LossOutput] = []
         for _ in range(len(probabilities)):
             state, output, index = jitted_update(state, (batches, weights), index)
+            if outputs:
+                outputs[-1].loss.block_until_ready()
             outputs.append(output)
         return state, jitted_end(state.params, outputs)
 

@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -22,6 +22,7 @@ from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings, importance_exponent
 
 _MOST_UPDATES_PER_CALL = 64
+_MOST_BYTES_COPIED_AHEAD = 2**20  # Larger parameters leave the device only when they are fetched.
 
 
 def make_limiter(
@@ -44,7 +45,9 @@ def make_limiter(
 
 
 def first_state(update: Update, seed: int) -> LearnerState:
-    return jax.jit(lambda seed: update.init(jax.random.key(seed)))(derive_seed(seed, "learner"))
+    """Made on the CPU, so that a seed gives the same parameters for any device."""
+    with jax.default_device("cpu"):
+        return jax.jit(lambda x: update.init(jax.random.key(x)))(derive_seed(seed, "learner"))
 
 
 def is_finite(nest: Any) -> bool:
@@ -79,22 +82,27 @@ class Learner:
         settings: LearningSettings,
         samples_per_call: int,
         length: int = 1,
+        shares_device: bool = False,
     ) -> None:
-        """Samples count transitions, and an item holds `length` of them."""
+        """Samples count transitions, and an item holds `length`. Acting may share the device."""
         self._source = source
         self._settings = settings
         self._shape = (samples_per_call // (settings.batch_size * length), settings.batch_size)
         update = Update(objective, settings)
-        self._devices = Devices(settings.learner_devices)
+        self.devices = Devices(settings)
         self._thread = ThreadPoolExecutor(1, "learner")
-        self._prefetched: collections.deque[Sample] = collections.deque()
+        self._feeder = ThreadPoolExecutor(1, "feeder")
+        self._prefetched: collections.deque[tuple[Any, Callable[[], Sample]]] = collections.deque()
         self._running: tuple[Any, Future[CallOutput]] | None = None
         self._computing_seconds = self._feeding_seconds = 0.0
         self.metrics: dict[str, float] = {}
         self.has_failed = False
         self.snapshot: Snapshot
         self.restore(first_state(update, settings.seed))
-        self._call = compile_call(update, self.snapshot.params, settings, length)
+        takes_turns = shares_device and self.devices.is_accelerator and self._shape[0] > 1
+        self._call = compile_call(
+            update, self.snapshot.params, settings.batch_size * length, self.devices, takes_turns
+        )
 
     @property
     def busy_seconds(self) -> float:
@@ -107,11 +115,11 @@ class Learner:
 
     def step(self, env_steps: int) -> None:
         started = time.perf_counter()
-        batches = self._prefetched.popleft() if self._prefetched else self._draw()
+        keys, batches = self._prefetched.popleft() if self._prefetched else self._draw()
         exponent = np.float32(importance_exponent(self._settings, env_steps))
-        future = self._thread.submit(self._compute, batches, exponent)
+        future = self._thread.submit(lambda: self._compute(batches(), exponent))
         self.finish()
-        self._running = (batches.keys, future)
+        self._running = (keys, future)
         while len(self._prefetched) < self._settings.prefetch_size:
             self._prefetched.append(self._draw())
         self._feeding_seconds += time.perf_counter() - started
@@ -143,21 +151,31 @@ class Learner:
     def restore(self, state: LearnerState) -> None:
         self.finish()
         # Through the host, so that no two leaves share a buffer that is then donated.
-        self._state, params = self._devices.put_whole(jax.tree.map(np.array, (state, state.params)))
-        self.snapshot = Snapshot(int(state.steps), self._devices.one_copy(params))
+        self._state, params = self.devices.put_whole(jax.tree.map(np.array, (state, state.params)))
+        self.snapshot = Snapshot(int(state.steps), self.devices.one_copy(params))
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._feeder.shutdown()
 
-    def _draw(self) -> Sample:
-        keys, probabilities, items, _ = self._source.sample(math.prod(self._shape))
-        arrays = (probabilities.astype(np.float32), items)
+    def _draw(self) -> tuple[Any, Callable[[], Sample]]:
+        """The keys of a call's batches, and a function that waits for the batches."""
+        sample = self._source.sample(math.prod(self._shape))
+        if sample.reads:
+            return sample.keys, self._feeder.submit(self._deliver, sample).result
+        batches = self._deliver(sample)
+        return sample.keys, lambda: batches
+
+    def _deliver(self, sample: Sample) -> Sample:
+        for read in sample.reads:
+            read.result()
+        arrays = (sample.probabilities.astype(np.float32), sample.data)
         arrays = jax.tree.map(lambda x: x.reshape(*self._shape, *x.shape[1:]), arrays)
-        return Sample(keys, *self._devices.put_batches(arrays))
+        return Sample(sample.keys, *self.devices.put_batches(arrays))
 
     def _compute(self, batches: Sample, exponent: Any) -> CallOutput:
         """On an accelerator this only queues work, so the next call is queued before it ends."""
-        started, devices = time.perf_counter(), self._devices
+        started, devices = time.perf_counter(), self.devices
         exponent = exponent if devices.is_host else devices.put_whole(exponent)
         self._state, output = self._call(self._state, batches.data, batches.probabilities, exponent)
         output = output._replace(params=devices.one_copy(output.params))
@@ -165,6 +183,7 @@ class Learner:
             output.priorities.block_until_ready()
         else:
             for array in jax.tree.leaves(output):
-                array.copy_to_host_async()
+                if array.nbytes <= _MOST_BYTES_COPIED_AHEAD:
+                    array.copy_to_host_async()
         self._computing_seconds += time.perf_counter() - started
         return output

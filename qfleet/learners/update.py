@@ -10,6 +10,7 @@ import optax
 from qfleet.errors import InputError
 from qfleet.messages import Params
 from qfleet.settings.learning import LearningSettings
+from qfleet.system.xla import target_platform
 
 # Keeps an item that is predicted perfectly now from never being seen again.
 PRIORITY_FLOOR = 1e-6
@@ -114,13 +115,7 @@ class Update:
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         steps = state.steps + 1
         params = self.objective.after_update(optax.apply_updates(state.params, changes), key, steps)
-        target_params = jax.lax.cond(
-            steps % self._settings.target_update_period == 0,
-            lambda: optax.incremental_update(
-                params, state.target_params, self._settings.target_update_rate
-            ),
-            lambda: state.target_params,
-        )
+        target_params = self._next_target(params, state.target_params, steps)
         return LearnerState(params, target_params, optimizer, steps, state.key), output
 
     def end(self, params: Params, outputs: LossOutput) -> CallOutput:
@@ -129,6 +124,16 @@ class Update:
         # Rounding can take a KL divergence just below zero.
         priorities = jnp.abs(outputs.priority).ravel() + PRIORITY_FLOOR
         return CallOutput(jax.tree.map(jnp.copy, params), priorities, metrics)
+
+    def _next_target(self, params: Params, target: Params, steps: jax.Array) -> Params:
+        def moved() -> Params:
+            return optax.incremental_update(params, target, self._settings.target_update_rate)
+
+        is_due = steps % self._settings.target_update_period == 0
+        if target_platform() == "cpu":
+            return jax.lax.cond(is_due, moved, lambda: target)
+        # A GPU would stop at a conditional until the host had read its predicate.
+        return jax.tree.map(lambda new, old: jnp.where(is_due, new, old), moved(), target)
 
     def _groups(self, params: Params) -> Params:
         own = self.objective.optimizers

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qfleet.errors import InputError
+from qfleet.system.xla import target_platform
 
 # Filters, kernel and stride of each layer.
 _PLAIN = {
@@ -40,7 +41,7 @@ def convolve(x: jax.Array, kind: str, name: str) -> jax.Array:
     # many overlapping patches must be copied for it. It also stays fast inside a loop.
     overlaps = any(kernel > stride for _, kernel, stride in _PLAIN[kind])
     are_few = not overlaps or max(x.shape[1:3]) <= _LARGEST_SIDE_FOR_PATCHES
-    by_patches = are_few and jax.default_backend() == "cpu"
+    by_patches = are_few and target_platform() == "cpu"
     for index, layer in enumerate(_PLAIN[kind]):
         x = jax.nn.relu(Convolution(*layer, f"{name}_conv_{index}", by_patches=by_patches)(x))
     return x
@@ -74,7 +75,7 @@ class Convolution(hk.Module):
         if self._spectral_norm:
             w = w / spectral_norm(w.reshape(-1, self._filters)).astype(w.dtype)
         stride = self._stride
-        if stride > 1 and jax.default_backend() == "cpu":
+        if stride > 1 and target_platform() == "cpu":
             x, w, stride = *_in_tiles(x, w, stride), 1
         if self._by_patches:
             return _patches_times_weights(x, w) + b

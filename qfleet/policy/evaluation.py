@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from qfleet.actors.evaluator import greedy_returns
 from qfleet.actors.forward import Forward
-from qfleet.actors.variable_client import on_cpu
 from qfleet.agents.registry import make_config
 from qfleet.agents.task import Task
 from qfleet.configs.layers import override
@@ -34,7 +33,8 @@ class SavedRun(NamedTuple):
         saved = SavedPolicy.read(directory.path, last)
         saved.require_spec(task.spec)
         algorithm = saved.algorithm(task.config.torso, task.config.agent)
-        return cls(task, Forward(algorithm), on_cpu(saved.params(algorithm)))
+        forward = Forward(algorithm)
+        return cls(task, forward, forward.place(saved.params(algorithm)))
 
     def returns(self, record: Path | None = None) -> list[float]:
         """With `record`, the same episodes are written there as demonstrations."""

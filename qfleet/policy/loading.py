@@ -9,13 +9,13 @@ import numpy as np
 
 from qfleet.actors.context import Context
 from qfleet.actors.forward import STATE, Choice, Forward
-from qfleet.actors.variable_client import on_cpu
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.batched import numbers
 from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import InputError
 from qfleet.runs.policy_file import SavedPolicy
+from qfleet.system.backends import cpu_only
 
 
 def load(
@@ -31,7 +31,8 @@ def load(
     Loading runs no code that the files name, so a run with its own `torso`, or its own class as
     `agent`, needs it again. `discount` picks one of the run's `discounts`; by default the largest.
     """
-    return Policy(SavedPolicy.read(run_dir, last), torso, agent, discount)
+    with cpu_only():
+        return Policy(SavedPolicy.read(run_dir, last), torso, agent, discount)
 
 
 class _Decision(NamedTuple):
@@ -59,8 +60,8 @@ class Policy:
         self._action_shape = algorithm.last_action_shape
         self._depth = algorithm.frame_stack
         self._reward_scale = saved.settings["reward_scale"]
-        self._params = on_cpu(saved.params(algorithm))
         self._forward = Forward(algorithm)
+        self._params = self._forward.place(saved.params(algorithm))
         self._last: _Decision | None = None
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
@@ -108,7 +109,8 @@ class Policy:
             flat[LAST_REWARD][:] = self._rewards(reward, count)
         stack = FrameStack(flat, self._depth)
         stack.frames = last.stack.peek(flat) if last else stack.frames
-        return _Decision(observation, stack, self._forward(self._params, stack.frames | state))
+        with cpu_only():
+            return _Decision(observation, stack, self._forward(self._params, stack.frames | state))
 
     def _rewards(self, reward: Any, count: int) -> np.ndarray:
         try:

@@ -2,14 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import llvmlite.binding
 import lz4.block
 import numpy as np
+from numba import types
 
 from qfleet.envs.spec import Observation
 from qfleet.replay.table import Layout, packed
+from qfleet.system.kernels import kernel
 
 _BYTES_READ_AT_ONCE = 2**25
+_HEADER_BYTES = 4  # Python's lz4 writes the size before a block.
+
+# The library's own C function. Its Python wrapper would take the GIL and allocate for each frame.
+_decompress_in_c: Any = types.ExternalFunction(
+    "LZ4_decompress_safe", types.intc(types.uintp, types.uintp, types.intc, types.intc)
+)
+llvmlite.binding.load_library_permanently(lz4.block._block.__file__)
 
 
 class PlainCells:
@@ -31,6 +42,10 @@ class PlainCells:
     def take(self, slots: np.ndarray) -> Observation:
         return {name: array.take(slots, axis=0) for name, array in self._arrays.items()}
 
+    def read(self, slots: np.ndarray, into: Observation) -> None:
+        for name, array in self._arrays.items():
+            array.take(slots, axis=0, out=into[name], mode="clip")  # Other modes use a buffer.
+
     def size_on_disk(self, count: int) -> int:
         return sum(array[:count].nbytes for array in self._arrays.values())
 
@@ -46,18 +61,32 @@ class CompressedCells:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._blobs: list[bytes] = []
+        self._places = np.zeros((0, 2), np.uintp)  # The address and length of each blob.
 
     def grow(self, slots: int) -> None:
         self._blobs += [b""] * (slots - len(self._blobs))
+        self._places.resize((slots, 2), refcheck=False)
 
     def put(self, slots: np.ndarray, observations: Observation) -> None:
         records = packed(observations, self._layout.observation_dtype)
         for index, slot in enumerate(slots.tolist()):
-            self._blobs[slot] = lz4.block.compress(records[index : index + 1].tobytes())
+            blob = self._blobs[slot] = lz4.block.compress(records[index : index + 1].tobytes())
+            self._places[slot] = np.frombuffer(blob, np.uint8).ctypes.data, len(blob)
 
     def take(self, slots: np.ndarray) -> Observation:
-        records = _unpacked([self._blobs[slot] for slot in slots.ravel().tolist()], self._layout)
-        return {name: x.reshape(*slots.shape, *x.shape[1:]) for name, x in records.items()}
+        arrays = self._layout.observation.items()
+        into = {name: np.empty((*slots.shape, *shape), dtype) for name, (dtype, shape) in arrays}
+        self.read(slots, into)
+        return into
+
+    def read(self, slots: np.ndarray, into: Observation) -> None:
+        """`into` holds contiguous arrays. A lone one is written directly."""
+        dtype, places = self._layout.observation_dtype, self._places[slots.ravel()]
+        first, *others = into.values()
+        records = np.empty(slots.shape, dtype) if others else first
+        _decompress(places, records.ctypes.data, dtype.itemsize)
+        for name in into if others else ():
+            into[name][...] = records[name]
 
     def size_on_disk(self, count: int) -> int:
         return sum(map(len, self._blobs[:count])) + 4 * count
@@ -68,9 +97,14 @@ class CompressedCells:
             file.writelines(self._blobs[:count])
 
 
+def frames_per_part(layout: Layout) -> int:
+    """For going through a whole table in little memory."""
+    return max(1, _BYTES_READ_AT_ONCE // layout.observation_dtype.itemsize)
+
+
 def saved_observations(folder: Path, layout: Layout) -> Iterator[Observation]:
     """What either kind saved, in order and a part at a time."""
-    part = max(1, _BYTES_READ_AT_ONCE // layout.observation_dtype.itemsize)
+    part = frames_per_part(layout)
     if (folder / "lengths.npy").exists():
         lengths = np.load(folder / "lengths.npy").tolist()
         with (folder / "observations.lz4").open("rb") as file:
@@ -89,3 +123,12 @@ def _unpacked(blobs: list[bytes], layout: Layout) -> Observation:
     data = bytearray().join(map(lz4.block.decompress, blobs))
     records = np.frombuffer(data, layout.observation_dtype)
     return {name: np.ascontiguousarray(records[name]) for name in layout.observation}
+
+
+@kernel
+def _decompress(places: np.ndarray, address: int, size: int) -> None:
+    for index in range(len(places)):
+        start, length = np.int64(places[index, 0]), np.int64(places[index, 1])
+        target = address + index * size
+        if _decompress_in_c(start + _HEADER_BYTES, target, length - _HEADER_BYTES, size) != size:
+            raise ValueError("A compressed observation is damaged.")

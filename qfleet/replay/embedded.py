@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 
-from qfleet.replay.cells import CompressedCells, PlainCells, saved_observations
+from qfleet.replay.cells import saved_observations
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.sum_tree import SumTree
 from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, Sample
+from qfleet.system.kernels import kernel
 
 Columns = dict[str, np.ndarray]
 _PRIORITY = "priorities"
@@ -25,13 +25,13 @@ class EmbeddedTable:
         capacity: int,
         priority_exponent: float,
         seed: int,
-        compressed: bool = False,
+        store: ObservationStore | None = None,
     ) -> None:
         self._layout = layout
         self._capacity = capacity
         self._exponent = priority_exponent
         self._random = np.random.default_rng(seed)
-        self._store = ObservationStore((CompressedCells if compressed else PlainCells)(layout))
+        self._store = store or ObservationStore(layout)
         self._recent = RecentObservations()
         self._priority_check = PriorityCheck()
         self._tree = SumTree(capacity)
@@ -70,11 +70,11 @@ class EmbeddedTable:
         else:
             slots = self._random.integers(len(self), size=count)
             probabilities = np.full(count, 1 / len(self))
-        items, cells = self._items.take(slots), self._store.cells
-        data: dict[str, Any] = {name: cells.take(items[name]) for name in self._layout.pointers}
+        items = self._items.take(slots)
+        data, reads = self._store.take({name: items[name] for name in self._layout.pointers})
         data |= {name: items[name] for name in self._layout.fields}
         keys = _keys_of(slots, self._next_key, self._capacity)
-        return Sample(keys, probabilities, data, items[_PRIORITY])
+        return Sample(keys, probabilities, data, items[_PRIORITY], reads)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = self._priority_check.check(priorities)
@@ -83,13 +83,12 @@ class EmbeddedTable:
         self._set_priorities(slots, priorities)
 
     def size_on_disk(self) -> int:
-        observations = self._store.cells.size_on_disk(self._store.slots_used)
-        return observations + len(self) * self.overhead_per_item(self._layout)
+        return self._store.size_on_disk() + len(self) * self.overhead_per_item(self._layout)
 
     def save(self, folder: Path) -> None:
         """Writes the contents as one block, oldest item first."""
         order = np.arange(self._next_key - len(self), self._next_key) % self._capacity
-        self._store.cells.save(folder, self._store.slots_used)
+        self._store.save(folder)
         for name in (*self._layout.pointers, *self._layout.fields, _PRIORITY):
             np.save(folder / f"{name}.npy", self._items[name][order])
         state = {
@@ -116,7 +115,7 @@ class EmbeddedTable:
         self._random.bit_generator.state = state["random"]
 
     def close(self) -> None:
-        pass
+        self._store.close()
 
     def _add_items(self, pointers: Columns, fields: Columns, priorities: np.ndarray) -> None:
         done = 0
@@ -146,13 +145,13 @@ def _item_dtype(layout: Layout) -> np.dtype[Any]:
     return np.dtype([(_PRIORITY, np.float64), *pointers, *layout.fields.items()], align=True)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _keys_of(slots: np.ndarray, next_key: int, capacity: int) -> np.ndarray:
     laps, end = divmod(next_key, capacity)
     return (slots + capacity * (laps - (slots >= end))).astype(np.uint64)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _still_held(
     keys: np.ndarray, priorities: np.ndarray, next_key: int, capacity: int
 ) -> tuple[np.ndarray, np.ndarray]:

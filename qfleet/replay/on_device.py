@@ -18,7 +18,14 @@ class DeviceTable:
     """A row for each environment. An item is `window` steps of a row; one begins each `period`."""
 
     def __init__(
-        self, envs: int, capacity: int, window: int, exponent: float, draws: int, period: int = 1
+        self,
+        envs: int,
+        capacity: int,
+        window: int,
+        exponent: float,
+        draws: int,
+        period: int = 1,
+        platform: str = "cpu",
     ) -> None:
         self._envs, self._length = envs, -(-capacity // (envs * period)) * period
         self._period = period
@@ -30,7 +37,7 @@ class DeviceTable:
             period=period,
             min_length_time_axis=window,
             max_length_time_axis=self._length,
-            device=jax.default_backend(),
+            device=platform,
         )
 
     def empty(self, step: Trajectory) -> Buffer:

@@ -5,6 +5,7 @@ from pathlib import Path
 from qfleet.errors import InputError
 from qfleet.replay.embedded import EmbeddedTable
 from qfleet.replay.reverb import ReverbTable
+from qfleet.replay.store import ObservationStore
 from qfleet.replay.table import Layout, Table
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings
@@ -15,15 +16,20 @@ def open_table(
     layout: Layout,
     saved: Path | None = None,
     staging: Path | None = None,
+    store: ObservationStore | None = None,
 ) -> Table:
-    """`saved` is a folder that this kind of table saved; `staging` is where Reverb may write."""
+    """`saved` is a folder that this kind of table saved; `staging` is where Reverb may write.
+
+    An embedded table keeps its observations in `store`, by default a simple one on the host.
+    """
     capacity, exponent = layout.items_for(settings.max_replay_size), settings.priority_exponent
     if settings.replay == "flashbax":
         raise InputError("replay=flashbax is for launch=compiled. Use embedded or reverb.")
     if settings.replay == "reverb":
         return ReverbTable(layout, capacity, exponent, staging, saved)
     seed = derive_seed(settings.seed, "table")
-    table = EmbeddedTable(layout, capacity, exponent, seed, settings.replay_compression)
+    store = store or ObservationStore(layout, settings.replay_compression)
+    table = EmbeddedTable(layout, capacity, exponent, seed, store)
     if saved:
         table.restore(saved)
     return table

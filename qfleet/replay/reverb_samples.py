@@ -5,15 +5,16 @@ The numbers here are those of the fields in Reverb 0.7's `reverb_service.proto` 
 """
 
 import ctypes
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding
-import numba
 import numpy as np
 from numba import types
 
 from qfleet.replay.reverb_items import ROWS_PER_CHUNK, Batch
+from qfleet.system.kernels import kernel
 from qfleet.system.launchpad_extra import tensorflow_library
 
 _VARINT, _DOUBLE, _MESSAGE = 0, 1, 2  # Protobuf's wire types.
@@ -27,7 +28,7 @@ _uncompress: Any = types.ExternalFunction(_SNAPPY, types.uint8(*[types.intp] * 3
 
 # Numba's counting of references would take most of the time, and nothing here allocates.
 _OPTIONS: Any = {"_nrt": False, "forceinline": True}
-_compiled = numba.njit(cache=True, nogil=True, boundscheck=True, **_OPTIONS)
+_compiled: Any = functools.partial(kernel, boundscheck=True, **_OPTIONS)
 
 
 def read_samples(responses: Iterable[bytes], batch: Batch, rows: np.ndarray) -> None:

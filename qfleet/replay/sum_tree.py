@@ -1,7 +1,8 @@
 """A wide sum tree, compiled with Numba."""
 
-import numba
 import numpy as np
+
+from qfleet.system.kernels import kernel
 
 # Children per node. Eight doubles fill one cache line, so a level costs one miss.
 _WIDTH = 8
@@ -35,7 +36,7 @@ class SumTree:
         return _find(self._nodes, self._level_starts, fractions)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     indices = slots.astype(np.uint64)  # Numba would check a signed index for being negative.
     for i in range(len(indices)):
@@ -53,7 +54,7 @@ def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, weights: np.n
             parents[parent] = total
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _find(
     nodes: np.ndarray, starts: np.ndarray, fractions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,8 @@
 """What a replay table is, and what goes in and out of one."""
 
 import dataclasses
+from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -60,6 +62,7 @@ class Sample(NamedTuple):
     probabilities: np.ndarray
     data: Any  # From a table, an observation for each pointer, an array for each field.
     priorities: np.ndarray | None = None
+    reads: Sequence[Future[None]] = ()  # The observations are whole only once these have ended.
 
 
 class TableWriter(Protocol):

@@ -101,7 +101,7 @@ def _bottleneck(config: Config, summary: dict[str, Any]) -> str:
     advice = {
         "learner": "Lower samples_per_insert, raise batch_size, or give it an accelerator.",
         "actors": (
-            "Raise envs_per_actor, use vectorization=subprocess, or launch=ray."
+            "Raise envs_per_actor or, if the environment is slow, use vectorization=workers."
             if is_local
             else "Add actors if there are cores for them, or raise envs_per_actor."
         ),

@@ -30,6 +30,7 @@ class RunDirectory:
         self.demonstrations = self.path / "demonstrations.safetensors"
         self.summary = self.path / "summary.json"
         self.reverb_staging = self.path / ".reverb.partial"
+        self._lock_file = self.path / ".lock"
 
     @classmethod
     def of_config(cls, config: Config) -> "RunDirectory":
@@ -112,18 +113,26 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def _lock(self, kind: int) -> Iterator[bool]:
-        """The system drops the lock when its process dies, so none is ever left stale."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
+        """The system drops a lock when its process dies, so none is ever left stale.
+
+        On NFS the directory's lock holds on one host, and only a file's reaches the others.
+        """
+        is_claim = kind == fcntl.LOCK_EX
+        of_file = os.O_RDWR | os.O_CREAT if is_claim else os.O_RDONLY
+        with contextlib.ExitStack() as stack:
             is_held = True
-            try:
-                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            except OSError as error:
-                # Some network file systems have no locks on directories; go on without.
-                is_held = not isinstance(error, BlockingIOError)
+            for path, flags in ((self.path, os.O_RDONLY), (self._lock_file, of_file)):
+                try:
+                    stack.callback(os.close, descriptor := os.open(path, flags, 0o666))
+                    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    is_held = False
+                    break
+                except OSError:  # There is no such file, or the file system has no such lock.
+                    pass
+            if is_claim and is_held and self._lock_file.exists():
+                stack.callback(self._lock_file.unlink, missing_ok=True)
             yield is_held
-        finally:
-            os.close(descriptor)
 
     def _in_use(self) -> InputError:
         return InputError(

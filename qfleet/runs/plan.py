@@ -22,7 +22,6 @@ from qfleet.data.episodes import Episode
 from qfleet.data.sources import load_demonstrations
 from qfleet.data.tensors import TensorFile, read_tensors
 from qfleet.errors import InputError, notify
-from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
 from qfleet.replay.capacity import check_memory
 from qfleet.runs.checkpoints import Counters, newest_checkpoint
@@ -81,9 +80,10 @@ class Plan:
         plan = dataclasses.replace(self, is_resumed=True, saved_replay=None, started=time.time())
         return _from_checkpoint(plan, newest_checkpoint(self.directory))
 
-    def with_table(self) -> "Plan":
-        """For a table on this machine: checks that it fits, and finds what it was saved as."""
-        check_memory(self.config, self.task.layout)
+    def with_table(self, is_here: bool = True) -> "Plan":
+        """Finds what the table was saved as and, if it will be here, checks that it fits."""
+        if is_here:
+            check_memory(self.config, self.task.layout)
         if not (self.checkpoint and self.directory.has_metrics()):
             return self
         root = self.directory.checkpoints
@@ -216,8 +216,6 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
                 f"launch=compiled cannot have a max_replay_size below {least:,}: each environment "
                 "needs room for a block and an item. Or use launch=local."
             )
-    if config.learner_devices > 1 and config.launch == "local":
-        Devices(config.learner_devices)  # Elsewhere, only the learner may touch them.
     if config.torso in TORSOS and not task.spec.has_images:
         raise InputError(
             f"The {config.torso} torso is for images, and there are none. Leave it out."

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from qfleet.agents.support import EdgeWatch
 from qfleet.learners.coordinator import Coordinator, Faults
+from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
 from qfleet.messages import Listener, Snapshot
 from qfleet.replay.limiter import RateLimiter
@@ -31,6 +32,7 @@ FEWEST_ROWS = 100
 class Learning(Protocol):
     """What the records need from a learner."""
 
+    devices: Devices
     snapshot: Snapshot
     metrics: dict[str, float]
     has_failed: bool  # It has diverged, or a call failed: its state must not be saved.
@@ -161,6 +163,7 @@ class Records:
                     self._totals()
                     | self._meter.steady_rates()
                     | {"eval_return": self.selection.fresh_score}
+                    | {"learner_device": self._learner.devices.platform}
                 )
 
     @property

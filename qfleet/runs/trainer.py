@@ -3,26 +3,38 @@
 import contextlib
 from collections.abc import Callable
 
+import jax
+
+from qfleet.actors.forward import Forward
+from qfleet.actors.inference import InferenceServer
+from qfleet.agents.task import Task
 from qfleet.data.demonstrations import with_demonstrations
 from qfleet.data.episodes import write_episodes
 from qfleet.errors import notify
 from qfleet.learners.batches import ReplayBatches
+from qfleet.learners.devices import Devices
 from qfleet.learners.learner import Learner, make_limiter
 from qfleet.messages import Listener
 from qfleet.replay.table import Table, TableSampler
 from qfleet.runs.plan import Plan
 from qfleet.runs.records import Records, checkpoint_if_due
+from qfleet.seeds import derive_seed
+
+_WORTH_A_DEVICE = 10_000_000  # Multiplications in a forward pass. A CPU answers sooner below that.
 
 
 class Trainer:
     """Owns the run directory from construction until `close`."""
 
     def __init__(self, plan: Plan, open_table: Callable[[], Table], listener: Listener) -> None:
-        config, self._pretraining_steps = plan.config, plan.pretraining_steps
+        config, self._task, self._pretraining_steps = plan.config, plan.task, plan.pretraining_steps
         at_once = 1 if config.launch == "local" else config.actors  # Local actors take turns.
         limiter = make_limiter(config, plan.task.layout, config.envs_per_actor, at_once)
+        devices = Devices(config)
+        self.acting_device = devices.first if _acts_beside_learner(plan.task, devices) else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
+            devices.announce(config.progress)
             self.table = stack.enter_context(contextlib.closing(open_table()))
             batches = ReplayBatches(self._sampler(plan), config.frame_stack)
             self._learner = Learner(
@@ -31,6 +43,7 @@ class Trainer:
                 config,
                 limiter.samples_per_call,
                 plan.task.layout.length,
+                shares_device=self.acting_device is not None,
             )
             stack.callback(self._learner.close)
             state, counters = plan.starting_point(self._learner.save())
@@ -40,6 +53,13 @@ class Trainer:
             self._resources = stack.pop_all()
         self.coordinator = self._records.coordinator
         self.selection = self._records.selection
+
+    def inference_server(self) -> InferenceServer:
+        """For a fleet's actors, if they leave their forward pass to the learner."""
+        task, incarnation = self._task, self.coordinator.incarnation
+        seed = derive_seed(task.config.seed, "inference", incarnation)
+        forward = Forward(task.algorithm, seed, device=self.acting_device)
+        return InferenceServer(forward, lambda: self._learner.snapshot.params)
 
     @property
     def is_done(self) -> bool:
@@ -79,3 +99,11 @@ class Trainer:
         if plan.config.progress:
             notify(f"Learning from {len(plan.demonstrations):,} demonstrated episodes.")
         return with_demonstrations(self.table, plan.demonstrations, plan.task)
+
+
+def _acts_beside_learner(task: Task, devices: Devices) -> bool:
+    config, algorithm = task.config, task.algorithm
+    if config.inference != "auto" or config.launch != "local" or not devices.is_accelerator:
+        return config.inference == "learner"
+    weights = sum(leaf.size for leaf in jax.tree.leaves(algorithm.param_shapes()))
+    return weights * config.envs_per_actor >= _WORTH_A_DEVICE or algorithm.may_convolve

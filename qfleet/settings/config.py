@@ -79,14 +79,14 @@ class LaunchSettings(Settings):
     )
     max_restarts: int = setting(
         10,
-        "Restarts allowed to each role within an hour. Not for local runs.",
+        "Restarts allowed to each role or worker within an hour.",
         at_least=0,
     )
     step_timeout: float | None = setting(
         60.0,
         "Seconds after which a process whose environments have not finished a step is "
         "restarted. Starting them may take ten times as long; none waits for ever. A local run "
-        "is not watched.",
+        "watches only its workers.",
         above=0,
         at_most=10**6,
     )
@@ -98,8 +98,15 @@ class ActingSettings(Settings):
 
     actors: int = setting(1, "The number of actors.", at_least=1)
     envs_per_actor: int = setting(16, "Environments that each actor steps together.", at_least=1)
-    vectorization: Literal["auto", "sync", "subprocess"] = setting(
-        "auto", "How they are stepped; auto takes a native vector form if there is one."
+    vectorization: Literal["auto", "sync", "workers", "subprocess"] = setting(
+        "auto",
+        "How they are stepped. auto takes a native vector form if there is one, workers shares "
+        "them out among the cores, and subprocess gives each a process.",
+    )
+    inference: Literal["auto", "actors", "learner"] = setting(
+        "auto",
+        "Where actions are computed: on the actors' CPUs, or in batches on the learner's device. "
+        "auto is the second for a large network in a local run with an accelerator.",
     )
     exploration: Literal["schedule", "ladder"] = setting(
         "schedule",

@@ -80,6 +80,9 @@ class LearningSettings(Settings):
     prefetch_size: int = setting(
         1, "Dispatches whose batches are sampled and put on the device ahead of need.", at_least=0
     )
+    learner_device: Literal["auto", "cpu", "gpu", "tpu"] = setting(
+        "auto", "What the learner runs on; auto is an accelerator if JAX has one."
+    )
     learner_devices: int = setting(1, "Devices that share each batch.", at_least=1)
     compute_dtype: Literal["float32", "bfloat16"] = setting(
         "float32",

@@ -1,7 +1,7 @@
-"""Tunes XLA for a CPU."""
+"""Compiles functions in the way that suits their device."""
 
+import contextvars
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +17,7 @@ _ONE_THREAD: dict[str, Any] = {
 if jax.__version_info__ < (0, 7):  # Its newer runtime is a third slower on small loops.
     _ONE_THREAD["xla_cpu_use_thunk_runtime"] = False
 _WITH_EIGEN = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_PLATFORM = contextvars.ContextVar("platform", default="cpu")
 
 
 def jit_for_one_thread(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -32,25 +33,26 @@ def jit_for_convolutions(function: Callable[..., Any], **options: Any) -> Callab
     return jax.jit(function, compiler_options=_accepted(chosen), **options)
 
 
-def start_without_async_dispatch() -> None:
-    """Makes CPU computations run in the thread that asks for them.
+def traced_for(platform: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the function the form that suits a platform, whichever JAX's default is."""
 
-    JAX reads this setting when it starts, so this does nothing if it already has.
-    """
-    name = "jax_cpu_enable_async_dispatch"
-    original = jax.config.values[name]
-    jax.config.update(name, False)
-    try:
-        jax.devices()
-    finally:
-        jax.config.update(name, original)
+    @functools.wraps(function)
+    def traced(*arguments: Any) -> Any:
+        token = _PLATFORM.set(platform)
+        try:
+            if platform != "tpu":
+                return function(*arguments)
+            with jax.default_matmul_precision("highest"):  # Or float32 is multiplied as bfloat16.
+                return function(*arguments)
+        finally:
+            _PLATFORM.reset(token)
+
+    return traced
 
 
-def start_on_one_cpu_thread() -> None:
-    """Must come before JAX's first computation, which would claim most of a GPU's memory."""
-    jax.config.update("jax_platforms", "cpu")
-    os.environ.update(PJRT_NPROC="1", JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    start_without_async_dispatch()
+def target_platform() -> str:
+    """What the code that is being traced will run on: the CPU, unless `traced_for` says."""
+    return _PLATFORM.get()
 
 
 def on_host(nest: Any) -> Any:
@@ -66,7 +68,8 @@ def _accepted(options: dict[str, Any]) -> dict[str, Any]:
 def _is_known(option: str, value: Any) -> bool:
     """XLA's options come and go between versions, and it refuses those that it does not know."""
     try:
-        jax.jit(lambda: ()).lower().compile({option: value})
+        with jax.default_device("cpu"):
+            jax.jit(lambda: ()).lower().compile({option: value})
     except Exception:
         return False
     return True

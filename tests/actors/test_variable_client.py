@@ -1,5 +1,6 @@
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -24,7 +25,7 @@ class Source:
 
 @pytest.mark.parametrize("background", [False, True])
 def test_only_new_versions_are_fetched(background):
-    client = VariableClient(source := Source(), background)
+    client = VariableClient(source := Source(), background, jax.device_put)
     source.version = 4
     for version in (0, 0, 4):
         client.announce(version)
@@ -34,7 +35,7 @@ def test_only_new_versions_are_fetched(background):
 
 
 def test_acting_goes_on_during_a_slow_fetch_and_the_lag_shows():
-    client = VariableClient(source := Source(), background=True)
+    client = VariableClient(source := Source(), background=True, place=jax.device_put)
     source.gate.clear()
     for source.version in (3, 7):
         client.announce(source.version)
@@ -45,7 +46,7 @@ def test_acting_goes_on_during_a_slow_fetch_and_the_lag_shows():
 
 
 def test_a_failed_background_fetch_is_not_hidden():
-    client = VariableClient(source := Source(), background=True)
+    client = VariableClient(source := Source(), background=True, place=jax.device_put)
     source.error = ConnectionError()
     client.announce(1)
     with pytest.raises(ConnectionError):

@@ -4,8 +4,8 @@ import pytest
 
 from qfleet.errors import RunError
 from qfleet.launch import supervisor
-from qfleet.launch.supervisor import Crash, RestartPolicy
 from qfleet.messages import Disconnected
+from qfleet.system.restarts import Crash, RestartPolicy
 from tests.support import Command
 
 # In a process of its own, since this one has threads and may not fork.

@@ -24,7 +24,7 @@ compute, seen = Learner._compute, set()
 
 def guarded(self, batches, exponent):
     r_t = batches.data.r_t
-    if self._devices.is_host:
+    if self.devices.is_host:
         return compute(self, batches, exponent)
     seen.add((len(r_t.devices()), r_t.addressable_data(0).shape[1]))
     with jax.transfer_guard_host_to_device("disallow"):

@@ -131,7 +131,7 @@ CHANGES_TO_RECORDS = {
 # These have tests of their own, which need more than a second run to compare with.
 TESTED_APART = {"run_dir", "launch", "replay", "private_network", "init_from"}
 TESTED_APART |= {"progress", "on_metrics", "address", "cpus_per_actor", "max_restarts"}
-TESTED_APART |= {"step_timeout", "learner_devices"}
+TESTED_APART |= {"step_timeout", "learner_devices", "learner_device", "inference"}
 
 
 @pytest.fixture(scope="module")

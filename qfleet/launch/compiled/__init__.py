@@ -23,7 +23,6 @@ from qfleet.settings.config import Config
 from qfleet.settings.learning import importance_exponent
 from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
-from qfleet.system.xla import start_without_async_dispatch
 
 _MOST_BLOCKS = 256  # In one run of the loop.
 _SECONDS_PER_RUN = 0.5  # The loop cannot be interrupted, or show its progress, within one.
@@ -40,7 +39,6 @@ def can_run_together(plans: Sequence[Plan]) -> bool:
 
 
 def run_together(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
-    start_without_async_dispatch()
     config = plans[0].config
     with contextlib.ExitStack() as stack:
         runs = CompiledRuns(plans, listeners, stack)

@@ -12,6 +12,7 @@ import numpy as np
 from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Totals, steps_per_item
 from qfleet.agents.task import Task
 from qfleet.errors import RunError, notify
+from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import jit_for
 from qfleet.learners.learner import divergence, first_state, has_diverged, is_finite, make_limiter
 from qfleet.learners.update import LearnerState
@@ -22,6 +23,7 @@ from qfleet.runs.plan import Plan
 from qfleet.runs.records import Records
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
+from qfleet.system.xla import traced_for
 
 
 class CompiledRuns:
@@ -35,20 +37,23 @@ class CompiledRuns:
         self._config = config
         self._is_vectorised = len(plans) > 1
         draws = _limiter(task).samples_per_call // task.layout.length
-        self.loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws)
-        if jax.default_backend() == "cpu" and task.algorithm.may_convolve:
+        self.devices = Devices(config)
+        platform = self.devices.platform
+        self.loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws, platform)
+        if platform == "cpu" and task.algorithm.may_convolve:
             notify(
                 "On a CPU, this torso's convolutions are several times faster with launch=local."
             )
         for plan in plans:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
+        self.devices.announce(config.progress)
         self._begin, self._pad = jax.jit(self.loop.begin), jax.jit(self.loop.padded)
         states, counters = zip(*map(self._start, plans), strict=True)
         self._jit = jit_for(
-            states[0].learner.params, config.batch_size * task.layout.length * len(plans)
+            states[0].learner.params, config.batch_size * task.layout.length * len(plans), platform
         )
         # Copied, so that no two leaves share a buffer that is then donated.
-        self.state = jax.device_put(
+        self.state = self.devices.put_whole(
             jax.tree.map(lambda *x: np.array(x if self._is_vectorised else x[0]), *states)
         )
         self.each: list[CompiledRun] = []
@@ -58,6 +63,7 @@ class CompiledRuns:
 
     def compile(self, example: Schedule) -> None:
         run = jax.vmap(self.loop.run, (0, None)) if self._is_vectorised else self.loop.run
+        run = traced_for(self.devices.platform, run)
         self._run = self._jit(run, donate_argnums=0).lower(self.state, example).compile()
 
     def run(self, schedule: Schedule) -> None:
@@ -89,7 +95,7 @@ class CompiledRun:
     def __init__(
         self, runs: CompiledRuns, index: int, plan: Plan, listener: Listener, counters: Counters
     ) -> None:
-        self._runs = runs
+        self._runs, self.devices = runs, runs.devices
         self._config = plan.config
         self.index = index
         self.metrics: dict[str, float] = {}

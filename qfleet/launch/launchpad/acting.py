@@ -16,8 +16,8 @@ from qfleet.launch.workers import Parent
 from qfleet.messages import Disconnected
 from qfleet.replay.shards import ShardedTable
 from qfleet.system import interrupts
+from qfleet.system.backends import start_on_one_cpu_thread
 from qfleet.system.launchpad_extra import import_launchpad_module
-from qfleet.system.xla import start_on_one_cpu_thread
 
 import_launchpad_module("grpc")  # Here it comes before the fork, so that actors share it.
 

@@ -17,6 +17,7 @@ from qfleet.launch.launchpad.membership import Membership
 from qfleet.launch.launchpad.protocol import Node, RunInfo
 from qfleet.launch.supervisor import POLL_SECONDS, SECONDS_TO_CLOSE
 from qfleet.launch.workers import Parent
+from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Disconnected, Listener
 from qfleet.replay.reverb_items import is_streamed
@@ -27,7 +28,8 @@ from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed
 from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
-from qfleet.system.xla import on_host, start_without_async_dispatch
+from qfleet.system.backends import cpu_only, start_without_async_dispatch
+from qfleet.system.xla import on_host
 from qfleet.version import VERSION
 
 _SECONDS_BETWEEN_REMINDERS = 30
@@ -43,7 +45,8 @@ def learn(
 ) -> None:
     """`make_plan` gives None for a run that has finished. With no `listener`, this node prints."""
     node.network.require_free(node.learner)
-    with interrupts.allowed():
+    start_without_async_dispatch()
+    with interrupts.allowed(), cpu_only():  # The plan says which device to open.
         plan = make_plan()
     learner = _LearnerNode(node, plan, shards)
     try:
@@ -54,7 +57,8 @@ def learn(
                     "With observations this large each actor writes to one shard, so shards fill "
                     "unevenly or stay empty. Make actors a multiple of shards."
                 )
-            with contextlib.nullcontext(listener) if listener else listening(plan.config) as show:
+            showing = contextlib.nullcontext(listener) if listener else listening(plan.config)
+            with opened(plan.config), showing as show:
                 summary = learner.train(plan, show)
             if plan.config.progress and not listener:
                 print(closing_lines(plan.config, summary, plan.directory.path), flush=True)
@@ -91,12 +95,13 @@ class _LearnerNode:
 
     def train(self, plan: Plan, listener: Listener) -> dict[str, Any]:
         """Returns the summary."""
-        start_without_async_dispatch()
         trainer = self._trainer = Trainer(plan, lambda: self._open_table(plan), listener)
         with contextlib.closing(trainer):
             coordinator, queue = trainer.coordinator, trainer.selection.queue
             self._bind(coordinator.join, coordinator.request_permit, coordinator.report_block)
             self._bind(VariableServer(coordinator, pack).fetch, queue.report_returns)
+            if trainer.acting_device:
+                self._bind(trainer.inference_server().choose)
             self._server.Bind("take_job", lambda timeout: on_host(queue.take_job(timeout)))
             self._members.info = self._members.info._replace(addresses=self._addresses)
             self._step_until_the_end(trainer)

@@ -1,4 +1,4 @@
-"""Starts a Ray that keeps to this machine, or joins one, and chooses the learner's place in it."""
+"""Starts a Ray that keeps to this machine, or joins one."""
 
 import contextlib
 import logging
@@ -15,6 +15,8 @@ _OWN_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to the loopback.
+    # Under `uv run`, Ray would copy the working directory and install the project for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # With no dashboard nobody reads these, and every worker would keep sending them.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -50,20 +52,6 @@ def connected(job: RayJob, scratch: Path) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-
-
-def learner_options(devices: int) -> dict[str, Any]:
-    """An accelerator if the cluster has one. Otherwise this node, which has the run directory."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if gpus := int(max(node.get("GPU", 0) for node in nodes)):
-        return {"num_gpus": min(gpus, devices)}  # If those are too few, the learner says so.
-    if chips := max(node.get("TPU", 0) for node in nodes):
-        return {"resources": {"TPU": chips}}  # One process takes all the chips of a host.
-    here = ray.get_runtime_context().get_node_id()
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
 
 
 def _start(ray: Any, job: RayJob, scratch: Path) -> None:

@@ -14,13 +14,16 @@ from qfleet.errors import InputError, RunError
 from qfleet.launch.host import supervise_for_caller
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.ray import workers
-from qfleet.launch.ray.cluster import learner_options
 from qfleet.launch.ray.job import RayJob
-from qfleet.launch.supervisor import KILLED, Crash
+from qfleet.launch.ray.placement import Placement
+from qfleet.system.restarts import KILLED, Crash
+
+_SECONDS_TO_PLACE = 20
 
 
 def drive(job: RayJob, mailbox: Mailbox) -> None:
     config = job.plan.config
+    placement = Placement(config, is_cluster=bool(job.address))
     plan, task = (ray.put(cloudpickle.dumps(each)) for each in (job.plan, job.plan.task))
 
     def place(worker: type, **options: Any) -> Any:
@@ -28,15 +31,16 @@ def drive(job: RayJob, mailbox: Mailbox) -> None:
         return remote.remote(None if job.address else mailbox)
 
     def worker(name: str, handle: Any, arguments: Callable[[bool], tuple[Any, ...]]) -> _Worker:
-        return _Worker(name, handle, arguments, learner, mailbox, config.max_restarts)
+        return _Worker(name, handle, arguments, learner, placement, mailbox, config.max_restarts)
 
     def player(name: str, handle: Any, slot: int | None) -> _Worker:
         return worker(name, handle, lambda _: (task, learner, slot))
 
     with _probe(job) as probe:
         threads = config.actors + 4  # Each actor may be waiting for a permit.
-        placement = learner_options(config.learner_devices)
-        learner = place(workers.Learner, max_concurrency=threads, **placement)
+        learner = place(workers.Learner, max_concurrency=threads, **placement.options)
+        if placement.takes_cpu:  # Or the actors might take that CPU first.
+            ray.wait([learner.ready.remote()], timeout=_SECONDS_TO_PLACE)
         cpus = config.cpus_per_actor * bool(job.address)
         roles = [
             worker("learner", learner, lambda is_restart: (plan, probe, is_restart)),
@@ -56,12 +60,13 @@ class _Worker:
         handle: Any,
         arguments: Callable[[bool], tuple[Any, ...]],
         learner: Any,
+        placement: Placement,
         mailbox: Mailbox,
         max_restarts: int,
     ) -> None:
         self.name, self.max_restarts, self.saves = name, max_restarts, handle is learner
         self._handle, self._arguments = handle, arguments
-        self._learner, self._mailbox = learner, mailbox
+        self._learner, self._placement, self._mailbox = learner, placement, mailbox
         self._is_working = self._is_stopping = False
 
     def start(self, is_restart: bool) -> None:
@@ -71,6 +76,10 @@ class _Worker:
     def poll(self) -> bool:
         if self._is_stopping and not self._is_working:
             return True
+        if self.saves and self._is_working:
+            self._placement.mark_placed()
+        elif self.saves:
+            self._placement.explain_wait()
         if not self._call.done():
             return False
         was_working, self._is_working = self._is_working, False

@@ -4,6 +4,7 @@ from qfleet.launch.host import host
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.ray.cluster import connected
 from qfleet.launch.ray.job import RayJob
+from qfleet.system.backends import cpu_only
 
 
 def _run(job: RayJob, mailbox: Mailbox) -> None:
@@ -14,4 +15,5 @@ def _run(job: RayJob, mailbox: Mailbox) -> None:
 
 
 if __name__ == "__main__":
-    host(_run)
+    with cpu_only():  # Reading the job imports the user's modules.
+        host(_run)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from qfleet.errors import InputError
 from qfleet.runs.plan import Plan
+from qfleet.settings.config import Config
 
 REMEDY = 'Install the ray extra: pip install ".[ray]" in a checkout of qfleet.'
 
@@ -25,9 +26,14 @@ def require_ray() -> None:
         raise InputError(f"ray is not installed. {REMEDY}")
 
 
+def cluster_address(config: Config) -> str | None:
+    """None if the run starts a Ray of its own."""
+    address = config.address or os.environ.get("RAY_ADDRESS") or _joined_cluster()
+    return None if address == "local" else address
+
+
 def make_ray_job(plan: Plan) -> RayJob:
-    address = plan.config.address or os.environ.get("RAY_ADDRESS") or _joined_cluster()
-    if address == "local" or not address:
+    if not (address := cluster_address(plan.config)):
         return RayJob(plan, None, [])
     if plan.config.private_network:
         raise InputError(f"private_network would cut this run off from the Ray at {address}.")

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import ray
 
+from qfleet.actors.forward import Choice
 from qfleet.agents.task import Task
+from qfleet.envs.spec import Observation
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.messages import (
     ActorId,
@@ -20,7 +22,6 @@ from qfleet.messages import (
     Snapshot,
 )
 from qfleet.replay.table import Block
-from qfleet.system.xla import start_on_one_cpu_thread
 
 _SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.
 _MOST_INLINE_BYTES = 96_000  # Ray puts a reply of over 100 KiB in the object store by itself.
@@ -34,7 +35,6 @@ def pack(params: Params) -> Any:
 
 def play(task: Task, learner: Any, slot: int | None) -> None:
     """Acts in this slot, or with none evaluates, until the learner has gone."""
-    start_on_one_cpu_thread()
     link = RayLink(learner)
     with contextlib.suppress(Disconnected):
         role = (
@@ -59,7 +59,8 @@ class RayLink:
 
     def join(self, slot: int) -> ActorId:
         _get(self._learner.ready.options(max_task_retries=-1).remote())
-        actor_id, self._stored = self._call("join", slot)
+        actor_id, stored = self._call("join", slot)
+        self._stored = stored or Snapshot(-1, None)
         return actor_id
 
     def insert(self, block: Block) -> None:
@@ -80,6 +81,9 @@ class RayLink:
         if version == held_version:
             return None
         return Snapshot(version, pickle.loads(packed) if type(packed) is bytes else _get(packed))
+
+    def choose(self, observation: Observation) -> Choice:
+        return self._call("choose", observation)
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         _get(self._learner.ready.options(max_task_retries=-1).remote())

@@ -12,14 +12,17 @@ from typing import Any
 
 from qfleet.errors import InputError, RunError
 from qfleet.launch.ray.link import pack
-from qfleet.launch.supervisor import POLL_SECONDS, Crash
+from qfleet.launch.supervisor import POLL_SECONDS
+from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import ActorId, BlockReport, Disconnected, EvaluationJob, Permit, Snapshot
-from qfleet.replay.opening import open_table
+from qfleet.replay.capacity import check_memory
 from qfleet.replay.table import Block
+from qfleet.runs.own_table import open_own_table
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
-from qfleet.system.xla import on_host, start_without_async_dispatch
+from qfleet.system.restarts import Crash
+from qfleet.system.xla import on_host
 
 _MOST_UNREAD_ROWS = 1000
 _SECONDS_TO_OUTWAIT_A_LOCK = 120  # A learner on a node that Ray gave up on lives a little longer.
@@ -37,7 +40,7 @@ class LearnerService:
         self._rows: collections.deque[dict[str, float]] = collections.deque(
             maxlen=_MOST_UNREAD_ROWS
         )
-        self._is_restart, self._stop = is_restart, stop
+        self._is_restart, self._is_on_cluster, self._stop = is_restart, probe is not None, stop
         self._variables: VariableServer
         self._trainer: Trainer
         self._table: Any
@@ -63,7 +66,7 @@ class LearnerService:
     def join(self, slot: int) -> tuple[ActorId, Snapshot | None]:
         actor_id = self._trainer.coordinator.join(slot)
         self._table.forget(slot)
-        return actor_id, self._variables.fetch(held_version=-1)
+        return actor_id, self._fetch(held=-1)
 
     def exchange(
         self,
@@ -78,7 +81,7 @@ class LearnerService:
             block, report = delivery
             coordinator.report_block(actor_id, report, lambda: self._table.insert(block))
         permit = coordinator.request_permit(actor_id, timeout)
-        return permit, self._variables.fetch(held) if permit else None
+        return permit, self._fetch(held) if permit else None
 
     def take_job(self, timeout: float) -> EvaluationJob | None:
         return on_host(self._trainer.selection.queue.take_job(timeout))
@@ -86,9 +89,13 @@ class LearnerService:
     def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
         self._trainer.selection.queue.report_returns(seed, returns, busy_seconds)
 
+    def _fetch(self, held: int) -> Snapshot | None:
+        """Actors that leave their forward pass to this process need no parameters."""
+        return None if self._trainer.acting_device else self._variables.fetch(held)
+
     def _train(self, plan: Plan) -> None:
         try:
-            with self._started(plan) as trainer:
+            with opened(plan.config), self._started(plan) as trainer:
                 while not (self._stop.is_set() or trainer.is_done):
                     trainer.step(POLL_SECONDS)
         except (InputError, RunError) as error:
@@ -105,11 +112,14 @@ class LearnerService:
                 if self._stop.wait(POLL_SECONDS):
                     break
             plan = plan.after_crash().with_table()
-        start_without_async_dispatch()
-        self._table = _Locked(open_table(plan.config, plan.task.layout, plan.saved_replay))
+        elif self._is_on_cluster:  # The caller's machine may be another.
+            check_memory(plan.config, plan.task.layout)
+        self._table = _Locked(open_own_table(plan))
         self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
         with contextlib.closing(self._trainer):
             self._variables = VariableServer(self._trainer.coordinator, pack)
+            if self._trainer.acting_device:
+                self.choose = self._trainer.inference_server().choose
             self._is_serving.set()
             yield self._trainer
 

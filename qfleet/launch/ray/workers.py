@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from qfleet.errors import InputError, RunError
 from qfleet.launch.mailbox import Mailbox
-from qfleet.launch.supervisor import Crash
 from qfleet.messages import Disconnected
+from qfleet.system.restarts import Crash
 
 
 class News(NamedTuple):
@@ -55,7 +55,9 @@ class _Worker:
     def _work(self, job: bytes, *arguments: Any) -> News:
         """Plays until the learner has gone, and is then called again."""
         from qfleet.launch.ray.link import play
+        from qfleet.system.backends import start_on_one_cpu_thread
 
+        start_on_one_cpu_thread()
         play(_unpickled(job), *arguments)
         return News()
 
@@ -82,9 +84,13 @@ class Learner(_Worker):
         """Starts training unless it has, and tells what has happened since the last call."""
         if self._service is None:
             from qfleet.launch.ray.service import LearnerService
+            from qfleet.system.backends import cpu_only, start_without_async_dispatch
 
+            start_without_async_dispatch()
+            with cpu_only():  # The plan says which device to open.
+                plan = _unpickled(job)
             probe, is_restart = arguments
-            self._service = LearnerService(_unpickled(job), probe, is_restart, self._stop)
+            self._service = LearnerService(plan, probe, is_restart, self._stop)
             self._has_started.set()
         return News(*self._service.news())
 

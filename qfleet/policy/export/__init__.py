@@ -4,6 +4,7 @@ from pathlib import Path
 
 from qfleet.errors import InputError
 from qfleet.runs.policy_file import SavedPolicy
+from qfleet.system.backends import cpu_only
 from qfleet.system.files import prepare_output, write_atomically
 
 
@@ -23,4 +24,6 @@ def export_policy(
 
     saved = SavedPolicy.read(run_dir, last)
     prepare_output(output, [".onnx"])
-    write_atomically(output, policy_model(saved, torso, agent).SerializeToString())
+    with cpu_only():
+        model = policy_model(saved, torso, agent)
+    write_atomically(output, model.SerializeToString())

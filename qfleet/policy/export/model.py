@@ -68,8 +68,7 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
 
     graph = Graph(batch, batched_input=spec.fields[0].name)
     arguments = jax.tree.leaves((params, {name: name for name in inputs}))
-    with jax.default_device(jax.devices("cpu")[0]):
-        q_values, scores, *kept = translate(graph, traced, arguments)
+    q_values, scores, *kept = translate(graph, traced, arguments)
     graph.add("Identity", q_values, output="q_values")
     action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
     best = graph.add("ArgMax", scores, axis=-1, keepdims=0)

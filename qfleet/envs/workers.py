@@ -1,0 +1,124 @@
+"""Environments in worker processes, each of which steps many into shared memory."""
+
+import contextlib
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from qfleet.envs.batched import Step, joined
+from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.worker import shared_rows
+from qfleet.envs.worker_link import Limits, WorkerLink
+from qfleet.errors import InputError
+from qfleet.system.hardware import usable_cores
+from qfleet.system.restarts import RestartPolicy
+
+_SECONDS_PER_WORKER = 1e-4  # What each costs the parent in a step.
+_MOST_PER_CORE = 8
+_SECONDS_TO_CLOSE = 2
+
+
+def worker_count(envs: int, cores: float, seconds: float, cpu_seconds: float) -> int:
+    """From the cost of one step. Steps that mostly wait leave room for several workers a core."""
+    per_core = min(_MOST_PER_CORE, max(1, int(seconds / max(cpu_seconds, 1e-9))))
+    # A step of all takes envs * seconds / workers + workers * _SECONDS_PER_WORKER.
+    quickest = math.sqrt(envs * seconds / _SECONDS_PER_WORKER)
+    most = max(1, min(envs, round(quickest), int(cores * per_core)))
+    return math.ceil(envs / math.ceil(envs / most))  # No more than shorten the longest share.
+
+
+class WorkerEnvs:
+    """Its two `groups` can be stepped apart. No result depends on the number of workers."""
+
+    def __init__(
+        self, make: Callable[[int], Any], spec: Spec, count: int, seed: int, limits: Limits
+    ) -> None:
+        self.count, job = count, _pickled((make, spec, count, seed))
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            rows, policy = shared_rows(file, spec, count), RestartPolicy()
+            self._workers: list[WorkerLink] = []
+            stack.callback(self._close_workers)
+            self._workers.append(first := WorkerLink(0, job, file, limits, policy))
+            workers = worker_count(count, usable_cores() / limits.actors, *first.time_steps())
+            for index in range(1, workers):
+                self._workers.append(WorkerLink(index, job, file, limits, policy))
+            halves = [half.tolist() for half in np.array_split(np.arange(count), min(2, count))]
+            for index, worker in enumerate(self._workers):
+                shares = {half[0]: [n for n in half if n % workers == index] for half in halves}
+                worker.open({group: numbers for group, numbers in shares.items() if numbers})
+            self.groups = [Group(slice(x[0], x[-1] + 1), rows, self._workers) for x in halves]
+            self._resources = stack.pop_all()
+
+    def reset(self, seed: int) -> Observation:
+        return joined([group.reset(seed) for group in self.groups])
+
+    def step(self, actions: np.ndarray) -> Step:
+        for group in self.groups:
+            group.send(actions[group.rows])
+        return joined([group.step(actions[group.rows]) for group in self.groups])
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _close_workers(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.end(deadline)
+
+
+class Group:
+    """Some `rows` of the environments. `send` starts a step, and `step` waits for it."""
+
+    def __init__(self, rows: slice, shared: np.ndarray, workers: list[WorkerLink]) -> None:
+        self.rows, self.count, self._shared = rows, rows.stop - rows.start, shared[rows]
+        self._workers = [worker for worker in workers if rows.start in worker.shares]
+        self._is_stepping = False
+
+    def reset(self, seed: int) -> Observation:
+        self._is_stepping = False
+        for worker in self._workers:
+            worker.reset(self.rows.start, seed)
+        for worker in self._workers:
+            worker.await_reset()
+        return self._copy("observation")
+
+    def send(self, actions: np.ndarray) -> None:
+        self._shared["action"], self._is_stepping = actions, True
+        for worker in self._workers:
+            worker.step(self.rows.start)
+
+    def step(self, actions: np.ndarray) -> Step:
+        if not self._is_stepping:
+            self.send(actions)
+        self._is_stepping = False
+        for worker in self._workers:
+            worker.await_step()
+        reward, discount, ended = (self._shared[x].copy() for x in ("reward", "discount", "ended"))
+        final = self._copy("final_observation", ended) if ended.any() else None
+        taken = np.ones(self.count, bool)
+        return Step(self._copy("observation"), ended, taken, reward, discount, ended, final)
+
+    def close(self) -> None:
+        """The workers belong to the whole batch."""
+
+    def _copy(self, field: str, rows: Any = slice(None)) -> Observation:
+        records = self._shared[field]
+        return {name: records[name][rows].copy() for name in records.dtype.names or ()}
+
+
+def _pickled(job: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise InputError(
+            f"env or env_kwargs cannot be sent to a worker ({error}). Put it in a module and name "
+            "it as module:callable, or use vectorization=subprocess."
+        ) from None

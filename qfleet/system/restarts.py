@@ -1,0 +1,43 @@
+"""The restart policy, for a worker of any kind."""
+
+import collections
+import signal
+import time
+
+from qfleet.errors import RunError, notify
+from qfleet.messages import Disconnected
+
+KILLED = "It was killed, hung, ran out of memory or crashed in native code."
+_WINDOW_SECONDS = 3600  # So that rare faults never add up to end a long run.
+_MOST_RECONNECTIONS = 100  # They are seldom the worker's own fault, so they count apart.
+
+
+class Crash(Exception):
+    """A worker failed in a way that a new one might not. The text may be a traceback."""
+
+
+class RestartPolicy:
+    def __init__(self) -> None:
+        self._times: dict[tuple[str, type], list[float]] = collections.defaultdict(list)
+        self._last_cause = ""
+
+    def allow(self, name: str, most: int, fault: Crash | Disconnected) -> None:
+        """Tells of the fault, and raises if it is one too many within the hour."""
+        now, times, cause = time.monotonic(), self._times[name, type(fault)], str(fault)
+        times[:] = [*(then for then in times if now - then < _WINDOW_SECONDS), now]
+        if isinstance(fault, Disconnected):
+            if len(times) > _MOST_RECONNECTIONS:
+                raise RunError(f"{cause} The {name} has started over too often.")
+            notify(f"{cause} The {name} starts over.")
+        elif len(times) > most:
+            raise RunError(f"The {name} failed after {most} restarts (max_restarts).\n{cause}")
+        else:
+            shown = cause.splitlines()[-1] if cause == self._last_cause else cause
+            self._last_cause = cause
+            notify(f"The {name} failed. Restart {len(times)} of {most}. {shown}")
+
+
+def cause_of_exit(status: int) -> str:
+    if status < 0:
+        return f"{KILLED} ({signal.strsignal(-status)}.)"
+    return f"It exited with status {status}. What it last wrote is above."

@@ -1,0 +1,94 @@
+"""Only the learner opens the device, even if the user's module computes as it is imported."""
+
+import json
+import sys
+
+import pytest
+
+import qfleet
+from tests.accelerator.support import run_with_plugin
+from tests.support import TINY, flags, in_full_only, summary_of, train_tiny
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads process titles from /proc"),
+]
+EAGER = TINY | {"env": "eager:make", "torso": "eager:torso", "steps": 300}
+ON_RAY, ON_LAUNCHPAD = {"marks": pytest.mark.ray}, {"marks": pytest.mark.launchpad}
+NAMES = {"local": "caller", "compiled": "caller", "ray": "Learner", "launchpad": "learner"}
+
+
+def train(folder, run_dir, **settings):
+    arguments = flags(**EAGER | settings, run_dir=run_dir)
+    return run_with_plugin(folder, "-m", "qfleet", "train", *arguments)[1]
+
+
+LAUNCHES = [
+    pytest.param({"launch": "local", "vectorization": "workers"}, id="workers"),
+    in_full_only(pytest.param({"launch": "compiled", "env": "CartPole-v1"}, id="compiled")),
+    pytest.param({"launch": "ray"}, id="ray", **ON_RAY),
+    pytest.param({"launch": "launchpad"}, id="launchpad", **ON_LAUNCHPAD),
+]
+
+
+@pytest.mark.parametrize("settings", LAUNCHES)
+def test_the_learner_alone_opens_the_device(tmp_path, run_dir, settings):
+    [opener] = train(tmp_path, run_dir, **settings)
+    assert NAMES[settings["launch"]] in opener
+    assert summary_of(run_dir)["learner_steps"] > 0
+
+
+@pytest.mark.parametrize("settings", [LAUNCHES[0], *map(in_full_only, LAUNCHES[1:])])
+def test_a_learner_on_the_cpu_opens_nothing(tmp_path, run_dir, settings):
+    assert train(tmp_path, run_dir, **settings, learner_device="cpu") == []
+    assert summary_of(run_dir)["learner_device"] == "cpu"
+
+
+PLAYING = """
+import json, os, sys, numpy as np, qfleet
+from qfleet.cli import main
+
+def opened():
+    return bool(open(os.environ["NOTING_LOG"]).read())
+
+assert main(["eval", "run", "--env", "eager:make"]) == main(["export", "run"]) == 0
+assert main(["eval", "run", "--env", "Catch-bsuite"]) == 2  # A gymnax id, with other spaces.
+policy, batch = qfleet.load("run"), np.ones((3, 4), np.float32)
+values = policy.q_values(batch)
+policy(batch[0]), policy(batch[0])
+assert not opened()
+
+# The program's own training and computing still get the device.
+qfleet.train(**json.loads(sys.argv[1]), env="eager:make", run_dir="again")
+assert opened()
+import jax
+assert jax.numpy.ones(1).device.client is not jax.devices("cpu")[0].client
+assert (policy.q_values(batch) == values).all() and policy(batch[:2]).shape == (2,)
+"""
+
+
+def test_eval_export_and_load_open_nothing_and_leave_the_device_to_be_opened(tmp_path, run_dir):
+    train_tiny(run_dir)
+    assert run_with_plugin(tmp_path, "-c", PLAYING, json.dumps(TINY))[1] == ["caller"]
+
+
+@pytest.mark.parametrize("kind", ["gpu", "tpu"])
+def test_an_absent_device_is_refused(run_dir, kind):
+    extra = {"gpu": "cuda", "tpu": "tpu"}[kind]
+    with pytest.raises(qfleet.InputError, match=rf"learner_device is {kind}.*\[{extra}\]"):
+        train_tiny(run_dir, learner_device=kind)
+    assert not run_dir.exists()
+
+
+def test_a_run_names_its_device_and_a_gpu_that_goes_unused(tmp_path, monkeypatch, capsys):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho NVIDIA L4\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert train_tiny(tmp_path / "auto", progress=True).summary["learner_device"] == "cpu"
+    said = capsys.readouterr().err
+    assert "Learning on the CPU." in said
+    assert "NVIDIA L4, which JAX cannot use. Check CUDA_VISIBLE_DEVICES=''" in said
+    train_tiny(tmp_path / "chosen", learner_device="cpu")
+    assert "NVIDIA" not in capsys.readouterr().err

@@ -1,0 +1,74 @@
+"""Batched inference beside the learner."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from qfleet.actors.forward import STATE, Forward
+from qfleet.actors.inference import InferenceServer
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
+from tests.support import wait_for
+
+
+class Gated(Forward):
+    """Holds its first pass until it is let go, and notes the size of each."""
+
+    def __init__(self, algorithm):
+        super().__init__(algorithm)
+        self.sizes, self.may_go = [], threading.Event()
+
+    def __call__(self, params, observation):
+        self.sizes.append(len(observation["observation"]))
+        self.may_go.wait()
+        return super().__call__(params, observation)
+
+
+@pytest.fixture(scope="module")
+def algorithm():
+    settings = {"env": "CartPole-v1", "agent": "r2d2", "hidden_sizes": [8], "memory_size": 8}
+    return Task.of(new_config(None, settings)).algorithm
+
+
+def ask_together(server, forward, requests):
+    with ThreadPoolExecutor(len(requests)) as pool:
+        answers = [pool.submit(server.choose, requests[0])]
+        wait_for(lambda: forward.sizes)
+        answers += [pool.submit(server.choose, request) for request in requests[1:]]
+        wait_for(lambda: len(server._requests) == len(requests) - 1)
+        forward.may_go.set()
+    return answers
+
+
+def requests_for(algorithm, count):
+    random, example = np.random.default_rng(0), algorithm.example()
+    return [
+        {name: random.random((2, *x.shape[1:])).astype(x.dtype) for name, x in example.items()}
+        for _ in range(count)
+    ]
+
+
+def test_requests_that_wait_share_a_pass_and_each_gets_its_own_answer(algorithm):
+    params, forward = algorithm.init(jax.random.key(0)), Gated(algorithm)
+    requests = requests_for(algorithm, 4)
+    del requests[2][STATE]  # An actor that has just started.
+    answers = ask_together(InferenceServer(forward, lambda: params), forward, requests)
+    assert forward.sizes == [2, 8]
+    alone = Forward(algorithm)
+    for request, answer in zip(requests, answers, strict=True):
+        expected = alone(params, request)
+        jax.tree.map(
+            lambda *x: np.testing.assert_allclose(*x, atol=1e-5), answer.result(), expected
+        )
+
+
+def test_a_pass_that_fails_tells_all_who_asked_and_the_next_works(algorithm):
+    params, forward = algorithm.init(jax.random.key(0)), Gated(algorithm)
+    server, requests = InferenceServer(forward, lambda: params), requests_for(algorithm, 3)
+    requests[2]["observation"] = np.zeros((2, 1, 7), np.float32)
+    errors = [answer.exception() for answer in ask_together(server, forward, requests)]
+    assert list(map(type, errors)) == [type(None), ValueError, ValueError]
+    assert server.choose(requests[1]).values.shape == (2, 2)

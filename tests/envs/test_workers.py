@@ -1,0 +1,184 @@
+"""Environments in worker processes."""
+
+import contextlib
+import signal
+import threading
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import qfleet
+from qfleet.actors.evaluator import greedy_returns
+from qfleet.actors.forward import Forward
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
+from qfleet.envs import workers
+from qfleet.envs.arrays import MASK
+from tests.support import (
+    LAUNCHPAD,
+    RAY,
+    TINY,
+    in_full_only,
+    is_learning,
+    last_state,
+    qfleet_command,
+    toy,
+    train_tiny,
+    wait_for,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def fragile(folder, **settings):
+    env = {"env": "tests.envs.fragile:Fragile", "env_kwargs": {"folder": str(folder)}}
+    return env | {"vectorization": "workers"} | settings
+
+
+def stepping(folder):
+    return [int(path.name.removeprefix("pid-")) for path in folder.glob("pid-*")]
+
+
+@pytest.fixture
+def two_workers(monkeypatch):
+    monkeypatch.setattr(workers, "worker_count", lambda envs, *_: min(envs, 2))
+
+
+@pytest.mark.parametrize(
+    ("envs", "cores", "seconds", "cpu_seconds", "count"),
+    [
+        (16, 2, 1e-3, 1e-3, 2),  # One for each core.
+        (256, 16, 1e-3, 1e-3, 16),
+        (16, 64, 1e-5, 1e-5, 1),  # A second would cost more than it saved.
+        (16, 7, 1e-2, 1e-2, 6),  # With seven, one would still have three.
+        (64, 2, 1e-2, 1e-5, 16),  # It sleeps.
+        (3, 16, 1.0, 1.0, 3),
+        (16, 0.25, 1e-3, 1e-3, 1),  # Eight actors on two cores.
+    ],
+)
+def test_the_number_of_workers(envs, cores, seconds, cpu_seconds, count):
+    assert workers.worker_count(envs, cores, seconds, cpu_seconds) == count
+
+
+@pytest.mark.parametrize(
+    ("env", "copies", "processes"),
+    [
+        ("CartPole-v1", 5, 3),
+        (toy("Mixed"), 3, 2),
+        (toy("Masked"), 1, 1),
+        in_full_only(pytest.param(toy("Fading"), 2, 2)),
+        in_full_only(pytest.param("mpe2.simple_spread_v3:parallel_env", 2, 1)),
+    ],
+)
+def test_workers_give_what_one_process_does(monkeypatch, env, copies, processes):
+    monkeypatch.setattr(workers, "worker_count", lambda *_: processes)
+    task = Task.of(new_config(None, {"env": env}))
+
+    def play(vectorization):
+        random, envs = np.random.default_rng(0), task.source.make_batched
+        with contextlib.closing(envs(task.spec, copies, vectorization, 1)) as envs:
+            seen = [observation := envs.reset(2)]
+            for _ in range(40):
+                scores = random.random((copies, *task.spec.choices)) + observation.get(MASK, 0)
+                seen.append(envs.step(scores.argmax(-1)))
+                observation = seen[-1].observation
+        return seen
+
+    expected = play("sync")
+    assert any(step.ended.any() for step in expected[1:])
+    jax.tree.map(
+        lambda *x: np.testing.assert_array_equal(*x, strict=True), play("workers"), expected
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"discounts": (0.5, 0.9, 0.99)}, in_full_only({"agent": "r2d2", "sequence_length": 4})],
+    ids=["transitions", "sequences"],
+)
+def test_alternating_groups_learn_what_one_batch_does(tmp_path, two_workers, settings):
+    for kind in ("sync", "workers"):
+        train_tiny(tmp_path / kind, vectorization=kind, **settings)
+    expected = last_state(tmp_path / "sync")
+    assert expected["steps"] > 10
+    for name, array in last_state(tmp_path / "workers").items():
+        np.testing.assert_allclose(array, expected[name], rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+def test_a_worker_that_fails_is_named_and_restarted(tmp_path, run_dir, two_workers, capfd):
+    orders = {150: "die", 300: "raise", 450: "hang"}
+
+    def on_metrics(row):
+        if orders and row["env_steps"] >= min(orders):
+            (tmp_path / f"order-{orders.pop(min(orders))}").touch()
+
+    settings = fragile(tmp_path, step_timeout=4, n_step=3, on_metrics=on_metrics)
+    summary = train_tiny(run_dir, **settings).summary
+    assert (summary["env_steps"], summary["actor_restarts"], summary["dropped_blocks"]) == (
+        600,
+        3,
+        3,
+    )
+    said = capfd.readouterr().err
+    assert said.count("(environments 0, 2) failed") + said.count("(environments 1, 3) failed") == 3
+    for words in ("(Killed.)", "the simulator broke", "hung for 4 s", "in _obey"):
+        assert words in said
+    # No transition reaches across a restart.
+    [replay] = run_dir.glob("checkpoints/replay-*")
+    frames = np.load(replay / "observation-0.npy")
+    s_tm1, s_t = (frames[np.load(replay / f"{name}.npy")[:, 0]] for name in ("s_tm1", "s_t"))
+    assert len(s_t) > 590
+    assert (s_t[:, 0] == s_tm1[:, 0]).all()
+    np.testing.assert_allclose(
+        np.load(replay / "r_t.npy"), (1 - 0.99 ** (s_t - s_tm1)[:, 1]) * 100, 1e-4
+    )
+    assert not any(map(psutil.pid_exists, stepping(tmp_path)))
+    assert {path.read_text() for path in tmp_path.glob("pid-*")} <= {"False", ""}  # No JAX.
+
+
+def test_an_evaluation_that_loses_a_worker_is_played_again(tmp_path, run_dir, capfd):
+    task = Task.of(new_config(None, TINY | fragile(tmp_path)))
+    params = task.algorithm.init(jax.random.key(0))
+    with contextlib.closing(task.evaluation_envs()) as envs:
+        (tmp_path / "order-die").touch()
+        assert greedy_returns(Forward(task.algorithm), params, envs, task.config, 0) == [30, 30]
+    assert "Restart 1 of 10" in capfd.readouterr().err
+
+
+def test_a_worker_that_keeps_failing_ends_the_run(tmp_path, run_dir):
+    (tmp_path / "order-always").touch()
+    with pytest.raises(qfleet.RunError, match=r"(?s)worker 0 failed after 1 restarts.*broke"):
+        train_tiny(run_dir, **fragile(tmp_path, max_restarts=1))
+    assert not any(map(psutil.pid_exists, stepping(tmp_path)))
+
+
+def test_a_broken_spec_is_named_and_not_retried(run_dir):
+    with pytest.raises(qfleet.RunError, match="observation/speed holds NaN"):
+        train_tiny(run_dir, toy("Faulty"), env_kwargs={"fault": "nan"}, vectorization="workers")
+
+
+def test_an_environment_that_cannot_be_sent_is_refused(tmp_path, run_dir):
+    keywords = {"folder": str(tmp_path), "seconds": threading.Lock()}
+    with pytest.raises(qfleet.InputError, match="vectorization=subprocess"):
+        train_tiny(run_dir, **fragile(tmp_path, env_kwargs=keywords))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, in_full_only(signal.SIGKILL)])
+def test_no_worker_outlives_a_run_even_in_a_hang(tmp_path, run_dir, stop):
+    settings = TINY | fragile(tmp_path, steps=10**6, run_dir=run_dir)
+    with qfleet_command(tmp_path, "train", **settings) as run:
+        run.wait_until(lambda: is_learning(run_dir))
+        (order := tmp_path / "order-hang").touch()
+        run.wait_until(lambda: not order.exists())
+        run.process.send_signal(stop)
+        assert run.finish() == (130 if stop == signal.SIGINT else -stop)
+        wait_for(lambda: not run.survivors(), 30)
+        assert "Traceback" not in run.output
+
+
+@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
+def test_a_fleets_actors_can_have_workers(tmp_path, run_dir, pairing):
+    assert train_tiny(run_dir, **fragile(tmp_path), **pairing).summary["eval_return"] == 30
+    assert {path.read_text() for path in tmp_path.glob("pid-*")} == {"False"}
