@@ -30,15 +30,15 @@ benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)
 	  --editable ".[atari,launchpad]"
 	.venv/bin/python -m benchmarks
 
-gpu-check: install  ## Checks and times the learner on an NVIDIA GPU.
-	scripts/install .venv .venv/bin/python --editable ".[compiled,cuda]"
+gpu-check: install  ## Checks the learner, and times whole runs, on an NVIDIA GPU.
+	scripts/install .venv .venv/bin/python --editable ".[atari,compiled,cuda]"
 	.venv/bin/python -m benchmarks.gpu_check
 
 gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no network.
 	.venvs/uv/bin/pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 	  --constraint constraints/python-3.11-and-later.txt --dest .wheels \
-	  dm-env dm-haiku dm-tree farama-notifications flashbax gymnasium gymnax jmp lz4 rlax seaborn \
+	  ale-py dm-env dm-haiku dm-tree farama-notifications flashbax gymnasium gymnax jmp lz4 rlax seaborn \
 	  tensorboardX tomli-w wrapt
 
 # Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.

@@ -23,7 +23,8 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    for marker, lack in (("launchpad", _lack_of_launchpad), ("ray", _lack_of_a_safe_ray)):
+    lacks = {"launchpad": _lack_of_launchpad, "ray": _lack_of_a_safe_ray, "cuda": _lack_of_cuda}
+    for marker, lack in lacks.items():
         if item.get_closest_marker(marker) and (reason := lack()):
             is_required = marker in os.environ.get("QFLEET_REQUIRE", "")
             (pytest.fail if is_required else pytest.skip)(reason)
@@ -31,6 +32,10 @@ def pytest_runtest_setup(item):
 
 def _lack_of_launchpad():
     return None if HAS_LAUNCHPAD else "needs the launchpad extra"
+
+
+def _lack_of_cuda():
+    return None if importlib.util.find_spec("jax_cuda12_plugin") else "needs the cuda extra"
 
 
 def _lack_of_a_safe_ray():

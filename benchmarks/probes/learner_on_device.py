@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium import spaces
 
 import qfleet
-from qfleet.actors.variable_client import on_cpu
+from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm, make_layout
+from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.batches import ReplayBatches
@@ -31,8 +32,6 @@ SIZES: dict[str, tuple[spaces.Box, dict[str, Any]]] = {
         FRAME,
         ATARI | {"batch_size": 32, "compute_dtype": "bfloat16"},
     ),
-    "Nature CNN, batch 512": (FRAME, ATARI | {"batch_size": 512}),
-    "1024x1024, batch 1024": (VECTOR, {"batch_size": 1024, "hidden_sizes": [1024] * 2}),
 }
 LOOPS = {
     "CartPole, 32 environments": ("cartpole", {}),
@@ -102,17 +101,15 @@ def main() -> None:
     options = parser.parse_args()
     result: dict[str, Any] = {"speeds": {}, "losses": {}, "scores": {}}
     result |= {"default_platform": jax.default_backend(), "device": jax.devices()[0].device_kind}
-    if options.train and result["default_platform"] == "cpu":
-        print(json.dumps(result))
-        return
+    acting = Forward(Task.of(new_config("cartpole", {})).algorithm)
     for agent in AGENTS:
         for name, (space, settings) in list(SIZES.items())[: 2 if options.brief else None]:
             with contextlib.closing(learner_on_random_data(agent, space, settings)) as learner:
                 result["losses"][f"{agent}, {name}"] = first_losses(learner)
-                speed = updates_per_second(learner, 0.2 if options.brief else 3)
+                speed = updates_per_second(learner, 0.2 if options.brief else 1)
                 result["speeds"][f"{agent}, {name}"] = speed * settings["batch_size"]
                 result["learner_platform"] = platform_of(learner.snapshot.params)
-                result["actor_platform"] = platform_of(on_cpu(learner.snapshot.params))
+                result["actor_platform"] = platform_of(acting.place(learner.snapshot.params))
         if options.train:
             result["scores"][agent] = trained("cartpole", agent=agent)["eval_return"]
     for name, (preset, settings) in list(LOOPS.items())[: 1 if options.brief else None]:

@@ -5,6 +5,7 @@ from benchmarks.suites import (
     apex,
     ceilings,
     control,
+    feed,
     memory,
     minatar,
     pixels,
@@ -20,6 +21,7 @@ from benchmarks.suites import (
     teams,
     variables,
     w1,
+    workers,
 )
 
 SUITES = {
@@ -28,6 +30,8 @@ SUITES = {
     "w1-launchpad": w1.ON_LAUNCHPAD,
     "w1-short": w1.SHORT,
     "w1-ray": w1.ON_RAY,
+    "workers": workers.SUITE,
+    "feed": feed.SUITE,
     "startup": startup.SUITE,
     "soak": soak.SUITE,
     "replay": replay.SUITE,

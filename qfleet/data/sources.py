@@ -11,7 +11,7 @@ import numpy as np
 from qfleet.data.episodes import Episode, read_episodes
 from qfleet.envs.arrays import MASK, SpecError, as_batch
 from qfleet.envs.spec import Spec
-from qfleet.errors import InputError
+from qfleet.errors import InputError, notify
 from qfleet.settings.references import GIVEN_IN_PYTHON
 
 
@@ -50,6 +50,8 @@ def _episodes(source: Any, spec: Spec) -> Iterable[Episode]:
         raise InputError("A team takes only demonstrations from `qfleet eval --record`.")
     if isinstance(source, Mapping):
         return _of_transitions(source, spec)
+    if spec.has_images and getattr(getattr(source, "storage", None), "jpeg_encoding", False):
+        notify("This Minari dataset keeps large images as JPEG, so they differ from the true ones.")
     return (_of_episode(_as_mapping(episode), spec) for episode in source)
 
 
@@ -103,6 +105,8 @@ def _observations(arrays: Mapping[str, Any], key: str, spec: Spec, infos: Any, c
     if isinstance(nest, list) and spec.fields[0].path:
         raise SpecError(f"{key} is a list. Give the nest, with time as each array's first axis.")
     has_masks = spec.mask_source == "info" and isinstance(infos, Mapping) and MASK in infos
+    if spec.mask_source == "info" and not has_masks:
+        raise SpecError(f"{MASK} is missing from the infos. Minari needs record_infos=True.")
     masks = {MASK: infos[MASK]} if has_masks else {}
     flat = spec.flatten(nest, masks)
     return {name: _sized(x, f"{key} ({name})", count) for name, x in flat.items()}
@@ -164,7 +168,9 @@ def _minari_dataset(name: str) -> Any:
             f'{lead}. For a Minari dataset, install the minari extra: pip install ".[minari]" in '
             f"a checkout of qfleet ({error})."
         ) from None
-    except (FileNotFoundError, ValueError):
-        raise InputError(
-            f"{lead}, and no Minari dataset on this machine. See `minari download`."
-        ) from None
+    except (OSError, ValueError, KeyError, AssertionError) as error:
+        if isinstance(error, FileNotFoundError) and "not found locally" in str(error):
+            raise InputError(
+                f"{lead}, and no Minari dataset on this machine. See `minari download`."
+            ) from None
+        raise InputError(f"{lead}, and Minari cannot read it ({error}).") from None

@@ -67,7 +67,7 @@ class EnvSource:
             from qfleet.envs.jax_env import JaxEnv
 
             return JaxEnv(*parts)
-        if hasattr(env, "possible_agents"):
+        if hasattr(env, "possible_agents") or hasattr(type(env), "max_num_agents"):
             return Team(env)
         if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
             return DmAsGymnasium(env)

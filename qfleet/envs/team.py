@@ -23,6 +23,8 @@ class Team(gymnasium.Env[Any, Any]):
                 "In this PettingZoo environment the agents take turns. Name its parallel_env, or "
                 "wrap it in pettingzoo.utils.aec_to_parallel."
             )
+        if not hasattr(env, "possible_agents"):
+            raise InputError("This PettingZoo environment must list its possible_agents.")
         self._env = env
         self.agents = tuple(env.possible_agents)
         self.member_observation_space = self._shared("observation_space")
@@ -48,7 +50,7 @@ class Team(gymnasium.Env[Any, Any]):
         observation, info = self._shown(observations, infos)
         terminated = all(terminations[agent] for agent in acting)
         ended = all(terminations[agent] or truncations[agent] for agent in acting)
-        reward = statistics.fmean(rewards[agent] for agent in acting)
+        reward = statistics.fmean(rewards.get(agent, 0) for agent in acting)
         return observation, reward, terminated, ended and not terminated, info
 
     def render(self) -> Any:

@@ -15,6 +15,7 @@ class Faults:
     """What failures have cost a run."""
 
     actor_restarts: int = 0
+    learner_restarts: int = 0
     dropped_blocks: int = 0  # Begun and never delivered, so their steps were never counted.
     dropped_transitions: int = 0  # Counted as steps, but missing from replay.
     rewound_steps: int = 0  # Logged after the checkpoint that the learner came back from.

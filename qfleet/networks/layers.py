@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from qfleet.settings.learning import NetworkSettings
+from qfleet.system.xla import target_platform
 
 
 class Noise:
@@ -21,9 +22,12 @@ class Noise:
         if (key := hk.maybe_next_rng_key()) is not None:
             noise = jax.random.normal(key, (sum(self._size(*shape) for shape in shapes),))
             noise = jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)) if factorised else noise
-            # The branch is never taken. It stops XLA from fusing the draw into the outer product
-            # and redoing it for every weight; older versions ignore `optimization_barrier`.
-            self._unused = jax.lax.cond(jnp.isnan(noise[0]), jnp.zeros_like, jnp.copy, noise)
+            # Either stops XLA from fusing the draw into the outer product and redoing it for every
+            # weight. On a CPU older versions ignore the barrier; the branch is never taken.
+            if target_platform() == "cpu":
+                self._unused = jax.lax.cond(jnp.isnan(noise[0]), jnp.zeros_like, jnp.copy, noise)
+            else:
+                self._unused = jax.lax.optimization_barrier(noise)
 
     def take(self, inputs: int, outputs: int) -> tuple[jax.Array, jax.Array] | None:
         """Noise for a layer's weights and biases, or None if the pass has no random key."""

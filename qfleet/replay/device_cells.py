@@ -12,13 +12,13 @@ from qfleet.envs.spec import Observation
 from qfleet.replay.table import Layout
 
 _SMALLEST_FRAME_BYTES = 1024  # Smaller ones are cheaper to send than a further call.
-_SHARE_OF_MEMORY = 0.6  # The rest is for the updates.
+SHARE_OF_MEMORY = 0.6  # The rest is for the updates.
 
 
 def fits_device(layout: Layout, slots: int, device: Any) -> bool:
     frame_bytes, memory = layout.observation_dtype.itemsize, device.memory_stats() or {}
     free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
-    return frame_bytes >= _SMALLEST_FRAME_BYTES and slots * frame_bytes <= _SHARE_OF_MEMORY * free
+    return frame_bytes >= _SMALLEST_FRAME_BYTES and slots * frame_bytes <= SHARE_OF_MEMORY * free
 
 
 class DeviceCells:

@@ -47,6 +47,7 @@ class Plan:
     directory: RunDirectory
     demonstrations: tuple[Episode, ...] = ()
     is_resumed: bool = False
+    is_restart: bool = False  # The supervisor has started this learner in another's place.
     has_new_task: bool = False
     checkpoint: Path | None = None
     saved_replay: Path | None = None
@@ -75,9 +76,10 @@ class Plan:
 
     def after_crash(self) -> "Plan":
         """The plan of a learner that takes over from one that died."""
+        plan = dataclasses.replace(self, is_restart=True)
         if not self.directory.config.exists():
-            return self
-        plan = dataclasses.replace(self, is_resumed=True, saved_replay=None, started=time.time())
+            return plan
+        plan = dataclasses.replace(plan, is_resumed=True, saved_replay=None, started=time.time())
         return _from_checkpoint(plan, newest_checkpoint(self.directory))
 
     def with_table(self, is_here: bool = True) -> "Plan":

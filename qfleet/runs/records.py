@@ -74,6 +74,7 @@ class Records:
         self._log = MetricsLog(directory, counters.metrics_bytes)
         faults = Faults(**counters.faults)
         faults.dropped_transitions += self._missing_from_replay(plan, counters)
+        faults.learner_restarts += plan.is_restart
         faults.rewound_steps += self._log.rewound_steps
         snapshot = learner.snapshot
         self.coordinator = Coordinator(

@@ -1,9 +1,12 @@
 """Batched inference beside the learner."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import haiku as hk
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,7 +14,8 @@ from qfleet.actors.forward import STATE, Forward
 from qfleet.actors.inference import InferenceServer
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
-from tests.support import wait_for
+from tests.agents.test_family import learn
+from tests.support import LAUNCHPAD, RAY, in_full_only, rows_of, wait_for
 
 
 class Gated(Forward):
@@ -72,3 +76,20 @@ def test_a_pass_that_fails_tells_all_who_asked_and_the_next_works(algorithm):
     errors = [answer.exception() for answer in ask_together(server, forward, requests)]
     assert list(map(type, errors)) == [type(None), ValueError, ValueError]
     assert server.choose(requests[1]).values.shape == (2, 2)
+
+
+@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
+def test_actors_that_never_run_the_network_learn_to_remember(tmp_path, run_dir, pairing):
+    def torso(observation):
+        (tmp_path / f"traced-{os.getpid()}-{len(observation['cue'])}").touch()
+        return hk.Linear(32)(jnp.stack([observation["cue"], observation["asks"][:, 0]], 1) * 1.0)
+
+    settings = {"actors": 2, "envs_per_actor": 7, "inference": "learner", "torso": torso}
+    settings |= {"steps": 6000, "eval_episodes": 16, "discount": 0.8}
+    result = learn(run_dir, "tests.agents.recall:GuardedCue", "r2d2", **settings | pairing)
+    assert result.summary["eval_return"] == 1
+    assert {row.get("policy_lag", 0) for row in rows_of(run_dir)} == {0}
+    # One process ran it on the actors' batches of seven, and it is the one that ran it on most.
+    sizes = [tuple(map(int, path.name.split("-")[1:])) for path in tmp_path.glob("traced-*")]
+    learner = max(sizes, key=lambda pair: pair[1])[0]
+    assert {pid for pid, size in sizes if size in (7, 14)} == {learner}

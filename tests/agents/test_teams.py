@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from pettingzoo import ParallelEnv
 
 import qfleet
 from qfleet.cli import main
+from qfleet.envs.team import Team
 from tests.agents.tasks import Pair
 from tests.agents.test_family import exported, learn, task
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
@@ -66,3 +68,18 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
 def test_a_team_that_cannot_share_a_network_or_a_step_is_refused(run_dir, env, kwargs, message):
     with pytest.raises(qfleet.InputError, match=message):
         train_tiny(run_dir, env, env_kwargs=kwargs)
+
+
+def test_an_agent_that_is_given_no_reward_gets_none():
+    class Terse(Pair):
+        def step(self, actions):
+            observations, _, *others = super().step(actions)
+            return observations, {"left": 3.0}, *others
+
+    masks = (team := Team(Terse())).reset(seed=0)[1]["action_mask"]
+    assert team.step([mask.argmax() for mask in masks])[1] == 1.5
+
+
+def test_a_team_that_does_not_list_its_agents_is_refused(run_dir):
+    with pytest.raises(qfleet.InputError, match="must list its possible_agents"):
+        train_tiny(run_dir, lambda: ParallelEnv())

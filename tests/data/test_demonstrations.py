@@ -15,10 +15,12 @@ from qfleet.data.sources import load_demonstrations
 from qfleet.replay.demonstrations import WithDemonstrations
 from qfleet.replay.opening import open_table
 from qfleet.settings.learning import LearningSettings
+from tests.accelerator.support import Screens
 from tests.agents.tasks import Lock
 from tests.agents.test_family import learn, task
 from tests.replay.test_tables import LAYOUT, Harness
 from tests.support import LAUNCHPAD, LOCAL, RAY, TABLES, in_full_only, rows_of, toy, train_tiny
+from tests.toy_envs import Masked
 
 
 def spec_of(env):
@@ -166,3 +168,24 @@ def test_a_demonstrated_action_that_its_mask_forbids_is_refused():
     episode["infos"] = {"action_mask": [[0, 1, 1]] * 2}
     with pytest.raises(qfleet.InputError, match="actions holds one that its action_mask forbids"):
         load_demonstrations([episode], spec_of(toy("Masked")))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.full
+def test_what_minari_does_by_itself_is_named(tmp_path, monkeypatch, capsys):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    for name, env in (("screens-v0", Screens()), ("masked-v0", Masked())):
+        collector = minari.DataCollector(env)
+        collector.reset(seed=0)
+        collector.step(1)
+        collector.create_dataset(name)
+    screens = spec_of("tests.accelerator.support:Screens")
+    load_demonstrations("screens-v0", screens)
+    assert "JPEG" in capsys.readouterr().err
+    with pytest.raises(qfleet.InputError, match="record_infos=True"):
+        load_demonstrations("masked-v0", spec_of(toy("Masked")))
+    about = tmp_path / "screens-v0/data/metadata.json"
+    about.write_text(about.read_text().replace(minari.__version__, "0.1.0"))
+    with pytest.raises(qfleet.InputError, match=r"Minari cannot read it.*does not support"):
+        load_demonstrations("screens-v0", screens)

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
@@ -33,7 +34,7 @@ def test_a_killed_learner_and_evaluator_come_back_and_the_run_ends_whole(tmp_pat
     summary, steps = summary_of(run_dir), [row["env_steps"] for row in rows_of(run_dir)]
     assert 3000 <= summary["env_steps"] < 3000 + 2 * 8
     assert steps == sorted(set(steps))
-    assert summary["eval_return"] == 5
+    assert (summary["eval_return"], summary["learner_restarts"]) == (5, 1)
     open_windows = 2 * 2
     stored = audit(next(run_dir.glob("checkpoints/replay-*")), "embedded")
     assert stored + summary["dropped_transitions"] + open_windows == summary["env_steps"]
@@ -131,3 +132,14 @@ for size in (10, 2**20):  # The first never enters the object store.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "any"}  # Or Ray leaves one in ~/.ray.
     with Command(tmp_path, "-c", script, env=token) as command:
         assert command.finish() == 0, command.output
+
+
+@pytest.mark.full
+def test_under_uv_run_workers_stay_in_the_callers_folder(tmp_path, run_dir):
+    code = "import gymnasium, os\ndef make():\n    open(f'seen-{os.getpid()}', 'w').close()\n"
+    (tmp_path / "sim.py").write_text(code + "    return gymnasium.make('CartPole-v1')\n")
+    uv = ("-m", "uv", "run", "--no-project", "--offline", "--python", sys.executable, "python")
+    arguments = flags(**ON_RAY | {"env": "sim:make"}, run_dir=run_dir)
+    with Command(tmp_path, *uv, "-m", "qfleet", "train", *arguments) as run:
+        assert run.finish() == 0, run.output
+    assert len(list(tmp_path.glob("seen-*"))) == 3  # The caller, the actor and the evaluator.

@@ -12,6 +12,7 @@ from qfleet.agents.assemble import make_algorithm
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.items import Transitions
+from qfleet.system.xla import traced_for
 from tests.support import TINY, Command, last_state, train_tiny
 
 FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
@@ -95,3 +96,15 @@ def test_bfloat16_multiplies_short_and_keeps_gradients_close():
     assert products == {"float32": ["float32"] * 6, "bfloat16": ["bfloat16"] * 5 + ["float32"]}
     error = np.linalg.norm(gradients["bfloat16"] - gradients["float32"])
     assert 0 < error < 0.15 * np.linalg.norm(gradients["float32"])
+
+
+@pytest.mark.parametrize(("platform", "is_exact"), [("tpu", True), ("gpu", False)])
+def test_a_tpu_is_asked_to_multiply_in_float32(platform, is_exact):
+    spec = make_spec(spaces.Box(0, 255, (36, 36), np.uint8), spaces.Discrete(3), {})
+    algorithm = make_algorithm(new_config(None, {"env": "-", "torso": "nature"}), spec)
+    choose = jax.jit(traced_for(platform, lambda params, x: algorithm.choose(params, None, x)))
+    traced = choose.trace(algorithm.param_shapes(), algorithm.example())
+    lines = traced.lower(lowering_platforms=[platform.replace("gpu", "cuda")]).as_text().split("\n")
+    products = [line for line in lines if "dot_general" in line or "convolution" in line]
+    assert len(products) == 6
+    assert {"HIGHEST" in line for line in products} == {is_exact}

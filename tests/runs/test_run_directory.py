@@ -1,3 +1,4 @@
+import fcntl
 import json
 import shutil
 import signal
@@ -122,3 +123,21 @@ def test_divergence_stops_the_run_before_it_is_saved(run_dir):
         train_tiny(run_dir, learning_rate=1e30, checkpoint_every=1e-9, eval_every=1)
     assert all(np.isfinite(array).all() for array in last_state(run_dir).values())
     assert last_state(run_dir)["steps"] < 10
+
+
+def test_a_run_on_another_host_is_seen_by_its_lock_file(run_dir):
+    """Across NFS, that is the only lock to be seen."""
+    seen = []
+
+    def try_the_file(_):
+        with (run_dir / ".lock").open() as file, pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        seen.append(True)
+
+    train_tiny(run_dir, on_metrics=try_the_file)
+    assert seen
+    with (run_dir / ".lock").open("x") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with pytest.raises(qfleet.InputError, match="Another process is running"):
+            qfleet.resume(run_dir, steps=700)
+    assert qfleet.resume(run_dir, steps=700).summary["env_steps"] >= 700  # A file alone is no lock.

@@ -48,6 +48,7 @@ def learn(
     start_without_async_dispatch()
     with interrupts.allowed(), cpu_only():  # The plan says which device to open.
         plan = make_plan()
+    plan = plan and dataclasses.replace(plan, is_restart=parent.is_restart)
     learner = _LearnerNode(node, plan, shards)
     try:
         if plan:
