@@ -158,6 +158,7 @@ def main() -> None:
     if is_fleet or not options.source:  # The first release acts on the CPU.
         replace_acting()
     settings = SMALL_RUN | (ONE_APEX_ACTOR if is_fleet else {}) | {"seed": options.seed}
+    settings |= {"inference": "actors"} if is_fleet and not options.source else {}
     on_metrics = functools.partial(report, counts_acting=not is_fleet)
     with tempfile.TemporaryDirectory() as run_dir, contextlib.suppress(Measured):
         qfleet.train(options.preset, **settings, run_dir=run_dir, on_metrics=on_metrics)

@@ -21,16 +21,12 @@ class AlternatingLoops:
     def run(self, noise: np.ndarray) -> tuple[list[Move], list[np.ndarray]]:
         for group, loop in self._parts:
             group.send(loop.actions(noise[0, group.rows]))
-        moves, values = [], [self._values()]
+        moves: list[list[Move]] = [[] for _ in noise]
+        values = [[loop.choice.values for _, loop in self._parts], *([] for _ in noise)]
         for time in range(len(noise)):
-            parts = []
             for group, loop in self._parts:
-                parts.append(loop.step(noise[time, group.rows]))
+                moves[time].append(loop.step(noise[time, group.rows]))
+                values[time + 1].append(loop.choice.values)
                 if time + 1 < len(noise):
                     group.send(loop.actions(noise[time + 1, group.rows]))
-            moves.append(joined(parts))
-            values.append(self._values())
-        return moves, values
-
-    def _values(self) -> np.ndarray:
-        return np.concatenate([loop.choice.values for _, loop in self._parts])
+        return list(map(joined, moves)), list(map(joined, values))

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import pickle
 import signal
+import socket
 import statistics
 import sys
 import threading
@@ -11,14 +12,13 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
-from multiprocessing.connection import Connection
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.batched import SyncEnvs
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed
 from qfleet.system.restarts import Crash
@@ -26,8 +26,24 @@ from qfleet.system.restarts import Crash
 _MOST_TRIAL_STEPS, _TRIAL_SECONDS = 20, 0.1
 
 
-def shared_rows(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
-    """A record for each environment, with its action and the fields of a `Step`."""
+class Rows(NamedTuple):
+    """Views of shared memory, with a row for each of some environments."""
+
+    action: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    ended: np.ndarray
+    observation: Observation
+    final_observation: Observation
+
+    @classmethod
+    def of(cls, records: np.ndarray) -> "Rows":
+        parts = (records[field] for field in cls._fields)
+        return cls._make({n: x[n] for n in x.dtype.names} if x.dtype.names else x for x in parts)
+
+
+def shared_records(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
+    """One for each environment, with the fields of `Rows`."""
     observation = [(name, *array) for name, array in spec.arrays().items()]
     fields: list[Any] = [("action", "i8", spec.choices[:-1]), ("reward", "f8"), ("discount", "f8")]
     fields += [("observation", observation), ("final_observation", observation), ("ended", "?")]
@@ -54,12 +70,12 @@ class _Worker:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._groups: dict[int, tuple[list[int], SyncEnvs]] = {}
+        self._groups: dict[int, tuple[Rows, SyncEnvs]] = {}
 
     def load(self, job: bytes) -> None:
         self._make: Callable[[int], Any]
         self._make, self._spec, count, self._seed = pickle.loads(job)
-        self._rows = shared_rows(self._file, self._spec, count)
+        self._records = shared_records(self._file, self._spec, count)
 
     def time_steps(self) -> tuple[float, float]:
         """A step's seconds by the clock and on the CPU, from random play in one further copy."""
@@ -76,25 +92,25 @@ class _Worker:
         clock, cpu = map(statistics.median, zip(*costs, strict=True))
         return clock, cpu
 
-    def open(self, shares: dict[int, list[int]]) -> None:
+    def open(self, shares: dict[int, range]) -> None:
         for group, numbers in shares.items():
             envs = [self._make(derive_seed(self._seed, "make", number)) for number in numbers]
-            self._groups[group] = numbers, SyncEnvs(envs, self._spec, numbers=numbers)
+            rows = Rows.of(self._records[numbers.start : numbers.stop : numbers.step])
+            self._groups[group] = rows, SyncEnvs(envs, self._spec, numbers=numbers)
 
     def reset(self, group: int, seed: int) -> None:
-        numbers, envs = self._groups[group]
+        rows, envs = self._groups[group]
         for name, array in envs.reset(seed).items():
-            self._rows["observation"][name][numbers] = array
+            rows.observation[name][:] = array
 
     def step(self, group: int) -> None:
-        rows, (numbers, envs) = self._rows, self._groups[group]
-        step = envs.step(rows["action"][numbers])
-        for name in ("reward", "discount", "ended"):
-            rows[name][numbers] = getattr(step, name)
+        rows, envs = self._groups[group]
+        step = envs.step(rows.action)
+        rows.reward[:], rows.discount[:], rows.ended[:] = step.reward, step.discount, step.ended
         for name, array in step.observation.items():
-            rows["observation"][name][numbers] = array
+            rows.observation[name][:] = array
         for name, array in (step.final_observation or {}).items():
-            rows["final_observation"][name][np.compress(step.ended, numbers)] = array
+            rows.final_observation[name][step.ended] = array
 
     def close(self) -> None:
         for _, envs in self._groups.values():
@@ -106,12 +122,13 @@ def serve(link: int, memory: int, parent: int) -> None:
     exit_with_parent(parent)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # To show where it hangs.
-    connection, worker = Connection(link), _Worker(os.fdopen(memory, "r+b"))
+    connection, worker = socket.socket(fileno=link), _Worker(os.fdopen(memory, "r+b"))
+    commands = open(link, "rb", closefd=False)  # noqa: SIM115
     for descriptor in (link, memory):  # Or a simulator's own process would hide this one's death.
         os.set_inheritable(descriptor, False)
     with closing(worker), suppress(EOFError, ConnectionError):
         while True:
-            command, *arguments = connection.recv()
+            command, *arguments = pickle.load(commands)
             try:
                 answer = getattr(worker, command)(*arguments)
             except (InputError, SpecError) as error:
@@ -119,4 +136,4 @@ def serve(link: int, memory: int, parent: int) -> None:
             except Exception:
                 answer = Crash(traceback.format_exc().rstrip())
             sys.stdout.flush()
-            connection.send(answer)
+            connection.sendall(pickle.dumps(answer))

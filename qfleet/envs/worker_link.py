@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
 import time
-from multiprocessing import Pipe
 from typing import Any, BinaryIO, NamedTuple
 
 from qfleet.errors import RunError
@@ -40,7 +41,7 @@ class WorkerLink:
     ) -> None:
         self._index, self._job, self._file = index, job, file
         self._limits, self._policy = limits, policy
-        self.shares: dict[int, list[int]] = {}  # Its environments' numbers in each group.
+        self.shares: dict[int, range] = {}  # Its environments' numbers in each group.
         self._seeds: dict[int, int] = {}
         self._start()
 
@@ -50,7 +51,7 @@ class WorkerLink:
             self._send("time_steps")
         return answers[-1]
 
-    def open(self, shares: dict[int, list[int]]) -> None:
+    def open(self, shares: dict[int, range]) -> None:
         self.shares = shares
         self._send("open", shares)
 
@@ -73,6 +74,7 @@ class WorkerLink:
             raise EpisodesLost(f"The {self._name} failed in the middle of an episode.") from None
 
     def stop(self) -> None:
+        self._answers.close()
         self._link.close()
 
     def end(self, deadline: float) -> None:
@@ -92,7 +94,8 @@ class WorkerLink:
         return f"worker {self._index}" + f" (environments {shown})" * bool(numbers)
 
     def _start(self) -> None:
-        self._link, far_end = Pipe()
+        self._link, far_end = socket.socketpair()
+        self._answers = self._link.makefile("rb")
         with far_end:
             handed = far_end.fileno(), self._file.fileno()
             self._process = subprocess.Popen(
@@ -117,7 +120,7 @@ class WorkerLink:
     def _send(self, *command: Any) -> None:
         self._owed += 1
         with contextlib.suppress(OSError):  # Its death shows when its answer is awaited.
-            self._link.send(command)
+            self._link.sendall(pickle.dumps(command))
 
     def _await_all(self) -> list[Any]:
         """The answers that it owes, or none if it had to be restarted."""
@@ -129,12 +132,15 @@ class WorkerLink:
 
     def _answer(self, patience: float) -> Any:
         seconds = self._limits.step_timeout and self._limits.step_timeout * patience
+        if seconds != self._link.gettimeout():
+            self._link.settimeout(seconds)
         try:
-            if not self._link.poll(seconds):
-                os.kill(self._process.pid, signal.SIGUSR1)
-                raise Crash(f"It hung for {seconds:g} s (see step_timeout), at the place above.")
-            answer = self._link.recv()
-        except (EOFError, ConnectionError):
+            answer = pickle.load(self._answers)
+        except TimeoutError:
+            os.kill(self._process.pid, signal.SIGUSR1)
+            cause = f"It hung for {seconds:g} s (see step_timeout), at the place above."
+            raise Crash(cause) from None
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
             raise Crash from None
         self._owed -= 1
         if isinstance(answer, Exception):

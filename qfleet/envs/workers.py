@@ -12,7 +12,7 @@ import numpy as np
 
 from qfleet.envs.batched import Step, joined
 from qfleet.envs.spec import Observation, Spec
-from qfleet.envs.worker import shared_rows
+from qfleet.envs.worker import Rows, shared_records
 from qfleet.envs.worker_link import Limits, WorkerLink
 from qfleet.errors import InputError
 from qfleet.system.hardware import usable_cores
@@ -41,18 +41,18 @@ class WorkerEnvs:
         self.count, job = count, _pickled((make, spec, count, seed))
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())
-            rows, policy = shared_rows(file, spec, count), RestartPolicy()
+            records, policy = shared_records(file, spec, count), RestartPolicy()
             self._workers: list[WorkerLink] = []
             stack.callback(self._close_workers)
             self._workers.append(first := WorkerLink(0, job, file, limits, policy))
             workers = worker_count(count, usable_cores() / limits.actors, *first.time_steps())
             for index in range(1, workers):
                 self._workers.append(WorkerLink(index, job, file, limits, policy))
-            halves = [half.tolist() for half in np.array_split(np.arange(count), min(2, count))]
+            halves = [x for x in (range(count // 2), range(count // 2, count)) if x]
             for index, worker in enumerate(self._workers):
-                shares = {half[0]: [n for n in half if n % workers == index] for half in halves}
+                shares = {x.start: x[(index - x.start) % workers :: workers] for x in halves}
                 worker.open({group: numbers for group, numbers in shares.items() if numbers})
-            self.groups = [Group(slice(x[0], x[-1] + 1), rows, self._workers) for x in halves]
+            self.groups = [Group(slice(x.start, x.stop), records, self._workers) for x in halves]
             self._resources = stack.pop_all()
 
     def reset(self, seed: int) -> Observation:
@@ -77,8 +77,9 @@ class WorkerEnvs:
 class Group:
     """Some `rows` of the environments. `send` starts a step, and `step` waits for it."""
 
-    def __init__(self, rows: slice, shared: np.ndarray, workers: list[WorkerLink]) -> None:
-        self.rows, self.count, self._shared = rows, rows.stop - rows.start, shared[rows]
+    def __init__(self, rows: slice, records: np.ndarray, workers: list[WorkerLink]) -> None:
+        self.rows, self.count, self._shared = rows, rows.stop - rows.start, Rows.of(records[rows])
+        self._all = np.ones(self.count, bool)
         self._workers = [worker for worker in workers if rows.start in worker.shares]
         self._is_stepping = False
 
@@ -88,10 +89,10 @@ class Group:
             worker.reset(self.rows.start, seed)
         for worker in self._workers:
             worker.await_reset()
-        return self._copy("observation")
+        return self._observation()
 
     def send(self, actions: np.ndarray) -> None:
-        self._shared["action"], self._is_stepping = actions, True
+        self._shared.action[:], self._is_stepping = actions, True
         for worker in self._workers:
             worker.step(self.rows.start)
 
@@ -101,17 +102,17 @@ class Group:
         self._is_stepping = False
         for worker in self._workers:
             worker.await_step()
-        reward, discount, ended = (self._shared[x].copy() for x in ("reward", "discount", "ended"))
-        final = self._copy("final_observation", ended) if ended.any() else None
-        taken = np.ones(self.count, bool)
-        return Step(self._copy("observation"), ended, taken, reward, discount, ended, final)
+        shared, ended, final = self._shared, self._shared.ended.copy(), None
+        if ended.any():
+            final = {name: x[ended] for name, x in shared.final_observation.items()}
+        reward, discount = shared.reward.copy(), shared.discount.copy()
+        return Step(self._observation(), ended, self._all, reward, discount, ended, final)
 
     def close(self) -> None:
         """The workers belong to the whole batch."""
 
-    def _copy(self, field: str, rows: Any = slice(None)) -> Observation:
-        records = self._shared[field]
-        return {name: records[name][rows].copy() for name in records.dtype.names or ()}
+    def _observation(self) -> Observation:
+        return {name: x.copy() for name, x in self._shared.observation.items()}
 
 
 def _pickled(job: Any) -> bytes:

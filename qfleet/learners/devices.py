@@ -67,6 +67,9 @@ def opened(settings: LearningSettings) -> Iterator[None]:
 
 
 def _found(wanted: str) -> list[Any]:
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):  # Parameters are made there.
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     try:
         if wanted != "auto":
             return jax.local_devices(backend=wanted)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from qfleet.actors.context import Context
@@ -63,6 +64,7 @@ class Policy:
         self._forward = Forward(algorithm)
         self._params = self._forward.place(saved.params(algorithm))
         self._last: _Decision | None = None
+        self._compiled_sizes: set[int] = set()
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
         """The best action, in the environment's own form. Frame stack and memory move on by one.
@@ -109,8 +111,16 @@ class Policy:
             flat[LAST_REWARD][:] = self._rewards(reward, count)
         stack = FrameStack(flat, self._depth)
         stack.frames = last.stack.peek(flat) if last else stack.frames
-        with cpu_only():
-            return _Decision(observation, stack, self._forward(self._params, stack.frames | state))
+        return _Decision(observation, stack, self._choose(stack.frames | state, count))
+
+    def _choose(self, frames: Observation, count: int) -> Choice:
+        """Only compiling would open a device, so later calls are spared the guard's cost."""
+        if count in self._compiled_sizes:
+            return self._forward(self._params, frames)
+        with cpu_only(), jax.default_device(None):  # As it is for later calls, or they recompile.
+            choice = self._forward(self._params, frames)
+        self._compiled_sizes.add(count)
+        return choice
 
     def _rewards(self, reward: Any, count: int) -> np.ndarray:
         try:

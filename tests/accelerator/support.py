@@ -22,13 +22,14 @@ def torso(observation):
 """
 
 
-def run_with_plugin(folder, *arguments):
+def run_with_plugin(folder, *arguments, **variables):
     """The output, and the title of each process that opened the device."""
     (folder / "eager.py").write_text(EAGER)
     log = folder / "opened.txt"
     log.write_text("")
     path = os.pathsep.join([str(ROOT), str(Path(__file__).parent)])
-    with Command(folder, *arguments, env={"PYTHONPATH": path, "NOTING_LOG": str(log)}) as command:
+    variables |= {"PYTHONPATH": path, "NOTING_LOG": str(log)}
+    with Command(folder, *arguments, env=variables) as command:
         assert command.finish() == 0, command.output
     openers = [line.split(maxsplit=1) for line in log.read_text().splitlines()]
     own = str(command.process.pid)

@@ -18,9 +18,9 @@ ON_RAY, ON_LAUNCHPAD = {"marks": pytest.mark.ray}, {"marks": pytest.mark.launchp
 NAMES = {"local": "caller", "compiled": "caller", "ray": "Learner", "launchpad": "learner"}
 
 
-def train(folder, run_dir, **settings):
+def train(folder, run_dir, variables=None, **settings):
     arguments = flags(**EAGER | settings, run_dir=run_dir)
-    return run_with_plugin(folder, "-m", "qfleet", "train", *arguments)[1]
+    return run_with_plugin(folder, "-m", "qfleet", "train", *arguments, **variables or {})[1]
 
 
 LAUNCHES = [
@@ -38,10 +38,15 @@ def test_the_learner_alone_opens_the_device(tmp_path, run_dir, settings):
     assert summary_of(run_dir)["learner_steps"] > 0
 
 
-@pytest.mark.parametrize("settings", [LAUNCHES[0], *map(in_full_only, LAUNCHES[1:])])
+@pytest.mark.parametrize("settings", list(map(in_full_only, LAUNCHES)))
 def test_a_learner_on_the_cpu_opens_nothing(tmp_path, run_dir, settings):
     assert train(tmp_path, run_dir, **settings, learner_device="cpu") == []
     assert summary_of(run_dir)["learner_device"] == "cpu"
+
+
+@pytest.mark.full
+def test_jax_platforms_need_not_name_the_cpu(tmp_path, run_dir):
+    assert train(tmp_path, run_dir, {"JAX_PLATFORMS": "noting"}) == ["caller"]
 
 
 PLAYING = """
@@ -55,7 +60,7 @@ assert main(["eval", "run", "--env", "eager:make"]) == main(["export", "run"]) =
 assert main(["eval", "run", "--env", "Catch-bsuite"]) == 2  # A gymnax id, with other spaces.
 policy, batch = qfleet.load("run"), np.ones((3, 4), np.float32)
 values = policy.q_values(batch)
-policy(batch[0]), policy(batch[0])
+policy(batch[0]), policy(batch[0]), policy.reset()
 assert not opened()
 
 # The program's own training and computing still get the device.
@@ -68,7 +73,7 @@ assert (policy.q_values(batch) == values).all() and policy(batch[:2]).shape == (
 
 
 def test_eval_export_and_load_open_nothing_and_leave_the_device_to_be_opened(tmp_path, run_dir):
-    train_tiny(run_dir)
+    train_tiny(run_dir, memory="gru", sequence_length=4)
     assert run_with_plugin(tmp_path, "-c", PLAYING, json.dumps(TINY))[1] == ["caller"]
 
 
