@@ -72,7 +72,7 @@ def test_demonstrations_and_play_are_sampled_as_one_table(replay):
         assert both.sample(50).data["is_demo"].all()
         played.add([9, 16])
         for expected in ([0.3, 0.4, 0.1, 0.2], [0.125, 0.125, 0.375, 0.375]):
-            keys, probabilities, data, _ = both.sample(20_000)
+            keys, probabilities, data, *_ = both.sample(20_000)
             names = 2 * data["is_demo"] + data["name"]
             np.testing.assert_allclose(probabilities, np.take(expected, names))
             np.testing.assert_allclose(np.bincount(names) / 20_000, expected, atol=0.015)

@@ -96,7 +96,7 @@ def audit(saved, replay):
     items = {}
     with contextlib.closing(open_table(config, layout, saved)) as table:
         while len(items) < len(table):
-            keys, _, data, _ = table.sample(5000)
+            keys, _, data, *_ = table.sample(5000)
             s_tm1, s_t = (data[name]["observation"][:, 0] for name in ("s_tm1", "s_t"))
             assert (s_t - s_tm1 == [0, N_STEP]).all()
             items.update(zip(keys.tolist(), map(tuple, s_tm1.tolist()), strict=True))

@@ -104,7 +104,9 @@ def test_a_tpu_is_asked_to_multiply_in_float32(platform, is_exact):
     algorithm = make_algorithm(new_config(None, {"env": "-", "torso": "nature"}), spec)
     choose = jax.jit(traced_for(platform, lambda params, x: algorithm.choose(params, None, x)))
     traced = choose.trace(algorithm.param_shapes(), algorithm.example())
-    lines = traced.lower(lowering_platforms=[platform.replace("gpu", "cuda")]).as_text().split("\n")
+    lines = (
+        traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text().splitlines()
+    )
     products = [line for line in lines if "dot_general" in line or "convolution" in line]
     assert len(products) == 6
     assert {"HIGHEST" in line for line in products} == {is_exact}
