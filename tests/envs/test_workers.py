@@ -69,7 +69,7 @@ def test_the_number_of_workers(envs, cores, seconds, cpu_seconds, count):
         (toy("Mixed"), 3, 2),
         (toy("Masked"), 1, 1),
         in_full_only(pytest.param(toy("Fading"), 2, 2)),
-        in_full_only(pytest.param("mpe2.simple_spread_v3:parallel_env", 2, 1)),
+        in_full_only(pytest.param("mpe2.simple_spread_v4:parallel_env", 2, 1)),
     ],
 )
 def test_workers_give_what_one_process_does(monkeypatch, env, copies, processes):
