@@ -58,7 +58,7 @@ def test_the_settings_page_is_current():
 @pytest.mark.full
 def test_the_gpu_check_can_be_rehearsed(tmp_path):
     with Command(tmp_path, "-m", "benchmarks.gpu_check", "--rehearse") as command:
-        assert command.finish() == 0, command.output
+        assert command.process.wait() == 0, command.output
         assert len(re.findall(r"\d+% of the bare loop", command.output)) == 3
         assert "rainbow, Nature CNN" in command.output
         assert "compiled, CartPole" in command.output

@@ -21,10 +21,11 @@ from qfleet.system.backends import start_without_async_dispatch
 RUNS = {
     "atari-rainbow": ("atari-rainbow", {}),
     "atari-btr": ("atari-btr", {}),
-    "r2d2": ("atari-dqn", {"agent": "r2d2"}),
+    "r2d2": ("atari-dqn", {"agent": "r2d2", "double": True, "n_step": 5, "priority_exponent": 0.9}),
 }
 QUICK_START = {"min_replay_size": 5000, "eval_every": 0, "checkpoint_replay": False}
-BRIEF = {"min_replay_size": 200, "envs_per_actor": 4, "batch_size": 2, "samples_per_insert": 0.25}
+BRIEF = {"min_replay_size": 200, "envs_per_actor": 4, "batch_size": 2, "samples_per_insert": 1}
+BRIEF |= {"torso": "data-efficient", "hidden_sizes": (16,), "max_replay_size": 10_000}
 UTILISATION = [
     "--id=0",
     "--query-gpu=utilization.gpu",
