@@ -34,6 +34,7 @@ def assert_same_states(first, second):
         ),
     ],
 )
+@pytest.mark.full
 def test_the_device_learns_and_saves_as_the_host_does(tmp_path, settings, outgrows):
     settings = SCREENS | {"max_replay_size": 400 if outgrows else 200} | settings
     device, host = tmp_path / "device", tmp_path / "host"

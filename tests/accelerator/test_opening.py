@@ -72,6 +72,7 @@ assert (policy.q_values(batch) == values).all() and policy(batch[:2]).shape == (
 """
 
 
+@pytest.mark.full
 def test_eval_export_and_load_open_nothing_and_leave_the_device_to_be_opened(tmp_path, run_dir):
     train_tiny(run_dir, memory="gru", sequence_length=4)
     assert run_with_plugin(tmp_path, "-c", PLAYING, json.dumps(TINY))[1] == ["caller"]
@@ -85,6 +86,7 @@ def test_an_absent_device_is_refused(run_dir, kind):
     assert not run_dir.exists()
 
 
+@pytest.mark.full
 def test_a_run_names_its_device_and_a_gpu_that_goes_unused(tmp_path, monkeypatch, capsys):
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\necho NVIDIA L4\n")

@@ -79,6 +79,7 @@ def test_a_pass_that_fails_tells_all_who_asked_and_the_next_works(algorithm):
 
 
 @pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
+@pytest.mark.full
 def test_actors_that_never_run_the_network_learn_to_remember(tmp_path, run_dir, pairing):
     def torso(observation):
         (tmp_path / f"traced-{os.getpid()}-{len(observation['cue'])}").touch()

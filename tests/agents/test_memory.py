@@ -59,6 +59,7 @@ def test_a_loaded_policy_remembers_until_it_is_reset(trained):
     np.testing.assert_array_equal(policy.q_values(cues), first)
 
 
+@pytest.mark.full
 def test_a_video_shows_it_remembering(trained, tmp_path):
     for seed in range(4):
         path = tmp_path / f"{seed}.gif"
@@ -69,6 +70,7 @@ def test_a_video_shows_it_remembering(trained, tmp_path):
 
 
 @pytest.mark.parametrize("memory", ["lstm", "gru", "lru"])
+@pytest.mark.full
 def test_onnx_steps_as_the_policy_does(run_dir, memory):
     settings = {"memory": memory, "frame_stack": 2 if memory == "gru" else 1, "steps": 10}
     learn(run_dir, recall("Cue"), "r2d2", **settings)
@@ -85,6 +87,7 @@ def test_onnx_steps_as_the_policy_does(run_dir, memory):
         np.testing.assert_allclose(values, policy.q_values(frames[-1]), atol=1e-5)
 
 
+@pytest.mark.full
 def test_a_recording_teaches_another_agent_with_memory(trained, run_dir, tmp_path):
     file = tmp_path / "shown.safetensors"
     assert main(["eval", str(trained), "--record", str(file), "--episodes", "20"]) == 0
@@ -112,11 +115,13 @@ def heads():
 
 
 @pytest.mark.parametrize("agent", list(heads()))
+@pytest.mark.full
 def test_memory_serves_every_head(run_dir, agent):
     settings = RECALL | {"memory": "lstm", "epsilon": 0.3, "v_min": 0, "v_max": 1}
     assert learn(run_dir, recall("Cue"), agent, **settings).summary["eval_return"] == 1
 
 
+@pytest.mark.full
 def test_the_last_action_and_reward_are_inputs(run_dir):
     result = learn(run_dir, recall("HiddenArm"), "r2d2", **RECALL | {"steps": 10_000})
     # With no rewards to see, any play is worth 2.5. That counts in the choice, but not the report.
@@ -134,6 +139,7 @@ def test_values_are_right_across_terminations_and_time_limits(run_dir):
 
 
 @pytest.mark.parametrize("discounts", [(), in_full_only(pytest.param((0.5, 0.8), id="several"))])
+@pytest.mark.full
 def test_each_member_of_a_team_has_its_own_memory(run_dir, discounts):
     learn(run_dir, recall("TwoCues"), "r2d2", actors=2, discounts=discounts, **RECALL)
     policy, env, session = qfleet.load(run_dir), TwoCues(), exported(run_dir)
@@ -150,6 +156,7 @@ def test_each_member_of_a_team_has_its_own_memory(run_dir, discounts):
         assert rewards == {"left": 1, "right": 1}
 
 
+@pytest.mark.full
 def test_the_compiled_loop_remembers_and_resumes(run_dir, capsys):
     pytest.importorskip("flashbax")
     settings = RECALL | {"launch": "compiled", "max_replay_size": 1001}
@@ -172,6 +179,7 @@ def test_a_cue_is_recalled_after_dozens_of_steps_with_no_settings(run_dir, launc
     assert json.loads(capsys.readouterr().out)["mean_return"] == 1
 
 
+@pytest.mark.full
 def test_adding_or_dropping_memory_changes_the_defaults_that_follow_from_it(run_dir, tmp_path):
     plain = qfleet.train(env=recall("Cue"), steps=1, run_dir=run_dir).run_dir / "config.toml"
     added = qfleet.train(plain, memory="gru", run_dir=tmp_path / "added").run_dir / "config.toml"

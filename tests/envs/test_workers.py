@@ -98,6 +98,7 @@ def test_workers_give_what_one_process_does(monkeypatch, env, copies, processes)
     [{"discounts": (0.5, 0.9, 0.99)}, in_full_only({"agent": "r2d2", "sequence_length": 4})],
     ids=["transitions", "sequences"],
 )
+@pytest.mark.full
 def test_alternating_groups_learn_what_one_batch_does(tmp_path, two_workers, settings):
     for kind in ("sync", "workers"):
         train_tiny(tmp_path / kind, vectorization=kind, **settings)
@@ -138,6 +139,7 @@ def test_a_worker_that_fails_is_named_and_restarted(tmp_path, run_dir, two_worke
     assert {path.read_text() for path in tmp_path.glob("pid-*")} <= {"False", ""}  # No JAX.
 
 
+@pytest.mark.full
 def test_an_evaluation_that_loses_a_worker_is_played_again(tmp_path, run_dir, capfd):
     task = Task.of(new_config(None, TINY | fragile(tmp_path)))
     params = task.algorithm.init(jax.random.key(0))
@@ -147,6 +149,7 @@ def test_an_evaluation_that_loses_a_worker_is_played_again(tmp_path, run_dir, ca
     assert "Restart 1 of 10" in capfd.readouterr().err
 
 
+@pytest.mark.full
 def test_a_worker_that_keeps_failing_ends_the_run(tmp_path, run_dir):
     (tmp_path / "order-always").touch()
     with pytest.raises(qfleet.RunError, match=r"(?s)worker 0 failed after 1 restarts.*broke"):
@@ -154,6 +157,7 @@ def test_a_worker_that_keeps_failing_ends_the_run(tmp_path, run_dir):
     assert not any(map(psutil.pid_exists, stepping(tmp_path)))
 
 
+@pytest.mark.full
 def test_a_broken_spec_is_named_and_not_retried(run_dir):
     with pytest.raises(qfleet.RunError, match="observation/speed holds NaN"):
         train_tiny(run_dir, toy("Faulty"), env_kwargs={"fault": "nan"}, vectorization="workers")
@@ -166,6 +170,7 @@ def test_an_environment_that_cannot_be_sent_is_refused(tmp_path, run_dir):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, in_full_only(signal.SIGKILL)])
+@pytest.mark.full
 def test_no_worker_outlives_a_run_even_in_a_hang(tmp_path, run_dir, stop):
     settings = TINY | fragile(tmp_path, steps=10**6, run_dir=run_dir)
     with qfleet_command(tmp_path, "train", **settings) as run:

@@ -114,6 +114,7 @@ def test_frames_go_to_a_device_only_if_they_leave_room_for_the_updates():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_table_works_where_no_compiled_code_can_be_kept(tmp_path):
     shutil.copytree(ROOT / "qfleet", tmp_path / "qfleet", ignore=lambda *_: ["__pycache__"])
     (tmp_path / "qfleet/replay/__pycache__").touch()  # Unlike a file's mode, this also stops root.
