@@ -25,7 +25,7 @@ test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their
 
 benchmark: install $(foreach peer,baselines acme rllib,.venvs/$(peer)/installed)  ## Beside the peers.
 	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray]" \
-	  mpe2 popgym bsuite
+	  mpe2 popgym bsuite minigrid highway-env
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
 	  --editable ".[atari,launchpad]"
 	.venv/bin/python -m benchmarks
@@ -44,7 +44,7 @@ gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no netw
 # Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.
 COMPILE := $(UV) pip compile pyproject.toml tests/requirements.txt --quiet --no-config --upgrade \
   --universal --no-header --no-annotate --no-emit-package tfp-nightly \
-  --extra atari --extra box2d --extra minatar --extra onnx --extra video
+  --extra atari --extra box2d --extra minatar --extra onnx --extra tune --extra video
 COMPILE_FOR_3_10 := $(subst --universal,--python-platform linux,$(COMPILE)) --python-version 3.10
 
 constraints: $(UV)  ## Pins the newest versions that fit together.

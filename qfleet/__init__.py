@@ -5,7 +5,7 @@ The public interface is what this module, `qfleet.agents` and `qfleet.losses` li
 
 from typing import TYPE_CHECKING
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, StopTraining
 from qfleet.system.lazy import lazy_attributes
 from qfleet.version import VERSION
 
@@ -35,6 +35,7 @@ __all__ = [
     "Policy",
     "Result",
     "RunError",
+    "StopTraining",
     "agents",
     "load",
     "losses",

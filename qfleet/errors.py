@@ -15,6 +15,14 @@ class RunError(RuntimeError):
     """A run failed after it had started. The command exits with status 1."""
 
 
+class Diverged(RunError):
+    """The loss is no longer a finite number."""
+
+
+class StopTraining(Exception):
+    """Raise it in `on_metrics` to end the run now, with its policy, summary and result."""
+
+
 def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> InputError:
     """An error that offers the nearest valid name, or else the hint, or else all the names."""
     by_lower_case = {option.lower(): option for option in valid}

@@ -40,11 +40,22 @@ class BlockReport(NamedTuple):
     policy_lag: int
     busy_seconds: float
     restarts: int = 0  # Of its environments' workers. Each cost a block.
+    reward_range: tuple[float, float] = (0.0, 0.0)  # Always holds 0.
 
 
 class EvaluationJob(NamedTuple):
+    name: str  # No other job of the run has it.
     seed: int
     snapshot: Snapshot
+    spare_steps: float = 0  # Within these, more episodes are played while the score is unsure.
+    is_random: bool = False  # Every action is, whatever the parameters.
+
+
+class EvaluationReport(NamedTuple):
+    returns: list[float]
+    without_rewards: list[float]  # Of further episodes, if the agent is shown rewards.
+    steps: int
+    busy_seconds: float
 
 
 class VariableSource(Protocol):
@@ -67,4 +78,4 @@ class EvaluatorLink(Protocol):
 
     def take_job(self, timeout: float) -> EvaluationJob | None: ...
 
-    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None: ...
+    def report_returns(self, name: str, report: EvaluationReport) -> None: ...

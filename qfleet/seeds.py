@@ -1,6 +1,9 @@
 """Independent random streams, all drawn from a run's one seed."""
 
+import contextlib
+import random
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,3 +15,21 @@ def derive_seed(seed: int, purpose: str, *indices: int) -> int:
     """
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *indices))
     return int(sequence.generate_state(1)[0] >> 1)
+
+
+def seed_global_generators(seed: int) -> None:
+    """Those of NumPy and Python, from which many simulators draw."""
+    np.random.seed(derive_seed(seed, "numpy"))
+    random.seed(derive_seed(seed, "python"))
+
+
+@contextlib.contextmanager
+def own_global_generators(seed: int) -> Iterator[None]:
+    """Afterwards they go on as if nothing had been drawn."""
+    states = np.random.get_state(legacy=False), random.getstate()
+    seed_global_generators(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])

@@ -12,6 +12,7 @@ from typing import Any
 
 from qfleet.agents.registry import checked_settings
 from qfleet.configs.layers import new_config, resumed_config
+from qfleet.envs.stalls import reporting_stalls
 from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import caller, compiled, local
 from qfleet.launch.launchpad.job import Job
@@ -20,7 +21,7 @@ from qfleet.launch.ray.job import cluster_address, require_ray
 from qfleet.learners.devices import opened
 from qfleet.replay.capacity import check_memory
 from qfleet.report.progress import closing_lines, listening
-from qfleet.runs.directory import RunDirectory
+from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
 from qfleet.runs.plan import Plan, plan_new, plan_resumed
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
@@ -30,6 +31,7 @@ from qfleet.system.launchpad_extra import (
     import_launchpad_module,
     require_installed,
 )
+from qfleet.system.output import outliving_readers
 from qfleet.transport.unix import private_folder
 
 _LAUNCHERS = {"local": local.run, "launchpad": caller.run, "ray": caller.run}
@@ -44,8 +46,8 @@ class Result:
 def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Result:
     """Trains to the budget, from a preset's name or a TOML file, with any setting as a keyword.
 
-    Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT or SIGTERM it
-    takes a checkpoint and raises `KeyboardInterrupt`.
+    Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT, SIGTERM, SIGHUP or
+    SIGUSR1 it takes a checkpoint and raises `KeyboardInterrupt`.
     """
     config = new_config(preset, settings)
     _require_launcher(config)
@@ -87,8 +89,10 @@ def resume_all(directories: list[RunDirectory], settings: dict[str, Any]) -> lis
     for directory in directories:
         config = resumed_config(directory.read_config(), settings)
         directory.require_unlocked()
-        if summary := directory.finished_summary(config.steps):
-            notify(f"The run has finished its {config.steps:,} steps. Raise steps to go on.")
+        summary = directory.finished_summary(config.steps)
+        was_paused = summary and summary.get("stopped_by") == "on_metrics"
+        if summary and not (was_paused or has_higher_goal(summary, config)):
+            notify(why_finished(summary, config))
             results.append(Result(directory.path, summary))
         else:
             _require_launcher(config)
@@ -145,8 +149,8 @@ def _run(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]:
     started = time.time()
     results: list[Result] = []
     is_table_here = not (config.launch == "ray" and cluster_address(config))
-    with interrupts.held(), _devices_for(config):
-        with interrupts.allowed():
+    with outliving_readers(), interrupts.held(), _devices_for(config):
+        with interrupts.allowed(), reporting_stalls(config.step_timeout):
             plans = [plan.with_table(is_table_here) for plan in make_plans()]
         groups = [[plan] for plan in plans]
         if compiled.can_run_together(plans):
@@ -186,7 +190,8 @@ def _launch(plans: list[Plan]) -> None:
     # The first seed's progress stands for all.
     quiet = [dataclasses.replace(plan.config, progress=False) for plan in plans[1:]]
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(listening(each)) for each in (config, *quiet)]
+        pairs = zip((config, *quiet), plans, strict=True)
+        listeners = [stack.enter_context(listening(each, plan.directory)) for each, plan in pairs]
         if config.launch == "compiled":
             compiled.run_together(plans, listeners)
         else:

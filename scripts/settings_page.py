@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from qfleet.agents.registry import AGENTS, OF_AGENTS, takers_of
+from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, takers_of
 from qfleet.cli.flags import GROUPS, default_text
 from qfleet.configs.presets import (
-    IMAGE_DEFAULTS,
     MEMORY_DEFAULTS,
     PRESETS,
     SEQUENCES_PER_BATCH,
     games,
 )
+from qfleet.configs.presets.untuned import IMAGE_DEFAULTS, IN_REWARD_UNITS, UNTUNED
 from qfleet.settings.declare import describe
 
 INTRODUCTION = """\
@@ -34,6 +34,10 @@ difficulty = 3
 ```
 
 Run that with `qfleet train FILE.toml`. Settings marked † cannot change on `resume`.
+
+A value beyond a stated limit is refused at once, and so is a run that cannot fit the memory: the
+machine's, a container's or `ulimit`'s. A config file may have 64 MB, `env_kwargs` 50 levels, and
+`hidden_sizes` 200 layers.
 """
 
 
@@ -48,9 +52,19 @@ def takers(name: str) -> str:
 def render() -> str:
     lines = [INTRODUCTION]
     for title, group in GROUPS.items():
-        lines += [f"## {title}\n", "| Setting | Takes | Default | Meaning |", "|-|-|-|-|"]
+        lines += [
+            f"## {title}\n",
+            "| Setting | Takes | At most | Default | Meaning |",
+            "|-|-|-|-|-|",
+        ]
         for name, declared in group.items():
-            cells = (f"`{name}`{' †' * declared.fixed}", describe(declared), default_text(name))
+            most = "" if declared.at_most is None else f"{declared.at_most:,}"
+            cells = (
+                f"`{name}`{' †' * declared.fixed}",
+                describe(declared),
+                most,
+                default_text(name),
+            )
             lines.append(f"| {' | '.join(cells)} | {declared.help}{takers(name)} |")
         lines.append("")
     lines += ["## What an agent's name sets\n", "| [Agent](agents.md) | Sets |", "|-|-|"]
@@ -71,7 +85,13 @@ def render() -> str:
             for name, preset in PRESETS.items()
             for agent, changes in preset.agents.items()
         ),
-        f"\nWith no preset, an environment that shows images gets {listed(IMAGE_DEFAULTS)}.",
+        "\n## Which defaults apply\n",
+        "The tables give the [defaults](learning.md#defaults) of a run with no preset.",
+        "Presets, games, and a stored config that lacks a setting start from these instead:",
+        f"{listed({name: GENERAL[name].default for name in UNTUNED if name != 'action_mask'})}.",
+        "`normalize_rewards` is also off if you give any of",
+        f"`{'`, `'.join(IN_REWARD_UNITS.split())}`.\n",
+        f"With no preset, images of over 1,024 numbers get {listed(IMAGE_DEFAULTS)}.",
         f"An Atari game also gets {listed(games.ATARI)}.",
         "A MinAtar game gets the `minatar` preset's settings, but for its agent and budget.",
         f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",

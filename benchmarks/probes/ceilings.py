@@ -14,7 +14,8 @@ import numpy as np
 from qfleet.actors.variable_cache import pack
 from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.envs.actions import Actions
-from qfleet.envs.spec import Field, Spec
+from qfleet.envs.fields import Field
+from qfleet.envs.spec import Spec
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 from qfleet.replay.opening import open_table

@@ -29,7 +29,7 @@ def measure(task: str, variant: str, seed: int) -> Figures:
     run_dir = harness.RUNS / "ablation"
     arguments = f"{TASKS[task]} --agent rainbow {VARIANTS[variant]} --seed {seed}"
     harness.train(harness.PYTHON, f"{arguments} --eval-every {EVAL_EVERY}", run_dir)
-    rows = read_rows(run_dir / "metrics.jsonl")
+    rows = list(read_rows(run_dir / "metrics.jsonl"))
     curve = [round(row["eval_return"]) for row in rows if "eval_return" in row]
     return {"curve": curve, "versions": harness.versions_in(harness.PYTHON)}
 

@@ -52,7 +52,7 @@ def _follow(started: float) -> Figures:
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         has_ended = _state("learner")["Status"] == "exited"
-        rows = read_rows(FOLDER / "metrics.jsonl") if _fetch("metrics.jsonl") else []
+        rows = list(read_rows(FOLDER / "metrics.jsonl")) if _fetch("metrics.jsonl") else []
         seconds = time.monotonic() - started
         new = [row for row in rows if (row["env_steps"], row["wall_seconds"]) not in seen]
         seen |= {(row["env_steps"], row["wall_seconds"]) for row in new}

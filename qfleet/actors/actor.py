@@ -17,6 +17,7 @@ from qfleet.actors.loop import ActingLoop
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.worker_link import EpisodesLost
 from qfleet.envs.workers import WorkerEnvs
+from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
 from qfleet.messages import ActorLink, BlockReport
 from qfleet.replay.table import Block, Layout, TableWriter
 from qfleet.seeds import derive_seed
@@ -44,7 +45,8 @@ class Actor:
         self._coordinator = coordinator
         # A lone actor beside the table can leave new items at the largest priority so far.
         self._sets_priorities = remote or config.actors > 1
-        self._id = coordinator.join(slot)
+        self._reward_size = NOTHING_SEEN
+        self.slot, self._id = slot, coordinator.join(slot)
         seed = derive_seed(config.seed, "actor", slot, self._id.incarnation)
         seed = derive_seed(seed, "restart", self._id.restart) if self._id.restart else seed
         self._inference: Inference
@@ -54,8 +56,8 @@ class Actor:
             # NumPy would hold the GIL that a learner in the same process needs.
             forward = Forward(behaviour, seed, in_numpy=remote, device=device)
             self._inference = OwnInference(forward, coordinator, background=remote)
-        self._envs, self._seed, self._is_remote = make_envs(seed), seed, remote
-        self._gammas = np.array(config.gammas(slot * self._envs.count, self._envs.count))
+        self.envs, self._seed, self._is_remote = make_envs(seed), seed, remote
+        self._gammas = np.array(config.gammas(slot * self.envs.count, self.envs.count))
         try:
             self._begin_episodes()
         except BaseException:
@@ -73,31 +75,37 @@ class Actor:
             return False
         started = time.perf_counter()
         self._inference.announce(permit.version)
-        epsilon = epsilons(self._config, self._id.slot, permit.env_steps)
-        length = min(self._config.block_steps, math.ceil(permit.steps_left / self._envs.count))
+        epsilon = epsilons(self._config, self.slot, permit.env_steps)
+        length = min(self._config.block_steps, math.ceil(permit.steps_left / self.envs.count))
         lag, restarts = self._inference.lag, 0
         with interrupts.allowed():
             while not (collected := self._collect(length, epsilon)):
                 restarts += 1
-        block, env_steps, returns = collected
+        block, env_steps, returns, rewards = collected
         self._table.insert(block)
         busy = time.perf_counter() - started
         stored, explored = block.items * self._period, float(epsilon.mean())
-        report = BlockReport(env_steps, stored, returns, explored, lag, busy, restarts)
+        report = BlockReport(env_steps, stored, returns, explored, lag, busy, restarts, rewards)
         self._coordinator.report_block(self._id, report)
         return True
 
+    def restart_episodes(self) -> None:
+        """Those under way are cut off where the last block ended."""
+        self._seed = derive_seed(self._seed, "restart")
+        self._begin_episodes()
+        self._adder.restart(self._loop.first_observation)
+
     def close(self) -> None:
         self._inference.close()
-        self._envs.close()
+        self.envs.close()
 
     def _begin_episodes(self) -> None:
-        config, envs, choose = self._config, self._envs, self._inference.choose
+        config, envs, choose = self._config, self.envs, self._inference.choose
 
         def make_loop(envs: BatchedEnv, rows: slice = slice(None)) -> ActingLoop:
             shown = self._gammas[rows] if config.discounts else None
             context = Context(self._behaviour.last_action_shape, shown, hides_rewards=True)
-            owner = f"actor {self._id.slot}"
+            owner = f"actor {self.slot}"
             return ActingLoop(envs, choose, context, config.frame_stack, self._seed, owner)
 
         self._loop: ActingLoop | AlternatingLoops
@@ -107,14 +115,14 @@ class Actor:
             self._loop = make_loop(envs)
         self._returns = np.zeros(envs.count)  # Of the episodes so far.
 
-    def _collect(self, length: int, epsilon: np.ndarray) -> tuple[Block, int, list[float]] | None:
-        """None if a worker was lost. Every episode is then cut off where the last block ended."""
+    def _collect(
+        self, length: int, epsilon: np.ndarray
+    ) -> tuple[Block, int, list[float], Any] | None:
+        """The block, its steps, its returns and its rewards' range. None if a worker was lost."""
         try:
             moves, values = self._loop.run(self._exploration.noise(epsilon, length))
         except EpisodesLost:
-            self._seed = derive_seed(self._seed, "restart")
-            self._begin_episodes()
-            self._adder.restart(self._loop.first_observation)
+            self.restart_episodes()
             return None
         # A slow environment leaves the caches cold, so all that can wait is left for the end.
         env_steps, returns = 0, []
@@ -125,5 +133,18 @@ class Actor:
             if move.step.final_observation is not None:
                 returns += self._returns[move.step.ended].tolist()
                 self._returns[move.step.ended] = 0
-        priority = self._behaviour.first_priorities if self._sets_priorities else None
-        return self._adder.build(values, priority), env_steps, returns
+        block = self._adder.build(values, self._priorities if self._sets_priorities else None)
+        if self._sets_priorities and self._config.divides_rewards:
+            rewards = block.fields["r_t"] / self._config.reward_scale
+            self._reward_size = updated_size(self._reward_size, rewards)
+        rewards = np.array([move.step.reward for move in moves])
+        return (
+            block,
+            env_steps,
+            returns,
+            (float(rewards.min(initial=0)), float(rewards.max(initial=0))),
+        )
+
+    def _priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
+        size = self._reward_size["size"]  # Its own estimate, since it may hold no parameters.
+        return self._behaviour.first_priorities(targets / size, values / size)

@@ -1,5 +1,6 @@
 """The evaluator: plays greedy episodes without noise, and writes nothing to replay."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterator
@@ -7,17 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from qfleet.actors.actor import Actor
 from qfleet.actors.context import Context
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Behaviour, Choice, Forward
 from qfleet.actors.loop import ActingLoop, Move
+from qfleet.actors.scores import Score
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import LAST_REWARD, Observation
 from qfleet.envs.worker_link import EpisodesLost
-from qfleet.messages import EvaluatorLink, Params
+from qfleet.messages import EvaluationReport, EvaluatorLink, Params
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
+
+_PRECISION = 0.01  # Of the score, for half its interval.
+_EPISODES_TO_BE_SURE = 100  # Fewer may all be alike, and hide a rare outcome.
+_MOST_EPISODES = 5000
 
 
 def play_greedily(
@@ -42,14 +49,16 @@ def greedy_returns(
     config: Config,
     seed: int,
     listener: Any = None,
-) -> list[float]:
-    """The returns of `config.eval_episodes` episodes.
+    spare_steps: float = 0,
+) -> tuple[list[float], int]:
+    """The returns of `config.least_eval_episodes` episodes or more, and the steps that they took.
 
     Each round takes the first episode of every environment. Taking whichever episodes end first
     would favour short ones. A `listener` is told of each round and move, as an adder is.
     """
     returns: list[float] = []
-    while (wanted := config.eval_episodes - len(returns)) > 0:
+    steps = 0
+    while wanted := _wanted(returns, config.least_eval_episodes, envs.count, steps, spare_steps):
         round_seed = derive_seed(seed, "round", len(returns))
         first, moves = play_greedily(forward, params, envs, config, round_seed)
         playing, totals = np.arange(envs.count) < wanted, np.zeros(envs.count)
@@ -59,6 +68,7 @@ def greedy_returns(
             for move in moves:
                 if listener:
                     listener.add(*move)
+                steps += envs.count
                 totals += move.step.reward * playing
                 playing &= ~move.step.ended
                 if not playing.any():
@@ -68,7 +78,18 @@ def greedy_returns(
                 raise
             continue
         returns += totals[:wanted].tolist()
-    return returns
+    return returns, steps
+
+
+def _wanted(returns: list[float], least: int, width: int, steps: int, spare_steps: float) -> int:
+    """How many episodes the next round should have."""
+    if (count := len(returns)) < least:
+        return min(width, least - count)
+    if count >= _MOST_EPISODES or steps * (1 + width / count) > spare_steps:
+        return 0
+    score = Score.of(returns)
+    is_sure = count >= _EPISODES_TO_BE_SURE and score.margin <= _PRECISION * abs(score.mean)
+    return 0 if is_sure else width
 
 
 class _WithoutRewards:
@@ -100,16 +121,36 @@ class Evaluator:
             return False
         started = time.perf_counter()
         params = self._forward.place(job.snapshot.params)
-        play: Any = functools.partial(
-            greedy_returns, envs=self._envs, config=self._config, seed=job.seed
+        config = (
+            dataclasses.replace(self._config, eval_epsilon=1) if job.is_random else self._config
         )
+        players: list[Any] = [self._forward]
+        if config.memory != "none" and not job.is_random:
+            # A caller need not pass rewards, so the policy that is kept must do without too.
+            players.append(_WithoutRewards(self._forward))
+        each = job.spare_steps / len(players)
         with interrupts.allowed():
-            returns = play(self._forward, params)
-            if self._config.memory != "none":
-                # A caller need not pass rewards, so the policy that is kept must do without too.
-                returns += play(_WithoutRewards(self._forward), params)
-        self._queue.report_returns(job.seed, returns, time.perf_counter() - started)
+            played = [
+                greedy_returns(x, params, self._envs, config, job.seed, None, each) for x in players
+            ]
+        (returns, *others), steps = zip(*played, strict=True)
+        seconds = time.perf_counter() - started
+        report = EvaluationReport(returns, others[0] if others else [], sum(steps), seconds)
+        self._queue.report_returns(job.name, report)
         return True
 
     def close(self) -> None:
         self._envs.close()
+
+
+class EvaluatingActor:
+    """An actor that lends its environments to each evaluation, which cuts its episodes off."""
+
+    def __init__(self, actor: Actor, evaluator: Evaluator) -> None:
+        self._actor, self._evaluator, self.close = actor, evaluator, actor.close
+
+    def step(self, timeout: float) -> bool:
+        if self._evaluator.step(0):
+            with interrupts.allowed():
+                self._actor.restart_episodes()
+        return self._actor.step(timeout)

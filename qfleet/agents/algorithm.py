@@ -19,6 +19,7 @@ from qfleet.agents.nests import as_vectors, from_vectors
 from qfleet.envs.spec import GAMMA, LAST_ACTION, LAST_REWARD, Spec
 from qfleet.errors import InputError
 from qfleet.learners.update import PRIORITY_FLOOR, LossOutput
+from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
 from qfleet.messages import Params
 from qfleet.networks import normalizer
 from qfleet.networks.network import Network
@@ -31,9 +32,10 @@ class Algorithm:
     torso: Network  # Takes flat observations of shape [batch, frame stack, ...].
     agent: Agent
     frame_stack: int = 1
-    normalize: bool = False
+    normalize: normalizer.Mode = False
     discounts: tuple[float, ...] = ()
     normalize_images: bool = False
+    normalize_rewards: bool = False  # The agent sees them so; values leave in their own units.
 
     @property
     def may_convolve(self) -> bool:
@@ -80,6 +82,9 @@ class Algorithm:
 
     def observe(self, params: Params, batches: Any) -> Params:
         statistics = normalizer.update_statistics(params["normalizer"], batches[0])
+        if self.normalize_rewards:
+            rewards = batches.r_t / self.agent.settings.reward_scale
+            params = params | {"rewards": updated_size(params["rewards"], rewards, jnp)}
         return params | {"normalizer": statistics}
 
     def decaying(self, params: Params) -> Params:
@@ -91,7 +96,13 @@ class Algorithm:
         if key is not None:
             *first, key = jax.random.split(key, 3)
             keys = itertools.chain(first, _keys(key, group=1))
-        choice = self._act(BoundNetwork(self, params, keys), observation, key)
+        network = BoundNetwork(self, params, keys)
+        if self.normalize_rewards:
+            size = params["rewards"]["size"]
+            choice = self._act(network, _with_last_reward_over(size, observation), key)
+            choice = choice._replace(values=choice.values * size)
+        else:
+            choice = self._act(network, observation, key)
         choice = choice._replace(state=as_vectors(choice.state), extras=as_vectors(choice.extras))
         return teams.by_team(choice, len(self.spec.agents)) if self.spec.agents else choice
 
@@ -106,6 +117,9 @@ class Algorithm:
         target = BoundNetwork(
             self, target | {"normalizer": params["normalizer"]}, keys, dtype, True
         )
+        if self.normalize_rewards:
+            reward_size = jax.lax.stop_gradient(params["rewards"]["size"])
+            batch = _with_rewards_over(reward_size, batch)
         if size := len(self.spec.agents):
             batch = teams.split_batch(batch, size)
         if self.extras_shape:
@@ -122,6 +136,8 @@ class Algorithm:
             )
         if size:
             loss, priority = (x.mean(axis=1) for x in teams.by_team((loss, priority), size))
+        if self.normalize_rewards and "value" in metrics:
+            metrics = {**metrics, "value": metrics["value"] * reward_size}
         return LossOutput(loss, priority, dict(metrics))
 
     def after_update(self, params: Params, key: jax.Array, step: jax.Array) -> Params:
@@ -145,6 +161,8 @@ class Algorithm:
     def _first_pass(self, key: jax.Array) -> tuple[Params, Choice]:
         statistics = normalizer.initial_statistics(self.spec, self.normalize, self.normalize_images)
         params = {"normalizer": statistics, "head": {}}
+        if self.normalize_rewards:
+            params["rewards"] = jax.tree.map(jnp.asarray, NOTHING_SEEN)
         keys = itertools.chain(jax.random.split(key), _keys(key, group=1))
         return params, self._act(
             BoundNetwork(self, params, keys, _initializes=True), self.example(), key
@@ -175,6 +193,21 @@ class Algorithm:
             raise InputError("`act` must give a state shaped like that of `initial_state`.")
         values, scores = jax.tree.map(lambda x: self.agent.masked(x, observation), choice[:2])
         return choice._replace(values=values, scores=scores)
+
+
+def _with_rewards_over(size: jax.Array, batch: Any) -> Any:
+    """Takes `Transitions`, `Steps` or `Sequences`."""
+    parts = {name: x for name, x in batch._asdict().items() if x is not None}
+    changes = {
+        n: _with_last_reward_over(size, parts[n]) for n in parts.keys() & {"s", "s_tm1", "s_t"}
+    }
+    if "steps" in parts:
+        changes["steps"] = _with_rewards_over(size, batch.steps)
+    return batch._replace(r_t=batch.r_t / size, **changes)
+
+
+def _with_last_reward_over(size: jax.Array, observation: Any) -> Any:
+    return {name: x / size if name == LAST_REWARD else x for name, x in observation.items()}
 
 
 def _keys(key: jax.Array, group: int = 0) -> Iterator[jax.Array]:

@@ -18,6 +18,7 @@ from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, unknown_name
 from qfleet.networks.network import Network, as_network
+from qfleet.networks.normalizer import is_normalized
 from qfleet.networks.torsos import automatic_torso
 from qfleet.replay.table import Layout
 from qfleet.settings import references
@@ -31,7 +32,9 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         torso = on_nests(own, spec.nest, config.frame_stack)
     else:
         kind = config.torso and str(config.torso)
-        torso = as_network(lambda x: automatic_torso(x, spec, kind, config.normalize_images))
+        modes = config.normalize_observations, config.normalize_images
+        normalized = {field.name for field in spec.fields if is_normalized(field, *modes)}
+        torso = as_network(lambda x: automatic_torso(x, spec, kind, normalized))
     settings = types.SimpleNamespace(**with_own_settings(config).flat())
     return Algorithm(
         spec,
@@ -41,6 +44,7 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         config.normalize_observations,
         config.discounts,
         config.normalize_images,
+        config.divides_rewards,
     )
 
 

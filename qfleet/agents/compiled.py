@@ -46,13 +46,14 @@ class Schedule(NamedTuple):
 
     blocks: Any
     epsilon: Any  # [blocks, environments]
-    importance_exponent: Any
+    annealed: Any  # [blocks, 2], from `annealed_at`.
     calls: Any  # Of the learner, after each block.
 
 
 class Totals(NamedTuple):
     episodes: Any
     score: Any  # Their sum.
+    reward_range: Any
     is_broken: dict[str, Any]  # For each thing that the environment gives: was it not finite?
     metrics: dict[str, Any]  # Of the last call.
 
@@ -112,19 +113,19 @@ class CompiledLoop:
 
         def block(index: jax.Array, carry: tuple[LoopState, Totals]) -> tuple[LoopState, Totals]:
             state, totals = self._collect(*carry, schedule.epsilon[index])
-            exponent = schedule.importance_exponent[index]
+            annealed = schedule.annealed[index]
             state, metrics = jax.lax.fori_loop(
                 0,
                 schedule.calls[index],
-                lambda _, carry: self._learn(carry[0], exponent),
+                lambda _, carry: self._learn(carry[0], annealed),
                 (state, totals.metrics),
             )
             return state, totals._replace(metrics=metrics)
 
-        metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._learn, state, 0.0)[1])
+        metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._learn, state, jnp.ones(2))[1])
         is_broken = dict.fromkeys(["reward", *state.acting.frames], False)
         return jax.lax.fori_loop(
-            0, schedule.blocks, block, (state, Totals(0, 0.0, is_broken, metrics))
+            0, schedule.blocks, block, (state, Totals(0, 0.0, jnp.zeros(2), is_broken, metrics))
         )
 
     def _collect(self, state: LoopState, totals: Totals, epsilon: Any) -> tuple[LoopState, Totals]:
@@ -145,9 +146,13 @@ class CompiledLoop:
         inputs = (jax.random.split(act_key, length), noise, redraws)
         acting, (steps, scores) = jax.lax.scan(step, state.acting, inputs)
         given = {"reward": [steps.reward]} | {n: [x, steps.s_tm1[n]] for n, x in steps.s_t.items()}
+        low, high = totals.reward_range
         totals = Totals(
             totals.episodes + steps.ended.sum(),
             totals.score + scores.sum(),
+            jnp.array(
+                [jnp.minimum(low, steps.reward.min()), jnp.maximum(high, steps.reward.max())]
+            ),
             {n: totals.is_broken[n] | ~jnp.isfinite(jnp.stack(x)).all() for n, x in given.items()},
             totals.metrics,
         )
@@ -183,7 +188,7 @@ class CompiledLoop:
             score * ended,
         )
 
-    def _learn(self, state: LoopState, exponent: Any) -> tuple[LoopState, dict[str, Any]]:
+    def _learn(self, state: LoopState, annealed: Any) -> tuple[LoopState, dict[str, Any]]:
         key, sample_key = jax.random.split(state.key)
         sample = self.table.sample(state.buffer, sample_key)
         # Dealt out like cards, so that each batch spans the whole table.
@@ -191,7 +196,7 @@ class CompiledLoop:
             lambda x: x.reshape(self._config.batch_size, -1, *x.shape[1:]).swapaxes(0, 1),
             (sample.keys, sample.probabilities, self._items(sample.data)),
         )
-        learner, output = self._call(state.learner, batches, probabilities, exponent)
+        learner, output = self._call(state.learner, batches, probabilities, annealed)
         buffer = self.table.update_priorities(state.buffer, keys.ravel(), output.priorities)
         return state._replace(learner=learner, buffer=buffer, key=key), output.metrics
 

@@ -15,7 +15,8 @@ from qfleet.agents.assemble import make_agent, make_layout, on_nests
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
 from qfleet.agents.scalar.heads import DoubleQ
 from qfleet.agents.support import EdgeWatch
-from qfleet.envs.batched import Step, numbers
+from qfleet.envs.arrays import numbers
+from qfleet.envs.batched import Step
 from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
 from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Observation
@@ -49,7 +50,7 @@ class _LocalAgent:
         observations = environment_spec.observations
         spec = make_spec(space_of(observations), action_space_of(environment_spec.actions), {})
         self._spec = spec
-        self._action_dtype = environment_spec.actions.dtype
+        self._action_dtype = getattr(environment_spec.actions, "dtype", int)
         torso = on_nests(as_network(network), lambda flat: nest_like(observations, flat))
         algorithm = Algorithm(spec, torso, make_agent(self._head, config, spec.actions))
         self._layout = make_layout(algorithm)
@@ -76,7 +77,8 @@ class _LocalAgent:
         else:
             scores = self._noisy_forward(self._params, self._stack_of_one(observation)).scores
             scores = scores + exploration_noise(self._epsilon, scores.shape, self._random)
-        return self._spec.actions.decode(scores.argmax()).astype(self._action_dtype)
+        actions = self._spec.actions
+        return actions.nested(actions.decode(scores.argmax()).astype(self._action_dtype))
 
     def q_values(self, observation: Any) -> np.ndarray:
         """The value of each action, free of noise."""

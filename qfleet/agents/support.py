@@ -67,7 +67,9 @@ def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> list[Step]:
     random = np.random.default_rng(seed)
 
     def choose(frames: Observation) -> Choice:
-        masks = frames.get(MASK, np.ones((envs.count, 1, *spec.choices), bool))[:, 0]
+        masks = frames.get(
+            MASK, np.broadcast_to(spec.actions.exists, (envs.count, 1, *spec.choices))
+        )[:, 0]
         return Choice(None, masks * random.random(masks.shape))
 
     loop = ActingLoop(envs, choose, Context(None), 1, seed, "the trial that fits C51's support")

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from qfleet.actors.actor import Actor
-from qfleet.actors.evaluator import Evaluator
+from qfleet.actors.evaluator import EvaluatingActor, Evaluator
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import agent_class, make_algorithm, make_layout, with_own_settings
 from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.inspection import Inspection
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
+from qfleet.errors import InputError
 from qfleet.messages import ActorLink, EvaluatorLink
 from qfleet.replay.table import Layout, TableWriter
-from qfleet.seeds import derive_seed
+from qfleet.seeds import derive_seed, seed_global_generators
 from qfleet.settings.config import Config
 
 OnProgress = Callable[[], None] | None
@@ -32,15 +34,37 @@ class Task:
     config: Config
     source: EnvSource
     spec: Spec
+    inspection: Inspection | None = None
 
     @classmethod
     def of(cls, config: Config) -> "Task":
-        """Makes one environment, to read its spec. A vector one also sets `envs_per_actor`."""
+        """Makes one environment, to read its spec and settle the settings that follow from it."""
         config, source = with_own_settings(config), EnvSource(config)
         branched = agent_class(config.agent)._branches
-        spec = source.inspect(bins=config.action_bins, branched=branched)
+        found = source.inspect(config, bins=config.action_bins, branched=branched)
         count = source.fixed_count or config.envs_per_actor
-        return cls(dataclasses.replace(config, envs_per_actor=count), source, spec)
+        if config.max_copies and config.launch != "compiled":
+            count = _within_max_copies(config, source.fixed_count)
+        config = dataclasses.replace(config, envs_per_actor=count, action_mask=found.action_mask)
+        return cls(config, source, found.spec, found)
+
+    def reading_as(self, spec: Spec) -> "Task":
+        """Reads observations as the run with this `spec` did, whose environment is the same."""
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, fields=spec.fields))
+
+    @property
+    def evaluation_copies(self) -> int:
+        """No more than the actors have, in rounds of equal size, so few are stepped for nothing.
+
+        0 if `max_copies` leaves none over. The first actor then evaluates, in its own.
+        """
+        config, most = self.config, self.config.actors * self.config.envs_per_actor
+        if config.max_copies and config.launch != "compiled":
+            most = min(most, config.max_copies - most)
+        if most < (self.source.fixed_count or 1):
+            return 0
+        rounds = -(-config.least_eval_episodes // most)
+        return -(-config.least_eval_episodes // rounds)
 
     @property
     def algorithm(self) -> Algorithm:
@@ -60,7 +84,7 @@ class Task:
         device: Any = None,
     ) -> Actor:
         def make_envs(seed: int) -> BatchedEnv:
-            return self._guarded(lambda: self._envs(self.config.envs_per_actor, seed), on_progress)
+            return self._guarded(self.config.envs_per_actor, seed, on_progress)
 
         parts = self.config, self.algorithm, self.layout
         return Actor(*parts, make_envs, table, link, slot, remote, device)
@@ -68,19 +92,43 @@ class Task:
     def evaluator(
         self, link: EvaluatorLink, on_progress: OnProgress = None, device: Any = None
     ) -> Evaluator:
-        envs = self._guarded(self.evaluation_envs, on_progress)
+        seed = derive_seed(self.config.seed, "evaluator")
+        envs = self._guarded(self.evaluation_copies, seed, on_progress)
         return Evaluator(self.config, self.algorithm, envs, link, device)
 
+    def with_any_evaluation(self, actor: Actor, link: EvaluatorLink, device: Any = None) -> Any:
+        """The actor, which also evaluates if it is the first and no evaluator has copies."""
+        if self.evaluation_copies or actor.slot:
+            return actor
+        return EvaluatingActor(
+            actor, Evaluator(self.config, self.algorithm, actor.envs, link, device)
+        )
+
     def evaluation_envs(self) -> BatchedEnv:
-        """No more than the actors have, in rounds of equal size, so few are stepped for nothing."""
+        """For a saved policy, when no actor has any open."""
+        count = self.evaluation_copies or self.config.envs_per_actor
+        return self._guarded(count, derive_seed(self.config.seed, "evaluator"), None)
+
+    def _guarded(self, count: int, seed: int, on_progress: OnProgress) -> BatchedEnv:
         config = self.config
-        rounds = -(-config.eval_episodes // (config.actors * config.envs_per_actor))
-        return self._envs(-(-config.eval_episodes // rounds), derive_seed(config.seed, "evaluator"))
+        make = functools.partial(
+            self.source.make_batched, self.spec, count, config.vectorization, seed
+        )
+        if not on_progress:
+            return make()
+        seed_global_generators(seed)
+        is_watched = self.source.has_workers(config.vectorization)
+        return WatchedEnvs(make, None if is_watched else config.step_timeout, on_progress)
 
-    def _envs(self, count: int, seed: int) -> BatchedEnv:
-        return self.source.make_batched(self.spec, count, self.config.vectorization, seed)
 
-    def _guarded(self, make: Callable[[], BatchedEnv], on_progress: OnProgress) -> BatchedEnv:
-        has_workers = self.config.vectorization == "workers" and self.source.is_single
-        timeout = None if has_workers else self.config.step_timeout  # They are watched already.
-        return WatchedEnvs(make, timeout, on_progress) if on_progress else make()
+def _within_max_copies(config: Config, fixed_count: int | None) -> int:
+    """`envs_per_actor`. If that must be cut, about a quarter of the copies are left to evaluate."""
+    most, actors = config.max_copies or 0, config.actors
+    if actors * (fixed_count or 1) > most:
+        each = f" with a vector of {fixed_count} each" if fixed_count else ""
+        raise InputError(
+            f"max_copies={most} is too few for actors={actors}{each}. Raise it, or lower that."
+        )
+    if fixed_count or actors * config.envs_per_actor <= most:
+        return fixed_count or config.envs_per_actor
+    return max(1, (most - max(1, most // 4)) // actors)

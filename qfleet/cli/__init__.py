@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from qfleet.cli.parser import parse
 from qfleet.errors import InputError, RunError
+from qfleet.system.output import outliving_readers
 
 
+@outliving_readers()
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.
 

@@ -1,17 +1,19 @@
 """What each command does. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json as json_module
+import shlex
 import statistics
 from pathlib import Path
 from typing import Any
 
 import qfleet
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.registry import AGENTS, checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.configs.layers import new_config
 from qfleet.configs.presets import PRESETS
-from qfleet.errors import InputError
+from qfleet.errors import InputError, notify
 from qfleet.runs.directory import RunDirectory
+from qfleet.system.files import PICTURE_SUFFIXES, prepare_output
 
 
 def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
@@ -19,11 +21,12 @@ def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
     new_config(preset, settings)  # Refuses a typo before the slow imports.
     keep_compilations()
     if seeds is None:
-        qfleet.train(preset, **settings)
+        results = [qfleet.train(preset, **settings)]
     else:
         from qfleet.training import train_seeds
 
-        _print_mean(train_seeds(preset, seeds=seeds, **settings))
+        _print_mean(results := train_seeds(preset, seeds=seeds, **settings))
+    _require_learning(results)
 
 
 def resume(directory: str, **settings: Any) -> None:
@@ -34,9 +37,10 @@ def resume(directory: str, **settings: Any) -> None:
     if seeds := RunDirectory(directory).seeds():
         from qfleet.training import resume_all
 
-        _print_mean(resume_all(seeds, settings))
+        _print_mean(results := resume_all(seeds, settings))
     else:
-        qfleet.resume(directory, **settings)
+        results = [qfleet.resume(directory, **settings)]
+    _require_learning(results)
 
 
 def evaluate(
@@ -49,6 +53,7 @@ def evaluate(
     **changes: Any,
 ) -> None:
     """Play greedy episodes with a run's policy."""
+    from qfleet.actors.scores import Score, shown
     from qfleet.policy.evaluation import SavedRun
     from qfleet.system.backends import cpu_only
 
@@ -62,14 +67,55 @@ def evaluate(
 
             film_episode(run, Path(video))
         returns = run.returns(Path(record) if record else None)
-    mean = statistics.fmean(returns)
+    mean, interval = (score := Score.of(returns)).mean, score.interval
     if json:
-        print(json_module.dumps({"mean_return": mean, "returns": returns}))
+        print(json_module.dumps({"mean_return": mean, "interval": interval, "returns": returns}))
     else:
         print(
             f"Mean return {mean:.4g} over {len(returns)} episodes "
             f"(lowest {min(returns):.4g}, highest {max(returns):.4g})"
         )
+        if interval:
+            print(f"95% interval of the mean: {' to '.join(map(shown, interval))}")
+
+
+def compare(
+    contenders: list[str],
+    episodes: int,
+    first_seed: int,
+    json: bool,
+    last: bool,
+    plot: str | None,
+    **changes: Any,
+) -> None:
+    """Play runs, rules and random play on the same seeds, and compare the first with each other."""
+    from qfleet.report.comparison import compare
+    from qfleet.system.backends import cpu_only
+
+    if len(contenders) < 2:
+        raise InputError("Name at least two contenders, as in `qfleet compare RUN_DIR random`.")
+    if plot:
+        prepare_output(Path(plot), PICTURE_SUFFIXES)
+    keep_compilations()
+    with cpu_only():
+        result = compare(
+            contenders, checked_settings(changes, changes.get("agent")), episodes, first_seed, last
+        )
+    print(json_module.dumps(result.as_json()) if json else result.as_table())
+    if plot:
+        from qfleet.report.plot.intervals import plot_intervals
+
+        plot_intervals(result.names, result.scores, result.differences, Path(plot))
+        notify(f"Wrote {plot}")
+
+
+def tune(preset: str | None, trials: int, **settings: Any) -> None:
+    """Search for better settings than the defaults, and write a config with the best."""
+    new_config(preset, settings)
+    keep_compilations()
+    from qfleet.tuning import tune
+
+    print(f"Train with: qfleet train {shlex.quote(str(tune(preset, settings, trials)))}")
 
 
 def plot(directories: list[str], x: str, metric: str, output: str | None) -> None:
@@ -112,6 +158,13 @@ def doctor() -> None:
     from qfleet.cli.doctor import report
 
     print(report())
+
+
+def _require_learning(results: list[Any]) -> None:
+    from qfleet.runs.diagnosis import require_learning
+
+    for result in results:
+        require_learning(result.summary)
 
 
 def _print_mean(results: list[Any]) -> None:

@@ -54,6 +54,7 @@ _EXTRAS = {
     "box2d": _Extra("LunarLander", ("Box2D", "pygame")),
     "minari": _Extra("demonstrations from Minari", ("minari", "h5py")),
     "onnx": _Extra("qfleet export", ("onnx",)),
+    "tune": _Extra("qfleet tune", ("optuna",)),
     "video": _Extra("MP4, and drawing Gymnasium's environments", ("av", "pygame")),
 }
 

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from qfleet.agents.registry import OF_AGENTS, SETTINGS
 from qfleet.configs.files import parse_value
+from qfleet.configs.presets.untuned import UNTUNED
 from qfleet.settings.config import Config
-from qfleet.settings.declare import declarations
+from qfleet.settings.declare import declarations, describe
 
 GROUPS = {str(group.__doc__): declarations(group) for group in reversed(Config.__bases__)}
 GROUPS["For some agents only"] = OF_AGENTS
@@ -28,11 +29,15 @@ def add_settings(parser: Any, names: Iterable[str]) -> None:
         if kind is Literal:
             options = {"metavar": "|".join(typing.get_args(declared.kinds[0]))}
         elif kind is tuple:
-            options = {"metavar": "N", "nargs": "*"}
+            options = {"metavar": "N" if declared.at_least is not None else "NAME", "nargs": "*"}
         elif kind is dict:
             options = {"metavar": "KEY=VALUE", "nargs": "+", "action": _Keywords}
         elif kind is bool:
-            options = {"metavar": "true|false", "nargs": "?", "const": True}
+            options = {
+                "metavar": describe(declared).replace(" or ", "|"),
+                "nargs": "?",
+                "const": True,
+            }
             parser.add_argument(
                 f"--no-{flag}",
                 dest=name,
@@ -53,7 +58,8 @@ def add_undeclared(parser: argparse.ArgumentParser, flag: str) -> None:
 
 
 def default_text(name: str) -> str:
-    default = None if name == "env_kwargs" else SETTINGS[name].default
+    """What a run with no preset gets."""
+    default = None if name == "env_kwargs" else UNTUNED.get(name, SETTINGS[name].default)
     if isinstance(default, tuple):
         return " ".join(map(str, default)) or "empty"
     return str(default).lower()

@@ -13,7 +13,7 @@ from qfleet.agents.registry import checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.configs.layers import new_config, repeated_config
 from qfleet.errors import InputError, notify
-from qfleet.runs.directory import RunDirectory
+from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
 
@@ -154,8 +154,9 @@ def _plan(directory: RunDirectory, preset: str | None, settings: dict[str, Any])
         return plan_new(preset, settings)
     config = _config(directory, preset, settings)
     directory.require_unlocked()
-    if directory.finished_summary(config.steps):
-        notify(f"The run has finished its {config.steps:,} steps. Raise steps to go on.")
+    summary = directory.finished_summary(config.steps)
+    if summary and not has_higher_goal(summary, config):
+        notify(why_finished(summary, config))
         return None
     return plan_resumed(directory, config)
 

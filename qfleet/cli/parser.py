@@ -12,6 +12,7 @@ from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
 from qfleet.configs.presets import PRESETS
 from qfleet.errors import InputError, unknown_name
+from qfleet.settings.declare import Declaration, checked
 
 Command = Callable[..., None]
 
@@ -54,6 +55,18 @@ def _may_name_users_agent(words: Sequence[str]) -> bool:
     return bool(re.search(r"--agent[ =]\S+:", " ".join(words))) or any(map(os.path.exists, words))
 
 
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    declared = {"it": Declaration((int,), None, "", at_least=least, at_most=most)}
+
+    def read(text: str) -> int:
+        try:
+            return checked(declared, {"it": text})["it"]
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+    return read
+
+
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="qfleet", description=(qfleet.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"qfleet {qfleet.__version__}")
@@ -84,15 +97,51 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate = add("eval", commands.evaluate)
     evaluate.add_argument("directory", metavar="RUN_DIR")
     evaluate.add_argument("--episodes", metavar="N", help="By default, the run's eval_episodes.")
-    evaluate.add_argument("--json", action="store_true", help="Prints mean_return and returns.")
+    evaluate.add_argument("--json", action="store_true", help="Prints every return too.")
     evaluate.add_argument("--last", action="store_true", help="The last policy, not the best.")
     evaluate.add_argument("--video", metavar="FILE", help="Films an episode: .gif or .mp4.")
     evaluate.add_argument(
         "--record", metavar="FILE", help="Writes the episodes as demonstrations: .safetensors."
     )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(overrides, ["seed", "env", "env_kwargs", "torso", "agent", "sticky_actions"])
+    add_settings(
+        overrides, ["seed", "env", "env_kwargs", "wrappers", "torso", "agent", "sticky_actions"]
+    )
     add_settings(overrides, ["eval_max_steps", "eval_epsilon"])
+
+    compare = add("compare", commands.compare)
+    compare.add_argument(
+        "contenders",
+        nargs="+",
+        metavar="CONTENDER",
+        help="A run directory, random, or a rule as module:callable.",
+    )
+    compare.add_argument(
+        "--episodes", metavar="N", type=_whole(2, 10**7), default=100, help="[100]"
+    )
+    compare.add_argument(
+        "--seed",
+        dest="first_seed",
+        metavar="N",
+        type=_whole(0, 2**30),
+        default=10_000,
+        help="Of the first episode. The others count up from it. [10000]",
+    )
+    compare.add_argument("--json", action="store_true", help="Prints every return too.")
+    compare.add_argument("--plot", metavar="FILE", help="Draws the intervals: .png, .svg or .pdf.")
+    compare.add_argument("--last", action="store_true", help="Last policies, not the best.")
+    overrides = compare.add_argument_group("In place of the runs' own settings")
+    add_settings(overrides, ["env", "env_kwargs", "wrappers", "torso", "agent", "action_bins"])
+    add_settings(overrides, ["sticky_actions", "eval_max_steps", "eval_epsilon"])
+
+    tune = add(
+        "tune", commands.tune, "%(prog)s [PRESET | FILE.toml] [--trials N] [--setting value ...]"
+    )
+    tune.add_argument(
+        "preset", nargs="?", help="As for train. A setting that you give is not searched."
+    )
+    tune.add_argument("--trials", metavar="N", type=_whole(1, 10**4), default=20, help="[20]")
+    add_all_settings(tune)
 
     plot = add("plot", commands.plot)
     plot.add_argument("directories", nargs="+", metavar="RUN_DIR", help="Or a folder of runs.")

@@ -11,6 +11,7 @@ import tomli_w
 from qfleet.agents.registry import checked_settings
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
+from qfleet.settings.declare import DEEPEST_NEST
 from qfleet.settings.stored import stored_form
 from qfleet.version import FORMAT_VERSION, check_format_version
 
@@ -18,6 +19,8 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+_LARGEST_FILE = 64 * 2**20
 
 
 def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
@@ -30,6 +33,10 @@ def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested more than {DEEPEST_NEST} deep.") from None
+    except ValueError as error:  # A number of thousands of digits.
+        raise InputError(f"{path} cannot be read: {error}.") from None
     check_format_version(table.pop("format_version", FORMAT_VERSION), path)
     values: dict[str, Any] = {}
     for key, value in table.items():
@@ -54,15 +61,20 @@ def parse_value(text: str) -> Any:
         return {"True": True, "False": False, "None": None}[text]
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except ValueError:
         return text
+    except RecursionError:
+        raise InputError(f"A value is nested more than {DEEPEST_NEST} deep.") from None
 
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
+        raise InputError(f"{path} is over {_LARGEST_FILE >> 20} MB, so it is no config file.")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")

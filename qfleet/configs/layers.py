@@ -1,34 +1,48 @@
 """Lays what the user gave over a preset, a file or a stored run, to make one Config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings, make_config, recipe_of, takes
 from qfleet.configs.files import read_config
 from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, Preset
+from qfleet.configs.presets.untuned import defaults_for
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations
-from qfleet.settings.learning import LearningSettings
+
+if TYPE_CHECKING:
+    from qfleet.envs.fields import Field
 
 _SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
+_IN_EVERY_RUNS_FILE = {
+    "replay",
+    "progress",
+    "adam_epsilon",
+    "sigma_zero",
+    "noop_max",
+    "eval_epsilon",
+}
 
 
 def new_config(
     base: str | os.PathLike[str] | None,
     given: Mapping[str, Any],
-    defaults: Mapping[str, Any] | None = None,
+    fields: "Sequence[Field] | None" = None,
     inherited: Mapping[str, Any] | None = None,
 ) -> Config:
-    """From weakest to strongest: memory's defaults, `defaults` or a preset, its changes for
-    several actors, the agent's parts, the preset's changes for that agent, the settings
-    `inherited` from a starting policy, a file, and `given`.
+    """From weakest to strongest: memory's defaults, a preset or else the defaults for an
+    observation with these `fields`, the preset's changes for several actors, the agent's parts, the
+    preset's changes for it, the settings `inherited` from a starting policy, a file, and `given`.
     """
-    preset = PRESETS[str(base)] if base in PRESETS else Preset({**(defaults or {})}, {})
+    is_stored = _is_runs_own(_file_settings(base, given.get("agent")))
     given = _over_file(base, given)
     given = _with_inherited(given, inherited) if inherited else given
+    preset = PRESETS.get(str(base), Preset({}, {}))
+    if fields is not None and base not in PRESETS and not is_stored:
+        preset = Preset(defaults_for(fields, given), {})
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
     chosen = {**recipe_of(agent).parts, **preset.agents.get(agent, {}), **given}
     changes = preset.distributional if chosen.get("distributional") else {}
@@ -48,14 +62,22 @@ def new_config(
         # More environments would leave each too few steps of the budget to finish its episodes.
         total = values.get("envs_per_actor", Config.envs_per_actor)
         values["envs_per_actor"] = max(1, total // values.get("actors", Config.actors))
-    return make_config({**_implied(values, given), **values})
+    steps = values.get("steps", Config.steps)
+    if "min_replay_size" not in given and values.get("min_replay_size", 0) >= steps:
+        del values["min_replay_size"]
+    searches = {} if is_stored else {"action_mask": "auto"}
+    return make_config({**_implied(values, given), **searches, **values})
 
 
 def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` and a file's settings, but not those of a run's own file, which names them all."""
     stored = _file_settings(base, given.get("agent"))
-    is_complete = declarations(LearningSettings).keys() <= stored.keys()
-    return dict(given) if is_complete else stored | dict(given)
+    return dict(given) if _is_runs_own(stored) else stored | dict(given)
+
+
+def _is_runs_own(stored: Mapping[str, Any]) -> bool:
+    """Such a file lacks only the settings of later releases, which keep their declared defaults."""
+    return stored.keys() >= _IN_EVERY_RUNS_FILE
 
 
 def resumed_config(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
@@ -172,7 +194,8 @@ def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         "replay": TABLES[values.get("launch", Config.launch)][0],
         "epsilon_decay_steps": max(1, steps // 5),
         "min_replay_size": min(
-            Config.min_replay_size, values.get("max_replay_size", Config.max_replay_size)
+            Config.min_replay_size if steps >= 2 * Config.min_replay_size else max(1, steps // 2),
+            values.get("max_replay_size", Config.max_replay_size),
         ),
     }
     agent = recipe_of(values.get("agent", Config.agent))

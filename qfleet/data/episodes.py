@@ -35,7 +35,9 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
     # Actions are judged by their values, so that any agent's recording serves.
     if difference := dataclasses.replace(recorded, actions=spec.actions).difference_from(spec):
         raise InputError(f"{path} was recorded in another environment: {difference}.")
-    observations = {name: file.arrays[f"observations/{name}"] for name in spec.arrays()}
+    observations = {name: file.arrays[f"observations/{name}"] for name in recorded.arrays()}
+    if dataclasses.asdict(recorded)["fields"] != dataclasses.asdict(spec)["fields"]:
+        observations = _read_again(observations, recorded, spec)
     if spec.mask_source:
         masks = observations[MASK]
         if recorded.actions.branched and not spec.actions.branched:
@@ -50,6 +52,18 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
         episodes.append(Episode(shown, *steps))
         start += length
     return episodes
+
+
+def _read_again(observations: Observation, recorded: Spec, spec: Spec) -> Observation:
+    """The run that recorded them may have packed or centred their fields in another way."""
+    leading = next(iter(observations.values())).shape[: 1 + bool(spec.agents)]
+    nest = recorded.nest(
+        {n: x.reshape(-1, *x.shape[len(leading) :]) for n, x in observations.items()}
+    )
+    fields = {
+        field.name: field.batch(nest).reshape(*leading, *field.shape) for field in spec.fields
+    }
+    return fields | {MASK: observations[MASK]} if spec.mask_source else fields
 
 
 def _joint(masks: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:

@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 
 from qfleet.data.episodes import Episode, read_episodes
+from qfleet.data.tables import episodes_in_table
+from qfleet.data.tensors import DamagedFile
 from qfleet.envs.arrays import MASK, SpecError, as_batch
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, notify
 from qfleet.settings.references import GIVEN_IN_PYTHON
+
+_SUFFIXES = (".csv", ".tsv", ".npz", ".safetensors")
 
 
 def load_demonstrations(source: Any, spec: Spec) -> tuple[Episode, ...]:
@@ -38,14 +42,16 @@ def _episodes(source: Any, spec: Spec) -> Iterable[Episode]:
                 "them again, or name demonstrations.safetensors in the first run's directory."
             )
         path = Path(source)
-        if path.suffix.lower() not in (".npz", ".safetensors") and not path.is_file():
+        if (suffix := path.suffix.lower()) not in _SUFFIXES and not path.is_file():
             source = _minari_dataset(source)
         elif not path.is_file():
             raise InputError(f"demonstrations names {path}, and there is no such file.")
-        elif path.suffix.lower() == ".npz":
+        elif suffix == ".npz":
             source = _npz_arrays(path)
+        elif suffix in (".csv", ".tsv"):
+            source = episodes_in_table(path, spec)
         else:
-            return read_episodes(path, spec)
+            return _recorded(path, spec)
     if spec.agents:
         raise InputError("A team takes only demonstrations from `qfleet eval --record`.")
     if isinstance(source, Mapping):
@@ -53,6 +59,18 @@ def _episodes(source: Any, spec: Spec) -> Iterable[Episode]:
     if spec.has_images and getattr(getattr(source, "storage", None), "jpeg_encoding", False):
         notify("This Minari dataset keeps large images as JPEG, so they differ from the true ones.")
     return (_of_episode(_as_mapping(episode), spec) for episode in source)
+
+
+def _recorded(path: Path, spec: Spec) -> list[Episode]:
+    try:
+        return read_episodes(path, spec)
+    except DamagedFile:
+        if path.suffix.lower() in _SUFFIXES:
+            raise
+    raise InputError(
+        f"{path} is in no format that demonstrations can have. Those are {', '.join(_SUFFIXES)} "
+        "(from `qfleet eval --record`), and a Minari dataset's id."
+    )
 
 
 def _of_episode(arrays: Mapping[str, Any], spec: Spec) -> Episode:
@@ -102,7 +120,7 @@ def _flags(arrays: Mapping[str, Any], name: str, count: int) -> np.ndarray:
 
 def _observations(arrays: Mapping[str, Any], key: str, spec: Spec, infos: Any, count: int) -> Any:
     nest = _required(arrays, key)
-    if isinstance(nest, list) and spec.fields[0].path:
+    if isinstance(nest, list) and spec.leaves[0].path:
         raise SpecError(f"{key} is a list. Give the nest, with time as each array's first axis.")
     has_masks = spec.mask_source == "info" and isinstance(infos, Mapping) and MASK in infos
     if spec.mask_source == "info" and not has_masks:
@@ -113,7 +131,9 @@ def _observations(arrays: Mapping[str, Any], key: str, spec: Spec, infos: Any, c
 
 
 def _actions(arrays: Mapping[str, Any], spec: Spec, count: int) -> np.ndarray:
-    actions = as_batch(_required(arrays, "actions"), "actions", spec.actions.shape)
+    actions = as_batch(
+        spec.actions.unnested(_required(arrays, "actions")), "actions", spec.actions.shape
+    )
     return _sized(actions, "actions", count)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.envs.arrays import MASK, SpecError, as_batch
+from qfleet.envs.arrays import SpecError, as_batch, nest_of, pick
 
 
 @dataclasses.dataclass(frozen=True)
 class Actions:
-    """A Discrete or MultiDiscrete space, or a Box cut into bins.
+    """A discrete space, a nest of them, or a Box cut into bins.
 
     An action is one index among all combinations or, if `branched`, an index for each dimension.
     """
@@ -23,6 +23,7 @@ class Actions:
     dtype: str
     ends: tuple[float, ...] = ()  # Of a Box. Its bins are evenly spaced from start to end.
     branched: bool = False
+    parts: tuple[Any, ...] = ()  # Of a nest: each leaf's path, shape and dtype. `shape` joins them.
 
     @property
     def count(self) -> int:
@@ -53,7 +54,8 @@ class Actions:
     def for_each_env(self, indices: np.ndarray) -> Any:
         """As `decode`, with Python's own numbers for a space of single numbers."""
         if self.shape:
-            return self.decode(indices)
+            own = self.decode(indices)
+            return self._each_nested(own) if self.parts else own
         if self.branched or indices.ndim > 1:
             return self.decode(indices).tolist()
         return list(map(self.table.item, indices.tolist()))  # Cheaper than indexing by an array.
@@ -68,23 +70,24 @@ class Actions:
         digits = digits.astype(np.int32)
         return digits if self.branched else np.ravel_multi_index(tuple(digits.T), self.sizes)
 
-    def masks(self, values: Any) -> np.ndarray:
-        """Checked masks, shaped like `exists`. A tuple holds one mask for each dimension."""
-        if np.isscalar(values) or getattr(values, "ndim", 1) == 0:
-            raise SpecError(f"{MASK} is a single number, not a mask for each observation.")
-        is_per_dimension = isinstance(values[0], tuple) and np.ndim(values[0][0])
-        if is_per_dimension and (sizes := tuple(map(len, values[0]))) != self.sizes:
-            raise SpecError(f"{MASK} has parts of sizes {sizes}, but the actions {self.sizes}.")
-        if self.branched:
-            rows = [np.concatenate(parts) for parts in values] if is_per_dimension else values
-            masks = np.zeros((len(values), *self.exists.shape), bool)
-            masks[:, self.exists] = as_batch(rows, MASK, (sum(self.sizes),)) != 0
-            return masks
-        if is_per_dimension:
-            values = [functools.reduce(np.multiply.outer, parts).ravel() for parts in values]
-        elif np.shape(values[0]) == self.sizes:
-            values = [np.ravel(mask) for mask in values]
-        return as_batch(values, MASK, (self.count,)) != 0
+    def nested(self, own: np.ndarray) -> Any:
+        """Puts what `decode` gives into the environment's Dict or Tuple, if it has one."""
+        leaves, start = {}, 0
+        for path, shape, dtype in self.parts:
+            leaf = own[..., start : (start := start + math.prod(shape))]
+            leaf = leaf.reshape((*own.shape[:-1], *shape)).astype(dtype)
+            leaves[path] = leaf if leaf.ndim else leaf.item()
+        return nest_of(leaves) if leaves else own
+
+    def unnested(self, nest: Any) -> Any:
+        """Undoes `nested`, for a batch."""
+        if not self.parts or isinstance(nest, np.ndarray | list):
+            return nest
+        leaves = (as_batch(pick(nest, path, "action"), "action", s) for path, s, _ in self.parts)
+        return np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
+
+    def _each_nested(self, own: np.ndarray) -> Any:
+        return self.nested(own) if own.ndim == 1 else list(map(self._each_nested, own))
 
     @property
     def _spacing(self) -> Any:

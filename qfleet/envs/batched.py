@@ -1,16 +1,19 @@
 """Many environments stepped together, with each way of resetting brought to one form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from qfleet.envs.arrays import MASK, SpecError, is_finite
+from qfleet.envs.arrays import MASK, SpecError, flags, numbers
 from qfleet.envs.dm import DISCOUNT
+from qfleet.envs.masks import rows_of
 from qfleet.envs.spec import Observation, Spec
 from qfleet.seeds import derive_seed
+
+_FIVE_VALUES = "step must return observation, reward, terminated, truncated, info."
 
 
 class Step(NamedTuple):
@@ -58,23 +61,31 @@ class SyncEnvs:
 
     def reset(self, seed: int) -> Observation:
         seeds = [derive_seed(seed, "env", number) for number in self._numbers]
-        return self._stack([env.reset(seed=x) for env, x in zip(self._envs, seeds, strict=True)])
+        return self.stack_resets(
+            [env.reset(seed=x) for env, x in zip(self._envs, seeds, strict=True)]
+        )
 
     def step(self, actions: np.ndarray) -> Step:
         own_actions = self._spec.actions.for_each_env(actions)
         results = [env.step(action) for env, action in zip(self._envs, own_actions, strict=True)]
-        if len(results[0]) != 5:
-            raise SpecError("step must return observation, reward, terminated, truncated, info.")
-        nests, rewards, terminations, truncations, infos = zip(*results, strict=True)
-        observation = self._spec.stack(nests, infos)
+        try:
+            nests, rewards, terminations, truncations, infos = zip(*results, strict=True)
+        except (TypeError, ValueError):
+            raise SpecError(_FIVE_VALUES) from None
+        observation = self._spec.stack(nests, infos := _as_dicts(infos))
         discount, ended, final = self._undiscounted, self._none, None
-        if any(terminations) or any(truncations):
-            terminated = np.array(terminations, bool)
-            ended = terminated | np.array(truncations, bool)
+        if _may_hold_true(terminations + truncations):
+            terminated = flags(terminations, "terminated")
+            ended = terminated | flags(truncations, "truncated")
+        if ended is not self._none and ended.any():
             discount, finished = np.array(~terminated, np.float64), ended.nonzero()[0]
             final = _rows(observation, finished)
             if self._resets:
-                _put(observation, finished, self._stack([self._envs[i].reset() for i in finished]))
+                _put(
+                    observation,
+                    finished,
+                    self.stack_resets([self._envs[i].reset() for i in finished.tolist()]),
+                )
         if DISCOUNT in infos[0]:
             discount = np.array([info[DISCOUNT] for info in infos], np.float64)
         reward = numbers(rewards, "reward")
@@ -92,8 +103,9 @@ class SyncEnvs:
         for env in self._envs:
             env.close()
 
-    def _stack(self, resets: Sequence[tuple[Any, dict[str, Any]]]) -> Observation:
-        return self._spec.stack(*zip(*resets, strict=True))
+    def stack_resets(self, resets: Sequence[tuple[Any, dict[str, Any]]]) -> Observation:
+        nests, infos = zip(*resets, strict=True)
+        return self._spec.stack(nests, _as_dicts(infos))
 
 
 class GymnasiumVectorEnvs:
@@ -110,15 +122,15 @@ class GymnasiumVectorEnvs:
 
     def reset(self, seed: int) -> Observation:
         self._resetting = np.zeros(self.count, bool)
-        return self._spec.flatten(*self._env.reset(seed=seed))
+        return self._flatten(*self._env.reset(seed=seed))
 
     def step(self, actions: np.ndarray) -> Step:
-        nest, reward, terminated, truncated, info = self._env.step(
-            self._spec.actions.decode(actions)
-        )
-        observation = self._spec.flatten(nest, info)
-        terminated = np.array(terminated, bool)
-        ended = terminated | np.array(truncated, bool)
+        if len(result := self._env.step(self._own(actions))) != 5:
+            raise SpecError(_FIVE_VALUES)
+        nest, reward, terminated, truncated, info = result
+        observation = self._flatten(nest, info := info or {})
+        terminated = flags(terminated, "terminated")
+        ended = terminated | flags(truncated, "truncated")
         first, taken = ended, ~self._resetting
         if self._mode == AutoresetMode.NEXT_STEP:
             first, self._resetting = self._resetting, ended
@@ -129,7 +141,7 @@ class GymnasiumVectorEnvs:
             if self._mode == AutoresetMode.SAME_STEP:
                 final = self._final_from(info, finished)
             elif self._mode == AutoresetMode.DISABLED:
-                fresh = self._spec.flatten(*self._env.reset(options={"reset_mask": ended.copy()}))
+                fresh = self._flatten(*self._env.reset(options={"reset_mask": ended.copy()}))
                 _put(observation, finished, _rows(fresh, finished))
         reward = np.where(taken, numbers(reward, "reward"), 0.0)
         discount = np.array(info.get(DISCOUNT, ~terminated), np.float64)
@@ -140,23 +152,18 @@ class GymnasiumVectorEnvs:
         is_async = isinstance(self._env.unwrapped, gymnasium.vector.AsyncVectorEnv)
         self._env.close(**({"timeout": 2} if is_async else {}))
 
+    def _own(self, actions: np.ndarray) -> Any:
+        return self._spec.actions.nested(self._spec.actions.decode(actions))
+
+    def _flatten(self, nest: Any, info: Any) -> Observation:
+        return self._spec.flatten(nest, info or {})
+
     def _final_from(self, info: dict[str, Any], finished: np.ndarray) -> Observation:
         if "final_obs" not in info:
             raise SpecError("info['final_obs'] is missing, though an episode ended.")
         masks = info.get("final_info", {}).get(MASK)
-        infos = [{} if masks is None else {MASK: masks[i]} for i in finished]
+        infos = [{} if masks is None else {MASK: rows_of(masks)[i]} for i in finished]
         return self._spec.stack([info["final_obs"][i] for i in finished], infos)
-
-
-def numbers(values: Any, name: str) -> np.ndarray:
-    """One finite number per environment."""
-    try:
-        array = np.array(values, np.float64).reshape(len(values))
-    except (TypeError, ValueError):
-        raise SpecError(f"{name} is not a single number: {values[0]!r}.") from None
-    if not is_finite(array):
-        raise SpecError(f"{name} is {values[np.isfinite(array).argmin()]}, not a finite number.")
-    return array
 
 
 def joined(parts: Sequence[Any]) -> Any:
@@ -169,6 +176,22 @@ def joined(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], tuple):
         return type(parts[0])(*map(joined, zip(*parts, strict=True)))
     return np.concatenate(parts)
+
+
+def _may_hold_true(values: tuple[Any, ...]) -> bool:
+    try:
+        return any(values)
+    except (ValueError, RuntimeError):  # Arrays of NumPy or PyTorch.
+        return True
+
+
+def _as_dicts(infos: Sequence[Any]) -> Sequence[Any]:
+    """Only the first is looked at, unless they hold a mask or a discount."""
+    if isinstance(infos[0], dict):
+        return infos
+    if not isinstance(infos[0], Mapping | None) and infos[0] not in ([], (), ""):
+        raise SpecError(f"info is not a dict: {infos[0]!r}.")
+    return [info or {} for info in infos]
 
 
 def _rows(observation: Observation, rows: np.ndarray) -> Observation:

@@ -11,7 +11,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 from qfleet.envs.arrays import MASK
-from qfleet.envs.spec import field_name
+from qfleet.envs.fields import field_name
 from qfleet.errors import InputError
 
 # Carries dm-env's discount, which may lie between 0 and 1, through Gymnasium's info.
@@ -83,21 +83,22 @@ def nest_like(spec: Any, flat: dict[str, Any], path: tuple[str | int, ...] = ())
 
 class DmAsGymnasium(gymnasium.Env[Any, Any]):
     def __init__(self, env: dm_env.Environment) -> None:
-        self._env = env
+        self.adapted = env
         self.observation_space = space_of(env.observation_spec())
         self.action_space = action_space_of(env.action_spec())
         self._action_dtype = getattr(env.action_spec(), "dtype", None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._env.reset().observation, {}
+        return self.adapted.reset().observation, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        step = self._env.step(np.asarray(action, self._action_dtype)[()])
+        is_nest = self._action_dtype is None
+        step = self.adapted.step(action if is_nest else np.asarray(action, self._action_dtype)[()])
         terminated = step.last() and step.discount == 0
         return step.observation, step.reward, terminated, step.last(), {DISCOUNT: step.discount}
 
     def close(self) -> None:
-        self._env.close()
+        self.adapted.close()
 
 
 class _GymnasiumAsDm(dm_env.Environment):

@@ -24,6 +24,7 @@ class Makers(NamedTuple):
     single: Callable[..., Any]
     vector: Callable[..., VectorEnv | None] | None = None  # The native form; takes a count first.
     is_users: bool = False
+    is_trusted: bool = False  # Its copies are known to be independent.
 
 
 def find(config: Config) -> Makers:
@@ -45,7 +46,7 @@ def find(config: Config) -> Makers:
         # Makers go to other processes, and the whole config may hold objects that cannot.
         rules = GameSettings(**{name: getattr(config, name) for name in declarations(GameSettings)})
         many = functools.partial(_atari_games, game, rules, threads)
-        return Makers(functools.partial(AtariGame, game, rules), many)
+        return Makers(functools.partial(AtariGame, game, rules), many, is_trusted=True)
     if registered.entry_point is None:
         count, mode = config.envs_per_actor, "vector_entry_point"
         return Makers(functools.partial(gymnasium.make_vec, registered, count, mode))
@@ -56,9 +57,13 @@ def find(config: Config) -> Makers:
         single = functools.partial(single, sticky_action_prob=config.sticky_actions)
     # Gymnasium's vectors for phys2d drop a step of every other copy whenever one resets.
     is_sound = not registered.additional_wrappers and registered.namespace != "phys2d"
-    if registered.vector_entry_point and is_sound:
-        return Makers(single, functools.partial(_native, registered))
-    return Makers(single)
+    vector = (
+        functools.partial(_native, registered)
+        if registered.vector_entry_point and is_sound
+        else None
+    )
+    is_trusted = str(registered.entry_point).startswith(("gymnasium.", "minatar."))
+    return Makers(single, vector, is_trusted=is_trusted)
 
 
 def _is_gymnax(env: str, launch: str) -> bool:

@@ -1,10 +1,11 @@
 """Makes environments from the `env` setting."""
 
 import contextlib
-import dataclasses
-import functools
 import inspect
+import itertools
+import re
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,110 +13,184 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from qfleet.envs import registry
-from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.dm import DmAsGymnasium
-from qfleet.envs.spaces import actions_of, make_spec
+from qfleet.envs.inspection import Inspection, inspect_env
+from qfleet.envs.mask_sources import with_mask_in_info
+from qfleet.envs.sharing import are_one_object, share_a_simulator
 from qfleet.envs.spec import Spec
 from qfleet.envs.subprocesses import SubprocessEnvs
 from qfleet.envs.team import Team
 from qfleet.envs.worker_link import Limits
-from qfleet.envs.workers import WorkerEnvs
-from qfleet.errors import InputError
+from qfleet.envs.workers import WorkerEnvs, imports_jax
+from qfleet.errors import InputError, RunError
 from qfleet.seeds import derive_seed
+from qfleet.settings import references
 from qfleet.settings.config import Config
 from qfleet.settings.stored import restored_keywords
 
+_FEWER_COPIES = (
+    "If only so many can be open at once, set max_copies. If a process can hold only one, use "
+    "vectorization=subprocess."
+)
+
 
 class EnvSource:
-    """A Gymnasium id or a callable, with its keywords."""
+    """A Gymnasium id or a callable, with its keywords and wrappers."""
 
     def __init__(self, config: Config) -> None:
         self._makers = registry.find(config)
         self._kwargs = restored_keywords(config.env_kwargs)
-        self.fixed_count: int | None = None  # Of a vector that the callable returns.
-        self.is_jax = False
+        if references.GIVEN_IN_PYTHON in config.wrappers:
+            raise InputError(
+                "wrappers held a function that a config file cannot name. Give it again."
+            )
+        self._wrappers = [references.resolve(wrapper, "wrappers") for wrapper in config.wrappers]
         at_once = 1 if config.launch == "local" else config.actors
         self._limits = Limits(config.step_timeout, config.max_restarts, at_once)
+        self._is_supervised = config.launch != "local"
+        # `inspect` finds these out.
+        self.fixed_count: int | None = None  # Of a vector that the callable returns.
+        self.is_jax = self._cannot_fork = False
+        self._mask_names: tuple[str | None, ...] = ()
 
     @property
     def is_single(self) -> bool:
         """Whether each copy is made and stepped apart, so that `vectorization` has a say."""
         return not (self.fixed_count or self.is_jax)
 
+    def has_workers(self, vectorization: str) -> bool:
+        spawns = vectorization == "workers" or (vectorization == "subprocess" and self._cannot_fork)
+        return spawns and self.is_single
+
     def make(self, seed: int, **extra: Any) -> Any:
         """One Gymnasium environment, or the vector environment that the callable returns."""
-        kwargs = self._kwargs | extra
-        if self._makers.is_users:
-            signature = _signature(self._makers.single)
-            if signature and "seed" in signature.parameters:  # dm-env has no other way to seed.
-                # One JAX environment serves every copy and every seed, which differ by their keys.
-                kwargs = {"seed": 0 if self.is_jax else seed} | kwargs
-        try:
-            env = self._makers.single(**kwargs)
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise InputError(f"The environment needs another package. {_remedy(error)}") from None
-        except TypeError as error:
-            blamed = [key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)]
-            if blamed:
-                raise InputError(f"The environment takes no keyword {blamed[0]!r}.") from None
-            raise
-        if isinstance(env, gymnasium.Env | VectorEnv):
-            return env
-        parts = env if isinstance(env, tuple) and len(env) == 2 else (env,)  # With its parameters.
-        if hasattr(parts[0], "step_env"):
-            from qfleet.envs.jax_env import JaxEnv
+        env = self._call(seed, self._kwargs | extra)
+        for wrapper in self._wrappers:
+            if (env := wrapper(env)) is None:
+                raise InputError(f"In wrappers, {wrapper} must return the wrapped environment.")
+        env = _as_gymnasium(env)
+        return with_mask_in_info(env, *self._mask_names) if self._mask_names else env
 
-            return JaxEnv(*parts)
-        if hasattr(env, "possible_agents") or hasattr(type(env), "max_num_agents"):
-            return Team(env)
-        if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
-            return DmAsGymnasium(env)
-        raise InputError(
-            f"env returned {type(env).__name__}, not a Gymnasium, dm-env, PettingZoo or gymnax "
-            "environment."
-        )
-
-    def inspect(self, **choosing: Any) -> Spec:
-        """Makes one environment, and sets the two attributes. `choosing` is for `actions_of`."""
+    def inspect(self, config: Config, **choosing: Any) -> Inspection:
+        """Makes one environment, and closes it. `choosing` is for `actions_of`."""
         with contextlib.closing(self.make(0)) as env:
-            is_vector = isinstance(env, VectorEnv)
-            prefix = "single_" if is_vector else "member_" if isinstance(env, Team) else ""
-            action_space = getattr(env, f"{prefix}action_space")
-            actions_of(action_space, **choosing)  # Refuses a space before anything is stepped.
-            first = env.reset(seed=0)
-            if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
-                raise InputError("The environment's reset must return (observation, info).")
-            observation_space = getattr(env, f"{prefix}observation_space")
-            spec = make_spec(observation_space, action_space, first[1], **choosing)
-            spec = dataclasses.replace(spec, agents=env.agents if isinstance(env, Team) else ())
-            try:
-                spec.flatten(*first) if is_vector else spec.stack([first[0]], [first[1]])
-            except SpecError as error:
-                raise InputError(f"The environment breaks its spec at reset: {error}") from None
-            self.fixed_count = env.num_envs if is_vector else None
+            self.fixed_count = env.num_envs if isinstance(env, VectorEnv) else None
             self.is_jax = _is_jax(env)
-            return spec
+            found = inspect_env(env, config, self.is_jax, **choosing)
+        self._mask_names = (found.action_mask,) * found.needs_mask_wrapper
+        if config.vectorization == "subprocess" and self.is_single:
+            self._cannot_fork = imports_jax(self.make, found.spec, self._limits)
+        return found
+
+    def require_independent_copies(self, spec: Spec) -> None:
+        """For a run that has several in one process."""
+        if self.is_jax or self._makers.is_trusted:
+            return
+        with contextlib.ExitStack() as stack:
+            try:
+                envs = [stack.enter_context(contextlib.closing(self._make_more(0))) for _ in "12"]
+            except RunError as error:
+                raise InputError(str(error)) from error.__cause__
+            if are_one_object(envs):
+                raise InputError(
+                    "env returns the same object each time, but a run steps many copies side by "
+                    "side. Have it make a new one (env=MyEnv, not env=lambda: my_env). If there "
+                    "can only be one, set max_copies=1, or use vectorization=subprocess."
+                )
+            if self.is_single and share_a_simulator(envs[0], envs[1], spec):
+                raise InputError(
+                    "Copies of the environment share a simulator: stepping one changes another. "
+                    "Use vectorization=subprocess, which gives each a process, or max_copies=1."
+                )
 
     def make_batched(self, spec: Spec, count: int, vectorization: str, seed: int) -> BatchedEnv:
         """`count` environments, unless the callable returns a vector of its own size."""
-        if vectorization == "workers" and self.is_single:
-            return WorkerEnvs(self.make, spec, count, seed, self._limits)
-        make_native = self._makers.vector if vectorization == "auto" else None
+        if self.has_workers(vectorization):
+            one_each = vectorization == "subprocess"
+            return WorkerEnvs(self._make_more, spec, count, seed, self._limits, one_each)
+        seeds = [derive_seed(seed, "make", index) for index in range(count)]
+        if vectorization == "subprocess" and self.is_single:
+            timeout = None if self._is_supervised else self._limits.step_timeout
+            return SubprocessEnvs(self._make_more, seeds, spec, timeout)
+        is_plain = vectorization == "auto" and not (self._wrappers or self._mask_names)
+        make_native = self._makers.vector if is_plain else None
         if make_native and (native := make_native(count, **self._kwargs)):
             return GymnasiumVectorEnvs(native, spec)
-        seeds = [derive_seed(seed, "make", index) for index in range(count)]
-        first = self.make(seeds[0])
+        first = self._make_more(seeds[0])
         if isinstance(first, VectorEnv):
             return GymnasiumVectorEnvs(first, spec)
         if _is_jax(first):
             from qfleet.envs.jax_env import JaxEnvs
 
             return GymnasiumVectorEnvs(JaxEnvs(first, count), spec)
-        if vectorization != "subprocess":
-            return SyncEnvs([first, *map(self.make, seeds[1:])], spec)
-        first.close()
-        return SubprocessEnvs([functools.partial(self.make, seed) for seed in seeds], spec)
+        with contextlib.ExitStack() as stack:  # If one fails, the others give up what they hold.
+            envs = itertools.chain([first], map(self._make_more, seeds[1:]))
+            batch = SyncEnvs([stack.enter_context(contextlib.closing(x)) for x in envs], spec)
+            stack.pop_all()
+        return batch
+
+    def _make_more(self, seed: int) -> Any:
+        try:
+            return self.make(seed)
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            cause = (
+                f"One copy of the environment could be made, but a further one raised {error!r}."
+            )
+            raise RunError(f"{cause} {_FEWER_COPIES}") from error
+
+    def _call(self, seed: int, kwargs: dict[str, Any]) -> Any:
+        if self._makers.is_users:
+            signature = _signature(self._makers.single)
+            if signature and "seed" in signature.parameters:  # dm-env has no other way to seed.
+                # One JAX environment serves every copy and every seed, which differ by their keys.
+                kwargs = {"seed": 0 if self.is_jax else seed} | kwargs
+        try:
+            return self._makers.single(**kwargs)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise InputError(f"The environment needs another package. {_remedy(error)}") from None
+        except TypeError as error:
+            blamed = [key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)]
+            if blamed:
+                raise InputError(f"The environment takes no keyword {blamed[0]!r}.") from None
+            if missing := _missing_arguments(error):
+                raise InputError(
+                    f"The environment needs {missing}. Give that in env_kwargs, as in "
+                    "--env-kwargs name=value, or name a function that passes it."
+                ) from None
+            raise
+
+
+def _as_gymnasium(env: Any) -> Any:
+    if isinstance(env, gymnasium.Env | VectorEnv):
+        return env
+    parts = env if isinstance(env, tuple) and len(env) == 2 else (env,)  # With its parameters.
+    if hasattr(parts[0], "step_env"):
+        from qfleet.envs.jax_env import JaxEnv
+
+        return JaxEnv(*parts)
+    if hasattr(env, "possible_agents") or hasattr(type(env), "max_num_agents"):
+        return Team(env)
+    if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
+        return DmAsGymnasium(env)
+    raise InputError(
+        f"env returned {type(env).__name__}, not a Gymnasium, dm-env, PettingZoo or gymnax "
+        "environment. The simplest is a subclass of gymnasium.Env."
+    )
+
+
+def _missing_arguments(error: TypeError) -> str | None:
+    """Those of our own call, or Gymnasium's. A call within the user's code keeps its traceback."""
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    found = re.search(
+        r"missing \d+ required [\w-]+ (arguments?): (.*?')(?: was raised|$)", str(error)
+    )
+    is_ours = all(module.startswith(("qfleet.", "gymnasium.")) for module in modules)
+    return f"the {found[1]} {found[2]}" if found and is_ours else None
 
 
 def _is_jax(env: Any) -> bool:

@@ -12,24 +12,29 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from qfleet.envs.arrays import MASK
-from qfleet.envs.batched import GymnasiumVectorEnvs, Step, numbers
+from qfleet.envs.batched import GymnasiumVectorEnvs, Step, SyncEnvs
 from qfleet.envs.dm import DISCOUNT
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.stalls import reporting_stalls
 from qfleet.envs.worker import exit_with_parent
+from qfleet.seeds import seed_global_generators
 
-Maker = Callable[[], gymnasium.Env[Any, Any]]
+Maker = Callable[[int], gymnasium.Env[Any, Any]]
+_FORKED = " Its process is a fork, in which libraries with threads hang. Try vectorization=workers."
 
 
 class SubprocessEnvs(GymnasiumVectorEnvs):
-    def __init__(self, makers: Sequence[Maker], spec: Spec) -> None:
-        checked = [functools.partial(_Checked, make, spec, os.getpid()) for make in makers]
+    def __init__(
+        self, make: Maker, seeds: Sequence[int], spec: Spec, timeout: float | None
+    ) -> None:
+        flat = [functools.partial(_Flat, make, seed, spec, os.getpid(), timeout) for seed in seeds]
         with warnings.catch_warnings():
             # JAX warns of any fork, but these children only step environments.
             warnings.filterwarnings("ignore", message=".*fork.*")
-            self._vector = AsyncVectorEnv(checked, autoreset_mode=AutoresetMode.NEXT_STEP)
+            self._vector = AsyncVectorEnv(flat, autoreset_mode=AutoresetMode.NEXT_STEP)
         super().__init__(self._vector, spec)
 
     def reset(self, seed: int) -> Observation:
@@ -49,6 +54,12 @@ class SubprocessEnvs(GymnasiumVectorEnvs):
                 process.kill()
                 process.join()
 
+    def _own(self, actions: np.ndarray) -> Any:
+        return actions
+
+    def _flatten(self, nest: Any, info: Any) -> Observation:
+        return dict(nest)
+
     @contextlib.contextmanager
     def _naming_deaths(self) -> Iterator[None]:
         try:
@@ -63,30 +74,45 @@ class SubprocessEnvs(GymnasiumVectorEnvs):
             raise
 
 
-class _Checked(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Checks steps inside a subprocess, before shared memory hides which field was wrong."""
+class _Flat(gymnasium.Env[Any, Any]):
+    """Takes indices and shows checked arrays, so that Gymnasium has nothing odd to batch."""
 
-    def __init__(self, make: Maker, spec: Spec, run_pid: int) -> None:
-        if os.getpid() != run_pid:  # Gymnasium also makes one in the parent, for its spaces.
-            # Ctrl-C reaches the whole process group; the parent decides when this child ends.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            multiprocessing.current_process().daemon = False  # Or it could start no process.
-            exit_with_parent(os.getppid())
-        super().__init__(make())
-        self._checks = spec
+    def __init__(
+        self, make: Maker, seed: int, spec: Spec, run_pid: int, timeout: float | None
+    ) -> None:
+        arrays = spec.arrays().items()
+        self.observation_space = spaces.Dict(
+            {name: spaces.Box(0, 1, shape, np.dtype(kind).type) for name, (kind, shape) in arrays}
+        )
+        self.action_space = spaces.Box(0, 1, spec.choices[:-1], np.int64)
+        self._resources = contextlib.ExitStack()
+        self._env: Any = None
+        if os.getpid() == run_pid:  # Gymnasium also makes one in the parent, for its spaces.
+            return
+        # These may reach the whole process group; the parent decides when this child ends.
+        for kind in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+            signal.signal(kind, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        multiprocessing.current_process().daemon = False  # Or it could start no process.
+        exit_with_parent(os.getppid())
+        seed_global_generators(seed)
+        self._resources.enter_context(reporting_stalls(timeout, _FORKED))
+        self._make, self._spec = functools.partial(make, seed), spec
 
-    def reset(self, **options: Any) -> Any:
-        observation, info = self.env.reset(**options)
-        return observation, _needed(info)
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if self._env is None:  # Only now, since Gymnasium passes on no error of a constructor.
+            self._env = self._resources.enter_context(contextlib.closing(self._make()))
+            self._one = SyncEnvs([self._env], self._spec, resets=False)
+        return _only_row(self._one.stack_resets([self._env.reset(seed=seed)])), {}
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._checks.stack([observation], [info])
-        return observation, numbers([reward], "reward")[0], terminated, truncated, _needed(info)
+        step = self._one.step(np.asarray(action)[None])
+        info = {DISCOUNT: step.discount[0]}
+        return _only_row(step.observation), step.reward[0], False, step.ended[0], info
+
+    def close(self) -> None:
+        self._resources.close()
 
 
-def _needed(info: dict[str, Any]) -> dict[str, Any]:
-    """Gymnasium batches every key by the first copy's type and shape, and fails on a misfit."""
-    needed = {MASK: info[MASK]} if MASK in info else {}
-    return needed | ({DISCOUNT: float(info[DISCOUNT])} if DISCOUNT in info else {})
+def _only_row(observation: Observation) -> Observation:
+    return {name: x[0] for name, x in observation.items()}

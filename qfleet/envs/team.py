@@ -25,7 +25,7 @@ class Team(gymnasium.Env[Any, Any]):
             )
         if not hasattr(env, "possible_agents"):
             raise InputError("This PettingZoo environment must list its possible_agents.")
-        self._env = env
+        self.adapted = env
         self.agents = tuple(env.possible_agents)
         self.member_observation_space = self._shared("observation_space")
         self.member_action_space = self._shared("action_space")
@@ -34,7 +34,7 @@ class Team(gymnasium.Env[Any, Any]):
         self.metadata = dict(getattr(env, "metadata", {}))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations, infos = self._env.reset(seed=seed)
+        observations, infos = self.adapted.reset(seed=seed)
         if absent := [agent for agent in self.agents if agent not in observations]:
             raise InputError(f"{absent[0]} is absent at reset, but every agent must start there.")
         self._observations: dict[Any, Any] = {}
@@ -43,8 +43,8 @@ class Team(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         actions = dict(zip(self.agents, action, strict=True))
-        acting = list(self._env.agents)
-        observations, rewards, terminations, truncations, infos = self._env.step(
+        acting = list(self.adapted.agents)
+        observations, rewards, terminations, truncations, infos = self.adapted.step(
             {agent: actions[agent] for agent in acting}
         )
         observation, info = self._shown(observations, infos)
@@ -54,13 +54,13 @@ class Team(gymnasium.Env[Any, Any]):
         return observation, reward, terminated, ended and not terminated, info
 
     def render(self) -> Any:
-        return self._env.render()
+        return self.adapted.render()
 
     def close(self) -> None:
-        self._env.close()
+        self.adapted.close()
 
     def _shared(self, kind: str) -> Any:
-        first, *others = (getattr(self._env, kind)(agent) for agent in self.agents)
+        first, *others = (getattr(self.adapted, kind)(agent) for agent in self.agents)
         for agent, space in zip(self.agents[1:], others, strict=True):
             if space != first:
                 raise InputError(

@@ -20,10 +20,12 @@ from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError
-from qfleet.seeds import derive_seed
+from qfleet.seeds import derive_seed, seed_global_generators
+from qfleet.system.output import outliving_readers
 from qfleet.system.restarts import Crash
 
 _MOST_TRIAL_STEPS, _TRIAL_SECONDS = 20, 0.1
+_STEPS_TO_IMPORT = 3
 
 
 class Rows(NamedTuple):
@@ -77,22 +79,27 @@ class _Worker:
         self._make, self._spec, count, self._seed = pickle.loads(job)
         self._records = shared_records(self._file, self._spec, count)
 
-    def time_steps(self) -> tuple[float, float]:
+    def time_steps(self, most: int = _MOST_TRIAL_STEPS) -> tuple[float, float]:
         """A step's seconds by the clock and on the CPU, from random play in one further copy."""
         random = np.random.default_rng(self._seed)
         costs: list[tuple[float, float]] = []
         with closing(SyncEnvs([self._make(self._seed)], self._spec)) as envs:
             observation, end = envs.reset(self._seed), time.perf_counter() + _TRIAL_SECONDS
-            while not costs or (len(costs) < _MOST_TRIAL_STEPS and time.perf_counter() < end):
+            while not costs or (len(costs) < most and time.perf_counter() < end):
                 allowed = observation.get(MASK, self._spec.actions.exists)
-                actions = (allowed + random.random((1, *self._spec.choices))).argmax(-1)
+                actions = self._spec.random_actions(allowed, random)
                 clock, cpu = time.perf_counter(), time.process_time()
                 observation = envs.step(actions).observation
                 costs.append((time.perf_counter() - clock, time.process_time() - cpu))
         clock, cpu = map(statistics.median, zip(*costs, strict=True))
         return clock, cpu
 
+    def imports_jax(self) -> bool:
+        self.time_steps(_STEPS_TO_IMPORT)
+        return "jax" in sys.modules
+
     def open(self, shares: dict[int, range]) -> None:
+        seed_global_generators(derive_seed(self._seed, "worker", *(x[0] for x in shares.values())))
         for group, numbers in shares.items():
             envs = [self._make(derive_seed(self._seed, "make", number)) for number in numbers]
             rows = Rows.of(self._records[numbers.start : numbers.stop : numbers.step])
@@ -117,6 +124,7 @@ class _Worker:
             envs.close()
 
 
+@outliving_readers()
 def serve(link: int, memory: int, parent: int) -> None:
     """Takes two file descriptors. It ends when the parent closes the first."""
     exit_with_parent(parent)

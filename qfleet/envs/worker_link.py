@@ -45,10 +45,10 @@ class WorkerLink:
         self._seeds: dict[int, int] = {}
         self._start()
 
-    def time_steps(self) -> tuple[float, float]:
-        self._send("time_steps")
+    def ask(self, question: str) -> Any:
+        self._send(question)
         while not (answers := self._await_all()):
-            self._send("time_steps")
+            self._send(question)
         return answers[-1]
 
     def open(self, shares: dict[int, range]) -> None:

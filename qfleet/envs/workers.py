@@ -14,7 +14,7 @@ from qfleet.envs.batched import Step, joined
 from qfleet.envs.spec import Observation, Spec
 from qfleet.envs.worker import Rows, shared_records
 from qfleet.envs.worker_link import Limits, WorkerLink
-from qfleet.errors import InputError
+from qfleet.errors import InputError, RunError
 from qfleet.system.hardware import usable_cores
 from qfleet.system.restarts import RestartPolicy
 
@@ -36,7 +36,13 @@ class WorkerEnvs:
     """Its two `groups` can be stepped apart. No result depends on the number of workers."""
 
     def __init__(
-        self, make: Callable[[int], Any], spec: Spec, count: int, seed: int, limits: Limits
+        self,
+        make: Callable[[int], Any],
+        spec: Spec,
+        count: int,
+        seed: int,
+        limits: Limits,
+        one_each: bool = False,
     ) -> None:
         self.count, job = count, _pickled((make, spec, count, seed))
         with contextlib.ExitStack() as stack:
@@ -45,7 +51,8 @@ class WorkerEnvs:
             self._workers: list[WorkerLink] = []
             stack.callback(self._close_workers)
             self._workers.append(first := WorkerLink(0, job, file, limits, policy))
-            workers = worker_count(count, usable_cores() / limits.actors, *first.time_steps())
+            cores = usable_cores() / limits.actors
+            workers = count if one_each else worker_count(count, cores, *first.ask("time_steps"))
             for index in range(1, workers):
                 self._workers.append(WorkerLink(index, job, file, limits, policy))
             halves = [x for x in (range(count // 2), range(count // 2, count)) if x]
@@ -72,6 +79,18 @@ class WorkerEnvs:
             worker.stop()
         for worker in self._workers:
             worker.end(deadline)
+
+
+def imports_jax(make: Callable[[int], Any], spec: Spec, limits: Limits) -> bool:
+    """Tries the environment in a new interpreter. False also if it cannot run there."""
+    with contextlib.suppress(InputError, RunError), tempfile.TemporaryFile() as file:
+        job, limits = _pickled((make, spec, 1, 0)), limits._replace(max_restarts=0)
+        worker = WorkerLink(0, job, file, limits, RestartPolicy())
+        try:
+            return bool(worker.ask("imports_jax"))
+        finally:
+            worker.end(time.monotonic() + _SECONDS_TO_CLOSE)
+    return False
 
 
 class Group:

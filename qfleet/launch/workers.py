@@ -110,8 +110,6 @@ class Process:
         libc = ctypes.CDLL(None)
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         libc.prctl(_PR_SET_NAME, f"qfleet {self.name}".encode())  # For `top`.
-        if random := sys.modules.get("numpy.random"):
-            random.seed()  # Or simulators that use NumPy's global generator would all be alike.
         if os.getppid() == parent_pid:
             self._run(parent)
         sys.stdout.flush()

@@ -48,7 +48,7 @@ class Coordinator:
         patience: float = 10.0,
         is_held: bool = False,
     ) -> None:
-        self._budget = budget
+        self.budget = budget
         self._actors = actors
         self._snapshot = snapshot
         self._faults = faults or Faults()
@@ -104,7 +104,7 @@ class Coordinator:
             if not may_collect:
                 return None
             actor.has_permit = True
-            return Permit(self.env_steps, self._budget - self.env_steps, self._snapshot.version)
+            return Permit(self.env_steps, self.budget - self.env_steps, self._snapshot.version)
 
     def report_block(
         self, actor_id: ActorId, report: BlockReport, insert: Callable[[], None] | None = None
@@ -124,7 +124,7 @@ class Coordinator:
         """For a loop that does its own acting and learning, and so needs no permit."""
         with self._changed:
             self.env_steps += report.env_steps
-            if self.env_steps >= self._budget:
+            if self.env_steps >= self.budget:
                 self._gives_up_at = time.monotonic() + self._patience
             self.limiter.record_inserts(report.items)
             self._faults.actor_restarts += report.restarts
@@ -168,6 +168,13 @@ class Coordinator:
                 self.close()
             return self._budget_spent() and not self._may_learn()
 
+    def end_early(self) -> None:
+        """Lowers the budget to the steps taken. Blocks under way still count."""
+        with self._changed:
+            self.budget = min(self.budget, self.env_steps)
+            self._gives_up_at = min(self._gives_up_at, time.monotonic() + self._patience)
+            self.release()
+
     def close(self) -> None:
         """Gives no more permits, and takes back those that are out."""
         with self._changed:
@@ -184,13 +191,13 @@ class Coordinator:
 
     def _may_collect(self) -> bool:
         is_open = time.monotonic() >= self._opens_at and not (self._closed or self.is_held)
-        return is_open and self.env_steps < self._budget and self.limiter.can_insert()
+        return is_open and self.env_steps < self.budget and self.limiter.can_insert()
 
     def _may_learn(self) -> bool:
         is_unlimited = self.limiter.samples_per_insert is None
         return self.limiter.can_sample() and not (is_unlimited and self._budget_spent())
 
     def _budget_spent(self) -> bool:
-        return self.env_steps >= self._budget and not any(
+        return self.env_steps >= self.budget and not any(
             actor.has_permit for actor in self._joined.values()
         )

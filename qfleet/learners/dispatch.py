@@ -15,14 +15,14 @@ from qfleet.system.xla import jit_for_convolutions, jit_for_one_thread, traced_f
 _WORTH_MANY_THREADS = 50_000_000  # Multiplications in one forward pass.
 
 
-# Takes the state, items and probabilities of shape [updates, batch], and the exponent.
+# Takes the state, items and probabilities of shape [updates, batch], and what `annealed_at` gives.
 Call = Callable[[LearnerState, Any, Any, Any], tuple[LearnerState, CallOutput]]
 
 
 def fused_call(update: Update) -> Call:
-    def fused(state: LearnerState, batches: Any, probabilities: Any, exponent: Any) -> Any:
-        state, weights = update.begin(state, batches, probabilities, exponent)
-        state, outputs = jax.lax.scan(lambda s, x: update.step(s, *x), state, (batches, weights))
+    def fused(state: LearnerState, batches: Any, probabilities: Any, annealed: Any) -> Any:
+        state, weighting = update.begin(state, batches, probabilities, annealed)
+        state, outputs = jax.lax.scan(lambda s, x: update.step(s, *x), state, (batches, weighting))
         return state, update.end(state.params, outputs)
 
     return fused
@@ -64,11 +64,11 @@ def _looped_call(update: Update, platform: str, jit: Callable[..., Any]) -> Call
     jitted_update = jit(traced_for(platform, next_update), donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: update.end(params, jax.tree.map(_stack, *outputs)))
 
-    def looped(state: LearnerState, batches: Any, probabilities: Any, exponent: Any) -> Any:
-        state, weights, index = jitted_begin(state, batches, probabilities, exponent)
+    def looped(state: LearnerState, batches: Any, probabilities: Any, annealed: Any) -> Any:
+        state, weighting, index = jitted_begin(state, batches, probabilities, annealed)
         outputs: list[LossOutput] = []
         for _ in range(len(probabilities)):
-            state, output, index = jitted_update(state, (batches, weights), index)
+            state, output, index = jitted_update(state, (batches, weighting), index)
             if outputs:
                 outputs[-1].loss.block_until_ready()
             outputs.append(output)

@@ -1,15 +1,10 @@
 """Hands parameters to the evaluator and takes its returns, one evaluation at a time."""
 
 import threading
-from typing import NamedTuple
 
-from qfleet.messages import EvaluationJob, Snapshot
+from qfleet.messages import EvaluationJob, EvaluationReport
 
-
-class Evaluation(NamedTuple):
-    snapshot: Snapshot
-    returns: list[float]
-    busy_seconds: float
+Evaluation = tuple[EvaluationJob, EvaluationReport]
 
 
 class EvaluationQueue:
@@ -34,11 +29,11 @@ class EvaluationQueue:
         with self._changed:
             return self._changed.wait_for(lambda: self._job, timeout)
 
-    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
-        """The job's seed names it. An answer to any but the open job is passed over."""
+    def report_returns(self, name: str, report: EvaluationReport) -> None:
+        """An answer to any but the open job is passed over."""
         with self._changed:
-            if self._job and self._job.seed == seed:
-                self._result = Evaluation(self._job.snapshot, returns, busy_seconds)
+            if self._job and self._job.name == name:
+                self._result = self._job, report
                 self._job = None
                 self._changed.notify_all()
 

@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from qfleet.errors import RunError
+from qfleet.errors import Diverged, RunError
 from qfleet.learners.batches import BatchSource
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import compile_call
-from qfleet.learners.update import CallOutput, LearnerState, Objective, Update
+from qfleet.learners.update import CallOutput, LearnerState, Objective, Update, annealed_at
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.table import Layout, Sample
 from qfleet.seeds import derive_seed
-from qfleet.settings.learning import LearningSettings, importance_exponent
+from qfleet.settings.learning import LearningSettings
 
 _MOST_UPDATES_PER_CALL = 64
 _MOST_BYTES_COPIED_AHEAD = 2**20  # Larger parameters leave the device only when they are fetched.
@@ -60,10 +60,10 @@ def has_diverged(metrics: Mapping[str, Any]) -> bool:
 
 
 def divergence(learner_steps: int) -> RunError:
-    return RunError(
+    return Diverged(
         f"Learning diverged: the loss is NaN or infinite by learner step {learner_steps}. "
         "The last checkpoint is from before that. Lower learning_rate, or scale the "
-        "observations and rewards (normalize_observations, reward_scale)."
+        "observations and rewards (normalize_observations, normalize_rewards, reward_scale)."
     )
 
 
@@ -116,8 +116,8 @@ class Learner:
     def step(self, env_steps: int) -> None:
         started = time.perf_counter()
         keys, batches = self._prefetched.popleft() if self._prefetched else self._draw()
-        exponent = np.float32(importance_exponent(self._settings, env_steps))
-        future = self._thread.submit(lambda: self._compute(batches(), exponent))
+        annealed = annealed_at(self._settings, env_steps)
+        future = self._thread.submit(lambda: self._compute(batches(), annealed))
         self.finish()
         self._running = (keys, future)
         while len(self._prefetched) < self._settings.prefetch_size:
@@ -173,11 +173,11 @@ class Learner:
         arrays = jax.tree.map(lambda x: x.reshape(*self._shape, *x.shape[1:]), arrays)
         return Sample(sample.keys, *self.devices.put_batches(arrays))
 
-    def _compute(self, batches: Sample, exponent: Any) -> CallOutput:
+    def _compute(self, batches: Sample, annealed: Any) -> CallOutput:
         """On an accelerator this only queues work, so the next call is queued before it ends."""
         started, devices = time.perf_counter(), self.devices
-        exponent = exponent if devices.is_host else devices.put_whole(exponent)
-        self._state, output = self._call(self._state, batches.data, batches.probabilities, exponent)
+        annealed = annealed if devices.is_host else devices.put_whole(annealed)
+        self._state, output = self._call(self._state, batches.data, batches.probabilities, annealed)
         output = output._replace(params=devices.one_copy(output.params))
         if devices.is_host:
             output.priorities.block_until_ready()

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from qfleet.errors import InputError
 from qfleet.messages import Params
-from qfleet.settings.learning import LearningSettings
+from qfleet.settings.learning import LearningSettings, importance_exponent
 from qfleet.system.xla import target_platform
 
 # Keeps an item that is predicted perfectly now from never being seen again.
@@ -64,6 +65,12 @@ class CallOutput(NamedTuple):
     metrics: dict[str, jax.Array]
 
 
+def annealed_at(settings: LearningSettings, env_steps: int) -> np.ndarray:
+    """The importance exponent and the learning rate's factor: one array, so one transfer."""
+    values = importance_exponent(settings, env_steps), settings.learning_rate_factor(env_steps)
+    return np.array(values, np.float32)
+
+
 def importance_weights(probabilities: jax.Array, exponent: jax.Array) -> jax.Array:
     """Each batch's weights, scaled by its largest (Schaul et al., 2016)."""
     probabilities = jnp.maximum(probabilities, jnp.finfo(jnp.float32).tiny)
@@ -96,15 +103,18 @@ class Update:
         return LearnerState(params, params, optimizer, jnp.int32(0), jax.random.key_data(noise_key))
 
     def begin(
-        self, state: LearnerState, batches: Any, probabilities: Any, exponent: Any
-    ) -> tuple[LearnerState, jax.Array]:
-        """Takes arrays of shape [updates, batch, ...], and also gives their weights."""
+        self, state: LearnerState, batches: Any, probabilities: Any, annealed: Any
+    ) -> tuple[LearnerState, Any]:
+        """Takes arrays of shape [updates, batch, ...], and also gives each `step` its weighting."""
+        exponent, factor = annealed
         state = state._replace(params=self.objective.observe(state.params, batches))
-        return state, importance_weights(probabilities, exponent)
+        weights = importance_weights(probabilities, exponent)
+        return state, (weights, jnp.full(len(weights), factor))
 
     def step(
-        self, state: LearnerState, batch: Any, weights: jax.Array
+        self, state: LearnerState, batch: Any, weighting: Any
     ) -> tuple[LearnerState, LossOutput]:
+        weights, learning_rate_factor = weighting
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.steps)
 
         def weighted_loss(params: Params) -> tuple[jax.Array, LossOutput]:
@@ -113,6 +123,7 @@ class Update:
 
         gradients, output = jax.grad(weighted_loss, has_aux=True)(state.params)
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+        changes = jax.tree.map(lambda x: (learning_rate_factor * x).astype(x.dtype), changes)
         steps = state.steps + 1
         params = self.objective.after_update(optax.apply_updates(state.params, changes), key, steps)
         target_params = self._next_target(params, state.target_params, steps)

@@ -19,6 +19,8 @@ from qfleet.runs.policy_file import SavedPolicy
 from qfleet.seeds import derive_seed
 from qfleet.system.files import prepare_output
 
+_SHARE_OF_STEPS = 0.05
+
 
 class SavedRun(NamedTuple):
     """A saved policy, and an environment that it is known to fit."""
@@ -32,6 +34,7 @@ class SavedRun(NamedTuple):
         task = Task.of(make_config(override(directory.read_config(), changes)))
         saved = SavedPolicy.read(directory.path, last)
         saved.require_spec(task.spec)
+        task = task.reading_as(saved.spec)
         algorithm = saved.algorithm(task.config.torso, task.config.agent)
         forward = Forward(algorithm)
         return cls(task, forward, forward.place(saved.params(algorithm)))
@@ -44,7 +47,10 @@ class SavedRun(NamedTuple):
             _prepare_recording(record)
         with contextlib.closing(self.task.evaluation_envs()) as envs:
             recorder = Recorder(spec, envs.count) if record else None
-            returns = greedy_returns(self.forward, self.params, envs, config, seed, recorder)
+            spare = 0 if config.eval_episodes or record else _SHARE_OF_STEPS * config.steps
+            returns, _ = greedy_returns(
+                self.forward, self.params, envs, config, seed, recorder, spare
+            )
         if record and recorder:
             write_episodes(record, recorder.episodes(len(returns)), spec)
             notify(f"Wrote {record}")

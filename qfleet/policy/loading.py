@@ -10,8 +10,7 @@ import numpy as np
 
 from qfleet.actors.context import Context
 from qfleet.actors.forward import STATE, Choice, Forward
-from qfleet.envs.arrays import MASK, SpecError
-from qfleet.envs.batched import numbers
+from qfleet.envs.arrays import MASK, SpecError, numbers
 from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import InputError
@@ -74,12 +73,10 @@ class Policy:
         flat, is_batch = self._flatten(observation, action_mask)
         self._last = self._decide(observation, flat, reward)
         best = self._last.choice.scores.argmax(axis=-1)
-        actions = self._spec.actions.decode(best)
+        actions = self._spec.actions
         if is_batch:
-            return actions
-        return self._by_agent(
-            actions[0] if self._spec.actions.shape else actions[0].tolist(), observation
-        )
+            return actions.nested(actions.decode(best))
+        return self._by_agent(actions.for_each_env(best)[0], observation)
 
     def q_values(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
         """Each action's expected discounted return; minus infinity where it is masked."""
@@ -154,7 +151,7 @@ class Policy:
         return spec.stack([[observations[agent] for agent in sources]], [info])
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[Observation, bool]:
-        spec, field = self._spec, self._spec.fields[0]
+        spec, field = self._spec, self._spec.leaves[0]
         if mask is not None and spec.mask_source != "info":
             raise InputError("This policy was not trained with masks in info, so it takes none.")
         try:
@@ -183,10 +180,11 @@ class Policy:
             "actions without it. Pass action_mask=info['action_mask'].",
             stacklevel=4 + bool(self._spec.agents),
         )
-        return np.ones((*leading, self._spec.actions.exists.sum()))
+        actions, by_dimension = self._spec.actions, self._spec.mask_layout == "dimensions"
+        return np.ones((*leading, sum(actions.sizes) if by_dimension else actions.exists.sum()))
 
     def _is_list_of_nests(self, observation: Any) -> bool:
-        field = self._spec.fields[0]
+        field = self._spec.leaves[0]
         if not (field.path and isinstance(observation, list) and observation):
             return False
         is_nest = isinstance(observation[0], tuple | Mapping)

@@ -1,6 +1,7 @@
 """Whether a full table will fit in this machine's memory."""
 
 import contextlib
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -39,11 +40,15 @@ def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
 
 
 def usable_memory() -> int:
-    """The machine's, or a container's limit if that is lower."""
+    """The machine's, or what a container or `ulimit` allows if that is less."""
     limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int((_CONTROL_GROUP / name).read_text()))
+    used = psutil.Process().memory_info()
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.rss)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit - taken)
     return int(min(limits))
 
 

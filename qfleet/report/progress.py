@@ -11,22 +11,50 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from qfleet.actors.scores import shown, shown_with_interval
+from qfleet.errors import StopTraining
 from qfleet.messages import Listener
+from qfleet.runs.directory import RunDirectory
 from qfleet.settings import references
 from qfleet.settings.config import Config
+from qfleet.system.files import writing
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 @contextlib.contextmanager
-def listening(config: Config) -> Iterator[Listener]:
+def listening(config: Config, directory: RunDirectory) -> Iterator[Listener]:
     """Takes each row of metrics to the display and to the user's callback."""
-    listeners = [references.resolve(config.on_metrics, "on_metrics")] if config.on_metrics else []
     with contextlib.ExitStack() as stack:
+        listeners = []
+        if config.on_metrics:
+            callback = references.resolve(config.on_metrics, "on_metrics")
+            listeners.append(stack.enter_context(_able_to_stop(callback, directory.stop_request)))
         if config.progress:
             display = _live_bar if sys.stderr.isatty() else _plain_lines
             listeners.append(stack.enter_context(display(_Status(config.steps))))
         yield lambda row: [listener(dict(row)) for listener in listeners]
+
+
+@contextlib.contextmanager
+def _able_to_stop(callback: Listener, request: Path) -> Iterator[Listener]:
+    wants_to_stop = False
+
+    def call(row: dict[str, float]) -> None:
+        nonlocal wants_to_stop
+        try:
+            callback(row)
+        except StopTraining:
+            wants_to_stop = True
+        if wants_to_stop:  # Each time, since a learner that restarts clears it.
+            with writing(request):
+                request.touch()
+
+    try:
+        yield call
+    finally:
+        if wants_to_stop:
+            request.unlink(missing_ok=True)
 
 
 class _Status:
@@ -43,11 +71,12 @@ class _Status:
         returns = (("return", "episode_return"), ("eval", "eval_return"))
         parts = [
             f"{latest['steps_per_second']:,.0f} steps/s",
-            *(f"{label} {latest[name]:.4g}" for label, name in returns if name in latest),
+            *(f"{label} {shown(latest[name])}" for label, name in returns if name in latest),
             f"replay {latest['replay_size']:,}",
             f"ratio {latest['samples_per_insert']:.3g}",
         ]
-        if latest["steps_per_second"]:  # A resumed run's first row may have no new steps.
+        # Until learning is under way, the speed is that of starting up.
+        if latest["steps_per_second"] and "loss" in latest:
             seconds_left = max(0, self.budget - latest["env_steps"]) / latest["steps_per_second"]
             parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
         return "  ".join(parts)
@@ -87,10 +116,16 @@ def _plain_lines(status: _Status) -> Iterator[Listener]:
 
 
 def closing_lines(config: Config, summary: dict[str, Any], run_dir: Path) -> str:
+    kept, random = (
+        shown_with_interval(summary[f"{x}_return"], summary[f"{x}_interval"])
+        for x in ("eval", "random")
+    )
+    early = f", when {summary['stopped_by']} ended the run" if summary["stopped_by"] else ""
     return (
         f"Trained {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
-        f"({summary['steps_per_second']:,.0f} steps/s while learning). The saved policy scores "
-        f"{summary['eval_return']:.4g} over {config.eval_episodes} fresh episodes.\n"
+        f"({summary['steps_per_second']:,.0f} steps/s while learning){early}.\n"
+        f"The saved policy scores {kept} over {summary['eval_episodes']:,} fresh episodes.\n"
+        f"Random play scores {random}.\n"
         f"{_bottleneck(config, summary)}\n"
         f"Run directory: {run_dir}"
     )

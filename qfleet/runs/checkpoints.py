@@ -7,28 +7,9 @@ from typing import Any
 from qfleet.data.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import LearnerState
+from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import writing
-
-
-@dataclasses.dataclass
-class Counters:
-    """How far a run has come. Schedules are functions of these, so they need no state."""
-
-    env_steps: int = 0
-    episodes: int = 0
-    wall_seconds: float = 0.0
-    incarnation: int = 0
-    metrics_bytes: int = 0
-    replay_size: int = 0
-    run_id: str = ""
-    limiter: dict[str, Any] = dataclasses.field(default_factory=dict)
-    faults: dict[str, int] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def of(cls, checkpoint: TensorFile) -> "Counters":
-        stored = checkpoint.about["counters"]
-        return cls(**{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored})
 
 
 def save_checkpoint(
@@ -36,12 +17,13 @@ def save_checkpoint(
 ) -> None:
     with writing(directory.checkpoints):
         directory.checkpoints.mkdir(exist_ok=True)
-    older = _oldest_first(directory)
+        older = _oldest_first(directory)
     number = _number(older[-1]) + 1 if older else 0
     path = directory.checkpoints / f"learner-{number:06d}.safetensors"
     write_tensors(path, state, about | {"counters": dataclasses.asdict(counters)})
     for old in older[:-1]:
-        old.unlink()
+        with writing(old):
+            old.unlink()
 
 
 def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:

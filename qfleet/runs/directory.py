@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import re
 import secrets
@@ -15,7 +16,7 @@ from typing import Any
 from qfleet.configs.files import read_config
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
-from qfleet.system.files import write_atomically
+from qfleet.system.files import write_atomically, writing
 from qfleet.version import FORMAT_VERSION, check_format_version
 
 
@@ -30,6 +31,7 @@ class RunDirectory:
         self.demonstrations = self.path / "demonstrations.safetensors"
         self.summary = self.path / "summary.json"
         self.reverb_staging = self.path / ".reverb.partial"
+        self.stop_request = self.path / ".stop"  # `on_metrics` may run far from the learner.
         self._lock_file = self.path / ".lock"
 
     @classmethod
@@ -55,7 +57,13 @@ class RunDirectory:
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise InputError(f"{self.path} holds no run: there is no {self.config.name} in it.")
-        return read_config(self.config)
+        settings = read_config(self.config)
+        if not {"env", "steps"} <= settings.keys():
+            raise InputError(
+                f"{self.config} is {'cut short' if settings else 'empty'}: a run's own names every "
+                "setting. Restore it, or start a new run from the saved policy with init_from."
+            )
+        return settings
 
     def read_summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
@@ -67,10 +75,11 @@ class RunDirectory:
         return summary
 
     def finished_summary(self, steps: int) -> dict[str, Any] | None:
-        """The summary, if a budget of `steps` leaves the run nothing to do."""
-        summary = self.read_summary()
-        is_finished = summary and self.read_config()["steps"] <= steps <= summary["env_steps"]
-        return summary if is_finished else None
+        """The summary, if the run has ended and a budget of `steps` gives it no more to do."""
+        if not (summary := self.read_summary()):
+            return None
+        budget = self.read_config()["steps"]
+        return summary if budget <= steps <= max(budget, summary["env_steps"]) else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)
@@ -90,8 +99,8 @@ class RunDirectory:
             raise self._in_use()
 
     @contextlib.contextmanager
-    def claimed(self, config_toml: str, is_resumed: bool) -> Iterator[None]:
-        """Makes the directory this process's alone, and marks the run in it as under way."""
+    def held(self) -> Iterator[None]:
+        """Makes the directory, and makes it this process's alone."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -102,9 +111,17 @@ class RunDirectory:
         with self._lock(fcntl.LOCK_EX) as is_held:
             if not is_held:
                 raise self._in_use()
+            yield
+
+    @contextlib.contextmanager
+    def claimed(self, config_toml: str, is_resumed: bool) -> Iterator[None]:
+        """Holds the directory, and marks the run in it as under way."""
+        with self.held():
             if not is_resumed:
                 self._require_no_files()
-            self.summary.unlink(missing_ok=True)
+            with writing(self.summary):
+                self.summary.unlink(missing_ok=True)
+                self.stop_request.unlink(missing_ok=True)
             write_atomically(self.config, config_toml.encode())
             try:
                 yield
@@ -131,8 +148,12 @@ class RunDirectory:
                 except OSError:  # There is no such file, or the file system has no such lock.
                     pass
             if is_claim and is_held and self._lock_file.exists():
-                stack.callback(self._lock_file.unlink, missing_ok=True)
+                stack.callback(self._remove_lock_file)
             yield is_held
+
+    def _remove_lock_file(self) -> None:
+        with contextlib.suppress(OSError):  # One that is left behind does no harm.
+            self._lock_file.unlink()
 
     def _in_use(self) -> InputError:
         return InputError(
@@ -146,3 +167,19 @@ class RunDirectory:
                     f"{self.path} already holds a run ({file.name} is there). Go on with it by "
                     "`qfleet resume`, or choose another run_dir."
                 )
+
+
+def why_finished(summary: dict[str, Any], config: Config) -> str:
+    if summary["env_steps"] >= config.steps:
+        return f"The run has finished its {config.steps:,} steps. Raise steps to go on."
+    remedy = "stop_at_return" if summary["stopped_by"] == "stop_at_return" else "steps"
+    return f"{summary['stopped_by']} has ended the run. Raise {remedy} to go on."
+
+
+def has_higher_goal(summary: dict[str, Any], config: Config) -> bool:
+    """Whether the run stopped at a return that no longer satisfies `stop_at_return`."""
+    goal = math.inf if config.stop_at_return is None else config.stop_at_return
+    stopped_early = (
+        summary.get("stopped_by") == "stop_at_return" and summary["env_steps"] < config.steps
+    )
+    return stopped_early and summary["eval_return"] < goal

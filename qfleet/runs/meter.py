@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from qfleet.messages import BlockReport
-from qfleet.runs.checkpoints import Counters
+from qfleet.runs.counters import Counters
 from qfleet.runs.metrics import Row
 from qfleet.settings.config import Config
 
@@ -34,6 +34,7 @@ class Meter:
         self._reports: list[BlockReport] = []
         self.env_steps = counters.env_steps
         self.episodes = counters.episodes
+        self.reward_range = counters.reward_range
         self.checkpoint_seconds = 0.0
         self._start = self._last_row = self._read()
         self._learning_start: _Reading | None = None
@@ -42,6 +43,11 @@ class Meter:
     @property
     def wall_seconds(self) -> float:
         return time.time() - self._origin
+
+    @property
+    def episode_length(self) -> float:
+        """The mean so far, and too high while few have ended."""
+        return self.env_steps / max(1, self.episodes)
 
     @property
     def seconds_since_row(self) -> float:
@@ -55,6 +61,8 @@ class Meter:
         for report in reports:
             self.env_steps += report.env_steps
             self.episodes += len(report.episode_returns)
+            rewards = (*self.reward_range, *report.reward_range)
+            self.reward_range = min(rewards), max(rewards)
             self._busy["actors"] += report.busy_seconds / at_once
         self._busy |= {"learner": learner_busy, "evaluator": evaluator_busy}
 

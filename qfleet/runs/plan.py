@@ -17,14 +17,15 @@ from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
 from qfleet.configs.idle import idle_settings
 from qfleet.configs.layers import chosen_by_user, new_config, require_unchanged
-from qfleet.configs.presets import defaults_for
 from qfleet.data.episodes import Episode
 from qfleet.data.sources import load_demonstrations
 from qfleet.data.tensors import TensorFile, read_tensors
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import LearnerState
 from qfleet.replay.capacity import check_memory
-from qfleet.runs.checkpoints import Counters, newest_checkpoint
+from qfleet.runs.checkpoints import newest_checkpoint
+from qfleet.runs.checks import check_environment, check_sizes
+from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy, policy_settings
 from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
@@ -35,7 +36,15 @@ from qfleet.settings.games import is_atari
 from qfleet.settings.stored import stored_form
 
 # With another value of any of these, the same parameters get another score.
-_SCORING = ("env", "env_kwargs", "sticky_actions", "noop_max", "eval_max_steps", "eval_epsilon")
+_SCORING: tuple[str, ...] = (
+    "env",
+    "env_kwargs",
+    "sticky_actions",
+    "noop_max",
+    "eval_max_steps",
+    "eval_epsilon",
+)
+_SCORING += ("wrappers", "action_mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +94,7 @@ class Plan:
     def with_table(self, is_here: bool = True) -> "Plan":
         """Finds what the table was saved as and, if it will be here, checks that it fits."""
         if is_here:
+            check_sizes(self.task)
             check_memory(self.config, self.task.layout)
         if not (self.checkpoint and self.directory.has_metrics()):
             return self
@@ -111,14 +121,14 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     directory.require_unused()
     start = SavedPolicy.read(config.init_from) if config.init_from else None
     inherited = start.network_settings if start else {}
-    config = new_config(base, given, None, inherited)
-    first = Task.of(config)
-    source, spec = first.source, first.spec
-    config = new_config(base, given, defaults_for(config.env, spec.has_images), inherited)
-    config = with_own_settings(config)
-    if source.fixed_count:
-        config = dataclasses.replace(config, envs_per_actor=source.fixed_count)
-    _warn_of_idle_settings(chosen_by_user(base, given), Task(config, source, spec))
+    task = _new_task(base, given, inherited)
+    task = (
+        task.reading_as(start.spec) if start and not task.spec.difference_from(start.spec) else task
+    )
+    config, source, spec = task.config, task.source, task.spec
+    chosen = chosen_by_user(base, given)
+    _warn_of_idle_settings(chosen, task)
+    check_environment(task, chosen)
     if config.distributional and None in (config.v_min, config.v_max):
         # Refuses a head that cannot be C51's before any environment is stepped.
         make_algorithm(dataclasses.replace(config, v_min=0, v_max=1), spec)
@@ -144,12 +154,21 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     return Plan(task, config_text(config), directory, demonstrations)
 
 
+def _new_task(base: Any, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Task:
+    """Some defaults say how to read the environment, and others follow from what it shows."""
+    task = Task.of(new_config(base, given, (), inherited))
+    config = with_own_settings(new_config(base, given, task.spec.fields, inherited))
+    settled = {name: getattr(task.config, name) for name in ("envs_per_actor", "action_mask")}
+    return dataclasses.replace(task, config=dataclasses.replace(config, **settled))
+
+
 def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     checkpoint = newest_checkpoint(directory)
     task = Task.of(config)
     config, stored, declared = task.config, directory.read_config(), own_declarations(config.agent)
     require_unchanged(declared, stored, config.own)
-    _check(task, SavedPolicy(checkpoint) if checkpoint else None)
+    _check(task, saved := SavedPolicy(checkpoint) if checkpoint else None)
+    task = task.reading_as(saved.spec) if saved else task
     env_steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(env_steps, stored["steps"]):
         raise InputError(
@@ -211,6 +230,8 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
             "launch=compiled needs an environment written in JAX: a gymnax id, or module:callable "
             "that returns a gymnax environment. For this one, use launch=local."
         )
+    if config.launch == "compiled" and task.spec.actions.parts:
+        raise InputError("launch=compiled cannot have a nest of actions. Use launch=local.")
     if config.launch == "compiled":
         steps = config.block_steps + steps_per_item(config, task.layout) + task.layout.period - 1
         if config.max_replay_size < (least := config.envs_per_actor * steps):
@@ -224,6 +245,6 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
         )
     if start:
         start.require_spec(task.spec)
-        start.params(algorithm)
+        start.params(task.reading_as(start.spec).algorithm)
     elif config.torso or config.agent not in AGENTS:
         algorithm.param_shapes()

@@ -10,6 +10,7 @@ from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, make_config
 from qfleet.data.tensors import TensorFile, read_tensors
+from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
 from qfleet.messages import Params
@@ -27,6 +28,7 @@ _OF_THE_NETWORK = (
     "frame_stack",
     "normalize_observations",
     "normalize_images",
+    "normalize_rewards",
     "reward_scale",
     "discounts",
     "action_bins",
@@ -102,7 +104,10 @@ class SavedPolicy(NamedTuple):
     def network_settings(self) -> dict[str, Any]:
         """What a new run takes over: nothing of how this policy was trained."""
         training = declarations(LearningSettings).keys() - set(_OF_THE_NETWORK)
-        return {name: x for name, x in self.settings.items() if name not in training}
+        settings = {name: GENERAL[name].default for name in _OF_THE_NETWORK} | self.settings
+        if not self.spec.mask_source:  # A mask that it was trained without is not looked for.
+            settings["action_mask"] = MASK
+        return {name: x for name, x in settings.items() if name not in training}
 
     def algorithm(self, torso: str | Callable[..., Any] | None, agent: Any = None) -> Algorithm:
         if self.file.about["own_torso"] and torso is None:

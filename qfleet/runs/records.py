@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from qfleet.agents.support import EdgeWatch
 from qfleet.learners.coordinator import Coordinator, Faults
@@ -15,13 +15,15 @@ from qfleet.learners.update import LearnerState
 from qfleet.messages import Listener, Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.table import Saveable
-from qfleet.runs.checkpoints import Counters, save_checkpoint
+from qfleet.runs.checkpoints import save_checkpoint
+from qfleet.runs.counters import Counters
+from qfleet.runs.diagnosis import Diagnosis
 from qfleet.runs.meter import Meter
 from qfleet.runs.metrics import MetricsLog, Row
 from qfleet.runs.plan import Plan
 from qfleet.runs.policy_file import describe_policy
 from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
-from qfleet.runs.selection import PolicySelection
+from qfleet.runs.selection import Outcome, PolicySelection
 from qfleet.settings.learning import importance_exponent
 from qfleet.system.malloc import release_freed_memory
 
@@ -68,10 +70,12 @@ class Records:
         self._about = describe_policy(config, plan.task.spec)
         self._unlogged: Row = {}
         self._edge_watch = EdgeWatch()
+        self._diagnosis = Diagnosis(config)
+        self.stopped_by: str | None = None  # The setting that has ended the run before its budget.
         self._checkpointing = threading.Lock()  # `close` may come from another thread.
         if plan.checkpoint:
             limiter.restore(counters.limiter, size=len(table) * plan.task.layout.period)
-        self._log = MetricsLog(directory, counters.metrics_bytes)
+        self._log = MetricsLog(directory, counters)
         faults = Faults(**counters.faults)
         faults.dropped_transitions += self._missing_from_replay(plan, counters)
         faults.learner_restarts += plan.is_restart
@@ -90,21 +94,19 @@ class Records:
         self.selection = PolicySelection(
             config, directory.policy, self._about, snapshot, counters.env_steps
         )
-        if (
-            plan.has_new_task or config.own.get("cvar", 1) < 1
-        ):  # The file holds only the mean return.
-            self.selection.rescore_best(counters.env_steps)
+        if plan.has_new_task or config.own.get("cvar", 1) < 1:  # The file holds only the mean.
+            self.selection.rescore_best()
         self._meter = Meter(config, counters, plan.started)
         self._replay_saver = ReplaySaver(directory.checkpoints, config, table, plan.run_id)
         self._save_learner()
 
     @property
     def is_done(self) -> bool:
-        return self.selection.fresh_score is not None
+        return self.selection.outcome is not None
 
     @property
     def is_checkpoint_due(self) -> bool:
-        is_training = self._meter.env_steps < self._config.steps
+        is_training = self._meter.env_steps < self.coordinator.budget
         seconds = time.monotonic() - self._last_checkpoint
         return is_training and 0 < self._config.checkpoint_every <= seconds
 
@@ -118,24 +120,33 @@ class Records:
             self._unlogged |= {k: x for k, x in self._learner.metrics.items() if math.isfinite(x)}
         is_finished = self.coordinator.is_finished()
         if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
-            self._unlogged["eval_return"] = score
+            self._unlogged["eval_return"] = score.mean
+        if self.selection.has_reached_goal:
+            self.end_early("stop_at_return")
         self._measure()
         if is_finished:
             self._learner.finish()
             self._meter.mark_end()
             self.selection.wind_up(self._learner.snapshot, self._meter.env_steps)
-        elif self._meter.env_steps < self._config.steps:  # The last row waits for the last score.
+        elif self._meter.env_steps < self.coordinator.budget:  # The last row waits for a score.
             self.do_periodic_work()
 
     def do_periodic_work(self) -> None:
-        self.selection.ask_if_due(self._learner.snapshot, self._meter.env_steps)
-        steps_since_row = self._meter.env_steps - self._log.last_env_steps
+        meter = self._meter
+        self.selection.ask_if_due(self._learner.snapshot, meter.env_steps, meter.episode_length)
+        steps_since_row = meter.env_steps - self._log.last_env_steps
         if (
             "eval_return" in self._unlogged
             or self._meter.seconds_since_row >= _SECONDS_BETWEEN_ROWS
             or steps_since_row >= self._config.steps / FEWEST_ROWS
         ):
             self._log_row()
+            if self._directory.stop_request.exists():
+                self.end_early("on_metrics")
+
+    def end_early(self, setting: str) -> None:
+        self.stopped_by = self.stopped_by or setting
+        self.coordinator.end_early()
 
     def checkpoint(self, with_replay: bool) -> None:
         started = time.monotonic()
@@ -159,13 +170,24 @@ class Records:
                 return
             self._measure()
             self.checkpoint(with_replay=True)
-            if self.selection.fresh_score is not None:
-                self._directory.write_summary(
-                    self._totals()
-                    | self._meter.steady_rates()
-                    | {"eval_return": self.selection.fresh_score}
-                    | {"learner_device": self._learner.devices.platform}
-                )
+            if self.selection.outcome:
+                self._directory.write_summary(self._summary(self.selection.outcome))
+
+    def _summary(self, outcome: Outcome) -> dict[str, Any]:
+        if not self.stopped_by:
+            self._diagnosis.check_end(self._totals(), self._meter.reward_range, outcome)
+        return {
+            **self._totals(),
+            **self._meter.steady_rates(),
+            "eval_return": outcome.kept.mean,
+            "eval_interval": outcome.kept.interval,
+            "eval_episodes": outcome.kept.episodes,
+            "random_return": outcome.random.mean,
+            "random_interval": outcome.random.interval,
+            "diagnoses": self._diagnosis.findings,
+            "stopped_by": self.stopped_by,
+            "learner_device": self._learner.devices.platform,
+        }
 
     @property
     def _replay_size(self) -> int:
@@ -200,6 +222,7 @@ class Records:
         self._unlogged = {}
         self._log.write(row)
         self._edge_watch.check(row)
+        self._diagnosis.check_row(row, self._meter.reward_range)
         self._listener(row)
 
     def _save_learner(self) -> None:
@@ -209,7 +232,8 @@ class Records:
             episodes=self._meter.episodes,
             wall_seconds=self._meter.wall_seconds,
             incarnation=self.coordinator.incarnation,
-            metrics_bytes=self._log.durable_bytes(),
+            **self._log.durable_position(),
+            reward_range=self._meter.reward_range,
             replay_size=self._replay_size,
             run_id=self._run_id,
             limiter=self._limiter.save(),

@@ -55,7 +55,10 @@ class ReplaySaver:
             return
         shutil.rmtree(partial, ignore_errors=True)
         if needed + _SPARE_BYTES > (free := shutil.disk_usage(self._root).free):
-            raise OSError(f"it needs {needed / 1e6:.0f} MB, and the disk has {free / 1e6:.0f} free")
+            raise OSError(
+                f"it needs {needed / 1e6:.3g} MB and leaves {_SPARE_BYTES / 1e6:.0f} spare, "
+                f"and the disk of {self._root} has {free / 1e6:.3g} free"
+            )
         partial.mkdir()
         self._table.save(partial)
         manifest = {

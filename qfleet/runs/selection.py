@@ -5,8 +5,9 @@ import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from qfleet.actors.scores import Score
 from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
 from qfleet.errors import notify
 from qfleet.learners.evaluations import EvaluationQueue
@@ -15,10 +16,33 @@ from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 
 
-class _Stage(enum.Enum):
+class _Purpose(enum.Enum):
     TRAINING = enum.auto()
+    CONFIRMING = enum.auto()  # That `stop_at_return` was not reached by luck.
     EVALUATING_LAST = enum.auto()
+    PLAYING_OFF = enum.auto()  # The best so far may owe that to luck, so it meets the last's seeds.
     EVALUATING_BEST = enum.auto()  # Again, since the score that made it best is an overestimate.
+    PLAYING_AT_RANDOM = enum.auto()
+
+
+# Of the steps of training. Steps stand in for time, so that a run repeats.
+_SHARES = {
+    _Purpose.TRAINING: 0.2,
+    _Purpose.CONFIRMING: 0.1,
+    _Purpose.EVALUATING_LAST: 0.03,
+    _Purpose.PLAYING_OFF: 0.03,
+    _Purpose.EVALUATING_BEST: 0.05,
+    _Purpose.PLAYING_AT_RANDOM: 0.03,
+}
+_CLOSER_LOOK = 3  # Times as many steps, once, if the policy and random play cannot be told apart.
+
+
+class Outcome(NamedTuple):
+    """Of a run, from episodes that had no part in choosing the kept policy."""
+
+    kept: Score
+    last: Score
+    random: Score
 
 
 def mean_of_worst(returns: Sequence[float], share: float) -> float:
@@ -36,62 +60,118 @@ class PolicySelection:
         self._config = config
         self._path = path
         self._about = about
-        self._stage = _Stage.TRAINING
-        self._last_asked = env_steps
+        self._purpose = _Purpose.TRAINING
+        self._first_step = self._last_asked = env_steps
+        self._spent_steps, self._effort = 0, 1
         self._best, self._best_score = self._read_best(newest)
+        self._scores: dict[_Purpose, Score] = {}
+        self._last: tuple[Snapshot, list[float]]
         self.queue = EvaluationQueue()
         self.busy_seconds = 0.0
-        self.fresh_score: float | None = None
+        self.has_reached_goal = False
+        self.outcome: Outcome | None = None
 
-    def ask_if_due(self, newest: Snapshot, env_steps: int) -> None:
+    def ask_if_due(self, newest: Snapshot, env_steps: int, episode_length: float = 0) -> None:
         """A slow evaluator makes evaluations rarer; it never holds up training."""
-        period = self._config.eval_every
-        if period and env_steps // period > self._last_asked // period and self.queue.is_idle:
-            self._ask(newest, env_steps)
+        period = self._config.eval_period
+        is_due = period and env_steps // period > self._last_asked // period
+        if not is_due or self.has_reached_goal or not self.queue.is_idle:
+            return
+        spare = _SHARES[_Purpose.TRAINING] * (env_steps - self._first_step) - self._spent_steps
+        if self._config.eval_every or spare >= episode_length * self._config.least_eval_episodes:
+            self._last_asked = env_steps
+            self._ask(_Purpose.TRAINING, newest, spare)
 
-    def rescore_best(self, env_steps: int) -> None:
+    def rescore_best(self) -> None:
         """For when the stored score is of another task or measure, and so no bar to go by."""
         if self._best_score is not None:
             self._best_score = -math.inf
-            self._ask(self._best, env_steps)
+            self._ask(
+                _Purpose.TRAINING, self._best, _SHARES[_Purpose.EVALUATING_BEST] * self._first_step
+            )
 
     def wind_up(self, last: Snapshot, env_steps: int) -> None:
-        """Call until there is a `fresh_score`."""
-        if self.queue.is_idle and self._stage is _Stage.TRAINING:
-            self._stage = _Stage.EVALUATING_LAST
-            self._ask(last, env_steps)
-        elif self.queue.is_idle and self._stage is _Stage.EVALUATING_LAST:
-            self._stage = _Stage.EVALUATING_BEST
-            self._ask(self._best, env_steps)
+        """Call until there is an `outcome`."""
+        if self.queue.is_idle and self.outcome is None:
+            self._last_asked = env_steps
+            self._ask(
+                _Purpose.PLAYING_AT_RANDOM if self.has_reached_goal else _Purpose.EVALUATING_LAST,
+                last,
+            )
 
-    def take_score(self, timeout: float) -> float | None:
-        """The mean return of the newest parameters, when an evaluation of them has just ended."""
-        evaluation = self.queue.take_result(timeout)
-        if evaluation is None:
+    def take_score(self, timeout: float) -> Score | None:
+        """That of the newest parameters, when an evaluation of them has just ended."""
+        if (evaluation := self.queue.take_result(timeout)) is None:
             return None
-        self.busy_seconds += evaluation.busy_seconds
-        # Any further episodes were played with the rewards hidden, and only help to choose.
-        mean = statistics.fmean(evaluation.returns[: self._config.eval_episodes])
-        if self._stage is _Stage.EVALUATING_BEST:
-            self.fresh_score = mean
-            return None
-        was_rescoring = self._best_score == -math.inf
-        self.offer(evaluation.snapshot, evaluation.returns)
-        return None if was_rescoring else mean
+        (job, report), purpose = evaluation, self._purpose
+        self.busy_seconds += report.busy_seconds
+        self._spent_steps += report.steps
+        score = self._scores[purpose] = Score.of(report.returns)
+        returns = report.returns + report.without_rewards
+        goal, was_rescoring = self._config.stop_at_return, self._best_score == -math.inf
+        reaches_goal = goal is not None and score.mean >= goal
+        match purpose:
+            case _Purpose.TRAINING:
+                self.offer(job.snapshot, returns)
+                if reaches_goal:
+                    self._ask(_Purpose.CONFIRMING, job.snapshot)
+                return None if was_rescoring else score
+            case _Purpose.CONFIRMING if reaches_goal:
+                self._keep(job.snapshot, returns)
+                self.has_reached_goal = True
+            case _Purpose.EVALUATING_LAST:
+                self.offer(job.snapshot, returns)
+                self._last = job.snapshot, returns
+                plays_off = self._best is not job.snapshot and self._config.eval_episodes is None
+                self._ask(
+                    _Purpose.PLAYING_OFF if plays_off else _Purpose.EVALUATING_BEST, self._best
+                )
+                return score
+            case _Purpose.PLAYING_OFF:
+                self._keep(job.snapshot, returns)
+                self.offer(*self._last)
+                self._ask(_Purpose.EVALUATING_BEST, self._best)
+            case _Purpose.EVALUATING_BEST:
+                self._ask(_Purpose.PLAYING_AT_RANDOM, self._best)
+            case _Purpose.PLAYING_AT_RANDOM:
+                self._conclude(score)
+        return None
 
     def offer(self, snapshot: Snapshot, returns: Sequence[float] = ()) -> None:
         """A tie goes to the later policy. One with no returns is kept only until one has."""
-        score = mean_of_worst(returns, self._config.own.get("cvar", 1)) if returns else None
-        if self._best_score is None or (score is not None and score >= self._best_score):
-            mean = statistics.fmean(returns) if returns else None
-            about = self._about | {"eval_return": mean, "learner_steps": snapshot.version}
-            write_tensors(self._path, {"params": snapshot.params}, about)
-            self._best, self._best_score = snapshot, score
+        if self._best_score is None or (returns and self._measure(returns) >= self._best_score):
+            self._keep(snapshot, returns)
 
-    def _ask(self, snapshot: Snapshot, env_steps: int) -> None:
-        self._last_asked = env_steps
-        seed = derive_seed(self._config.seed, self._stage.name, env_steps)
-        self.queue.ask(EvaluationJob(seed, snapshot))
+    def _conclude(self, random: Score) -> None:
+        if self.has_reached_goal:
+            self.outcome = Outcome(kept := self._scores[_Purpose.CONFIRMING], kept, random)
+            return
+        kept = self._scores[_Purpose.EVALUATING_BEST]
+        is_close = kept.mean > random.mean and not kept.is_surely_above(random)
+        if is_close and self._effort == 1 and self._config.eval_episodes is None:
+            self._effort = _CLOSER_LOOK
+            self._ask(_Purpose.EVALUATING_BEST, self._best)
+        else:
+            self.outcome = Outcome(kept, self._scores[_Purpose.EVALUATING_LAST], random)
+
+    def _keep(self, snapshot: Snapshot, returns: Sequence[float]) -> None:
+        mean = statistics.fmean(returns) if returns else None
+        about = self._about | {"eval_return": mean, "learner_steps": snapshot.version}
+        write_tensors(self._path, {"params": snapshot.params}, about)
+        self._best, self._best_score = snapshot, self._measure(returns) if returns else None
+
+    def _measure(self, returns: Sequence[float]) -> float:
+        return mean_of_worst(returns, self._config.own.get("cvar", 1))
+
+    def _ask(self, purpose: _Purpose, snapshot: Snapshot, spare: float | None = None) -> None:
+        self._purpose, env_steps = purpose, self._last_asked
+        spare = self._effort * _SHARES[purpose] * env_steps if spare is None else spare
+        if self._config.eval_episodes and purpose is not _Purpose.CONFIRMING:
+            spare = 0
+        episodes = _Purpose.EVALUATING_LAST if purpose is _Purpose.PLAYING_OFF else purpose
+        seed = derive_seed(self._config.seed, episodes.name, env_steps, self._effort)
+        is_random = purpose is _Purpose.PLAYING_AT_RANDOM
+        self.queue.ask(EvaluationJob(f"{purpose.name} {seed}", seed, snapshot, spare, is_random))
 
     def _read_best(self, newest: Snapshot) -> tuple[Snapshot, float | None]:
         if not self._path.exists():

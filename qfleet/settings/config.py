@@ -1,11 +1,13 @@
 """The complete description of a run."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.declare import Settings, declarations, setting
+from qfleet.settings.environment import EnvironmentSettings
 from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings
 from qfleet.settings.memory import MemorySettings
@@ -18,6 +20,7 @@ TABLES = {
     "compiled": ("flashbax",),
 }
 TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar")
+_LEAST_LEARNING_RATE_FACTOR = 0.01  # A short run may make all its updates at its last step.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,12 @@ class RunSettings(Settings):
     agent: str | Callable[..., Any] = setting(
         "dqn", "A name from `qfleet list`, or module:class for an agent of your own.", fixed=True
     )
-    steps: int = setting(200_000, "The budget, in environment steps over all actors.", at_least=1)
+    steps: int = setting(
+        200_000, "The budget, in environment steps over all actors.", at_least=1, at_most=2**63 - 1
+    )
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How learning_rate falls over the budget, if it does."
+    )
     run_dir: str | None = setting(None, "Where the run is kept; none is a new folder in runs/.")
     torso: str | Callable[..., Any] | None = setting(
         None,
@@ -41,10 +49,21 @@ class RunSettings(Settings):
     init_from: str | None = setting(
         None, "A run directory or policy file whose parameters start this run.", fixed=True
     )
-    eval_every: int = setting(
-        10_000, "Environment steps between evaluations; 0 is only at the end.", at_least=0
+    stop_at_return: float | None = setting(
+        None, "Ends the run once an evaluation reaches this, and fresh episodes confirm it."
     )
-    eval_episodes: int = setting(10, "Episodes per evaluation.", at_least=1)
+    eval_every: int | None = setting(
+        10_000,
+        "Environment steps between evaluations; 0 is only at the end. none is up to 10,000, or "
+        "more where they would take over a fifth as many steps as training.",
+        at_least=0,
+    )
+    eval_episodes: int | None = setting(
+        10,
+        "Episodes per evaluation. none is 10, and more while steps are spare and the score unsure.",
+        at_least=1,
+        at_most=10**7,
+    )
     eval_epsilon: float = setting(
         0.0, "The chance of a random action in evaluation.", at_least=0, at_most=1
     )
@@ -86,7 +105,7 @@ class LaunchSettings(Settings):
         60.0,
         "Seconds after which a process whose environments have not finished a step is "
         "restarted. Starting them may take ten times as long; none waits for ever. A local run "
-        "watches only its workers.",
+        "restarts only its workers, and otherwise says where it is stuck.",
         above=0,
         at_most=10**6,
     )
@@ -96,8 +115,10 @@ class LaunchSettings(Settings):
 class ActingSettings(Settings):
     """Acting"""
 
-    actors: int = setting(1, "The number of actors.", at_least=1)
-    envs_per_actor: int = setting(16, "Environments that each actor steps together.", at_least=1)
+    actors: int = setting(1, "The number of actors.", at_least=1, at_most=10**4)
+    envs_per_actor: int = setting(
+        16, "Environments that each actor steps together.", at_least=1, at_most=2**18
+    )
     vectorization: Literal["auto", "sync", "workers", "subprocess"] = setting(
         "auto",
         "How they are stepped. auto takes a native vector form if there is one, workers shares "
@@ -136,13 +157,27 @@ class ActingSettings(Settings):
         fixed=True,
     )
     action_bins: int | None = setting(
-        None, "Cuts each dimension of a Box of actions into this many.", at_least=2, fixed=True
+        None,
+        "Cuts each dimension of a Box of actions into this many.",
+        at_least=2,
+        at_most=2**16,
+        fixed=True,
     )
-    frame_stack: int = setting(1, "Observations shown together.", at_least=1, fixed=True)
-    normalize_observations: bool = setting(
-        False, "Standardises vector observations by their running mean and variance.", fixed=True
+    frame_stack: int = setting(
+        1, "Observations shown together.", at_least=1, at_most=10**4, fixed=True
     )
-    normalize_images: bool = setting(False, "Does the same for each pixel of images.", fixed=True)
+    normalize_observations: bool | Literal["auto"] = setting(
+        False,
+        "Standardises vector observations by their running mean and variance. auto does so for "
+        "numbers of any size, and for each channel of an image.",
+        fixed=True,
+    )
+    normalize_images: bool = setting(False, "Standardises each pixel of an image.", fixed=True)
+    normalize_rewards: bool = setting(
+        False,
+        "Divides rewards by their usual size for learning. Values stay in the reward's units.",
+        fixed=True,
+    )
     reward_clip: float | None = setting(
         None,
         "Each reward is cut to this size for learning, before reward_scale and the n-step sum.",
@@ -162,6 +197,7 @@ class Config(
     GameSettings,
     ActingSettings,
     LaunchSettings,
+    EnvironmentSettings,
     RunSettings,
 ):
     own: dict[str, Any] = dataclasses.field(default_factory=dict)  # The agent's own settings.
@@ -197,6 +233,24 @@ class Config(
     def flat(self) -> dict[str, Any]:
         """Every setting by its name, as users give them."""
         return {name: getattr(self, name) for name in declarations(Config)} | self.own
+
+    def learning_rate_factor(self, env_steps: int) -> float:
+        done = min(1.0, env_steps / self.steps)
+        factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return max(factors[self.learning_rate_schedule], _LEAST_LEARNING_RATE_FACTOR)
+
+    @property
+    def eval_period(self) -> int:
+        return min(10_000, -(-self.steps // 10)) if self.eval_every is None else self.eval_every
+
+    @property
+    def least_eval_episodes(self) -> int:
+        return self.eval_episodes or 10
+
+    @property
+    def divides_rewards(self) -> bool:
+        """C51's support is in the reward's own units, and its loss has none."""
+        return self.normalize_rewards and not self.distributional
 
     @property
     def has_own_torso(self) -> bool:

@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import os
+import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +14,8 @@ from typing import Any, Literal, NamedTuple
 from qfleet.errors import InputError, unknown_name
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+DEEPEST_NEST = 50
+_LONGEST_LIST = 10**5
 
 
 class Declaration(NamedTuple):
@@ -76,11 +79,14 @@ class Settings:
 def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
     # Acme lifts a limit with infinity.
     spellings = ("none", "inf") if declared.above is not None else ("none",)
-    if type(None) in declared.kinds and str(value).lower() in spellings:
+    is_plain = not isinstance(value, list | dict)  # The text of a deep nest could not be made.
+    if type(None) in declared.kinds and is_plain and str(value).lower() in spellings:
         return None
     for kind in declared.kinds:
         if typing.get_origin(kind) is Literal:
             if value not in typing.get_args(kind):
+                if bool in declared.kinds:
+                    continue
                 raise unknown_name(name, str(value), typing.get_args(kind))
             return value
         if kind is type(None):
@@ -88,12 +94,13 @@ def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
         convert = _reader(kind).convert
         try:
             converted = convert(value)
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, RecursionError):
             continue
+        _check_extent(name, converted)
         for number in converted if isinstance(converted, tuple) else (converted,):
             _check_range(name, number, declared)
         return converted
-    raise InputError(f"{name} must be {describe(declared)}, not {value!r}.")
+    raise InputError(f"{name} must be {describe(declared)}, not {reprlib.repr(value)}.")
 
 
 def describe(declared: Declaration) -> str:
@@ -116,6 +123,17 @@ def _check_range(name: str, value: Any, declared: Declaration) -> None:
         raise InputError(f"{name} must be above {declared.above}, not {value}.")
     if declared.at_most is not None and value > declared.at_most:
         raise InputError(f"{name} must be at most {declared.at_most}, not {value}.")
+
+
+def _check_extent(name: str, value: Any) -> None:
+    if isinstance(value, tuple) and len(value) > _LONGEST_LIST:
+        raise InputError(f"{name} may hold up to {_LONGEST_LIST:,} values, not {len(value):,}.")
+    level = [value] if isinstance(value, dict) else []
+    for _ in range(DEEPEST_NEST):
+        parts = (x for each in level for x in (each.values() if type(each) is dict else each))
+        level = list({id(x): x for x in parts if type(x) in (dict, list, tuple)}.values())
+    if level:
+        raise InputError(f"{name} is nested more than {DEEPEST_NEST} deep.")
 
 
 def _number(value: Any) -> float:
@@ -155,6 +173,14 @@ def _text(value: Any) -> str:
     return text
 
 
+def _key(value: Any) -> str:
+    return str(value) if type(value) is int else _text(value)
+
+
+def _reference(value: Any) -> Any:
+    return value if callable(value) else _text(value)
+
+
 def _table(value: Any) -> dict[str, Any]:
     return {**value}
 
@@ -175,6 +201,10 @@ _READERS: dict[Any, _Reader] = {
     int: _Reader("a whole number", _whole_number),
     tuple[int, ...]: _Reader("whole numbers", functools.partial(_several, _whole_number)),
     tuple[float, ...]: _Reader("numbers", functools.partial(_several, _number)),
+    tuple[str, ...]: _Reader("names", functools.partial(_several, _key)),
+    tuple[str | Callable[..., Any], ...]: _Reader(
+        "functions", functools.partial(_several, _reference)
+    ),
     Iterable: _Reader("arrays", _collection),
     bool: _Reader("true or false", _switch),
     str: _Reader("text", _text),

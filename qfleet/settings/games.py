@@ -9,7 +9,9 @@ from qfleet.settings.declare import Settings, setting
 class GameSettings(Settings):
     """Atari"""
 
-    frame_skip: int = setting(4, "Frames for which an action is held.", at_least=1, fixed=True)
+    frame_skip: int = setting(
+        4, "Frames for which an action is held.", at_least=1, at_most=10**4, fixed=True
+    )
     max_pool: bool = setting(
         True, "Shows the brighter of a step's last two frames, against flicker.", fixed=True
     )

@@ -6,6 +6,8 @@ from typing import Literal
 from qfleet.errors import InputError
 from qfleet.settings.declare import Settings, setting
 
+_MOST_LAYERS = 200
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LearningSettings(Settings):
@@ -23,7 +25,10 @@ class LearningSettings(Settings):
         False, "Compresses each observation in the embedded table, without loss."
     )
     samples_per_insert: float | None = setting(
-        16.0, "Transitions sampled per transition inserted; none lifts the limit.", above=0
+        16.0,
+        "Transitions sampled per transition inserted; none lifts the limit.",
+        above=0,
+        at_most=10**6,
     )
     priority_exponent: float = setting(
         0.6, "How strongly priorities shape sampling; 0 is uniform replay.", at_least=0
@@ -37,7 +42,9 @@ class LearningSettings(Settings):
         "For rainbow and qr-rainbow it defaults to the budget.",
         at_least=1,
     )
-    n_step: int = setting(3, "Rewards summed before bootstrapping.", at_least=1, fixed=True)
+    n_step: int = setting(
+        3, "Rewards summed before bootstrapping.", at_least=1, at_most=10**4, fixed=True
+    )
     discount: float = setting(0.99, "Gamma.", at_least=0, at_most=1, fixed=True)
     double: bool = setting(
         True, "Double Q-learning: the online network picks a target's next action."
@@ -52,7 +59,7 @@ class LearningSettings(Settings):
         1e-3, "The slope of the linear term in that rescaling.", at_least=0, fixed=True
     )
     batch_size: int = setting(
-        128, "Transitions per learner step; with memory, sequences.", at_least=1
+        128, "Transitions per learner step; with memory, sequences.", at_least=1, at_most=2**20
     )
     learning_rate: float = setting(1e-3, "Adam's step size.", at_least=0)
     adam_epsilon: float = setting(1e-8, "The constant in Adam's denominator.", above=0)
@@ -63,7 +70,7 @@ class LearningSettings(Settings):
         10.0, "Gradients are scaled down to this global norm; none never clips.", above=0
     )
     target_update_period: int = setting(
-        100, "Learner steps between updates of the target network.", at_least=1
+        100, "Learner steps between updates of the target network.", at_least=1, at_most=2**31 - 1
     )
     target_update_rate: float = setting(
         1.0,
@@ -71,14 +78,20 @@ class LearningSettings(Settings):
         above=0,
         at_most=1,
     )
-    block_steps: int = setting(8, "Steps that each environment takes per block.", at_least=1)
+    block_steps: int = setting(
+        8, "Steps that each environment takes per block.", at_least=1, at_most=10**6
+    )
     updates_per_call: int | None = setting(
         None,
         "Learner steps per dispatch; none is as many as a block pays for, up to 64.",
         at_least=1,
+        at_most=10**5,
     )
     prefetch_size: int = setting(
-        1, "Dispatches whose batches are sampled and put on the device ahead of need.", at_least=0
+        1,
+        "Dispatches whose batches are sampled and put on the device ahead of need.",
+        at_least=0,
+        at_most=1000,
     )
     learner_device: Literal["auto", "cpu", "gpu", "tpu"] = setting(
         "auto", "What the learner runs on; auto is an accelerator if JAX has one."
@@ -104,6 +117,10 @@ class LearningSettings(Settings):
                 f"({self.batch_size}) evenly. Make the second a multiple of the first."
             )
 
+    def learning_rate_factor(self, env_steps: int) -> float:
+        """Only a run has a budget, over which it could fall."""
+        return 1.0
+
 
 def importance_exponent(settings: LearningSettings, env_steps: int) -> float:
     start, span = settings.importance_sampling_exponent, settings.importance_sampling_anneal_steps
@@ -119,6 +136,7 @@ class NetworkSettings(Settings):
         "Widths of the hidden layers. The last belongs to the head: it is doubled when "
         "dueling, and noisy when noisy.",
         at_least=1,
+        at_most=10**6,
         fixed=True,
     )
     activation: Literal["relu", "tanh", "elu", "gelu", "silu"] = setting(
@@ -135,7 +153,7 @@ class NetworkSettings(Settings):
         0.5, "The noise's first scale, before division by sqrt(inputs).", at_least=0, fixed=True
     )
     distributional: bool = setting(False, "C51: learns a distribution of returns.", fixed=True)
-    num_atoms: int = setting(51, "Points in C51's support.", at_least=2, fixed=True)
+    num_atoms: int = setting(51, "Points in C51's support.", at_least=2, at_most=10**4, fixed=True)
     v_min: float | None = setting(
         None, "C51's lowest return; none fits it to the rewards of random play.", fixed=True
     )
@@ -143,5 +161,7 @@ class NetworkSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(self.hidden_sizes) > _MOST_LAYERS:
+            raise InputError(f"hidden_sizes may name up to {_MOST_LAYERS} layers.")
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise InputError(f"v_min ({self.v_min}) must be below v_max ({self.v_max}).")

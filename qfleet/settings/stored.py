@@ -14,6 +14,8 @@ def stored_form(config: Config) -> dict[str, Any]:
     for name, value in table.items():
         if callable(value):
             table[name] = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
+    names = (name_of(x) if callable(x) else x for x in config.wrappers)
+    table["wrappers"] = tuple(name or GIVEN_IN_PYTHON for name in names)
     if not isinstance(table.get("demonstrations"), str | None):
         table["demonstrations"] = GIVEN_IN_PYTHON
     return table | {"env_kwargs": _encoded(config.env_kwargs)}

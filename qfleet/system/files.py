@@ -8,6 +8,8 @@ from pathlib import Path
 
 from qfleet.errors import InputError, RunError
 
+PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+
 
 def prepare_output(path: Path, suffixes: Collection[str]) -> None:
     """Makes its folder. The suffixes also keep a slip from overwriting a run's own files."""
@@ -34,6 +36,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if not path.parent.is_dir():
+            raise RunError(f"Cannot write {path}: its folder has been deleted or moved.") from None
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full" if is_full else error.strerror or error
         raise RunError(
@@ -51,7 +55,8 @@ def write_atomically(path: Path, data: bytes) -> None:
             partial.replace(path)
             flush_to_disk(path.parent)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It has been renamed, or could not be made.
+            partial.unlink()
 
 
 def flush_to_disk(path: Path) -> None:

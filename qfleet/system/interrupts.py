@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGTERM into a KeyboardInterrupt, raised only where it can do no harm."""
+"""Turns the signals that end a run into a KeyboardInterrupt, raised only where that is safe."""
 
 import contextlib
 import signal
@@ -26,7 +26,9 @@ def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    originals = {kind: signal.signal(kind, _handle) for kind in (signal.SIGINT, signal.SIGTERM)}
+    # A closed terminal, and a scheduler's warning. `nohup` or the caller may have other plans.
+    fatal = [x for x in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(x) is signal.SIG_DFL]
+    originals = {x: signal.signal(x, _handle) for x in (signal.SIGINT, signal.SIGTERM, *fatal)}
     try:
         yield
         check()

@@ -6,20 +6,34 @@ from qfleet.settings.declare import setting
 
 class QuantileSettings:
     num_quantiles: int = setting(
-        32, "Quantiles that each update trains.", at_least=2, fixed=True, in_policy=True
+        32,
+        "Quantiles that each update trains.",
+        at_least=2,
+        at_most=10**4,
+        fixed=True,
+        in_policy=True,
     )
     kappa: float = setting(1.0, "The quantile loss is linear beyond this error.", at_least=0)
 
 
 class _EmbeddingSettings(QuantileSettings):
     cosines: int = setting(
-        64, "Cosines that embed a quantile's level.", at_least=2, fixed=True, in_policy=True
+        64,
+        "Cosines that embed a quantile's level.",
+        at_least=2,
+        at_most=10**4,
+        fixed=True,
+        in_policy=True,
     )
 
 
 class ImplicitSettings(_EmbeddingSettings):
-    target_quantiles: int = setting(32, "Quantiles drawn for each target.", at_least=1)
-    acting_quantiles: int = setting(32, "Quantiles drawn to act.", at_least=1, in_policy=True)
+    target_quantiles: int = setting(
+        32, "Quantiles drawn for each target.", at_least=1, at_most=10**4
+    )
+    acting_quantiles: int = setting(
+        32, "Quantiles drawn to act.", at_least=1, at_most=10**4, in_policy=True
+    )
     cvar: float = setting(
         1.0, "Acts on the mean of this worst share of returns.", above=0, at_most=1, in_policy=True
     )

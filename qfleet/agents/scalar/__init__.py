@@ -18,7 +18,10 @@ class DemonstrationSettings:
         None, "A recorded file, a .npz file or a Minari dataset's id.", fixed=True
     )
     pretraining_steps: int = setting(
-        2000, "Learner steps on the demonstrations alone, before any acting.", at_least=0
+        2000,
+        "Learner steps on the demonstrations alone, before any acting.",
+        at_least=0,
+        at_most=10**9,
     )
     margin: float = setting(0.8, "How far a demonstrated action's value should lead.", at_least=0)
     margin_weight: float = setting(1.0, "The weight of the margin loss.", at_least=0)

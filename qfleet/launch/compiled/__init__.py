@@ -14,13 +14,13 @@ from qfleet.data.tensors import read_tensors
 from qfleet.errors import notify
 from qfleet.launch.compiled.runs import CompiledRun, CompiledRuns
 from qfleet.learners.coordinator import Coordinator
-from qfleet.messages import EvaluationJob, Listener
-from qfleet.runs.checkpoints import Counters
+from qfleet.learners.update import annealed_at
+from qfleet.messages import EvaluationJob, EvaluationReport, Listener
+from qfleet.runs.counters import Counters
 from qfleet.runs.plan import Plan
 from qfleet.runs.records import FEWEST_ROWS, checkpoint_if_due
 from qfleet.runs.saved_replay import saved_at_step
 from qfleet.settings.config import Config
-from qfleet.settings.learning import importance_exponent
 from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
 
@@ -31,6 +31,8 @@ _SECONDS_PER_RUN = 0.5  # The loop cannot be interrupted, or show its progress, 
 def can_run_together(plans: Sequence[Plan]) -> bool:
     """Whether they are compiled, differ only in their seeds, and have come equally far."""
     if {plan.config.launch for plan in plans} != {"compiled"}:
+        return False
+    if any(plan.config.stop_at_return is not None for plan in plans):  # Each ends in its own time.
         return False
     first, *others = map(_position, plans)
     if not (are_alike := all(position == first for position in others)):
@@ -51,7 +53,7 @@ def run_together(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
         while not all(run.records.is_done for run in runs.each):
             interrupts.check()
             calls = 0
-            if first.env_steps < config.steps:
+            if first.env_steps < first.budget:
                 schedule, started = _schedule(config, first, blocks), time.perf_counter()
                 runs.run(schedule)
                 calls = schedule.calls.sum()
@@ -59,6 +61,9 @@ def run_together(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
                 blocks = max(1, min(int(fitting), 2 * blocks, _MOST_BLOCKS)) if calls else 1
             for run in runs.each:
                 run.records.update(has_learned=calls > 0, timeout=0)
+            for setting in filter(None, [run.records.stopped_by for run in runs.each]):
+                for run in runs.each:  # They step together, so they end together.
+                    run.records.end_early(setting)
             checkpoint_if_due([run.records for run in runs.each])
             while evaluator.step(timeout=0):
                 pass
@@ -73,20 +78,18 @@ def _position(plan: Plan) -> object:
 def _schedule(config: Config, coordinator: Coordinator, most_blocks: int) -> Schedule:
     """Stops at the next evaluation and row, so that timing changes neither."""
     size, start = config.envs_per_actor * config.block_steps, coordinator.env_steps
-    periods = (config.eval_every or config.steps, math.ceil(config.steps / FEWEST_ROWS))
+    periods = (config.eval_period or config.steps, math.ceil(config.steps / FEWEST_ROWS))
     stop = min(config.steps, *((start // period + 1) * period for period in periods))
     schedule = Schedule(
         np.int32(min(most_blocks, math.ceil((stop - start) / size))),
         np.zeros((_MOST_BLOCKS, config.envs_per_actor), np.float32),
-        np.zeros(_MOST_BLOCKS, np.float32),
+        np.zeros((_MOST_BLOCKS, 2), np.float32),
         np.zeros(_MOST_BLOCKS, np.int32),
     )
     limiter = dataclasses.replace(coordinator.limiter)
     for index in range(schedule.blocks):
         schedule.epsilon[index] = epsilons(config, 0, start + index * size)
-        schedule.importance_exponent[index] = importance_exponent(
-            config, start + (index + 1) * size
-        )
+        schedule.annealed[index] = annealed_at(config, start + (index + 1) * size)
         limiter.record_inserts(size)
         schedule.calls[index] = limiter.take_calls()
     return schedule
@@ -101,6 +104,6 @@ class _Evaluations:
     def take_job(self, timeout: float) -> EvaluationJob | None:
         return next(filter(None, (queue.take_job(0) for queue in self._queues)), None)
 
-    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
+    def report_returns(self, name: str, report: EvaluationReport) -> None:
         for queue in self._queues:  # Each passes over an answer to another's job.
-            queue.report_returns(seed, returns, busy_seconds)
+            queue.report_returns(name, report)

@@ -11,14 +11,14 @@ import numpy as np
 
 from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Totals, steps_per_item
 from qfleet.agents.task import Task
-from qfleet.errors import RunError, notify
+from qfleet.errors import Diverged, RunError, notify
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import jit_for
 from qfleet.learners.learner import divergence, first_state, has_diverged, is_finite, make_limiter
 from qfleet.learners.update import LearnerState
 from qfleet.messages import BlockReport, Listener, Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.runs.checkpoints import Counters
+from qfleet.runs.counters import Counters
 from qfleet.runs.plan import Plan
 from qfleet.runs.records import Records
 from qfleet.seeds import derive_seed
@@ -119,12 +119,13 @@ class CompiledRun:
             blame = f"An environment of seed {self._config.seed} broke its spec"
             if broken:
                 return RunError(f"{blame}: {broken[0]} holds NaN or infinity.")
-            return RunError(f"{divergence(int(snapshot.version))} The seed is {self._config.seed}.")
+            return Diverged(f"{divergence(int(snapshot.version))} The seed is {self._config.seed}.")
         size = _block_size(self._config)
         returns = [float(totals.score / max(1, totals.episodes))] * int(totals.episodes)
+        rewards = tuple(totals.reward_range.tolist())
         for epsilons in schedule.epsilon[: schedule.blocks]:
             report, returns = BlockReport(size, size, returns, float(epsilons.mean()), 0, 0), []
-            self.records.coordinator.count(report)
+            self.records.coordinator.count(report._replace(reward_range=rewards))
             if self.records.coordinator.limiter.take_calls():
                 self.metrics = {name: float(value) for name, value in totals.metrics.items()}
         self.snapshot = Snapshot(int(snapshot.version), snapshot.params)

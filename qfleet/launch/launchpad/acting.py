@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,6 +47,10 @@ def play(
     try:
         info = heartbeat.wait()
         parent.tell(info.config.max_restarts)
+        while role != "actor" and not info.read("evaluation_copies"):  # The first actor evaluates.
+            heartbeat.check()
+            node.show_health()
+            time.sleep(POLL_SECONDS)
         with interrupts.allowed():
             task = make_task(info)
         addresses = heartbeat.wait(until=lambda info: info.addresses).addresses
@@ -59,6 +64,7 @@ def play(
                 learner.fetch = cache.fetch
                 slot = learner.take_slot(node.id, slot)
                 player = task.actor(slot, table, learner, remote=True, on_progress=on_progress)
+                player = task.with_any_evaluation(player, learner)
             else:
                 player = task.evaluator(learner, on_progress)
             stack.callback(player.close)
@@ -79,9 +85,9 @@ def task_from_info(own: Mapping[str, Any], info: RunInfo) -> Task:
         raise InputError(f"This node has env={own['env']}, but the run trains on {config.env}.")
     env_kwargs = config.env_kwargs | own.get("env_kwargs", {})
     task = Task.of(dataclasses.replace(config, env_kwargs=env_kwargs))
-    if difference := task.spec.difference_from(Spec.from_json(info.read("spec"))):
+    if difference := task.spec.difference_from(spec := Spec.from_json(info.read("spec"))):
         raise InputError(f"This node's environment is not the run's: {difference}.")
-    return task
+    return task.reading_as(spec)
 
 
 def as_seen_from_afar(shard: str, learner: str) -> str:

@@ -23,6 +23,7 @@ from qfleet.messages import Disconnected, Listener
 from qfleet.replay.reverb_items import is_streamed
 from qfleet.replay.shards import ShardedTable
 from qfleet.report.progress import closing_lines, listening
+from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed
@@ -58,11 +59,17 @@ def learn(
                     "With observations this large each actor writes to one shard, so shards fill "
                     "unevenly or stay empty. Make actors a multiple of shards."
                 )
-            showing = contextlib.nullcontext(listener) if listener else listening(plan.config)
+            showing = (
+                contextlib.nullcontext(listener)
+                if listener
+                else listening(plan.config, plan.directory)
+            )
             with opened(plan.config), showing as show:
                 summary = learner.train(plan, show)
             if plan.config.progress and not listener:
                 print(closing_lines(plan.config, summary, plan.directory.path), flush=True)
+            if not listener:
+                require_learning(summary)
     except (InputError, RunError) as error:
         learner.announce_end(failure=str(error))
         raise
@@ -88,6 +95,7 @@ class _LearnerNode:
         about = plan and {
             "settings": stored_form(plan.config),
             "spec": dataclasses.asdict(plan.task.spec),
+            "evaluation_copies": plan.task.evaluation_copies,
             "layout": dataclasses.asdict(plan.task.layout),
         }
         run_id, boot = plan.run_id if plan else "", secrets.token_hex(8)

@@ -42,10 +42,9 @@ def drive(job: RayJob, mailbox: Mailbox) -> None:
         if placement.takes_cpu:  # Or the actors might take that CPU first.
             ray.wait([learner.ready.remote()], timeout=_SECONDS_TO_PLACE)
         cpus = config.cpus_per_actor * bool(job.address)
-        roles = [
-            worker("learner", learner, lambda is_restart: (plan, probe, is_restart)),
-            player("evaluator", place(workers.Evaluator), None),
-        ]
+        roles = [worker("learner", learner, lambda is_restart: (plan, probe, is_restart))]
+        if job.plan.task.evaluation_copies:
+            roles.append(player("evaluator", place(workers.Evaluator), None))
         for slot in range(config.actors):
             roles.append(player(f"actor {slot}", place(workers.Actor, num_cpus=cpus), slot))
         supervise_for_caller(roles, mailbox)

@@ -17,6 +17,7 @@ from qfleet.messages import (
     BlockReport,
     Disconnected,
     EvaluationJob,
+    EvaluationReport,
     Params,
     Permit,
     Snapshot,
@@ -40,7 +41,7 @@ def play(task: Task, learner: Any, slot: int | None) -> None:
         role = (
             task.evaluator(link, on_progress=lambda: None)
             if slot is None
-            else task.actor(slot, link, link, remote=True, on_progress=lambda: None)
+            else task.with_any_evaluation(task.actor(slot, link, link, True, lambda: None), link)
         )
         with contextlib.closing(role):
             while True:
@@ -89,8 +90,8 @@ class RayLink:
         _get(self._learner.ready.options(max_task_retries=-1).remote())
         return self._call("take_job", timeout)
 
-    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
-        self._call("report_returns", seed, returns, busy_seconds)
+    def report_returns(self, name: str, report: EvaluationReport) -> None:
+        self._call("report_returns", name, report)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         result = _get(self._learner.serve.remote(method, *arguments))

@@ -15,7 +15,15 @@ from qfleet.launch.ray.link import pack
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
-from qfleet.messages import ActorId, BlockReport, Disconnected, EvaluationJob, Permit, Snapshot
+from qfleet.messages import (
+    ActorId,
+    BlockReport,
+    Disconnected,
+    EvaluationJob,
+    EvaluationReport,
+    Permit,
+    Snapshot,
+)
 from qfleet.replay.capacity import check_memory
 from qfleet.replay.table import Block
 from qfleet.runs.own_table import open_own_table
@@ -86,8 +94,8 @@ class LearnerService:
     def take_job(self, timeout: float) -> EvaluationJob | None:
         return on_host(self._trainer.selection.queue.take_job(timeout))
 
-    def report_returns(self, seed: int, returns: list[float], busy_seconds: float) -> None:
-        self._trainer.selection.queue.report_returns(seed, returns, busy_seconds)
+    def report_returns(self, name: str, report: EvaluationReport) -> None:
+        self._trainer.selection.queue.report_returns(name, report)
 
     def _fetch(self, held: int) -> Snapshot | None:
         """Actors that leave their forward pass to this process need no parameters."""

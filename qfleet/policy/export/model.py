@@ -28,7 +28,8 @@ _OPSET, _IR_VERSION = 17, 8
 def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> onnx.ModelProto:
     algorithm = saved.algorithm(torso, agent)
     params, spec, depth = saved.params(algorithm), algorithm.spec, algorithm.frame_stack
-    has_frames = {name: depth > 1 and name != MASK for name in spec.arrays()}
+    arrays = dataclasses.replace(spec, fields=spec.leaves).arrays()
+    has_frames = {name: depth > 1 and name != MASK for name in arrays}
 
     remembers = algorithm.state_shape is not None
     # The state is the agent's own, then the last action plus 1, and last the reward since.
@@ -36,6 +37,12 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
 
     def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[Any, ...]:
         flat = {n: row[n][None] if has else row[n][None, None] for n, has in has_frames.items()}
+        for field in (field for field in spec.fields if field.members):
+            parts = (
+                flat.pop(x.name).reshape(1, depth, *spec.choices[: bool(spec.agents)], -1)
+                for x in field.members
+            )
+            flat[field.name] = jnp.concatenate([x.astype(field.dtype) for x in parts], axis=-1)
         if remembers:
             own, action, reward = jnp.split(row[STATE], np.cumsum(sizes[:-1]))
             flat[STATE] = own.reshape(1, *algorithm.state_shape or ())
@@ -52,7 +59,7 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = {
         name: jax.ShapeDtypeStruct((batch, *[depth] * has_frames[name], *shape), dtype)
-        for name, (dtype, shape) in spec.arrays().items()
+        for name, (dtype, shape) in arrays.items()
     }
     if remembers:
         inputs[STATE] = jax.ShapeDtypeStruct((batch, sum(sizes)), "float32")
@@ -66,8 +73,14 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
             raise
         raise unsupported("an operation that needs a fixed batch size, as jax.debug does") from None
 
-    graph = Graph(batch, batched_input=spec.fields[0].name)
-    arguments = jax.tree.leaves((params, {name: name for name in inputs}))
+    graph = Graph(batch, batched_input=spec.leaves[0].name)
+    given: dict[str, Any] = {name: name for name in inputs}
+    for field in (field for field in spec.leaves if field.offset):
+        centred = graph.add("Sub", field.name, np.reshape(field.offset, field.shape))
+        given[field.name] = graph.add("Cast", centred, to=onnx.TensorProto.FLOAT)
+    arguments = jax.tree.leaves((params, given))
+    types = {name: x.dtype for name, x in inputs.items()}
+    types |= {field.name: np.dtype("float64") for field in spec.leaves if field.offset}
     q_values, scores, *kept = translate(graph, traced, arguments)
     graph.add("Identity", q_values, output="q_values")
     action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
@@ -90,7 +103,7 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     proto = onnx.helper.make_graph(
         graph.nodes,
         "policy",
-        [tensor_info(name, array.dtype, array.shape) for name, array in inputs.items()],
+        [tensor_info(name, types[name], array.shape) for name, array in inputs.items()],
         outputs,
         graph.constants,
     )

@@ -7,7 +7,7 @@ from qfleet.errors import InputError, notify, unknown_name
 from qfleet.report.plot.figure import draw
 from qfleet.report.plot.groups import group_runs
 from qfleet.report.plot.histories import History, read_histories
-from qfleet.system.files import prepare_output, write_atomically
+from qfleet.system.files import PICTURE_SUFFIXES, prepare_output, write_atomically
 
 _X_COLUMNS = {"steps": "env_steps", "time": "wall_seconds"}
 _RETURNS = ("episode_return", "eval_return")
@@ -15,16 +15,16 @@ _RETURNS = ("episode_return", "eval_return")
 
 def plot_runs(directories: list[Path], x: str, metric: str, output: Path) -> None:
     """Each directory is a run, or a folder with runs below it. `x` is "steps" or "time"."""
-    histories = read_histories(directories)
+    histories = read_histories(directories, (metric, *_RETURNS))
     metrics = _metrics_to_draw(histories, metric)
-    prepare_output(output, [".png", ".svg", ".pdf"])
+    prepare_output(output, PICTURE_SUFFIXES)
     usable = []
     for history in histories:
         if history.metrics.isdisjoint(metrics):
             notify(f"{history.path} has no {metric} yet, and is left out.")
             continue
         if not history.is_finished:
-            steps = history.rows[-1]["env_steps"]
+            steps = history.columns["env_steps"][-1]
             notify(f"{history.path} has not finished: it is drawn up to step {steps:,.0f}.")
         usable.append(history)
     picture = io.BytesIO()

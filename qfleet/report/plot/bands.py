@@ -6,10 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+_MOST_POINTS = 4000
+
 
 class Curve(NamedTuple):
     x: np.ndarray
     y: np.ndarray
+
+    def thinned(self) -> "Curve":
+        """The means of neighbouring points, if there are more than a picture can show."""
+        starts = np.arange(0, len(self.x), -(-len(self.x) // _MOST_POINTS))
+        counts = np.diff(starts, append=len(self.x))
+        return Curve(*(np.add.reduceat(values, starts) / counts for values in self))
 
     def smoothed(self) -> "Curve":
         """A centred moving average over about a twentieth of the points. Few stay as they are."""

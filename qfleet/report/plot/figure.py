@@ -73,8 +73,10 @@ def _label(group: Group) -> str:
 
 
 def _curve(history: History, x_column: str, metric: str) -> Curve:
-    points = {row[x_column]: row[metric] for row in history.rows if metric in row}
-    curve = Curve(*np.array(sorted(points.items()), float).T)
+    points = np.array([history.columns[x_column], history.columns[metric]])
+    x, y = points[:, np.isfinite(points).all(axis=0)][:, ::-1]
+    x, latest = np.unique(x, return_index=True)
+    curve = Curve(x, y[latest]).thinned()
     # One row averages few episodes, and a band around that noise hides the trend.
     return curve.smoothed() if metric == "episode_return" else curve
 

@@ -24,6 +24,7 @@ _NO_EFFECT_ON_LEARNING = {
     "seed",
     "step_timeout",
     "steps",
+    "stop_at_return",
 }
 _SET_BY_AGENT = {
     *(name for agent in AGENTS.values() for name in agent.parts),

@@ -1,15 +1,17 @@
 """Finds runs, and reads what they have recorded so far."""
 
+import array
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from qfleet.errors import InputError
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.metrics import Row, read_rows
+from qfleet.runs.metrics import is_row, read_rows
 from qfleet.version import FORMAT_VERSION, check_format_version
 
 
@@ -17,15 +19,12 @@ from qfleet.version import FORMAT_VERSION, check_format_version
 class History:
     path: Path
     settings: dict[str, Any]
-    rows: list[Row]  # A row lacks each metric that had no finite value in its interval.
     is_finished: bool
-
-    @functools.cached_property
-    def metrics(self) -> set[str]:
-        return {name for row in self.rows for name in row}
+    metrics: set[str]  # Each that has had a finite value.
+    columns: dict[str, np.ndarray]  # Only those asked for, with NaN where a row lacks one.
 
 
-def read_histories(directories: Iterable[Path]) -> list[History]:
+def read_histories(directories: Iterable[Path], names: Iterable[str]) -> list[History]:
     """A run that is named twice counts once."""
     runs: dict[Path, RunDirectory] = {}
     for directory in directories:
@@ -36,7 +35,7 @@ def read_histories(directories: Iterable[Path]) -> list[History]:
         for run in found:
             runs.setdefault(run.path.resolve(), run)
     return [
-        History(run.path, run.read_config(), _rows_of(run), run.summary.is_file())
+        History(run.path, run.read_config(), run.summary.is_file(), *_columns_of(run, names))
         for run in runs.values()
     ]
 
@@ -53,18 +52,23 @@ def _runs_in(directory: RunDirectory, visited: set[Path]) -> list[RunDirectory]:
     return below or ([directory] if directory.config.is_file() else [])
 
 
-def _rows_of(run: RunDirectory) -> list[Row]:
+def _columns_of(run: RunDirectory, names: Iterable[str]) -> tuple[set[str], dict[str, np.ndarray]]:
+    """Holds one row at a time, since a long run has millions."""
+    metrics: set[str] = set()
+    columns = {name: array.array("d") for name in ("env_steps", "wall_seconds", *names)}
     try:
-        rows = read_rows(run.metrics)
+        for row in read_rows(run.metrics):
+            if not is_row(row):
+                raise InputError(f"{run.metrics} was not written by qfleet. Leave that run out.")
+            check_format_version(row.pop("format_version", FORMAT_VERSION), run.metrics)
+            metrics.update(name for name in row.keys() - metrics if _is_finite(row[name]))
+            for name, column in columns.items():
+                column.append(value if _is_finite(value := row.get(name)) else math.nan)  # type: ignore[arg-type]
     except FileNotFoundError:
-        return []
+        pass
     except OSError as error:
         raise InputError(f"Cannot read {run.metrics} ({error}). Leave that run out.") from None
-    for row in rows:
-        if not isinstance(row, dict) or not {"env_steps", "wall_seconds"} <= row.keys():
-            raise InputError(f"{run.metrics} was not written by qfleet. Leave that run out.")
-        check_format_version(row.pop("format_version", FORMAT_VERSION), run.metrics)
-    return [{name: value for name, value in row.items() if _is_finite(value)} for row in rows]
+    return metrics, {name: np.array(column) for name, column in columns.items()}
 
 
 def _is_finite(value: Any) -> bool:

@@ -8,8 +8,9 @@ import gymnasium
 import numpy as np
 from PIL import Image
 
+from qfleet.envs.fields import Field
 from qfleet.envs.source import EnvSource
-from qfleet.envs.spec import Field, Observation, Spec
+from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError, notify
 
 _HEADLESS = {

@@ -1,0 +1,48 @@
+"""The defaults of a run that names no preset.
+
+They lie over the declared defaults, which presets and stored configs rest on, and so never change.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from qfleet.agents.registry import is_users, recipe_of
+from qfleet.configs.presets import games
+from qfleet.settings.config import TORSOS
+from qfleet.settings.games import is_atari, is_minatar
+
+if TYPE_CHECKING:  # `--help` does without NumPy.
+    from qfleet.envs.fields import Field
+
+_EVALUATION = {"eval_every": None, "eval_episodes": None}
+_UNIT_FREE = {"normalize_observations": "auto", "normalize_rewards": True}
+_SCHEDULE = {"learning_rate_schedule": "linear"}
+# Tuned on half of benchmarks/tasks.py.
+_TUNED = {"layer_norm": True, "dueling": True, "huber_loss_parameter": 100.0}
+_TUNED |= {"n_step": 2, "target_update_period": 40}
+UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"action_mask": "auto"}
+
+# Convolutions cost far more per sample, and frames far more memory, than vectors do.
+IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
+_SMALL_IMAGE = 1024  # Numbers. A grid of that size costs no more than a vector.
+# Whoever gives one of these has chosen the units of the reward.
+IN_REWARD_UNITS = "reward_scale reward_clip huber_loss_parameter kappa temperature margin"
+
+
+def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """`chosen` is what the user has set."""
+    if is_atari(chosen["env"]):
+        return IMAGE_DEFAULTS | games.ATARI
+    if is_minatar(chosen["env"]):
+        return games.MINATAR
+    defaults: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE
+    is_own_agent = is_users(chosen.get("agent"))  # Its code may count on units and module names.
+    if is_own_agent or chosen.keys() & IN_REWARD_UNITS.split():
+        del defaults["normalize_rewards"]
+    if chosen.get("torso") not in (None, *TORSOS):
+        del defaults["normalize_observations"]
+    memory = chosen.get("memory", recipe_of(chosen.get("agent", "dqn")).parts.get("memory", "none"))
+    if not is_own_agent and memory == "none":
+        defaults |= _TUNED
+    is_large = any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
+    return defaults | IMAGE_DEFAULTS if is_large else defaults

@@ -1,0 +1,96 @@
+"""Reads action masks, however they are laid out.
+
+With several dimensions, a mask has an entry for each combination (flat, or as a table) or for each
+choice of each dimension (in parts, in rows padded with zeros, or end to end).
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import MASK, SpecError, as_batch, pick, stacked
+
+
+def read_masks(actions: Actions, values: Any, layout: str | None = None) -> np.ndarray:
+    """Checked masks, shaped like `actions.exists`. `layout` decides where a shape fits both."""
+    if np.isscalar(values) or getattr(values, "ndim", 1) == 0:
+        raise SpecError(f"{MASK} is a single number, not a mask for each observation.")
+    sizes, count = actions.sizes, len(values)
+    if _is_in_parts(values[0]):
+        values = [_joined(actions, parts) for parts in values]
+    elif len(sizes) == 1:
+        return stacked(values, MASK, sizes).reshape(count, *actions.exists.shape) != 0
+    else:
+        shape = np.shape(values[0])
+        fits_combinations = shape in ((actions.count,), sizes) and not actions.branched
+        if shape not in _shapes_by_dimension(sizes) and not fits_combinations:
+            other = "" if actions.branched else f", or each combination, {actions.count}"
+            raise SpecError(
+                f"{MASK} has shape {shape}. For actions of sizes {sizes} it needs an entry for "
+                f"each choice, {sum(sizes)}{other}."
+            )
+        values = as_batch(values, MASK, shape)
+        if fits_combinations and (
+            layout != "dimensions" or shape not in _shapes_by_dimension(sizes)
+        ):
+            return values.reshape(count, -1) != 0
+        values = values[:, _unpadded(sizes)] if len(shape) == 2 else values
+    choices = as_batch(values, MASK, (sum(sizes),)) != 0
+    if actions.branched:
+        masks = np.zeros((count, *actions.exists.shape), bool)
+        masks[:, actions.exists] = choices
+        return masks
+    masks = np.ones((count, 1), bool)
+    for part in np.split(choices, np.cumsum(sizes[:-1]), axis=1):
+        masks = (masks[:, :, None] & part[:, None]).reshape(count, -1)
+    return masks
+
+
+def could_mean_either(actions: Actions, mask: Any) -> bool:
+    sizes = actions.sizes
+    if len(sizes) == 1 or _is_in_parts(mask) or np.shape(mask) not in _shapes_by_dimension(sizes):
+        return False
+    if np.ndim(mask) == 1:
+        return sum(sizes) == math.prod(sizes) and not actions.branched
+    return np.shape(mask) == sizes and not np.array(mask)[~_unpadded(sizes)].any()
+
+
+def rows_of(masks: Any) -> Any:
+    """A mask for each environment, from the form in which Gymnasium's vectors batch them."""
+    if getattr(masks, "dtype", None) == "object" and np.ndim(masks) == 1:  # They were lists.
+        given = next(mask for mask in masks if mask is not None)
+        return [given if mask is None else mask for mask in masks]  # A partial reset has gaps.
+    if isinstance(masks, Mapping):
+        keys = [key for key in masks if not (str(key)[0] == "_" and key[1:] in masks)]
+        return [dict(zip(keys, row, strict=True)) for row in rows_of(tuple(map(masks.get, keys)))]
+    return list(zip(*map(rows_of, masks), strict=True)) if isinstance(masks, tuple) else masks
+
+
+def _is_in_parts(mask: Any) -> bool:
+    if isinstance(mask, tuple | list) and mask and hasattr(mask[0], "__len__"):
+        return isinstance(mask, tuple) or len({np.size(part) for part in mask}) > 1
+    return isinstance(mask, Mapping) or (
+        getattr(mask, "dtype", None) == "object" and np.ndim(mask[0]) > 0
+    )
+
+
+def _joined(actions: Actions, parts: Any) -> np.ndarray:
+    if actions.parts and (isinstance(parts, Mapping) or len(parts) != len(actions.sizes)):
+        leaves = [
+            (pick(parts, path, f"A part of {MASK}"), shape) for path, shape, _ in actions.parts
+        ]
+        parts = [part for leaf, shape in leaves for part in (leaf if shape else [leaf])]
+    if (sizes := tuple(map(np.size, parts))) != actions.sizes:
+        raise SpecError(f"{MASK} has parts of sizes {sizes}, but the actions {actions.sizes}.")
+    return np.concatenate(list(parts), axis=None)
+
+
+def _shapes_by_dimension(sizes: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    return (sum(sizes),), (len(sizes), max(sizes))
+
+
+def _unpadded(sizes: tuple[int, ...]) -> np.ndarray:
+    return np.arange(max(sizes)) < np.array(sizes)[:, None]

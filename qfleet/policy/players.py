@@ -1,0 +1,149 @@
+"""Saved policies, rules and random play, each playing whole episodes from given seeds.
+
+A rule needs observations as the environment gives them, and may take actions that no run can. So
+this is the loop that a user would write, and not the acting loop, which works on checked arrays.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from qfleet.agents.task import Task
+from qfleet.envs.arrays import MASK, flags, numbers
+from qfleet.envs.dm import DmAsGymnasium
+from qfleet.envs.masks import rows_of
+from qfleet.errors import InputError
+from qfleet.policy.loading import Policy
+from qfleet.seeds import derive_seed, own_global_generators
+
+
+class Player(Protocol):
+    def begin(self, seed: int) -> None: ...
+
+    def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any: ...
+
+
+class PolicyPlayer:
+    def __init__(self, policy: Policy, task: Task) -> None:
+        self._policy, self._spec = policy, task.spec
+        self._epsilon, self._random_player = task.config.eval_epsilon, RandomPlayer(task)
+
+    def begin(self, seed: int) -> None:
+        self._policy.reset()
+        self._random_player.begin(seed)
+        self._random = np.random.default_rng(derive_seed(seed, "epsilon"))
+
+    def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
+        mask = info[MASK] if self._spec.mask_source == "info" else None
+        if agents := self._spec.agents:
+            masks = mask and dict(zip(agents, mask, strict=True))
+            action = self._policy(dict(zip(agents, observation, strict=True)), masks, reward=reward)
+            action = list(action.values())
+        else:
+            action = self._policy(observation, mask, reward=reward)
+        explores = self._random.random() < self._epsilon
+        return self._random_player.act(observation, info, reward) if explores else action
+
+
+class RandomPlayer:
+    """Takes only allowed actions."""
+
+    def __init__(self, task: Task) -> None:
+        self._spec = task.spec
+
+    def begin(self, seed: int) -> None:
+        self._random = np.random.default_rng(derive_seed(seed, "random play"))
+
+    def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
+        spec = self._spec
+        allowed = (
+            spec.stack([observation], [info])[MASK] if spec.mask_source else spec.actions.exists
+        )
+        return spec.actions.for_each_env(spec.random_actions(allowed, self._random))[0]
+
+
+class RulePlayer:
+    """A function of the observation, and of `info` if it names that. A class is made anew for each
+    episode, so that it can remember. In a team it is asked for each agent.
+    """
+
+    def __init__(self, name: str, rule: Callable[..., Any], task: Task) -> None:
+        self._name, self._given, self._is_team = name, rule, bool(task.spec.agents)
+
+    def begin(self, seed: int) -> None:
+        try:
+            self._rule = self._given() if isinstance(self._given, type) else self._given
+            signature = inspect.signature(self._rule)
+            self._takes_info = "info" in signature.parameters
+            signature.bind(None, **{"info": None} if self._takes_info else {})
+        except TypeError as error:
+            raise InputError(
+                f"{self._name} cannot be called as a rule ({error}). Write it as "
+                "`def rule(observation)` or `def rule(observation, info)`."
+            ) from None
+
+    def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
+        if not self._is_team:
+            return self._ask(observation, info)
+        infos = [{MASK: mask} for mask in info[MASK]] if MASK in info else [{}] * len(observation)
+        return list(map(self._ask, observation, infos))
+
+    def _ask(self, observation: Any, info: dict[str, Any]) -> Any:
+        action = self._rule(observation, info=info) if self._takes_info else self._rule(observation)
+        if action is None:
+            raise InputError(f"{self._name} returned None, where it should return an action.")
+        return action
+
+
+def play(player: Player, task: Task, seeds: Sequence[int]) -> Iterator[float]:
+    """An episode's return for each seed, which is given to `reset` as it is."""
+    with contextlib.ExitStack() as stack:
+        env = None
+        for seed in seeds:
+            with own_global_generators(seed):
+                if env is None or isinstance(env.unwrapped, DmAsGymnasium):  # It has no other seed.
+                    stack.close()
+                    env = stack.enter_context(contextlib.closing(task.source.make(seed)))
+                player.begin(seed)
+                single = _FirstOfVector(env) if isinstance(env, VectorEnv) else env
+                total = _episode(player, single, seed, task.config.eval_max_steps)
+            yield total
+
+
+def _episode(player: Player, env: Any, seed: int, most_steps: int) -> float:
+    (observation, info), total, reward = env.reset(seed=seed), 0.0, 0.0
+    for _ in range(most_steps):
+        observation, reward, *endings, info = env.step(player.act(observation, info or {}, reward))
+        total += (reward := numbers([reward], "reward")[0])
+        if flags(endings, "terminated or truncated").any():
+            break
+    return float(total)
+
+
+class _FirstOfVector:
+    """The other copies take the same actions, and are ignored."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        self._env = env
+
+    def reset(self, seed: int) -> Any:
+        count = self._env.num_envs
+        is_gymnasiums = hasattr(self._env.unwrapped, "env_fns")  # Alike, so every action is legal.
+        return self._first(*self._env.reset(seed=[seed] * count if is_gymnasiums else seed))  # type: ignore[arg-type]
+
+    def step(self, action: Any) -> Any:
+        space, count = self._env.single_action_space, self._env.num_envs
+        empty: Any = create_empty_array(space, count)
+        actions = concatenate(space, [action] * count, empty)
+        observations, *results, infos = self._env.step(actions)
+        observation, info = self._first(observations, infos)
+        return observation, *(x[0] for x in results), info
+
+    def _first(self, observations: Any, infos: Any) -> Any:
+        info = {MASK: rows_of(infos[MASK])[0]} if MASK in (infos or ()) else {}
+        return next(iterate(self._env.observation_space, observations)), info

@@ -1,0 +1,92 @@
+"""What is refused or said before a run makes anything."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from qfleet.agents.task import Task
+from qfleet.envs.arrays import MASK
+from qfleet.errors import InputError, notify
+from qfleet.learners.learner import make_limiter
+from qfleet.replay.capacity import usable_memory
+
+_COPIES_OF_PARAMETERS = 8  # Online, target, Adam's two, the gradient, and those that are sent.
+_BYTES_PER_PROCESS = 10 * 2**20
+_BYTES_PER_MOVE = 2000  # Python's objects for one step of a block.
+
+
+def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
+    """For a new run. `chosen` are the user's settings."""
+    config, found = task.config, task.inspection
+    assert found
+    if chosen.get("envs_per_actor", 0) > config.envs_per_actor and not task.source.fixed_count:
+        raise InputError(
+            f"max_copies={config.max_copies} is too few for actors={config.actors} with "
+            f"envs_per_actor={chosen['envs_per_actor']}. Raise it, or leave envs_per_actor out."
+        )
+    if found.is_mask_ambiguous:
+        raise InputError(
+            f"For actions of sizes {task.spec.actions.sizes}, the shape of {MASK} could hold an "
+            "entry for each combination, or the choices of each dimension. Say which, by "
+            "mask_layout=combinations or mask_layout=dimensions, or give a tuple of masks."
+        )
+    shares_process = config.launch == "local" and config.max_copies != 1
+    shares_process |= max(config.envs_per_actor, task.evaluation_copies) > 1
+    has_two = (config.max_copies or math.inf) >= 2 * (task.source.fixed_count or 1)
+    if shares_process and has_two and config.vectorization != "subprocess":
+        task.source.require_independent_copies(task.spec)
+    if found.left_out:
+        notify(
+            f"Left out, for not being numbers: {', '.join(found.left_out)}. If the task depends on "
+            "that, turn it into numbers with one of wrappers."
+        )
+    if config.action_mask not in (MASK, None, chosen.get("action_mask")):
+        notify(f"Allowed actions are read from {config.action_mask}; see action_mask.")
+
+
+def check_sizes(task: Task) -> None:
+    """Refuses sizes that cannot fit in memory, by low estimates that need nothing to be built."""
+    needs, memory = _least_bytes(task), usable_memory()
+    if (total := sum(needs.values())) > memory:
+        raise InputError(
+            f"This run needs over {total / 1e9:,.1f} GB beside replay, and this machine has "
+            f"{memory / 1e9:.1f} GB. Most of it is for {max(needs, key=needs.__getitem__)}."
+        )
+
+
+def _least_bytes(task: Task) -> dict[str, float]:
+    config, spec, layout = task.config, task.spec, task.layout
+    frame, actions = layout.observation_dtype.itemsize, spec.actions.exists.size
+    inputs = sum(sum(x.categories) or x.size for x in spec.fields if not x.is_image)
+    quantiles = config.own.get("num_quantiles", 1)
+    atoms = config.num_atoms if config.distributional else quantiles
+    memory = (4 * config.memory_size,) * (config.memory != "none")
+    widths = (
+        inputs * config.frame_stack * (not config.has_own_torso),
+        *memory,
+        *config.hidden_sizes,
+        actions * atoms,
+    )
+    weights = sum(a * b for a, b in itertools.pairwise(widths))
+    per_sample = 2 * sum(widths) + atoms * config.own.get("target_quantiles", atoms)
+    items = make_limiter(config, layout, config.envs_per_actor).samples_per_call // layout.length
+    drawn = items * (sum(layout.pointers.values()) * frame + 32) * (1 + config.prefetch_size)
+    copies = config.envs_per_actor * (config.actors if config.launch == "local" else 1)
+    steps = min(config.block_steps, -(-config.steps // config.envs_per_actor))
+    per_step = frame + 16 * (actions + config.frame_stack + config.n_step)
+    per_copy = 2 * config.frame_stack * frame + 4 * max(widths)
+    per_copy += _BYTES_PER_PROCESS * (config.vectorization == "subprocess")
+    return {
+        "the network. Lower hidden_sizes, frame_stack or the number of atoms": 4
+        * weights
+        * _COPIES_OF_PARAMETERS,
+        "an update. Lower batch_size, hidden_sizes or the number of atoms": 4
+        * per_sample
+        * config.batch_size
+        * layout.length,
+        "batches. Lower batch_size, frame_stack, updates_per_call or prefetch_size": drawn,
+        "a block. Lower block_steps, envs_per_actor, n_step or frame_stack": steps
+        * (config.envs_per_actor * per_step + _BYTES_PER_MOVE),
+        "the environments. Lower envs_per_actor, actors or frame_stack": copies * per_copy,
+    }

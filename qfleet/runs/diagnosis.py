@@ -1,0 +1,120 @@
+"""Notices what has gone wrong with learning, and names the setting to try."""
+
+from typing import Any
+
+from qfleet.actors.scores import shown
+from qfleet.agents.registry import AGENTS
+from qfleet.errors import RunError, notify
+from qfleet.losses.returns import learned_reward
+from qfleet.runs.metrics import Row
+from qfleet.runs.selection import Outcome
+from qfleet.settings.config import Config
+
+_NO_UPDATE = "no_update"
+_UPDATES_TO_SETTLE = 500  # Until then values may be what the first weights made them.
+_ROWS_OUT_OF_BOUNDS = 3
+_LOST_IN_A_COLLAPSE = 0.5  # Of the lead over random play.
+
+
+class Diagnosis:
+    """Says each finding once. `reward_range` is that of all the rewards so far, and holds 0."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._rows_out_of_bounds = 0
+        self.findings: list[str] = []
+
+    def check_row(self, row: Row, reward_range: tuple[float, float]) -> None:
+        if not any(reward_range):
+            if row["env_steps"] >= max(self._config.steps / 2, 10_000):
+                self._say_no_reward(row)
+        elif "value" in row and row["learner_steps"] >= _UPDATES_TO_SETTLE:
+            self._check_values(row["value"], reward_range)
+
+    def check_end(self, totals: Row, reward_range: tuple[float, float], outcome: Outcome) -> None:
+        config, (kept, last, random) = self._config, outcome
+        if not totals["learner_steps"]:
+            sequences = " sequence_length, envs_per_actor," * (config.memory != "none")
+            self._say(
+                _NO_UPDATE,
+                f"No update was made in {totals['env_steps']:,} steps, so nothing was learned. "
+                f"Raise steps or samples_per_insert, or lower{sequences} min_replay_size "
+                f"({config.min_replay_size:,}) or batch_size ({config.batch_size:,}).",
+            )
+        elif not any(reward_range):
+            self._say_no_reward(totals)
+        elif kept.episodes == 1:  # That says nothing of its noise.
+            pass
+        elif not kept.is_surely_above(random):
+            self._say_no_better(outcome)
+        elif kept.is_surely_above(last) and kept.mean - last.mean > _LOST_IN_A_COLLAPSE * (
+            kept.mean - random.mean
+        ):
+            self._say(
+                "collapse",
+                f"Learning collapsed: the last policy scores {shown(last.mean)}, where an earlier "
+                f"one, which is kept, scores {shown(kept.mean)}. {self._steadier()}",
+            )
+
+    def _check_values(self, value: float, reward_range: tuple[float, float]) -> None:
+        config = self._config
+        gamma = max(config.discounts or [config.discount])
+        # Soft values hold entropy too, and a user's agent may mean anything by its metric.
+        if gamma == 1 or config.agent not in AGENTS or "temperature" in config.own:
+            return
+        low, high = (learned_reward(x, config.reward_clip, 1.0) / (1 - gamma) for x in reward_range)
+        value, slack = value / config.reward_scale, (high - low) / 2
+        is_within = low - slack <= value <= high + slack
+        self._rows_out_of_bounds = 0 if is_within else self._rows_out_of_bounds + 1
+        if self._rows_out_of_bounds >= _ROWS_OUT_OF_BOUNDS:
+            self._say(
+                "values_out_of_bounds",
+                f"Values average {shown(value)}, beyond the {shown(low)} to {shown(high)} that the "
+                f"rewards so far allow. {self._steadier()}",
+            )
+
+    def _say_no_reward(self, totals: Row) -> None:
+        self._say(
+            "no_reward",
+            f"No reward has been seen in {totals['env_steps']:,} steps. Check that step gives one. "
+            "If it is hard to find, try exploration_hold=10, a larger epsilon_decay_steps, or "
+            "agent=dqfd with demonstrations.",
+        )
+
+    def _say_no_better(self, outcome: Outcome) -> None:
+        kept, _, random = outcome
+        remedy = "Try more steps, memory=lru if an observation hides something, or `qfleet tune`."
+        if kept[:2] == random[:2]:
+            remedy = "Every episode ends alike. If a goal is never found, try exploration_hold=10."
+        elif kept.mean > random.mean:
+            remedy = f"More eval_episodes than {kept.episodes:,} may show that it is. {remedy}"
+        self._say(
+            "no_better_than_random",
+            f"The policy ({shown(kept.mean)}) is no better than random play "
+            f"({shown(random.mean)}), as far as its episodes can tell. {remedy}",
+        )
+
+    def _steadier(self) -> str:
+        config = self._config
+        missing = {
+            "normalize_observations=auto": not (config.normalize_observations or config.torso),
+            "normalize_rewards": not (config.normalize_rewards or config.distributional),
+            "layer_norm": not config.layer_norm,
+            "learning_rate_schedule=linear": config.learning_rate_schedule == "constant",
+        }
+        remedies = [
+            *filter(missing.get, missing),
+            f"a learning_rate below {config.learning_rate:g}",
+        ]
+        return f"Try {', '.join(remedies)}, or a lower discount."
+
+    def _say(self, finding: str, text: str) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+            notify(text)
+
+
+def require_learning(summary: dict[str, Any]) -> None:
+    """For a command, whose status may be all that a script looks at."""
+    if _NO_UPDATE in summary.get("diagnoses", ()):
+        raise RunError("The run ended before its first update. Resume it with more steps.")
