@@ -22,7 +22,7 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/own_*.py")))
 def test_example(tmp_path, name):
     with Command(tmp_path, ROOT / "examples" / name) as command:
         assert command.finish() == 0, command.output

@@ -10,6 +10,7 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 
 ACTORS = (1, 2, 4, 8, 16)
 SETTINGS = """
+    {harness.PLAIN}
     --env benchmarks.slow_env:SlowCatch --launch ray --exploration ladder --envs-per-actor 1
     --block-steps 25 --min-replay-size 500 --samples-per-insert 32 --target-update-period 25
     --steps 20000 --eval-every 250 --eval-episodes 50

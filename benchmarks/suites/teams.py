@@ -7,11 +7,13 @@ from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 
 EPISODES = 200
-SETTINGS = """
+SETTINGS = f"""
+    {harness.PLAIN} --epsilon-decay-steps 12000
     --env mpe2.simple_spread_v4:parallel_env --env-kwargs local_ratio=0.0
     --steps 60000 --discount 0.9 --samples-per-insert 8 --eval-every 0
 """
-AGENTS = {"dqn": "", "rainbow": "--v-min -40 --v-max 0 --num-atoms 31 --hidden-sizes 64 64"}
+RAINBOW = "--dueling --epsilon 0 --v-min -40 --v-max 0 --num-atoms 31 --hidden-sizes 64 64"
+AGENTS = {"dqn": "", "rainbow": RAINBOW}
 
 
 def random_return(seed: int) -> float:

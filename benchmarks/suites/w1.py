@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import tables
 from benchmarks.harness import (
     LAUNCHPAD_PYTHON,
+    PLAIN,
     PYTHON,
     RUNS,
     peer,
@@ -19,6 +20,7 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 
 # Sixteen steps per block make 64 updates per call: the group that the peers get too.
 SETTINGS = f"""
+    {PLAIN}
     --env {w1.ENV_ID} --vectorization sync --hidden-sizes {" ".join(map(str, w1.HIDDEN_SIZES))}
     --batch-size {w1.BATCH_SIZE} --n-step {w1.N_STEP} --samples-per-insert {w1.SAMPLES_PER_INSERT}
     --min-replay-size {w1.MIN_REPLAY_SIZE} --max-replay-size {w1.MAX_REPLAY_SIZE}

@@ -7,6 +7,7 @@ from benchmarks.harness import PYTHON, last_line, peer, speed_of_qfleet
 from benchmarks.suite import Contender, Figures, Suite
 
 TRAINING = "--env benchmarks.peers.burning:Burning --steps 12000 --eval-every 0 --eval-episodes 1"
+TRAINING += harness.PLAIN
 LEARNS, STEPS = "Default `dqn`, learning", "Stepping alone"
 
 

@@ -81,11 +81,20 @@ class Algorithm:
         return self._first_pass(key)[0]
 
     def observe(self, params: Params, batches: Any) -> Params:
-        statistics = normalizer.update_statistics(params["normalizer"], batches[0])
+        settings = self.agent.settings
+        updated = {"normalizer": normalizer.update_statistics(params["normalizer"], batches[0])}
         if self.normalize_rewards:
-            rewards = batches.r_t / self.agent.settings.reward_scale
-            params = params | {"rewards": updated_size(params["rewards"], rewards, jnp)}
-        return params | {"normalizer": statistics}
+            updated["rewards"] = updated_size(
+                params["rewards"], batches.r_t / settings.reward_scale, jnp
+            )
+        if not settings.learning_rate:  # A policy that cannot follow them must keep its statistics.
+            updated = jax.tree.map(
+                _first_seen,
+                {name: params[name] for name in updated},
+                updated,
+                is_leaf=lambda x: "count" in x,
+            )
+        return params | updated
 
     def decaying(self, params: Params) -> Params:
         weights = jax.tree.map(lambda x: x.ndim > 1, params)
@@ -193,6 +202,10 @@ class Algorithm:
             raise InputError("`act` must give a state shaped like that of `initial_state`.")
         values, scores = jax.tree.map(lambda x: self.agent.masked(x, observation), choice[:2])
         return choice._replace(values=values, scores=scores)
+
+
+def _first_seen(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {name: jnp.where(old["count"] > 0, old[name], x) for name, x in new.items()}
 
 
 def _with_rewards_over(size: jax.Array, batch: Any) -> Any:

@@ -12,7 +12,10 @@ _WITHOUT_DOUBLE = ("m-dqn", "m-iqn", "soft-q", "sac-discrete")
 def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, str]:
     """Each with the words that complete "It has no effect ..."."""
     on_atari, launch = is_atari(config.env), config.launch
-    is_supervised = launch in ("ray", "launchpad") or config.vectorization == "workers"
+    is_supervised = launch in ("ray", "launchpad") or config.vectorization in (
+        "workers",
+        "subprocess",
+    )
     rules = [
         (" ".join(declarations(GameSettings)), not on_atari, "outside Atari"),
         ("discount", bool(config.discounts), "beside discounts"),
@@ -26,6 +29,7 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
         ("max_copies", launch == "compiled", "when compiled"),
         ("stop_at_return", config.eval_every == 0, "with eval_every=0"),
         ("normalize_rewards", config.distributional, "on C51, whose support has its own scale"),
+        ("step_timeout", launch == "compiled", "when compiled"),
         ("max_restarts", not is_supervised, f"with launch={launch}"),
         ("cpus_per_actor", launch != "ray", "outside Ray"),
         ("noise sigma_zero", not config.noisy, "without noisy"),

@@ -51,7 +51,7 @@ class _Table:
 
     def numbers(self, name: str) -> np.ndarray:
         cells = self.text(name)
-        has_commas = any("," in cell for cell in cells)
+        has_commas = self._delimiter != "," and any("," in cell for cell in cells)
         values = np.empty(len(cells))
         for index, cell in enumerate(cells):
             # A point beside decimal commas, or a comma in a file of commas, may mark thousands.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from qfleet.agents.registry import checked_settings
 from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK
 from qfleet.errors import InputError, notify
@@ -20,10 +21,11 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
     """For a new run. `chosen` are the user's settings."""
     config, found = task.config, task.inspection
     assert found
-    if chosen.get("envs_per_actor", 0) > config.envs_per_actor and not task.source.fixed_count:
+    wanted = checked_settings({"envs_per_actor": chosen.get("envs_per_actor", 1)})["envs_per_actor"]
+    if wanted > config.envs_per_actor and not task.source.fixed_count:
         raise InputError(
             f"max_copies={config.max_copies} is too few for actors={config.actors} with "
-            f"envs_per_actor={chosen['envs_per_actor']}. Raise it, or leave envs_per_actor out."
+            f"envs_per_actor={wanted}. Raise it, or leave envs_per_actor out."
         )
     if found.is_mask_ambiguous:
         raise InputError(

@@ -143,7 +143,10 @@ class ActingSettings(Settings):
     epsilon_start: float = setting(1.0, "The schedule's first epsilon.", at_least=0, at_most=1)
     epsilon_end: float = setting(0.05, "The schedule's last epsilon.", at_least=0, at_most=1)
     epsilon_decay_steps: int = setting(
-        40_000, "Environment steps between the two; by default a fifth of the budget.", at_least=1
+        40_000,
+        "Environment steps between the two. By default half the budget; with a preset or memory, "
+        "a fifth.",
+        at_least=1,
     )
     exploration_hold: int = setting(
         1, "Steps for which a random action is repeated.", at_least=1, at_most=1000

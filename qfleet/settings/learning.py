@@ -39,7 +39,7 @@ class LearningSettings(Settings):
     importance_sampling_anneal_steps: int | None = setting(
         None,
         "Environment steps over which that exponent rises to 1; none keeps it fixed. "
-        "For rainbow and qr-rainbow it defaults to the budget.",
+        "With no preset, and for rainbow and qr-rainbow, it defaults to the budget.",
         at_least=1,
     )
     n_step: int = setting(

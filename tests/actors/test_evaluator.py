@@ -23,4 +23,4 @@ def test_short_episodes_do_not_crowd_out_long_ones(settings, expected):
     config = Config(env="unused", **settings)
     algorithm = make_algorithm(config, spec)
     params = algorithm.init(jax.random.key(0))
-    assert greedy_returns(Forward(algorithm), params, envs, config, seed=0) == expected
+    assert greedy_returns(Forward(algorithm), params, envs, config, seed=0)[0] == expected

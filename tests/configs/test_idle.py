@@ -10,7 +10,8 @@ from tests.support import train_tiny
 @pytest.mark.parametrize(
     ("name", "value", "idle_with", "used_with"),
     [
-        ("step_timeout", 5, {}, {"launch": "ray"}),
+        ("max_restarts", 5, {}, {"launch": "ray"}),
+        ("stop_at_return", 5, {"eval_every": 0}, {"eval_every": 100}),
         ("sigma_zero", 0.1, {}, {"noisy": True}),
         ("double", False, {"agent": "m-dqn"}, {}),
         ("huber_loss_parameter", 5, {"agent": "qr-dqn"}, {}),

@@ -144,8 +144,8 @@ def test_a_mask_that_reset_did_not_give_is_not_ignored(run_dir):
 
 
 def test_auto_takes_the_native_vector_form():
-    source = EnvSource(Config(env="CartPole-v1"))
-    spec = source.inspect()
+    source = EnvSource(config := Config(env="CartPole-v1"))
+    spec = source.inspect(config).spec
     kinds = [type(source.make_batched(spec, 2, way, 0)).__name__ for way in ("auto", "sync")]
     assert kinds == ["GymnasiumVectorEnvs", "SyncEnvs"]
 

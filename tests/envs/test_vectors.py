@@ -45,8 +45,9 @@ class Quirky(gymnasium.Env):
 
 
 def steps_of(env, vectorization="auto", count=30, **env_kwargs):
-    source = EnvSource(Config(env=env, env_kwargs=env_kwargs, envs_per_actor=3))
-    with contextlib.closing(source.make_batched(source.inspect(), 3, vectorization, 0)) as envs:
+    source = EnvSource(config := Config(env=env, env_kwargs=env_kwargs, envs_per_actor=3))
+    spec = source.inspect(config).spec
+    with contextlib.closing(source.make_batched(spec, 3, vectorization, 0)) as envs:
         envs.reset(0)
         return [envs.step(np.full(3, time % 2)) for time in range(count)]
 

@@ -34,12 +34,14 @@ def write_run(path, returns=RISING, metric="episode_return", finished=True, **se
 
 
 def groups_in(*directories):
-    groups = group_runs(read_histories(directories))
+    groups = group_runs(read_histories(directories, []))
     return {group.label: len(group.histories) for group in groups}
 
 
 def panel_of(directory, x_column="env_steps"):
-    return draw(group_runs(read_histories([directory])), x_column, ["episode_return"]).axes[0]
+    return draw(
+        group_runs(read_histories([directory], ["episode_return"])), x_column, ["episode_return"]
+    ).axes[0]
 
 
 def svg_of(directory, metric="episode_return"):
@@ -92,7 +94,9 @@ def test_only_training_returns_are_smoothed(tmp_path):
         ("loss", [1, 1, 1, 11, 1, 1, 1]),
     ]:
         write_run(tmp_path / metric, spike, metric)
-        figure = draw(group_runs(read_histories([tmp_path / metric])), "env_steps", [metric])
+        figure = draw(
+            group_runs(read_histories([tmp_path / metric], [metric])), "env_steps", [metric]
+        )
         assert figure.axes[0].lines[0].get_ydata().tolist() == [1] * 47 + around + [1] * 46
 
 

@@ -79,7 +79,7 @@ def film(env, path, forward=second_action, **settings):
         return Choice(None, forward(params, frames))
 
     choose.behaviour = SimpleNamespace(last_action_shape=None)
-    film_episode(SavedRun(Task(config, source, source.inspect()), choose, {}), path)
+    film_episode(SavedRun(Task(config, source, source.inspect(config).spec), choose, {}), path)
     return path
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import qfleet
+from qfleet.runs.metrics import read_rows
 from tests.support import (
     LAUNCHPAD,
     LOCAL,
@@ -137,6 +138,7 @@ def test_damaged_replay_and_metrics_are_passed_over_and_named(copy, capsys, dama
     metrics = copy / "metrics.jsonl"
     metrics.write_bytes(b"\0" + metrics.read_bytes()[1:])
     qfleet.resume(copy, steps=800)
+    list(read_rows(metrics))
     assert re.search(r"the table refills.*line 1, is damaged", capsys.readouterr().err, re.DOTALL)
     metrics.write_bytes(b"{" + metrics.read_bytes()[1:])
     assert rows_of(copy)[-1]["replay_size"] == 200

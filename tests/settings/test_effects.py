@@ -57,6 +57,8 @@ CHANGES_TO_LEARNING = {
         "exploration_hold": 3,
         "frame_stack": 2,
         "normalize_observations": True,
+        "normalize_rewards": False,
+        "learning_rate_schedule": "cosine",
         "reward_scale": 0.1,
         "reward_clip": 0.5,
         "compute_dtype": "bfloat16",
@@ -66,11 +68,11 @@ CHANGES_TO_LEARNING = {
         "samples_per_insert": 3,
         "priority_exponent": 0,
         "importance_sampling_exponent": 0,
-        "importance_sampling_anneal_steps": 500,
+        "importance_sampling_anneal_steps": 300,
         "n_step": 1,
         "discount": 0.5,
         "double": False,
-        "huber_loss_parameter": 10,
+        "huber_loss_parameter": 0.1,
         "batch_size": 8,
         "learning_rate": 0.01,
         "adam_epsilon": 0.01,
@@ -82,9 +84,9 @@ CHANGES_TO_LEARNING = {
         "prefetch_size": 0,
         "hidden_sizes": (8, 8),
         "activation": "tanh",
-        "layer_norm": True,
+        "layer_norm": False,
         "orthogonal_init": True,
-        "dueling": True,
+        "dueling": False,
         "noisy": True,
         "distributional": True,
         "value_rescale": True,
@@ -132,6 +134,8 @@ CHANGES_TO_RECORDS = {
 TESTED_APART = {"run_dir", "launch", "replay", "private_network", "init_from"}
 TESTED_APART |= {"progress", "on_metrics", "address", "cpus_per_actor", "max_restarts"}
 TESTED_APART |= {"step_timeout", "learner_devices", "learner_device", "inference"}
+TESTED_APART |= {"stop_at_return", "wrappers", "observation_keys", "action_mask", "mask_layout"}
+TESTED_APART |= {"max_copies"}
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qfleet.agents.registry import is_users, recipe_of
 from qfleet.configs.presets import games
-from qfleet.settings.config import TORSOS
+from qfleet.settings.config import TORSOS, Config
 from qfleet.settings.games import is_atari, is_minatar
 
 if TYPE_CHECKING:  # `--help` does without NumPy.
@@ -19,7 +19,7 @@ _UNIT_FREE = {"normalize_observations": "auto", "normalize_rewards": True}
 _SCHEDULE = {"learning_rate_schedule": "linear"}
 # Tuned on half of benchmarks/tasks.py.
 _TUNED = {"layer_norm": True, "dueling": True, "huber_loss_parameter": 100.0}
-_TUNED |= {"n_step": 2, "target_update_period": 40}
+_TUNED |= {"learning_rate": 2e-3, "n_step": 2, "target_update_period": 50, "priority_exponent": 0.3}
 UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"action_mask": "auto"}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
@@ -43,6 +43,10 @@ def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[s
         del defaults["normalize_observations"]
     memory = chosen.get("memory", recipe_of(chosen.get("agent", "dqn")).parts.get("memory", "none"))
     if not is_own_agent and memory == "none":
-        defaults |= _TUNED
+        steps = chosen.get("steps", Config.steps)
+        # A rare reward must be found many times before it is learned.
+        defaults |= _TUNED | {"epsilon_decay_steps": max(1, steps // 2)}
+        if "importance_sampling_exponent" not in chosen:  # Or chance outcomes are overweighted.
+            defaults["importance_sampling_anneal_steps"] = steps
     is_large = any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
     return defaults | IMAGE_DEFAULTS if is_large else defaults

@@ -1,0 +1,53 @@
+"""`qfleet tune`."""
+
+import optuna
+import pytest
+
+import qfleet
+from qfleet.cli import main
+from tests.envs import quirky
+from tests.support import flags, qfleet_command, summary_of
+
+pytestmark = pytest.mark.slow
+
+FIXED = {"learning_rate": 0.01, "target_update_period": 10, "samples_per_insert": 8, "n_step": 1}
+SETTINGS = quirky.QUICK | FIXED | {"env": f"{quirky.__name__}:Cue", "steps": 800, "epsilon": 0.5}
+SETTINGS |= {"eval_every": 160, "discount": 0.9}
+del SETTINGS["n_step"]
+
+
+def trials_in(folder):
+    storage = optuna.storages.JournalStorage(
+        optuna.storages.journal.JournalFileBackend(str(folder / "study.log"))
+    )
+    return optuna.load_study(study_name="qfleet", storage=storage).trials
+
+
+def test_a_killed_search_goes_on_and_its_winner_trains(tmp_path, capsys):
+    folder = tmp_path / "search"
+    with qfleet_command(tmp_path, "tune", **SETTINGS, trials=7, run_dir=folder) as command:
+        command.wait_until((folder / "trial-1/config.toml").exists)
+    first = summary_of(folder / "trial-0")
+    assert main(["tune", *flags(**SETTINGS, trials=7, run_dir=folder)]) == 0
+    trials = trials_in(folder)
+    assert len(trials) == 7
+    assert summary_of(folder / "trial-0") == first
+    assert {name for trial in trials for name in trial.params} == {"n_step"}
+    for trial in trials:
+        is_pruned = summary_of(folder / f"trial-{trial.number}")["env_steps"] < 800
+        assert trial.state.name == ("PRUNED" if is_pruned else "COMPLETE")
+    assert sorted(path.name for path in folder.glob("confirm-0/*")) == [
+        "seed-1",
+        "seed-2",
+        "seed-3",
+    ]
+    assert "best.toml" in capsys.readouterr().out
+    tuned = qfleet.train(folder / "best.toml", run_dir=tmp_path / "tuned").summary
+    assert tuned["eval_return"] == 10
+    assert main(["tune", *flags(**SETTINGS | {"steps": 900}, run_dir=folder)]) == 2
+    assert "holds a search with steps=800" in capsys.readouterr().err
+
+
+def test_nothing_left_to_search(tmp_path, capsys):
+    assert main(["tune", *flags(**SETTINGS, n_step=1, run_dir=tmp_path)]) == 2
+    assert "Leave some out" in capsys.readouterr().err
