@@ -19,8 +19,8 @@ LAUNCHPAD_PYTHON = ROOT / ".venvs/launchpad/bin/python"
 # Undo the defaults of a run with no preset, for work that a peer or a fixed recipe defines.
 RAW_UNITS = "--no-normalize-observations --no-normalize-rewards --learning-rate-schedule constant"
 PLAIN = f"""
-    {RAW_UNITS} --no-layer-norm --no-dueling --huber-loss-parameter 1 --learning-rate 1e-3
-    --n-step 3 --target-update-period 100 --priority-exponent 0.6 --importance-sampling-exponent 0.4
+    {RAW_UNITS} --no-layer-norm --no-dueling --huber-loss-parameter 1
+    --n-step 3 --priority-exponent 0.6 --importance-sampling-exponent 0.4
 """
 
 

@@ -1,5 +1,6 @@
 """Searches the few settings that matter, and confirms the winner on new seeds."""
 
+import dataclasses
 import json
 import math
 import statistics
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.actors.scores import shown
+from qfleet.agents.registry import recipe_of
 from qfleet.configs.files import config_text
 from qfleet.configs.layers import chosen_by_user, new_config
 from qfleet.errors import Diverged, InputError, RunError, StopTraining, import_extra, notify
+from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import plan_new
 from qfleet.seeds import derive_seed
@@ -46,11 +49,11 @@ def tune(preset: str | None, settings: Mapping[str, Any], trials: int) -> Path:
 def search_space(usual: Config) -> dict[str, list[Any]]:
     """Each setting's usual value, and others around it."""
     steps, ratio = usual.steps, usual.samples_per_insert
+    is_soft = recipe_of(usual.agent).acts_softly  # Its returns must be of one step.
     space: dict[str, list[Any]] = {
         "learning_rate": [usual.learning_rate * x for x in (0.1, 0.3, 3)],
         "discount": [0.8, 0.9, 0.97, 0.99, 0.997] * (not usual.discounts),
-        "n_step": [1, 3, 5, 10]
-        * ("temperature" not in usual.own or "munchausen_alpha" in usual.own),
+        "n_step": [1, 3, 5, 10] * (not is_soft),
         "target_update_period": [max(1, round(usual.target_update_period * x)) for x in (0.3, 3)],
         "samples_per_insert": [ratio * x for x in (0.5, 2)] if ratio else [],
     }
@@ -78,11 +81,10 @@ class _Search:
             raise InputError("Every setting that tune would search is given. Leave some out.")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         lock: Any = _NoLock()
+        file = journal.JournalFileBackend(str(folder / "study.log"), lock)
         self._study = optuna.create_study(
             study_name="qfleet",
-            storage=optuna.storages.JournalStorage(
-                journal.JournalFileBackend(str(folder / "study.log"), lock)
-            ),
+            storage=optuna.storages.JournalStorage(file),
             load_if_exists=True,
             direction="maximize",
             pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=2),
@@ -115,6 +117,7 @@ class _Search:
                     raise StopTraining
 
         summary = self._run(f"trial-{trial.number}", values, prune)
+        require_learning(summary if summary and not trial.number else {})
         if summary is None or summary["stopped_by"] == "on_metrics":
             outcome = "pruned" if summary else "diverged"
             study.tell(trial, state=states.PRUNED if summary else states.FAIL)
@@ -146,10 +149,7 @@ class _Search:
         winner = max(means, key=means.__getitem__)
         if means[winner] == -math.inf:
             raise RunError("Learning diverged with each of these settings. Lower learning_rate.")
-        with cpu_only():
-            config = plan_new(
-                self._preset, self._settings | self._study.trials[winner].params
-            ).config
+        config = dataclasses.replace(self._usual, **self._study.trials[winner].params)
         write_atomically(path := self._folder / "best.toml", config_text(config).encode())
         print(f"Trial {winner + 1} is best." if winner else "No trial beat the untuned settings.")
         return path
@@ -171,9 +171,8 @@ class _Search:
             return None
 
     def _require_same_search(self) -> None:
-        now = json.loads(
-            json.dumps(stored_form(self._usual) | {"progress": None, "searched": list(self.space)})
-        )
+        search = stored_form(self._usual) | {"progress": None, "searched": list(self.space)}
+        now = json.loads(json.dumps(search))  # As the journal gives it back.
         before = self._study.user_attrs.get("settings", now)
         for name in (name for name in before if before[name] != now.get(name)):
             raise InputError(

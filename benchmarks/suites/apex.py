@@ -9,7 +9,7 @@ from benchmarks.probes.solved import GOALS
 from benchmarks.suite import Contender, Figures, Results, Suite
 
 ACTORS = (1, 2, 4, 8, 16)
-SETTINGS = """
+SETTINGS = f"""
     {harness.PLAIN}
     --env benchmarks.slow_env:SlowCatch --launch ray --exploration ladder --envs-per-actor 1
     --block-steps 25 --min-replay-size 500 --samples-per-insert 32 --target-update-period 25

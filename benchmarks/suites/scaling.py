@@ -16,7 +16,7 @@ from qfleet.runs.metrics import Row, read_rows
 
 ENGINES = {"ray": harness.PYTHON, "launchpad": harness.LAUNCHPAD_PYTHON}
 ACTORS = (1, 16, 32)
-SETTINGS = """
+SETTINGS = f"""
     {harness.PLAIN}
     --env benchmarks.slow_env:Slow --envs-per-actor 1 --samples-per-insert 1
     --hidden-sizes 64 64 --batch-size 128 --block-steps 100

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import tables
+from benchmarks import harness, tables
 from benchmarks.harness import PYTHON, last_line, peer, speed_of_qfleet
 from benchmarks.suite import Contender, Figures, Suite
 

@@ -50,9 +50,8 @@ def with_offsets(spec: Spec, first: Any, play: Callable[[], Sequence[Any]]) -> S
     nests = [first]
     with contextlib.suppress(Exception):  # The run will meet that fault too, and explain it.
         nests += play()
-        return dataclasses.replace(
-            spec, fields=tuple(centred(x) if is_suspect(x) else x for x in spec.fields)
-        )
+        fields = tuple(centred(x) if is_suspect(x) else x for x in spec.fields)
+        return dataclasses.replace(spec, fields=fields)
     return spec
 
 

@@ -117,4 +117,4 @@ class Diagnosis:
 def require_learning(summary: dict[str, Any]) -> None:
     """For a command, whose status may be all that a script looks at."""
     if _NO_UPDATE in summary.get("diagnoses", ()):
-        raise RunError("The run ended before its first update. Resume it with more steps.")
+        raise RunError("The run ended before its first update. It needs more steps.")

@@ -18,15 +18,20 @@ from tests.envs.quirky import played, train_cue
 from tests.support import LAUNCHPAD, RAY, ROOT, in_full_only, last_state, toy
 
 
-@given(st.lists(st.lists(st.integers(-3, 3)), min_size=1), st.sampled_from([1e-25, 1, 1e25]))
-def test_the_size_of_a_reward_is_the_root_mean_square_of_those_that_are_not_zero(batches, unit):
-    size = NOTHING_SEEN
+@given(
+    st.lists(st.lists(st.integers(-3, 3), max_size=9), max_size=9),
+    st.sampled_from([1e-25, 1, 1e25]),
+)
+def test_the_size_of_a_reward_is_the_root_mean_square(batches, unit):
+    size, rewards = NOTHING_SEEN, [x for batch in batches for x in batch]
     for batch in batches:
         size = updated_size(size, np.float32(batch) * np.float32(unit))
-    paid = [x for batch in batches for x in batch if x]
-    assert size["size"] / (
-        unit * np.sqrt(np.mean(np.square(paid))) if paid else 1
-    ) == pytest.approx(1, 1e-5)
+    expected = unit * np.sqrt(np.mean(np.square(rewards))) if any(rewards) else 1
+    assert size["size"] / expected == pytest.approx(1, 1e-5)
+
+
+def test_a_rare_reward_is_made_no_larger_than_ten():
+    assert updated_size(NOTHING_SEEN, np.float32([0] * 9999 + [70]))["size"] == pytest.approx(7)
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-25, 0), (1e25, 0), (1, 1e5)])

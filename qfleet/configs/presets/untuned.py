@@ -19,7 +19,7 @@ _UNIT_FREE = {"normalize_observations": "auto", "normalize_rewards": True}
 _SCHEDULE = {"learning_rate_schedule": "linear"}
 # Tuned on half of benchmarks/tasks.py.
 _TUNED = {"layer_norm": True, "dueling": True, "huber_loss_parameter": 100.0}
-_TUNED |= {"learning_rate": 2e-3, "n_step": 2, "target_update_period": 50, "priority_exponent": 0.3}
+_TUNED |= {"n_step": 2, "priority_exponent": 0.3}
 UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"action_mask": "auto"}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
