@@ -34,7 +34,7 @@ def zero_batches(config: Config, layout: Layout, updates: int) -> tuple[Any, np.
 def updates_per_second(task: Task, updates_per_call: int, seconds: float) -> float:
     config, devices = task.config, Devices(task.config)
     update = Update(task.algorithm, config)
-    inputs = (*zero_batches(config, task.layout, updates_per_call), np.float32(0.4))
+    inputs = (*zero_batches(config, task.layout, updates_per_call), np.float32([0.4, 1]))
     first = jax.tree.map(np.array, first_state(update, config.seed))
     state, inputs = devices.put_whole((first, inputs))
     call = compile_call(update, state.params, config.batch_size * task.layout.length, devices)

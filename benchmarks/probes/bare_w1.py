@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.peers import w1_common as w1
 from qfleet.agents.task import Task
+from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import compile_call
 from qfleet.learners.learner import first_state
 from qfleet.learners.update import Update
@@ -37,11 +38,11 @@ def main() -> None:
     algorithm, random = Task.of(config).algorithm, np.random.default_rng(seed)
     update, shape = Update(algorithm, config), (UPDATES, w1.BATCH_SIZE)
     state = jax.tree.map(np.array, first_state(update, seed))
-    call = compile_call(update, state.params, config, length=1)
+    call = compile_call(update, state.params, config.batch_size, Devices(config))
     s_tm1, s_t = ({"observation": random.random((*shape, 1, 4), "f4")} for _ in range(2))
     ones = np.ones(shape, np.float32)
     batches = Transitions(s_tm1, random.integers(2, size=shape, dtype="i4"), ones, 0.9 * ones, s_t)
-    inputs = jax.device_put((batches, ones, np.float32(0.4)))
+    inputs = jax.device_put((batches, ones, np.float32([0.4, 1])))
     envs = [gymnasium.make(w1.ENV_ID, disable_env_checker=True) for _ in range(w1.NUM_ENVS)]
     for index, env in enumerate(envs):
         env.reset(seed=w1.NUM_ENVS * seed + index)

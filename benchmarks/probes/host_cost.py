@@ -67,6 +67,7 @@ def replace_updates() -> None:
     from qfleet.learners import devices, learner, update
 
     def step(_: Any, state: Any, batch: Any, weights: Any) -> Any:
+        weights = weights[0] if isinstance(weights, tuple) else weights  # As the release has it.
         return state, update.LossOutput(weights, 1 + weights * batch.a_tm1)
 
     def compile_call(algorithm_update: Any, params: Any, *arguments: Any) -> Any:

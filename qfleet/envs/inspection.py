@@ -45,7 +45,8 @@ def inspect_env(env: Any, config: Config, is_jax: bool, **choosing: Any) -> Insp
         name = (
             MASK if is_jax else find_mask(env, shown, info, lambda x: _fits(actions, first_of(x)))
         )
-    if needs_wrapper := name != MASK and name not in getattr(space, "spaces", ()):
+    is_in_info = name != MASK and name not in getattr(space, "spaces", ())
+    if needs_wrapper := is_in_info and not (is_jax and name is None):
         observation, info = _first_reset(env := with_mask_in_info(env, name))
         if name and MASK not in info:
             raise InputError(f"action_mask is {name}, but no key or method has that name.")

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from qfleet.envs.arrays import MASK
+from qfleet.errors import notify
 
 # Of PettingZoo and RLlib, sb3-contrib, Tianshou, and RLlib's parametric actions.
 _KEYS = (MASK, "action_masks", "mask", "valid_avail_actions_mask")
@@ -25,8 +26,10 @@ def find_mask(env: Any, observation: Any, info: Any, fits: Callable[[Any], bool]
         if any(key in holder and fits(holder[key]) for holder in holders):
             return key
     for name in _METHODS:
-        if (method := _method(env, name)) and fits(method()):
-            return f"{name}()"
+        if (method := _method(env, name)) and (mask := method()) is not None:
+            if fits(mask):
+                return f"{name}()"
+            notify(f"The environment's {name} does not fit its actions, so it is not used.")
     return MASK
 
 

@@ -115,7 +115,7 @@ def test_the_update(card, family):
     devices = types.SimpleNamespace(platform=card.platform, is_host=False)
     call = compile_call(update, state.params, config.batch_size, devices)
     batches = zero_batches(config, make_layout(algorithm), updates=2)
-    text = check(compiled(card, call, state, *batches, np.float32(0.4)), donated=state)
+    text = check(compiled(card, call, state, *batches, np.float32([0.4, 1])), donated=state)
     convolutions = re.findall(r'= \(?(\w+)\[.*custom_call_target="__cudnn\$conv', text)
     assert set(convolutions) == {"bf16" if config.compute_dtype == "bfloat16" else "f32"}
     if config.torso == "nature":  # The CPU's form has no strides.
@@ -149,7 +149,7 @@ def test_the_compiled_loop(card, monkeypatch, preset, agent):
     loop = CompiledLoop(config, task.algorithm, task.source.make(0), 2 * config.batch_size, "gpu")
     state = jax.eval_shape(lambda: loop.begin(loop.update.init(jax.random.key(0)), 0))
     schedule = Schedule(
-        np.int32(4), np.zeros((4, envs), "f4"), np.zeros(4, "f4"), np.zeros(4, "i4")
+        np.int32(4), np.zeros((4, envs), "f4"), np.zeros((4, 2), "f4"), np.zeros(4, "i4")
     )
     run = jax.jit(traced_for(card.platform, loop.run), donate_argnums=0)
     check(compiled(card, run, state, schedule), state, MEMORY)

@@ -69,7 +69,11 @@ def test_train_then_eval(tmp_path, capsys):
     assert (stored["max_gradient_norm"], stored["double"], stored["dueling"]) == (None, False, True)
 
     assert main(["eval", str(run_dir), "--episodes", "5", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"mean_return": 0.5, "returns": [0.5] * 5}
+    assert json.loads(capsys.readouterr().out) == {
+        "mean_return": 0.5,
+        "interval": [0.5, 0.5],
+        "returns": [0.5] * 5,
+    }
     assert main(["resume", str(run_dir), "--steps", "700", "--no-progress"]) == 0
     assert "steps/s" not in "".join(capsys.readouterr())
 

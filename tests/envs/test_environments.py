@@ -8,6 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 import qfleet
+from qfleet.envs.masks import read_masks
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spaces import make_spec
 from qfleet.settings.config import Config
@@ -108,7 +109,7 @@ def test_masks_hold_in_exploration_targets_and_the_policy(run_dir, source, setti
 
 def test_masks_for_each_dimension_combine():
     actions = make_spec(spaces.Discrete(1), spaces.MultiDiscrete([2, 3]), {}).actions
-    [mask] = actions.masks([(np.array([0, 1]), np.array([1, 0, 1]))])
+    [mask] = read_masks(actions, [(np.array([0, 1]), np.array([1, 0, 1]))])
     assert actions.table[mask].tolist() == [[1, 0], [1, 2]]
 
 

@@ -51,7 +51,7 @@ def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discou
     def play():
         state = loop.begin(first_state(loop.update, 0), 0)
         state, totals = loop.run(
-            state, jax.device_put(Schedule(5, np.ones((5, 4)), np.ones(5), np.zeros(5, int)))
+            state, jax.device_put(Schedule(5, np.ones((5, 4)), np.ones((5, 2)), np.zeros(5, int)))
         )
         return totals, loop._items(loop.table.sample(state.buffer, state.key).data)
 
@@ -85,7 +85,7 @@ def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
     settings = {"env": LADDER, "learning_rate": 1e-12, "n_step": 1, "priority_exponent": 1}
     task = Task.of(config := new_config(None, COMPILED | settings | {"max_replay_size": 128}))
     loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws=64)
-    schedule = jax.device_put(Schedule(1, np.ones((1, 4)), np.ones(1), np.array([20])))
+    schedule = jax.device_put(Schedule(1, np.ones((1, 4)), np.ones((1, 2)), np.array([20])))
     state = jax.jit(lambda: loop.run(loop.begin(first_state(loop.update, 0), 0), schedule)[0])()
     loop.table.save(state.buffer, tmp_path)
     steps = jax.tree.map(lambda x: np.concatenate(x[:, :8]), state.buffer.experience)
