@@ -43,6 +43,7 @@ SUITES = {
     "memory": memory.SUITE,
     "untuned-seconds": untuned.SECONDS,
     "untuned": untuned.SCORES,
+    "untuned-last": untuned.LAST,
     "scores": scores.SUITE,
     "control": control.SUITE,
     "ablation": ablation.SUITE,

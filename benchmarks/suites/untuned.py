@@ -9,9 +9,11 @@ from scipy import stats
 from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 from benchmarks.tasks import TASKS
+from qfleet.settings.config import Config
 
 PEERS = {"ppo": "PPO", "ppo-normalized": "PPO, `VecNormalize`", "dqn": "DQN"}
 COLUMNS = {"steps": "qfleet, equal steps", "time": "qfleet, equal time", **PEERS}
+AT_THE_DEFAULT_BUDGET = ("inventory", "door-key")
 FIRST_SEED = 100  # Those below are for tuning.
 
 
@@ -74,6 +76,17 @@ def seconds_table(results: Results) -> str:
     return tables.markdown(["Seconds for the budget", *names.values()], rows)
 
 
+def last_table(results: Results) -> str:
+    rows = [
+        [
+            TASKS[task].label,
+            *(", ".join(f"{x:,.6g}" for x in results[task][key]) for key in ("last", "score")),
+        ]
+        for task in AT_THE_DEFAULT_BUDGET
+    ]
+    return tables.markdown(["Task", "The last policy", "The kept policy"], rows)
+
+
 def _contenders(task: str) -> dict[str, Contender]:
     measures = {"steps": partial(qfleet_for, task, TASKS[task].steps)}
     measures |= {"time": partial(in_equal_time, task)}
@@ -86,3 +99,8 @@ def _contenders(task: str) -> dict[str, Contender]:
 
 SECONDS = Suite({task: Contender(partial(seconds, task), task) for task in TASKS}, 1, seconds_table)
 SCORES = Suite({key: x for task in TASKS for key, x in _contenders(task).items()}, 3, table)
+LAST = Suite(
+    {x: Contender(partial(qfleet_for, x, Config.steps), x) for x in AT_THE_DEFAULT_BUDGET},
+    5,
+    last_table,
+)

@@ -87,7 +87,7 @@ def test_values_stay_in_the_rewards_units_in_onnx_too(run_dir, pairing, units):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("keywords", [{"top": 1e-4}, {"shape": [16, 16], "top": 255.0}])
 def test_images_may_be_floats(run_dir, keywords):
     train_cue(run_dir, "Picture", env_kwargs=keywords)

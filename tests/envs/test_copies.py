@@ -36,7 +36,7 @@ def test_independent_copies_are_not(env):
     assert plan(env).config.envs_per_actor == 16
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "remedy", [{"max_copies": 1, "envs_per_actor": ...}, {"vectorization": "subprocess"}]
 )
@@ -49,8 +49,8 @@ def test_each_remedy_for_a_shared_simulator_works(run_dir, remedy):
     ("licences", "settings"),
     [
         (1, {}),
-        (2, {"actors": 2}),
-        (5, {}),
+        (5, {"actors": 2}),
+        in_full_only(pytest.param(2, {"actors": 2})),
         in_full_only(pytest.param(1, {"vectorization": "workers"})),
         in_full_only(pytest.param(1, {"vectorization": "subprocess"})),
     ],
@@ -71,6 +71,7 @@ def test_nor_in_a_fleet(tmp_path, pairing, licences):
 
 
 @pytest.mark.parametrize(("licences", "error"), [(1, qfleet.InputError), (3, qfleet.RunError)])
+@pytest.mark.slow
 def test_a_copy_too_many_names_the_setting(tmp_path, licences, error):
     with pytest.raises(error, match=r"licence is in use.*max_copies"):
         train_cue(
@@ -87,7 +88,7 @@ def test_what_is_given_cannot_exceed_max_copies(settings):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"vectorization": "subprocess"}, in_full_only(pytest.param({"vectorization": "workers"}))],
+    [{"vectorization": "subprocess"}, *map(in_full_only, [{}, {"vectorization": "workers"}])],
 )
 def test_global_generators_differ_by_process_and_follow_the_seed(tmp_path, settings):
     def draws(name, seed):

@@ -132,10 +132,10 @@ def test_every_action_of_a_discrete_space_is_reached_once(space, count):
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("Switches", {}),
         ("NestedActions", {}),
-        ("NestedActions", {"vectorization": "subprocess"}),
-        ("WithText", {"vectorization": "subprocess"}),
+        in_full_only(pytest.param("Switches", {})),
+        in_full_only(pytest.param("NestedActions", {"vectorization": "subprocess"})),
+        in_full_only(pytest.param("WithText", {"vectorization": "subprocess"})),
         in_full_only(pytest.param("NestedActions", {"agent": "bdq"})),
         in_full_only(pytest.param("NestedActions", *RAY.values, marks=RAY.marks)),
         in_full_only(pytest.param("WithText", *LAUNCHPAD.values, marks=LAUNCHPAD.marks)),
@@ -170,6 +170,7 @@ def test_wrappers_apply_in_order_and_are_stored(run_dir, pairing):
     assert qfleet.resume(run_dir, steps=1600).summary["eval_return"] == 30
 
 
+@pytest.mark.full
 def test_wrappers_keep_an_id_from_its_native_vector(run_dir):
     result = train_tiny(run_dir, steps=200, eval_max_steps=3, wrappers=[quirky.doubled])
     assert result.summary["eval_return"] == 6
@@ -186,7 +187,7 @@ def test_a_thousand_keys_are_two_arrays_and_a_fault_names_its_key():
             spec.stack([observation | {key: value}], [{}])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_thousand_keys_are_learned(run_dir):
     train_cue(run_dir, "ManyKeys")
     assert played(qfleet.load(run_dir), quirky.ManyKeys()) == 10

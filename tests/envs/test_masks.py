@@ -78,10 +78,8 @@ def test_an_ambiguous_mask_is_refused_until_its_layout_is_given(run_dir):
     "place",
     [
         "method/action_masks",
-        "method/action_mask",
-        "attribute/action_mask",
         "observation/mask",
-        "info/mask",
+        *map(in_full_only, ["method/action_mask", "attribute/action_mask", "info/mask"]),
     ],
 )
 def test_a_mask_is_found_where_other_libraries_look(run_dir, capsys, place):
@@ -92,17 +90,17 @@ def test_a_mask_is_found_where_other_libraries_look(run_dir, capsys, place):
     assert qfleet.resume(run_dir, steps=1600).summary["eval_return"] == 10
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
-    [{"vectorization": "subprocess"}, {"vectorization": "workers"}, RAY, in_full_only(LAUNCHPAD)],
+    [{"vectorization": "subprocess"}, {"vectorization": "workers"}, RAY, LAUNCHPAD],
 )
 def test_a_method_gives_masks_in_other_processes(run_dir, settings):
     result = train_cue(run_dir, "Guarded", env_kwargs={"place": "method/action_masks"}, **settings)
     assert (result.summary["eval_return"], result.summary["actor_restarts"]) == (10, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_a_vectors_copies_are_asked_for_their_masks(run_dir, mode):
     def copy():
@@ -114,7 +112,7 @@ def test_a_vectors_copies_are_asked_for_their_masks(run_dir, mode):
     assert result.summary["eval_return"] == 10
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_mask_can_be_named_or_switched_off(tmp_path):
     named = {"env_kwargs": {"place": "method/allowed"}, "action_mask": "allowed"}
     assert train_cue(tmp_path / "a", "Guarded", **named).summary["eval_return"] == 10

@@ -44,6 +44,7 @@ def test_a_signal_that_would_be_fatal_brings_a_checkpoint(tmp_path, run_dir, kin
     assert len(checkpoints_of(run_dir)) == 2
 
 
+@pytest.mark.slow
 def test_nohup_is_honoured(run_dir):
     usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -146,11 +147,13 @@ def test_a_million_rows_are_plotted_within_a_gigabyte(tmp_path, run_dir):
     (run_dir / "metrics.jsonl").unlink()
 
 
+@pytest.mark.slow
 def test_a_deleted_run_directory_is_not_called_whole(run_dir):
     with pytest.raises(qfleet.RunError, match=f"{run_dir}.*deleted or moved.$"):
         train_tiny(run_dir, on_metrics=lambda row: shutil.rmtree(run_dir, ignore_errors=True))
 
 
+@pytest.mark.slow
 def test_an_empty_config_is_named(run_dir):
     train_tiny(run_dir)
     (run_dir / "config.toml").write_text("")
@@ -158,6 +161,7 @@ def test_an_empty_config_is_named(run_dir):
         qfleet.resume(run_dir)
 
 
+@pytest.mark.slow
 def test_another_runs_metrics_are_set_aside(tmp_path, capsys):
     ours, theirs = (train_tiny(tmp_path / name).run_dir for name in "ab")
     shutil.copy(theirs / "metrics.jsonl", ours)
@@ -181,7 +185,7 @@ except qfleet.RunError as error:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a mount namespace")
 def test_a_small_disk_and_one_that_turns_read_only(tmp_path):
     (tmp_path / "disk").mkdir()

@@ -41,8 +41,10 @@ def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[s
         del defaults["normalize_rewards"]
     if chosen.get("torso") not in (None, *TORSOS):
         del defaults["normalize_observations"]
-    memory = chosen.get("memory", recipe_of(chosen.get("agent", "dqn")).parts.get("memory", "none"))
-    if not is_own_agent and memory == "none":
+    recipe = recipe_of(chosen.get("agent", Config.agent))
+    has_memory = chosen.get("memory", recipe.parts.get("memory", "none")) != "none"
+    # Layer norm spreads the first values, and a soft agent would then never try the low ones.
+    if not (is_own_agent or has_memory or recipe.acts_softly):
         steps = chosen.get("steps", Config.steps)
         # A rare reward must be found many times before it is learned.
         defaults |= _TUNED | {"epsilon_decay_steps": max(1, steps // 2)}
