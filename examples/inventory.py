@@ -1,7 +1,7 @@
 """A simulator, and the rule that a policy has to beat.
 
-qfleet train --env examples.inventory:Inventory --run-dir runs/inventory
-qfleet compare runs/inventory examples.inventory:reorder random
+qfleet train --env inventory:Inventory --run-dir runs/inventory
+qfleet compare runs/inventory inventory:reorder random
 """
 
 from typing import Any

@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 from scipy import stats
 
-from benchmarks import harness, tables
+from benchmarks import harness, suite, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 from benchmarks.tasks import TASKS
+from qfleet.actors.scores import shown
 from qfleet.settings.config import Config
 
 PEERS = {"ppo": "PPO", "ppo-normalized": "PPO, `VecNormalize`", "dqn": "DQN"}
-COLUMNS = {"steps": "qfleet, equal steps", "time": "qfleet, equal time", **PEERS}
+COLUMNS = {"steps": "qfleet, equal steps", "time": "qfleet, no more time", **PEERS}
 AT_THE_DEFAULT_BUDGET = ("inventory", "door-key")
 FIRST_SEED = 100  # Those below are for tuning.
 
@@ -33,10 +34,12 @@ def seconds(task: str, seed: int) -> Figures:
 
 
 def in_equal_time(task: str, seed: int) -> Figures:
-    """With the steps that fit in the time of the quickest peer."""
+    """With the steps that fit in the quickest peer's time, but no more than the budget."""
     times = harness.stored("untuned-seconds")[task]
     ratio = min(times[name][0] for name in PEERS) / times["qfleet"][0]
-    return qfleet_for(task, int(TASKS[task].steps * ratio), seed)
+    if ratio < 1:
+        return qfleet_for(task, int(TASKS[task].steps * ratio), seed)
+    return suite.finished("untuned", f"{task}/steps")[seed]
 
 
 def interquartile_mean(scores: np.ndarray) -> str:
@@ -80,7 +83,7 @@ def last_table(results: Results) -> str:
     rows = [
         [
             TASKS[task].label,
-            *(", ".join(f"{x:,.6g}" for x in results[task][key]) for key in ("last", "score")),
+            *("; ".join(map(shown, results[task][key])) for key in ("last", "score")),
         ]
         for task in AT_THE_DEFAULT_BUDGET
     ]

@@ -22,7 +22,7 @@ from qfleet.envs.spec import Spec
 from qfleet.envs.subprocesses import SubprocessEnvs
 from qfleet.envs.team import Team
 from qfleet.envs.worker_link import Limits
-from qfleet.envs.workers import WorkerEnvs, imports_jax
+from qfleet.envs.workers import WorkerEnvs, holds_in_a_worker
 from qfleet.errors import InputError, RunError
 from qfleet.seeds import derive_seed
 from qfleet.settings import references
@@ -80,10 +80,12 @@ class EnvSource:
             found = inspect_env(env, config, self.is_jax, **choosing)
         self._mask_names = (found.action_mask,) * found.needs_mask_wrapper
         if config.vectorization == "subprocess" and self.is_single:
-            self._cannot_fork = imports_jax(self.make, found.spec, self._limits)
+            self._cannot_fork = holds_in_a_worker(
+                "imports_jax", self.make, found.spec, self._limits
+            )
         return found
 
-    def require_independent_copies(self, spec: Spec) -> None:
+    def require_independent_copies(self, spec: Spec, vectorization: str) -> None:
         """For a run that has several in one process."""
         if self.is_jax or self._makers.is_trusted:
             return
@@ -98,11 +100,17 @@ class EnvSource:
                     "side. Have it make a new one (env=MyEnv, not env=lambda: my_env). If there "
                     "can only be one, set max_copies=1, or use vectorization=subprocess."
                 )
-            if self.is_single and share_a_simulator(envs[0], envs[1], spec):
-                raise InputError(
-                    "Copies of the environment share a simulator: stepping one changes another. "
-                    "Use vectorization=subprocess, which gives each a process, or max_copies=1."
-                )
+            has_workers = self.has_workers(vectorization)  # Then a step may crash its process.
+            shares = (
+                self.is_single and not has_workers and share_a_simulator(envs[0], envs[1], spec)
+            )
+        if has_workers:
+            shares = holds_in_a_worker("shares_a_simulator", self.make, spec, self._limits)
+        if shares:
+            raise InputError(
+                "Copies of the environment share a simulator: stepping one changes another. "
+                "Use vectorization=subprocess, which gives each a process, or max_copies=1."
+            )
 
     def make_batched(self, spec: Spec, count: int, vectorization: str, seed: int) -> BatchedEnv:
         """`count` environments, unless the callable returns a vector of its own size."""

@@ -18,6 +18,7 @@ import numpy as np
 
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.batched import SyncEnvs
+from qfleet.envs.sharing import share_a_simulator
 from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed, seed_global_generators
@@ -97,6 +98,10 @@ class _Worker:
     def imports_jax(self) -> bool:
         self.time_steps(_STEPS_TO_IMPORT)
         return "jax" in sys.modules
+
+    def shares_a_simulator(self) -> bool:
+        with closing(self._make(0)) as watched, closing(self._make(0)) as other:
+            return share_a_simulator(watched, other, self._spec)
 
     def open(self, shares: dict[int, range]) -> None:
         seed_global_generators(derive_seed(self._seed, "worker", *(x[0] for x in shares.values())))

@@ -81,13 +81,15 @@ class WorkerEnvs:
             worker.end(deadline)
 
 
-def imports_jax(make: Callable[[int], Any], spec: Spec, limits: Limits) -> bool:
-    """Tries the environment in a new interpreter. False also if it cannot run there."""
+def holds_in_a_worker(
+    question: str, make: Callable[[int], Any], spec: Spec, limits: Limits
+) -> bool:
+    """Asks a worker of its own about the environment. False also if that cannot run there."""
     with contextlib.suppress(InputError, RunError), tempfile.TemporaryFile() as file:
         job, limits = _pickled((make, spec, 1, 0)), limits._replace(max_restarts=0)
         worker = WorkerLink(0, job, file, limits, RestartPolicy())
         try:
-            return bool(worker.ask("imports_jax"))
+            return bool(worker.ask(question))
         finally:
             worker.end(time.monotonic() + _SECONDS_TO_CLOSE)
     return False

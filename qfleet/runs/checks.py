@@ -37,7 +37,7 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
     shares_process |= max(config.envs_per_actor, task.evaluation_copies) > 1
     has_two = (config.max_copies or math.inf) >= 2 * (task.source.fixed_count or 1)
     if shares_process and has_two and config.vectorization != "subprocess":
-        task.source.require_independent_copies(task.spec)
+        task.source.require_independent_copies(task.spec, config.vectorization)
     if found.left_out:
         notify(
             f"Left out, for not being numbers: {', '.join(found.left_out)}. If the task depends on "

@@ -36,6 +36,11 @@ def test_independent_copies_are_not(env):
     assert plan(env).config.envs_per_actor == 16
 
 
+def test_workers_try_their_copies_themselves():
+    with pytest.raises(qfleet.InputError, match="share a simulator"):
+        plan(quirky.Facade, vectorization="workers")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     "remedy", [{"max_copies": 1, "envs_per_actor": ...}, {"vectorization": "subprocess"}]
