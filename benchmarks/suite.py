@@ -28,7 +28,7 @@ class Suite(NamedTuple):
 def run(name: str, suite: Suite, only: list[str] | None) -> None:
     """Goes on from the last finished trial. Results are stored only once all are in."""
     chosen = {key: x for key, x in suite.contenders.items() if not only or key in only}
-    trials = {key: finished(name, key) for key in chosen}
+    trials = {key: _finished(name, key) for key in chosen}
     counts = {key: contender.seeds or suite.seeds for key, contender in chosen.items()}
     for seed in range(max(counts.values(), default=0)):
         for key, contender in chosen.items():
@@ -51,7 +51,7 @@ def _progress(name: str, key: str) -> Path:
     return harness.RUNS / "progress" / name / f"{key}.json"
 
 
-def finished(name: str, key: str) -> list[Figures]:
+def _finished(name: str, key: str) -> list[Figures]:
     path = _progress(name, key)
     return json.loads(path.read_text()) if path.exists() else []
 

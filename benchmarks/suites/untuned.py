@@ -6,15 +6,16 @@ from functools import partial
 import numpy as np
 from scipy import stats
 
-from benchmarks import harness, suite, tables
+from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 from benchmarks.tasks import TASKS
 from qfleet.actors.scores import shown
 from qfleet.settings.config import Config
 
 PEERS = {"ppo": "PPO", "ppo-normalized": "PPO, `VecNormalize`", "dqn": "DQN"}
-COLUMNS = {"steps": "qfleet, equal steps", "time": "qfleet, no more time", **PEERS}
+COLUMNS = {"steps": "qfleet", **PEERS}
 AT_THE_DEFAULT_BUDGET = ("inventory", "door-key")
+TIMED = [task for task in TASKS if task != "highway"]  # There the simulator is all the cost.
 FIRST_SEED = 100  # Those below are for tuning.
 
 
@@ -31,15 +32,6 @@ def seconds(task: str, seed: int) -> Figures:
     figures = {x: peer(x, f"{task} --time", seed)["seconds"] for x in PEERS}
     ours = qfleet_for(task, TASKS[task].steps, seed)
     return figures | {"qfleet": ours["wall_seconds"], "versions": ours["versions"]}
-
-
-def in_equal_time(task: str, seed: int) -> Figures:
-    """With the steps that fit in the quickest peer's time, but no more than the budget."""
-    times = harness.stored("untuned-seconds")[task]
-    ratio = min(times[name][0] for name in PEERS) / times["qfleet"][0]
-    if ratio < 1:
-        return qfleet_for(task, int(TASKS[task].steps * ratio), seed)
-    return suite.finished("untuned", f"{task}/steps")[seed]
 
 
 def interquartile_mean(scores: np.ndarray) -> str:
@@ -66,7 +58,7 @@ def table(results: Results) -> str:
             rows.append([TASKS[name].label, *(f"{statistics.fmean(x):.4g}" for x in scores)])
         scaled = np.stack([normalised(results, name) for name in names], axis=1)
         means = scaled.mean(axis=2)
-        wins = (means[:2] >= means[2:].max(axis=0)).sum(axis=1)
+        wins = (means[:1] >= means[1:].max(axis=0)).sum(axis=1)
         rows.append([f"**{half}: interquartile mean**", "0", *map(interquartile_mean, scaled)])
         counts = (f"{count} of {len(names)}" for count in wins)
         rows.append([f"**{half}: as good as the best peer**", "", *counts, *[""] * len(PEERS)])
@@ -75,7 +67,7 @@ def table(results: Results) -> str:
 
 def seconds_table(results: Results) -> str:
     names = {"qfleet": "qfleet", **PEERS}
-    rows = [[TASKS[task].label, *(tables.each(results[task][x]) for x in names)] for task in TASKS]
+    rows = [[TASKS[task].label, *(tables.each(results[task][x]) for x in names)] for task in TIMED]
     return tables.markdown(["Seconds for the budget", *names.values()], rows)
 
 
@@ -92,7 +84,6 @@ def last_table(results: Results) -> str:
 
 def _contenders(task: str) -> dict[str, Contender]:
     measures = {"steps": partial(qfleet_for, task, TASKS[task].steps)}
-    measures |= {"time": partial(in_equal_time, task)}
     measures |= {agent: partial(peer, agent, task) for agent in PEERS}
     return {
         f"{task}/random": Contender(partial(qfleet_for, task, 0), "Random", seeds=1),
@@ -100,7 +91,7 @@ def _contenders(task: str) -> dict[str, Contender]:
     }
 
 
-SECONDS = Suite({task: Contender(partial(seconds, task), task) for task in TASKS}, 1, seconds_table)
+SECONDS = Suite({task: Contender(partial(seconds, task), task) for task in TIMED}, 1, seconds_table)
 SCORES = Suite({key: x for task in TASKS for key, x in _contenders(task).items()}, 3, table)
 LAST = Suite(
     {x: Contender(partial(qfleet_for, x, Config.steps), x) for x in AT_THE_DEFAULT_BUDGET},
