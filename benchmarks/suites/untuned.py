@@ -15,7 +15,6 @@ from qfleet.settings.config import Config
 PEERS = {"ppo": "PPO", "ppo-normalized": "PPO, `VecNormalize`", "dqn": "DQN"}
 COLUMNS = {"steps": "qfleet", **PEERS}
 AT_THE_DEFAULT_BUDGET = ("inventory", "door-key")
-TIMED = [task for task in TASKS if task != "highway"]  # There the simulator is all the cost.
 FIRST_SEED = 100  # Those below are for tuning.
 
 
@@ -67,7 +66,7 @@ def table(results: Results) -> str:
 
 def seconds_table(results: Results) -> str:
     names = {"qfleet": "qfleet", **PEERS}
-    rows = [[TASKS[task].label, *(tables.each(results[task][x]) for x in names)] for task in TIMED]
+    rows = [[TASKS[task].label, *(tables.each(results[task][x]) for x in names)] for task in TASKS]
     return tables.markdown(["Seconds for the budget", *names.values()], rows)
 
 
@@ -91,7 +90,7 @@ def _contenders(task: str) -> dict[str, Contender]:
     }
 
 
-SECONDS = Suite({task: Contender(partial(seconds, task), task) for task in TIMED}, 1, seconds_table)
+SECONDS = Suite({task: Contender(partial(seconds, task), task) for task in TASKS}, 1, seconds_table)
 SCORES = Suite({key: x for task in TASKS for key, x in _contenders(task).items()}, 3, table)
 LAST = Suite(
     {x: Contender(partial(qfleet_for, x, Config.steps), x) for x in AT_THE_DEFAULT_BUDGET},
