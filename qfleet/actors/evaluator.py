@@ -87,9 +87,10 @@ def _wanted(returns: list[float], least: int, width: int, steps: int, spare_step
         return min(width, least - count)
     if count >= _MOST_EPISODES or steps * (1 + width / count) > spare_steps:
         return 0
+    if count < _EPISODES_TO_BE_SURE:
+        return width
     score = Score.of(returns)
-    is_sure = count >= _EPISODES_TO_BE_SURE and score.margin <= _PRECISION * abs(score.mean)
-    return 0 if is_sure else width
+    return 0 if score.margin <= _PRECISION * abs(score.mean) else width
 
 
 class _WithoutRewards:

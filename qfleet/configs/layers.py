@@ -37,8 +37,8 @@ def new_config(
     observation with these `fields`, the preset's changes for several actors, the agent's parts, the
     preset's changes for it, the settings `inherited` from a starting policy, a file, and `given`.
     """
-    is_stored = _is_runs_own(_file_settings(base, given.get("agent")))
-    given = _over_file(base, given)
+    stored = _file_settings(base, given.get("agent"))
+    is_stored, given = _is_runs_own(stored), _over_file(stored, given)
     given = _with_inherited(given, inherited) if inherited else given
     preset = PRESETS.get(str(base), Preset({}, {}))
     if fields is not None and base not in PRESETS and not is_stored:
@@ -62,9 +62,8 @@ def new_config(
         # More environments would leave each too few steps of the budget to finish its episodes.
         total = values.get("envs_per_actor", Config.envs_per_actor)
         values["envs_per_actor"] = max(1, total // values.get("actors", Config.actors))
-    steps = values.get("steps", Config.steps)
-    if "min_replay_size" not in given and values.get("min_replay_size", 0) >= steps:
-        del values["min_replay_size"]
+    if "min_replay_size" not in given:
+        values["min_replay_size"] = _min_replay_size(values)
     searches = {} if is_stored else {"action_mask": "auto"}
     return make_config({**_implied(values, given), **searches, **values})
 
@@ -72,7 +71,8 @@ def new_config(
 def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` and a file's settings, but not those of a run's own file, which names them all."""
     stored = _file_settings(base, given.get("agent"))
-    return dict(given) if _is_runs_own(stored) else stored | dict(given)
+    given = checked_settings(given, stored.get("agent"))
+    return given if _is_runs_own(stored) else stored | given
 
 
 def _is_runs_own(stored: Mapping[str, Any]) -> bool:
@@ -109,7 +109,8 @@ def repeated_config(
     stored: Mapping[str, Any], base: str | None, given: Mapping[str, Any]
 ) -> Config:
     """A stored run's settings, for a command that may have started it and is now run again."""
-    given = _over_file(base, given, stored.get("agent"))
+    agent = stored.get("agent")
+    given = _over_file(_file_settings(base, given.get("agent", agent)), given, agent)
     if base in PRESETS:
         env = given.get("env", PRESETS[str(base)].settings["env"])
         if env != stored["env"]:
@@ -147,9 +148,10 @@ def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     return {**{name: stored[name] for name in stored if name not in stale}, **given}
 
 
-def _over_file(base: Any, given: Mapping[str, Any], agent: Any = None) -> dict[str, Any]:
-    """`given`, checked, over the settings of `base` if that is a file."""
-    stored = _file_settings(base, given.get("agent", agent))
+def _over_file(
+    stored: Mapping[str, Any], given: Mapping[str, Any], agent: Any = None
+) -> dict[str, Any]:
+    """`given`, checked, over a file's settings, if there are any."""
     given = checked_settings(given, stored.get("agent"), agent)
     return override(stored, given) if stored else given
 
@@ -187,16 +189,21 @@ def _usual(values: Mapping[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
     return new_config(None, {"env": "any"} | {name: values[name] for name in kept} | choice).flat()
 
 
+def _min_replay_size(values: Mapping[str, Any]) -> int:
+    """A preset's, or else the usual one, unless the run is so short that it would learn nothing."""
+    steps = values.get("steps", Config.steps)
+    if values.get("min_replay_size", steps) < steps:
+        return values["min_replay_size"]
+    most = values.get("max_replay_size", Config.max_replay_size)
+    return min(Config.min_replay_size, max(1, steps // 2), most)
+
+
 def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Defaults that depend on other settings. Schedules become absolute steps here."""
     steps = values.get("steps", Config.steps)
     implied = {
         "replay": TABLES[values.get("launch", Config.launch)][0],
         "epsilon_decay_steps": max(1, steps // 5),
-        "min_replay_size": min(
-            Config.min_replay_size if steps >= 2 * Config.min_replay_size else max(1, steps // 2),
-            values.get("max_replay_size", Config.max_replay_size),
-        ),
     }
     agent = recipe_of(values.get("agent", Config.agent))
     if agent.anneals:

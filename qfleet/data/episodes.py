@@ -10,6 +10,7 @@ import numpy as np
 
 from qfleet.data.tensors import read_tensors, write_tensors
 from qfleet.envs.arrays import MASK
+from qfleet.envs.masks import from_array
 from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError
 
@@ -41,7 +42,9 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
     if spec.mask_source:
         masks = observations[MASK]
         if recorded.actions.branched and not spec.actions.branched:
-            masks = _joint(masks, recorded.actions.sizes)
+            joint = dataclasses.replace(recorded.actions, branched=False)
+            each = from_array(joint, masks.reshape(-1, *masks.shape[-2:]), "dimensions")
+            masks = each.reshape(*masks.shape[:-2], -1)
         if masks.shape[1:] != spec.choices:
             raise InputError(f"{path} was recorded with an {MASK} of another shape.")
         observations[MASK] = masks
@@ -64,9 +67,3 @@ def _read_again(observations: Observation, recorded: Spec, spec: Spec) -> Observ
         field.name: field.batch(nest).reshape(*leading, *field.shape) for field in spec.fields
     }
     return fields | {MASK: observations[MASK]} if spec.mask_source else fields
-
-
-def _joint(masks: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:
-    """From a mask for each branch to one over all combinations."""
-    digits = np.indices(sizes).reshape(len(sizes), -1)
-    return masks[..., np.arange(len(sizes))[:, None], digits].all(axis=-2)

@@ -162,7 +162,8 @@ class GymnasiumVectorEnvs:
         if "final_obs" not in info:
             raise SpecError("info['final_obs'] is missing, though an episode ended.")
         masks = info.get("final_info", {}).get(MASK)
-        infos = [{} if masks is None else {MASK: rows_of(masks)[i]} for i in finished]
+        rows = None if masks is None else rows_of(masks)
+        infos = [{} if rows is None else {MASK: rows[i]} for i in finished]
         return self._spec.stack([info["final_obs"][i] for i in finished], infos)
 
 

@@ -113,8 +113,7 @@ def _play(env: Any, spec: Spec, observation: Any, info: Any) -> list[Any]:
     """A few observations of random play, as the environment gives them."""
     random, seen = np.random.default_rng(0), []
     for _ in range(_TRIAL_STEPS):
-        allowed = spec.stack([observation], [info or {}]).get(MASK, spec.actions.exists)
-        indices = spec.random_actions(allowed, random)
+        indices = spec.random_actions(spec.stack([observation], [info or {}]), random)
         observation, _, terminated, truncated, info = env.step(
             spec.actions.for_each_env(indices)[0]
         )

@@ -4,6 +4,7 @@ With several dimensions, a mask has an entry for each combination (flat, or as a
 choice of each dimension (in parts, in rows padded with zeros, or end to end).
 """
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -25,28 +26,23 @@ def read_masks(actions: Actions, values: Any, layout: str | None = None) -> np.n
         return stacked(values, MASK, sizes).reshape(count, *actions.exists.shape) != 0
     else:
         shape = np.shape(values[0])
-        fits_combinations = shape in ((actions.count,), sizes) and not actions.branched
-        if shape not in _shapes_by_dimension(sizes) and not fits_combinations:
+        if shape not in _shapes_by_dimension(sizes) and not _fits_combinations(actions, shape):
             other = "" if actions.branched else f", or each combination, {actions.count}"
             raise SpecError(
                 f"{MASK} has shape {shape}. For actions of sizes {sizes} it needs an entry for "
                 f"each choice, {sum(sizes)}{other}."
             )
-        values = as_batch(values, MASK, shape)
-        if fits_combinations and (
-            layout != "dimensions" or shape not in _shapes_by_dimension(sizes)
-        ):
-            return values.reshape(count, -1) != 0
-        values = values[:, _unpadded(sizes)] if len(shape) == 2 else values
-    choices = as_batch(values, MASK, (sum(sizes),)) != 0
-    if actions.branched:
-        masks = np.zeros((count, *actions.exists.shape), bool)
-        masks[:, actions.exists] = choices
-        return masks
-    masks = np.ones((count, 1), bool)
-    for part in np.split(choices, np.cumsum(sizes[:-1]), axis=1):
-        masks = (masks[:, :, None] & part[:, None]).reshape(count, -1)
-    return masks
+        return from_array(actions, as_batch(values, MASK, shape), layout)
+    return _from_choices(actions, as_batch(values, MASK, (sum(sizes),)) != 0)
+
+
+def from_array(actions: Actions, masks: Any, layout: str | None = None) -> Any:
+    """As `read_masks`, from an array of NumPy or JAX whose shape is known to fit."""
+    sizes, shape, masks = actions.sizes, masks.shape[1:], masks != 0
+    by_dimension = len(sizes) > 1 and shape in _shapes_by_dimension(sizes)
+    if not by_dimension or (_fits_combinations(actions, shape) and layout != "dimensions"):
+        return masks.reshape(len(masks), *actions.exists.shape)
+    return _from_choices(actions, masks[:, _unpadded(sizes)] if len(shape) == 2 else masks)
 
 
 def could_mean_either(actions: Actions, mask: Any) -> bool:
@@ -67,6 +63,22 @@ def rows_of(masks: Any) -> Any:
         keys = [key for key in masks if not (str(key)[0] == "_" and key[1:] in masks)]
         return [dict(zip(keys, row, strict=True)) for row in rows_of(tuple(map(masks.get, keys)))]
     return list(zip(*map(rows_of, masks), strict=True)) if isinstance(masks, tuple) else masks
+
+
+def _from_choices(actions: Actions, choices: Any) -> Any:
+    """From every dimension's choices, end to end."""
+    ends = np.cumsum(actions.sizes)
+    if actions.branched:  # Padding reads the choice before it, and is then cleared.
+        places = actions.exists.cumsum().reshape(actions.exists.shape) - 1
+        return choices[:, places] & actions.exists
+    masks = choices[:, : ends[0]]
+    for start, end in itertools.pairwise(ends):
+        masks = (masks[:, :, None] & choices[:, None, start:end]).reshape(len(choices), -1)
+    return masks
+
+
+def _fits_combinations(actions: Actions, shape: tuple[int, ...]) -> bool:
+    return shape in ((actions.count,), actions.sizes) and not actions.branched
 
 
 def _is_in_parts(mask: Any) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spec import Observation, Spec
 from qfleet.seeds import own_global_generators
@@ -39,8 +38,7 @@ def _play(envs: SyncEnvs, other: SyncEnvs | None, spec: Spec) -> np.ndarray | No
     """All that `envs` shows in a few steps, or None if something fails."""
 
     def actions(observation: Observation, seed: int) -> np.ndarray:
-        allowed = observation.get(MASK, spec.actions.exists)
-        return spec.random_actions(allowed, np.random.default_rng(seed))
+        return spec.random_actions(observation, np.random.default_rng(seed))
 
     # Drawing from one global generator does no harm, so it must not show.
     with contextlib.suppress(Exception), own_global_generators(0):

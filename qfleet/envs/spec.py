@@ -89,8 +89,9 @@ class Spec:
         arrays |= {MASK: ("bool", self.actions.exists.shape)} if self.mask_source else {}
         return {name: (kind, (*self._team_axis, *shape)) for name, (kind, shape) in arrays.items()}
 
-    def random_actions(self, allowed: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """For one environment, with a batch axis. `allowed` is its mask, or `actions.exists`."""
+    def random_actions(self, observation: Observation, random: np.random.Generator) -> np.ndarray:
+        """Among those that the observation of one environment allows, with a batch axis."""
+        allowed = observation.get(MASK, self.actions.exists)
         return (self.actions.exists * (allowed + random.random((1, *self.choices)))).argmax(-1)
 
     def encode(self, actions: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from qfleet.envs.arrays import MASK, SpecError
+from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.sharing import share_a_simulator
 from qfleet.envs.spec import Observation, Spec
@@ -87,8 +87,7 @@ class _Worker:
         with closing(SyncEnvs([self._make(self._seed)], self._spec)) as envs:
             observation, end = envs.reset(self._seed), time.perf_counter() + _TRIAL_SECONDS
             while not costs or (len(costs) < most and time.perf_counter() < end):
-                allowed = observation.get(MASK, self._spec.actions.exists)
-                actions = self._spec.random_actions(allowed, random)
+                actions = self._spec.random_actions(observation, random)
                 clock, cpu = time.perf_counter(), time.process_time()
                 observation = envs.step(actions).observation
                 costs.append((time.perf_counter() - clock, time.process_time() - cpu))

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from qfleet.envs.batched import Step, joined
@@ -16,6 +15,7 @@ from qfleet.envs.worker import Rows, shared_records
 from qfleet.envs.worker_link import Limits, WorkerLink
 from qfleet.errors import InputError, RunError
 from qfleet.system.hardware import usable_cores
+from qfleet.system.pickling import pickled
 from qfleet.system.restarts import RestartPolicy
 
 _SECONDS_PER_WORKER = 1e-4  # What each costs the parent in a step.
@@ -44,7 +44,7 @@ class WorkerEnvs:
         limits: Limits,
         one_each: bool = False,
     ) -> None:
-        self.count, job = count, _pickled((make, spec, count, seed))
+        self.count, job = count, _job(make, spec, count, seed)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())
             records, policy = shared_records(file, spec, count), RestartPolicy()
@@ -86,7 +86,7 @@ def holds_in_a_worker(
 ) -> bool:
     """Asks a worker of its own about the environment. False also if that cannot run there."""
     with contextlib.suppress(InputError, RunError), tempfile.TemporaryFile() as file:
-        job, limits = _pickled((make, spec, 1, 0)), limits._replace(max_restarts=0)
+        job, limits = _job(make, spec, 1, 0), limits._replace(max_restarts=0)
         worker = WorkerLink(0, job, file, limits, RestartPolicy())
         try:
             return bool(worker.ask(question))
@@ -136,11 +136,5 @@ class Group:
         return {name: x.copy() for name, x in self._shared.observation.items()}
 
 
-def _pickled(job: Any) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(job))
-    except Exception as error:
-        raise InputError(
-            f"env or env_kwargs cannot be sent to a worker ({error}). Put it in a module and name "
-            "it as module:callable, or use vectorization=subprocess."
-        ) from None
+def _job(make: Any, spec: Spec, count: int, seed: int) -> bytes:
+    return pickled((make, spec, count, seed), "env or env_kwargs", "use vectorization=subprocess")

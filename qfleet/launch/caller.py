@@ -7,13 +7,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-import cloudpickle
 import jax
 import psutil
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import RunError
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.mailbox import Mailbox, new_messages, print_new_output
 from qfleet.launch.private_network import UNSHARE
@@ -22,6 +20,7 @@ from qfleet.launch.supervisor import SECONDS_TO_CLOSE, supervise
 from qfleet.messages import Listener
 from qfleet.runs.plan import Plan
 from qfleet.system import interrupts
+from qfleet.system.pickling import pickled
 from qfleet.system.restarts import KILLED, Crash
 from qfleet.transport.unix import private_folder
 
@@ -31,7 +30,8 @@ _CACHE_SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compil
 def run(plan: Plan, listener: Listener) -> None:
     config = dataclasses.replace(plan.config, on_metrics=None)  # It is called in this process.
     plan = dataclasses.replace(plan, task=dataclasses.replace(plan.task, config=config))
-    job = _pickled(make_ray_job(plan) if config.launch == "ray" else Job.of(plan))
+    make_job = make_ray_job if config.launch == "ray" else Job.of
+    job = pickled(make_job(plan), "env, env_kwargs, agent or torso")
     with private_folder() as folder:
         mailbox = Mailbox(Path(folder))
         mailbox.job.write_bytes(job)
@@ -121,16 +121,6 @@ def _environment(mailbox: Mailbox) -> dict[str, str]:
         **{name: str(value) for name, value in cache.items() if value is not None},
         **{"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "TMPDIR": str(mailbox.folder)},
     }
-
-
-def _pickled(job: Any) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(job))
-    except Exception as error:
-        raise InputError(
-            f"env, env_kwargs, agent or torso cannot be sent to another process ({error}). "
-            "Put it in a module, and name it as module:callable."
-        ) from None
 
 
 def _kill_session(session: int, others: list[psutil.Process]) -> bool:

@@ -22,6 +22,16 @@ from qfleet.system.files import prepare_output
 _SHARE_OF_STEPS = 0.05
 
 
+def saved_with_task(
+    directory: RunDirectory, changes: Mapping[str, Any], last: bool
+) -> tuple[SavedPolicy, Task]:
+    """Refuses `changes` that give an environment in which the policy cannot act."""
+    task = Task.of(make_config(override(directory.read_config(), changes)))
+    saved = SavedPolicy.read(directory.path, last)
+    saved.require_spec(task.spec)
+    return saved, task
+
+
 class SavedRun(NamedTuple):
     """A saved policy, and an environment that it is known to fit."""
 
@@ -31,9 +41,7 @@ class SavedRun(NamedTuple):
 
     @classmethod
     def of_run(cls, directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> "SavedRun":
-        task = Task.of(make_config(override(directory.read_config(), changes)))
-        saved = SavedPolicy.read(directory.path, last)
-        saved.require_spec(task.spec)
+        saved, task = saved_with_task(directory, changes, last)
         task = task.reading_as(saved.spec)
         algorithm = saved.algorithm(task.config.torso, task.config.agent)
         forward = Forward(algorithm)

@@ -61,10 +61,8 @@ class RandomPlayer:
 
     def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
         spec = self._spec
-        allowed = (
-            spec.stack([observation], [info])[MASK] if spec.mask_source else spec.actions.exists
-        )
-        return spec.actions.for_each_env(spec.random_actions(allowed, self._random))[0]
+        shown = spec.stack([observation], [info]) if spec.mask_source else {}
+        return spec.actions.for_each_env(spec.random_actions(shown, self._random))[0]
 
 
 class RulePlayer:

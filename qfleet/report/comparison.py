@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qfleet.actors.scores import Score, shown
-from qfleet.agents.registry import make_config
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config, override
+from qfleet.configs.layers import new_config
 from qfleet.errors import InputError, notify
+from qfleet.policy.evaluation import saved_with_task
 from qfleet.policy.loading import Policy
 from qfleet.policy.players import Player, PolicyPlayer, RandomPlayer, RulePlayer, play
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.policy_file import SavedPolicy
 from qfleet.settings import references
 from qfleet.settings.stored import stored_form
 
@@ -112,10 +111,8 @@ def _run(name: str, changes: Mapping[str, Any], last: bool) -> Contender:
         raise InputError(f"{name} holds several runs. Name them, as in {seeds[0].path}.")
     if not directory.config.exists():
         raise InputError(f"{name} is not a run directory, {RANDOM} or a rule as module:callable.")
-    config = make_config(override(directory.read_config(), changes))
-    task, saved = Task.of(config), SavedPolicy.read(directory.path, last)
-    saved.require_spec(task.spec)
-    policy = Policy(saved, config.torso, config.agent, None)
+    saved, task = saved_with_task(directory, changes, last)
+    policy = Policy(saved, task.config.torso, task.config.agent, None)
     return Contender(PolicyPlayer(policy, task), task)
 
 

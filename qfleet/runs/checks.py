@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from qfleet.agents.registry import checked_settings
 from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK
 from qfleet.errors import InputError, notify
@@ -21,7 +20,7 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
     """For a new run. `chosen` are the user's settings."""
     config, found = task.config, task.inspection
     assert found
-    wanted = checked_settings({"envs_per_actor": chosen.get("envs_per_actor", 1)})["envs_per_actor"]
+    wanted = chosen.get("envs_per_actor", 1)
     if wanted > config.envs_per_actor and not task.source.fixed_count:
         raise InputError(
             f"max_copies={config.max_copies} is too few for actors={config.actors} with "
@@ -79,16 +78,13 @@ def _least_bytes(task: Task) -> dict[str, float]:
     per_step = frame + 16 * (actions + config.frame_stack + config.n_step)
     per_copy = 2 * config.frame_stack * frame + 4 * max(widths)
     per_copy += _BYTES_PER_PROCESS * (config.vectorization == "subprocess")
+    network = 4 * weights * _COPIES_OF_PARAMETERS
+    update = 4 * per_sample * config.batch_size * layout.length
+    block = steps * (config.envs_per_actor * per_step + _BYTES_PER_MOVE)
     return {
-        "the network. Lower hidden_sizes, frame_stack or the number of atoms": 4
-        * weights
-        * _COPIES_OF_PARAMETERS,
-        "an update. Lower batch_size, hidden_sizes or the number of atoms": 4
-        * per_sample
-        * config.batch_size
-        * layout.length,
+        "the network. Lower hidden_sizes, frame_stack or the number of atoms": network,
+        "an update. Lower batch_size, hidden_sizes or the number of atoms": update,
         "batches. Lower batch_size, frame_stack, updates_per_call or prefetch_size": drawn,
-        "a block. Lower block_steps, envs_per_actor, n_step or frame_stack": steps
-        * (config.envs_per_actor * per_step + _BYTES_PER_MOVE),
+        "a block. Lower block_steps, envs_per_actor, n_step or frame_stack": block,
         "the environments. Lower envs_per_actor, actors or frame_stack": copies * per_copy,
     }

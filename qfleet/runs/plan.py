@@ -122,9 +122,7 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     start = SavedPolicy.read(config.init_from) if config.init_from else None
     inherited = start.network_settings if start else {}
     task = _new_task(base, given, inherited)
-    task = (
-        task.reading_as(start.spec) if start and not task.spec.difference_from(start.spec) else task
-    )
+    task = _as_read_by(start, task)
     config, source, spec = task.config, task.source, task.spec
     chosen = chosen_by_user(base, given)
     _warn_of_idle_settings(chosen, task)
@@ -167,8 +165,8 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     task = Task.of(config)
     config, stored, declared = task.config, directory.read_config(), own_declarations(config.agent)
     require_unchanged(declared, stored, config.own)
-    _check(task, saved := SavedPolicy(checkpoint) if checkpoint else None)
-    task = task.reading_as(saved.spec) if saved else task
+    saved = SavedPolicy(checkpoint) if checkpoint else None
+    _check(task := _as_read_by(saved, task), saved)
     env_steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(env_steps, stored["steps"]):
         raise InputError(
@@ -192,6 +190,13 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
     )
     return _from_checkpoint(plan, checkpoint)
+
+
+def _as_read_by(policy: SavedPolicy | None, task: Task) -> Task:
+    if not policy:
+        return task
+    policy.require_spec(task.spec)
+    return task.reading_as(policy.spec)
 
 
 def _steps_before_an_item(task: Task) -> int:
@@ -244,7 +249,6 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
             f"The {config.torso} torso is for images, and there are none. Leave it out."
         )
     if start:
-        start.require_spec(task.spec)
-        start.params(task.reading_as(start.spec).algorithm)
+        start.params(algorithm)
     elif config.torso or config.agent not in AGENTS:
         algorithm.param_shapes()
