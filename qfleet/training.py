@@ -12,6 +12,7 @@ from typing import Any
 
 from qfleet.agents.registry import checked_settings
 from qfleet.configs.layers import new_config, resumed_config
+from qfleet.envs.given import with_any_vector
 from qfleet.envs.stalls import reporting_stalls
 from qfleet.errors import InputError, import_extra, notify
 from qfleet.launch import caller, compiled, local
@@ -49,7 +50,7 @@ def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Resu
     Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT, SIGTERM, SIGHUP or
     SIGUSR1 it takes a checkpoint and raises `KeyboardInterrupt`.
     """
-    config = new_config(preset, settings)
+    config = new_config(preset, settings := with_any_vector(settings))
     _require_launcher(config)
     return _run(config, lambda: [plan_new(preset, settings)])[0]
 
@@ -60,7 +61,7 @@ def train_seeds(
     """Trains each seed in `run_dir/seed-N`: all at once with launch="compiled", or else in turn."""
     if "seed" in settings:
         raise InputError("Give --seed or --seeds, not both.")
-    config = new_config(preset, settings)
+    config = new_config(preset, settings := with_any_vector(settings))
     _require_launcher(config)
     group = RunDirectory.of_config(config).path
     numbers = dict.fromkeys(checked_settings({"seed": seed})["seed"] for seed in seeds)
@@ -71,7 +72,7 @@ def train_seeds(
 
     def plan(seed: int) -> Plan:
         made = plan_new(preset, settings | {"seed": seed, "run_dir": group / f"seed-{seed}"})
-        if made.config.distributional:  # One fit serves every seed.
+        if made.config.has_support:  # One fit serves every seed.
             settings.update(v_min=made.config.v_min, v_max=made.config.v_max)
         return made
 
@@ -80,7 +81,7 @@ def train_seeds(
 
 def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
     """Goes on from a run's last checkpoint, to its budget or to a larger `steps`."""
-    return resume_all([RunDirectory(run_dir)], settings)[0]
+    return resume_all([RunDirectory(run_dir)], with_any_vector(settings))[0]
 
 
 def resume_all(directories: list[RunDirectory], settings: dict[str, Any]) -> list[Result]:

@@ -44,7 +44,7 @@ class Actor:
         self._table, self._period = table, layout.period
         self._coordinator = coordinator
         # A lone actor beside the table can leave new items at the largest priority so far.
-        self._sets_priorities = remote or config.actors > 1
+        self._sets_priorities = (remote or config.actors > 1) and not layout.is_rollout
         self._reward_size = NOTHING_SEEN
         self.slot, self._id = slot, coordinator.join(slot)
         seed = derive_seed(config.seed, "actor", slot, self._id.incarnation)

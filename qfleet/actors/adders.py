@@ -11,6 +11,7 @@ from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.losses.returns import learned_reward
 from qfleet.replay.items import Trajectory, Transitions, n_step_transitions
+from qfleet.replay.rollouts import Rollouts
 from qfleet.replay.sequences import mixed_priority, to_sequences, to_transitions
 from qfleet.replay.table import Block, Layout
 from qfleet.settings.config import Config
@@ -52,7 +53,8 @@ class _Notes(NamedTuple):
 def make_adder(
     config: Config, layout: Layout, writer: int, first: Observation, gammas: Any
 ) -> "Adder":
-    kind = SequenceAdder if "s" in layout.pointers else NStepAdder
+    kind: type[Adder] = SequenceAdder if "s" in layout.pointers else NStepAdder
+    kind = RolloutAdder if layout.is_rollout else kind
     rewards = (config.reward_clip, config.reward_scale)
     return kind(layout, writer, first, config.n_step, gammas, config.frame_stack, *rewards)
 
@@ -220,6 +222,18 @@ class SequenceAdder(Adder):
     def _burn_in(self) -> int:
         depth = self._numbers.frames[""].shape[1]
         return self._layout.pointers["s"] // depth - self._layout.length - 1
+
+
+class RolloutAdder(Adder):
+    """Each environment's whole block is one item. A short one is padded, to keep one shape."""
+
+    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
+        length, time = steps.ended.shape[1], np.arange(self._layout.period)
+        steps = jax.tree.map(lambda x: x[:, time.clip(max=length - 1)], steps)
+        ended, is_valid = steps.ended | (time >= length - 1), steps.extras.pending & (time < length)
+        s_tm1, s_t = steps.s_tm1.numbers, steps.s_t.numbers
+        rollouts = Rollouts._make([s_tm1, *steps[1:4], ended, s_t, is_valid, steps.extras.state])
+        return rollouts._asdict(), None, length
 
 
 def _priorities(items: Transitions, priority: Priority) -> np.ndarray:

@@ -7,12 +7,10 @@ import jax
 import numpy as np
 
 from qfleet.actors.numpy_forward import NumpyForward
-from qfleet.envs.spec import Observation
+from qfleet.envs.spec import STATE, Observation
 from qfleet.messages import Params
 from qfleet.system.backends import host_cpu
 from qfleet.system.xla import jit_for_one_thread, traced_for
-
-STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
 
 
 class Choice(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qfleet.actors.context import Context
-from qfleet.actors.forward import STATE, Choice
+from qfleet.actors.forward import Choice
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import BatchedEnv, Step
-from qfleet.envs.spec import Observation
+from qfleet.envs.spec import STATE, Observation
 from qfleet.envs.stacking import FrameStack
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from qfleet.actors.forward import STATE, Choice
+from qfleet.actors.forward import Choice
 from qfleet.agents import teams
 from qfleet.agents.agent import Agent
 from qfleet.agents.bound import BoundNetwork
 from qfleet.agents.nests import as_vectors, from_vectors
-from qfleet.envs.spec import GAMMA, LAST_ACTION, LAST_REWARD, Spec
+from qfleet.envs.spec import GAMMA, LAST_ACTION, LAST_REWARD, STATE, Spec
 from qfleet.errors import InputError
 from qfleet.learners.update import PRIORITY_FLOOR, LossOutput
 from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
@@ -36,6 +36,7 @@ class Algorithm:
     discounts: tuple[float, ...] = ()
     normalize_images: bool = False
     normalize_rewards: bool = False  # The agent sees them so; values leave in their own units.
+    has_replay: bool = True
 
     @property
     def may_convolve(self) -> bool:
@@ -45,6 +46,10 @@ class Algorithm:
     @property
     def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
         return self.agent.optimizers()
+
+    @property
+    def trace_decay(self) -> float:
+        return self.agent.settings.trace_decay
 
     @property
     def state_shape(self) -> tuple[int, ...] | None:

@@ -11,6 +11,7 @@ from qfleet.agents.agent import Agent
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.categorical import Categorical
 from qfleet.agents.head import Head, HeadAgent
+from qfleet.agents.histogram import HistogramHead, ScalarHead
 from qfleet.agents.recurrent import RecurrentAgent
 from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
 from qfleet.agents.scalar.heads import DoubleQ
@@ -45,6 +46,7 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         config.discounts,
         config.normalize_images,
         config.divides_rewards,
+        recipe_of(config.agent).has_replay,
     )
 
 
@@ -56,6 +58,13 @@ def make_layout(algorithm: Algorithm) -> Layout:
         extras = algorithm.extras_shape and {"extras": f"{time + algorithm.extras_shape}float32"}
         return {"a_tm1": f"{time + action or ''}int32", **numbers, **(extras or {})}
 
+    if not algorithm.has_replay:
+        length, state = agent.settings.block_steps, algorithm.state_shape
+        fields = step_fields(length) | dict.fromkeys(["ended", "is_valid"], f"{(length,)}bool")
+        fields |= {"state": f"{(length, *state)}float32"} if state else {}
+        pointers = dict.fromkeys(["s_tm1", "s_t"], length * depth)
+        trained = length if agent.items == "sequences" else 1
+        return Layout(algorithm.arrays(), pointers, fields, trained, length, is_rollout=True)
     if agent.items == "sequences":
         length, burn_in = agent.settings.sequence_length, agent.settings.burn_in
         fields = step_fields(length) | dict.fromkeys(["ended", "is_valid"], f"{(length,)}bool")
@@ -103,18 +112,25 @@ def with_own_settings(config: Config) -> Config:
 
 
 def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Agent:
-    if getattr(settings, "distributional", False):
-        if kind is not DoubleQ:
-            raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
-        if settings.v_min is None or settings.v_max is None:
-            raise InputError("C51 needs v_min and v_max, the lowest and highest discounted return.")
-        kind = Categorical
+    has_atoms = getattr(settings, "distributional", False)
+    has_bins = getattr(settings, "hl_gauss", False)
+    if has_atoms and has_bins:
+        raise InputError("distributional and hl_gauss are two losses. Choose one.")
+    if has_atoms and kind is not DoubleQ:
+        raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
+    if has_bins and not issubclass(kind, ScalarHead):
+        raise InputError("hl_gauss is for built-in agents. A head can call losses.hl_gauss.")
+    if (has_atoms or has_bins) and None in (settings.v_min, settings.v_max):
+        loss = "C51" if has_atoms else "hl_gauss"
+        raise InputError(f"{loss} needs v_min and v_max, the lowest and highest discounted return.")
+    kind = Categorical if has_atoms else kind
     if settings.value_rescale and not kind.rescales:
         raise InputError(
             "value_rescale is for agents with one value per action, and for heads of your own "
             "that set rescales = True. Leave it out."
         )
     made = kind(settings, actions)
+    made = HistogramHead(made) if has_bins and isinstance(made, ScalarHead) else made
     if not 0 <= made.steps() <= settings.n_step:
         raise InputError(
             f"The head asks for {made.steps()} steps, but n_step is {settings.n_step}."

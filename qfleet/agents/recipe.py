@@ -11,3 +11,4 @@ class Recipe(NamedTuple):
     settings: type = object  # The class that declares its own settings.
     acts_softly: bool = False  # It explores without epsilon.
     anneals: bool = False  # Its importance exponent rises to 1 over the budget.
+    has_replay: bool = True  # Or else it learns from each block once, as a rollout.

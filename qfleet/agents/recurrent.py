@@ -35,7 +35,8 @@ class RecurrentAgent(HeadAgent):
     def loss(
         self, online: Any, target: Any, batch: Sequences, key: jax.Array, step: jax.Array
     ) -> LossOutput:
-        burn_in, is_valid = self.settings.burn_in, batch.is_valid
+        is_valid = batch.is_valid
+        burn_in = batch.s[LAST_REWARD].shape[1] - is_valid.shape[1] - 1  # A rollout has none.
         early = jax.tree.map(lambda x: x[:, :burn_in], batch.s)
         s = jax.tree.map(lambda x: x[:, burn_in:], batch.s)
         remembered = {}
@@ -58,7 +59,7 @@ class RecurrentAgent(HeadAgent):
             return jnp.where(is_valid, x.reshape(is_valid.shape), 0)
 
         metrics = {
-            name: valid(x).sum() / is_valid.sum() if jnp.shape(x) == loss.shape else x
+            name: valid(x).sum() / is_valid.sum().clip(min=1) if jnp.shape(x) == loss.shape else x
             for name, x in metrics.items()
         }
         return LossOutput(

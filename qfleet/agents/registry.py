@@ -61,4 +61,22 @@ def make_config(values: Mapping[str, Any]) -> Config:
                 f"{name} is for {', '.join(takers_of(name))}, and {agent} has no use for it. "
                 "Choose such an agent, or leave it out."
             )
-    return Config(**values, own=usual | own)
+    config = Config(**values, own=usual | own)
+    if not recipe_of(agent).has_replay:
+        _check_without_replay(config)
+    return config
+
+
+def _check_without_replay(config: Config) -> None:
+    reason = f"{config.agent} learns from each rollout as soon as it is made, and keeps no replay"
+    if config.launch not in ("local", "compiled"):
+        raise InputError(
+            f"{reason}. On launch={config.launch}, actors run ahead of the learner, and their "
+            "rollouts would be stale. Use launch=local, with vectorization=workers for more cores."
+        )
+    if config.replay == "reverb":
+        raise InputError(f"{reason}. Leave out replay=reverb.")
+    if config.samples_per_insert is None:
+        raise InputError(f"{reason}. Give samples_per_insert, as the passes over a rollout.")
+    if config.learner_devices > 1:
+        raise InputError(f"{reason}, so one device shuffles it. Leave out learner_devices.")

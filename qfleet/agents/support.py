@@ -1,4 +1,4 @@
-"""Fits C51's support to an unknown scale of rewards, and watches whether it holds."""
+"""Fits the support of C51 or HL-Gauss to the scale of the rewards, and watches that it holds."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class EdgeWatch:
         if metrics.get("edge_mass", 0) > _WORRYING_EDGE_MASS and not self._has_warned:
             self._has_warned = True
             notify(
-                f"{metrics['edge_mass']:.0%} of C51's mass is piling up at the edges of its "
+                f"{metrics['edge_mass']:.0%} of the targets' mass is piling up at the edges of the "
                 "support, so values are clipped. Start again with v_min and v_max further apart."
             )
 
@@ -72,6 +72,6 @@ def _play_at_random(config: Config, spec: Spec, envs: BatchedEnv) -> list[Step]:
         )[:, 0]
         return Choice(None, masks * random.random(masks.shape))
 
-    loop = ActingLoop(envs, choose, Context(None), 1, seed, "the trial that fits C51's support")
+    loop = ActingLoop(envs, choose, Context(None), 1, seed, "the trial that fits the support")
     length = min(_STEPS_OF_RANDOM_PLAY, max(2, config.steps // envs.count))
     return [loop.step().step for _ in range(length)]

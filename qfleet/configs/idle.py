@@ -1,11 +1,16 @@
 """Settings that a run accepts, but that the others leave with nothing to do."""
 
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.registry import AGENTS, recipe_of
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
 from qfleet.settings.games import GameSettings, is_atari, is_minatar
 
 _SCHEDULE = "epsilon_start epsilon_end epsilon_decay_steps"
+_OF_REPLAY = (
+    "min_replay_size max_replay_size replay_compression checkpoint_replay priority_exponent "
+    "importance_sampling_exponent importance_sampling_anneal_steps prefetch_size updates_per_call "
+    "n_step double target_update_period target_update_rate sequence_length burn_in"
+)
 _WITHOUT_DOUBLE = ("m-dqn", "m-iqn", "soft-q", "sac-discrete")
 
 
@@ -28,16 +33,18 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
         ("prefetch_size vectorization inference", launch == "compiled", "when compiled"),
         ("max_copies", launch == "compiled", "when compiled"),
         ("stop_at_return", config.eval_every == 0, "with eval_every=0"),
-        ("normalize_rewards", config.distributional, "on C51, whose support has its own scale"),
+        ("normalize_rewards", config.has_support, "beside v_min and v_max, which set the scale"),
         ("step_timeout", launch == "compiled", "when compiled"),
         ("max_restarts", not is_supervised, f"with launch={launch}"),
         ("cpus_per_actor", launch != "ray", "outside Ray"),
         ("noise sigma_zero", not config.noisy, "without noisy"),
     ]
+    if not recipe_of(config.agent).has_replay:
+        rules.append((_OF_REPLAY, True, f"on {config.agent}, which has no replay or target"))
     if config.agent in AGENTS:  # An agent of the user's own may read any of these.
-        has_distribution = config.distributional or "kappa" in config.own
+        has_distribution = config.has_support or "kappa" in config.own
         rules += [
-            ("v_min v_max num_atoms", not config.distributional, "without distributional"),
+            ("v_min v_max num_atoms", not config.has_support, "without distributional or hl_gauss"),
             ("memory_size sequence_length burn_in", config.memory == "none", "without memory"),
             ("rescale_eps", not config.value_rescale, "without value_rescale"),
             ("double", config.agent in _WITHOUT_DOUBLE, f"on {config.agent}"),

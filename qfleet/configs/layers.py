@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from qfleet.envs.fields import Field
 
 _SCHEDULE = {"epsilon_start", "epsilon_end", "epsilon_decay_steps"}
+_SUPPORT = ("v_min", "v_max")
 _IN_EVERY_RUNS_FILE = {
     "replay",
     "progress",
@@ -46,8 +47,10 @@ def new_config(
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
     chosen = {**recipe_of(agent).parts, **preset.agents.get(agent, {}), **given}
     changes = preset.distributional if chosen.get("distributional") else {}
+    if chosen.get("hl_gauss"):
+        changes = {name: x for name, x in preset.distributional.items() if name in _SUPPORT}
     scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
-    changes = {name: x * scale if name in ("v_min", "v_max") else x for name, x in changes.items()}
+    changes = {name: x * scale if name in _SUPPORT else x for name, x in changes.items()}
     several = preset.several_actors if given.get("actors", Config.actors) > 1 else {}
     values = {**preset.settings, **several, **changes, **chosen}
     if values.get("memory", "none") != "none":
@@ -116,7 +119,7 @@ def repeated_config(
         if env != stored["env"]:
             raise InputError(f"run_dir holds a run on {stored['env']}, not {env}. Choose another.")
     # These stand for "fit them", and the run has.
-    fitted = [name for name in ("v_min", "v_max") if given.get(name) is None]
+    fitted = [name for name in _SUPPORT if given.get(name) is None]
     return resumed_config(stored, {name: given[name] for name in given if name not in fitted})
 
 

@@ -10,7 +10,8 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from qfleet.envs.atari import AtariGame, AtariGames
-from qfleet.envs.gymnax_ids import gymnax_ids, make_gymnax
+from qfleet.envs.envpool import Pool, PoolOfOne
+from qfleet.envs.in_jax.ids import gymnax_ids, make_gymnax, make_jumanji, make_pgx
 from qfleet.errors import InputError, import_extra, unknown_name
 from qfleet.settings import references
 from qfleet.settings.config import Config
@@ -36,13 +37,15 @@ def find(config: Config) -> Makers:
         )
     if isinstance(env, str) and _is_gymnax(env, config.launch):
         return Makers(functools.partial(make_gymnax, env, config.sticky_actions))
+    threads = 0 if config.launch == "local" else 1
+    if isinstance(env, str) and (makers := _of_a_library(env, threads)):
+        return makers
     # The registration itself is kept, since another process's registry may lack the user's ids.
     registered = _registration_of(env) if isinstance(env, str) else None
     if not registered:
         return Makers(references.resolve(env, "env"), is_users=True)
     if is_atari(env):
         game = registered.kwargs["game"]
-        threads = 0 if config.launch == "local" else 1
         # Makers go to other processes, and the whole config may hold objects that cannot.
         rules = GameSettings(**{name: getattr(config, name) for name in declarations(GameSettings)})
         many = functools.partial(_atari_games, game, rules, threads)
@@ -64,6 +67,18 @@ def find(config: Config) -> Makers:
     )
     is_trusted = str(registered.entry_point).startswith(("gymnasium.", "minatar."))
     return Makers(single, vector, is_trusted=is_trusted)
+
+
+def _of_a_library(env: str, threads: int) -> Makers | None:
+    """For `library:id`, where the library keeps its own register."""
+    library, _, name = env.partition(":")
+    singles: dict[str, Any] = {"envpool": PoolOfOne, "jumanji": make_jumanji, "pgx": make_pgx}
+    if library not in singles or not name:
+        return None
+    if hasattr(references.import_module(library), name.partition(".")[0]):  # module:callable
+        return None
+    vector = functools.partial(Pool, name, threads) if library == "envpool" else None
+    return Makers(functools.partial(singles[library], name), vector, is_trusted=True)
 
 
 def _is_gymnax(env: str, launch: str) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import itertools
 import re
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from qfleet.envs import registry
+from qfleet.envs import in_jax, registry
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.inspection import Inspection, inspect_env
@@ -76,7 +75,7 @@ class EnvSource:
         """Makes one environment, and closes it. `choosing` is for `actions_of`."""
         with contextlib.closing(self.make(0)) as env:
             self.fixed_count = env.num_envs if isinstance(env, VectorEnv) else None
-            self.is_jax = _is_jax(env)
+            self.is_jax = in_jax.is_jax(env)
             found = inspect_env(env, config, self.is_jax, **choosing)
         self._mask_names = (found.action_mask,) * found.needs_mask_wrapper
         if config.vectorization == "subprocess" and self.is_single:
@@ -128,8 +127,8 @@ class EnvSource:
         first = self._make_more(seeds[0])
         if isinstance(first, VectorEnv):
             return GymnasiumVectorEnvs(first, spec)
-        if _is_jax(first):
-            from qfleet.envs.jax_env import JaxEnvs
+        if in_jax.is_jax(first):
+            from qfleet.envs.in_jax.base import JaxEnvs
 
             return GymnasiumVectorEnvs(JaxEnvs(first, count), spec)
         with contextlib.ExitStack() as stack:  # If one fails, the others give up what they hold.
@@ -172,20 +171,21 @@ class EnvSource:
 
 
 def _as_gymnasium(env: Any) -> Any:
+    if isinstance(env, VectorEnv) and getattr(env.unwrapped, "is_async", False):
+        raise InputError(
+            "This EnvPool answers with only some of its copies at a time. Leave out its batch_size."
+        )
     if isinstance(env, gymnasium.Env | VectorEnv):
         return env
-    parts = env if isinstance(env, tuple) and len(env) == 2 else (env,)  # With its parameters.
-    if hasattr(parts[0], "step_env"):
-        from qfleet.envs.jax_env import JaxEnv
-
-        return JaxEnv(*parts)
+    if jax_env := in_jax.adapted(env):
+        return jax_env
     if hasattr(env, "possible_agents") or hasattr(type(env), "max_num_agents"):
         return Team(env)
     if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
         return DmAsGymnasium(env)
     raise InputError(
-        f"env returned {type(env).__name__}, not a Gymnasium, dm-env, PettingZoo or gymnax "
-        "environment. The simplest is a subclass of gymnasium.Env."
+        f"env returned {type(env).__name__}, not a Gymnasium, dm-env, PettingZoo, gymnax, pgx "
+        "or Jumanji environment. The simplest is a subclass of gymnasium.Env."
     )
 
 
@@ -199,12 +199,6 @@ def _missing_arguments(error: TypeError) -> str | None:
     )
     is_ours = all(module.startswith(("qfleet.", "gymnasium.")) for module in modules)
     return f"the {found[1]} {found[2]}" if found and is_ours else None
-
-
-def _is_jax(env: Any) -> bool:
-    """Without importing JAX, which would triple a worker's start and memory."""
-    module = sys.modules.get("qfleet.envs.jax_env")
-    return module is not None and isinstance(env, module.JaxEnv)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qfleet.replay.items import Steps, Transitions
+from qfleet.replay.rollouts import Rollouts
 from qfleet.replay.sequences import Sequences
 from qfleet.replay.table import Sample, TableSampler
 
@@ -29,6 +30,9 @@ class ReplayBatches:
         if "s" in data:
             data["s"] = _by_step(data["s"], self._frame_stack)
             return sample._replace(data=Sequences(**data))
+        if "is_valid" in data:
+            data |= {name: _by_step(data[name], self._frame_stack) for name in ("s_tm1", "s_t")}
+            return sample._replace(data=Rollouts(**data))
         if "steps_r_t" in data:
             steps = Steps(*(data.pop(f"steps_{name}") for name in Steps._fields))
             data["steps"] = steps._replace(s_t=_by_step(steps.s_t, self._frame_stack))

@@ -21,8 +21,12 @@ Call = Callable[[LearnerState, Any, Any, Any], tuple[LearnerState, CallOutput]]
 
 def fused_call(update: Update) -> Call:
     def fused(state: LearnerState, batches: Any, probabilities: Any, annealed: Any) -> Any:
-        state, weighting = update.begin(state, batches, probabilities, annealed)
-        state, outputs = jax.lax.scan(lambda s, x: update.step(s, *x), state, (batches, weighting))
+        state, prepared = update.begin(state, batches, probabilities, annealed)
+        state, outputs = jax.lax.scan(
+            lambda state, index: update.step(state, batches, prepared, index),
+            state,
+            jnp.arange(len(prepared.weights)),
+        )
         return state, update.end(state.params, outputs)
 
     return fused
@@ -57,18 +61,18 @@ def _looped_call(update: Update, platform: str, jit: Callable[..., Any]) -> Call
         return *update.begin(*arguments), jnp.int32(0)
 
     # The index stays on the device, so that no update waits for a copy from the host.
-    def next_update(state: LearnerState, inputs: Any, index: jax.Array) -> Any:
-        return *update.step(state, *jax.tree.map(lambda x: x[index], inputs)), index + 1
+    def next_update(state: LearnerState, batches: Any, prepared: Any, index: jax.Array) -> Any:
+        return *update.step(state, batches, prepared, index), index + 1
 
     jitted_begin = jax.jit(begin, donate_argnums=0)
     jitted_update = jit(traced_for(platform, next_update), donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: update.end(params, jax.tree.map(_stack, *outputs)))
 
     def looped(state: LearnerState, batches: Any, probabilities: Any, annealed: Any) -> Any:
-        state, weighting, index = jitted_begin(state, batches, probabilities, annealed)
+        state, prepared, index = jitted_begin(state, batches, probabilities, annealed)
         outputs: list[LossOutput] = []
-        for _ in range(len(probabilities)):
-            state, output, index = jitted_update(state, (batches, weighting), index)
+        for _ in range(len(prepared.weights)):
+            state, output, index = jitted_update(state, batches, prepared, index)
             if outputs:
                 outputs[-1].loss.block_until_ready()
             outputs.append(output)

@@ -14,9 +14,10 @@ from qfleet.errors import Diverged, RunError
 from qfleet.learners.batches import BatchSource
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import compile_call
+from qfleet.learners.rollouts import RolloutUpdate
 from qfleet.learners.update import CallOutput, LearnerState, Objective, Update, annealed_at
 from qfleet.messages import Snapshot
-from qfleet.replay.limiter import RateLimiter
+from qfleet.replay.limiter import RateLimiter, TakingTurns
 from qfleet.replay.table import Layout, Sample
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings
@@ -35,6 +36,8 @@ def make_limiter(
     """
     ratio, per_update = settings.samples_per_insert, settings.batch_size * layout.length
     earned = envs * settings.block_steps * (ratio or 1)
+    if layout.is_rollout:
+        return TakingTurns(ratio or 1, max(1, round(earned / per_update)) * per_update)
     updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / per_update)))
     per_call = (settings.updates_per_call or updates) * per_update
     burst = max(
@@ -83,12 +86,22 @@ class Learner:
         samples_per_call: int,
         length: int = 1,
         shares_device: bool = False,
+        rollouts: int = 0,
     ) -> None:
-        """Samples count transitions, and an item holds `length`. Acting may share the device."""
+        """Samples count transitions, and an item holds `length`. Acting may share the device.
+
+        An agent without replay learns from so many `rollouts` in each call.
+        """
         self._source = source
         self._settings = settings
-        self._shape = (samples_per_call // (settings.batch_size * length), settings.batch_size)
-        update = Update(objective, settings)
+        self._updates = samples_per_call // (settings.batch_size * length)
+        self._shape = (1, rollouts) if rollouts else (self._updates, settings.batch_size)
+        self._prefetch_size = 0 if rollouts else settings.prefetch_size
+        update = (
+            RolloutUpdate(objective, settings, self._updates)
+            if rollouts
+            else Update(objective, settings)
+        )
         self.devices = Devices(settings)
         self._thread = ThreadPoolExecutor(1, "learner")
         self._feeder = ThreadPoolExecutor(1, "feeder")
@@ -99,7 +112,7 @@ class Learner:
         self.has_failed = False
         self.snapshot: Snapshot
         self.restore(first_state(update, settings.seed))
-        takes_turns = shares_device and self.devices.is_accelerator and self._shape[0] > 1
+        takes_turns = shares_device and self.devices.is_accelerator and self._updates > 1
         self._call = compile_call(
             update, self.snapshot.params, settings.batch_size * length, self.devices, takes_turns
         )
@@ -111,7 +124,7 @@ class Learner:
 
     @property
     def steps_begun(self) -> int:
-        return self.snapshot.version + self._shape[0] * (self._running is not None)
+        return self.snapshot.version + self._updates * (self._running is not None)
 
     def step(self, env_steps: int) -> None:
         started = time.perf_counter()
@@ -120,7 +133,7 @@ class Learner:
         future = self._thread.submit(lambda: self._compute(batches(), annealed))
         self.finish()
         self._running = (keys, future)
-        while len(self._prefetched) < self._settings.prefetch_size:
+        while len(self._prefetched) < self._prefetch_size:
             self._prefetched.append(self._draw())
         self._feeding_seconds += time.perf_counter() - started
 
@@ -132,7 +145,7 @@ class Learner:
         if future.exception():
             self.has_failed = True  # The call took the state's buffers, so none can be saved.
         output = future.result()
-        version = self.snapshot.version + self._shape[0]
+        version = self.snapshot.version + self._updates
         self.metrics = {name: float(value) for name, value in output.metrics.items()}
         if has_diverged(self.metrics):
             self.has_failed = True

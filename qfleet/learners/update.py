@@ -53,7 +53,7 @@ class Objective(Protocol):
 
 class LearnerState(NamedTuple):
     params: Params
-    target_params: Params
+    target_params: Params  # Empty if there is no target network.
     optimizer: optax.OptState
     steps: jax.Array
     key: jax.Array  # Raw key data; each step folds its number in.
@@ -63,6 +63,15 @@ class CallOutput(NamedTuple):
     params: Params  # A copy: the state's own buffers are donated to the next call.
     priorities: jax.Array
     metrics: dict[str, jax.Array]
+
+
+class Prepared(NamedTuple):
+    """What the updates of a call need beside its data."""
+
+    weights: jax.Array  # [updates, batch]
+    learning_rate_factor: jax.Array
+    picks: Any = None  # For rollouts: the items of each update, [updates, batch],
+    returns: Any = None  # and the return from each step.
 
 
 def annealed_at(settings: LearningSettings, env_steps: int) -> np.ndarray:
@@ -104,26 +113,26 @@ class Update:
 
     def begin(
         self, state: LearnerState, batches: Any, probabilities: Any, annealed: Any
-    ) -> tuple[LearnerState, Any]:
-        """Takes arrays of shape [updates, batch, ...], and also gives each `step` its weighting."""
+    ) -> tuple[LearnerState, Prepared]:
+        """Takes arrays of shape [updates, batch, ...]."""
         exponent, factor = annealed
         state = state._replace(params=self.objective.observe(state.params, batches))
-        weights = importance_weights(probabilities, exponent)
-        return state, (weights, jnp.full(len(weights), factor))
+        return state, Prepared(importance_weights(probabilities, exponent), factor)
 
     def step(
-        self, state: LearnerState, batch: Any, weighting: Any
+        self, state: LearnerState, batches: Any, prepared: Prepared, index: jax.Array
     ) -> tuple[LearnerState, LossOutput]:
-        weights, learning_rate_factor = weighting
+        batch, weights = self._batch(batches, prepared, index), prepared.weights[index]
+        factor, target = prepared.learning_rate_factor, state.target_params or state.params
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.steps)
 
         def weighted_loss(params: Params) -> tuple[jax.Array, LossOutput]:
-            output = self.objective.loss(params, state.target_params, batch, key, state.steps)
+            output = self.objective.loss(params, target, batch, key, state.steps)
             return jnp.mean(weights * output.loss), output
 
         gradients, output = jax.grad(weighted_loss, has_aux=True)(state.params)
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        changes = jax.tree.map(lambda x: (learning_rate_factor * x).astype(x.dtype), changes)
+        changes = jax.tree.map(lambda x: (factor * x).astype(x.dtype), changes)
         steps = state.steps + 1
         params = self.objective.after_update(optax.apply_updates(state.params, changes), key, steps)
         target_params = self._next_target(params, state.target_params, steps)
@@ -135,6 +144,9 @@ class Update:
         # Rounding can take a KL divergence just below zero.
         priorities = jnp.abs(outputs.priority).ravel() + PRIORITY_FLOOR
         return CallOutput(jax.tree.map(jnp.copy, params), priorities, metrics)
+
+    def _batch(self, batches: Any, prepared: Prepared, index: jax.Array) -> Any:
+        return jax.tree.map(lambda x: x[index], batches)
 
     def _next_target(self, params: Params, target: Params, steps: jax.Array) -> Params:
         def moved() -> Params:

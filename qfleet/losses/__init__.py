@@ -6,6 +6,7 @@ Only the prediction gets a gradient. See docs/losses.md.
 """
 
 from qfleet.losses.categorical import categorical_q_learning
+from qfleet.losses.histogram import hl_gauss
 from qfleet.losses.quantile import fqf, fqf_fraction, iqn, quantile_q_learning
 from qfleet.losses.rescaling import value_rescale, value_rescale_inverse
 from qfleet.losses.returns import discount_cumsum, lambda_returns, nstep_return
@@ -30,6 +31,7 @@ __all__ = [
     "dqfd",
     "fqf",
     "fqf_fraction",
+    "hl_gauss",
     "iqn",
     "lambda_returns",
     "munchausen",

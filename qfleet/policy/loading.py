@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from qfleet.actors.context import Context
-from qfleet.actors.forward import STATE, Choice, Forward
+from qfleet.actors.forward import Choice, Forward
 from qfleet.envs.arrays import MASK, SpecError, numbers
-from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, Observation
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE, Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import InputError
 from qfleet.runs.policy_file import SavedPolicy

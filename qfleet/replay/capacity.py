@@ -18,7 +18,7 @@ _BEST_COMPRESSION = 20  # About that of Pong, whose screen is nearly empty.
 
 def check_memory(config: Config, layout: Layout, seeds: int = 1) -> None:
     per_item, memory = seeds * _bytes_per_transition(config, layout), usable_memory()
-    if config.max_replay_size * per_item <= memory:
+    if layout.is_rollout or config.max_replay_size * per_item <= memory:
         return
     compresses = {"reverb": is_streamed(layout), "embedded": config.replay_compression}.get(
         config.replay, False

@@ -61,3 +61,17 @@ class RateLimiter:
     @property
     def achieved_ratio(self) -> float:
         return self.samples / max(1, self.counted_inserts)
+
+
+class TakingTurns(RateLimiter):
+    """For rollouts: each block pays for one call, which must come before the next block."""
+
+    def __init__(self, samples_per_insert: float, samples_per_call: int) -> None:
+        super().__init__(samples_per_insert, 0, samples_per_call, 0)
+
+    def record_inserts(self, count: int) -> None:
+        self.counted_inserts += count
+        self.credit = self.samples_per_call
+
+    def restore(self, saved: dict[str, Any], size: int) -> None:
+        super().restore(saved | {"credit": 0.0}, size)  # No rollout is saved.

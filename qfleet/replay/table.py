@@ -18,8 +18,9 @@ class Layout:
     observation: dict[str, tuple[str, tuple[int, ...]]]  # Each array's dtype and shape.
     pointers: dict[str, int]  # How many observations each pointer gathers.
     fields: dict[str, str]  # The dtype of each of the item's own arrays, with any shape.
-    length: int = 1  # The transitions that an item trains.
+    length: int = 1  # The transitions that each row of a batch trains.
     period: int = 1  # An environment's steps from one item to the next.
+    is_rollout: bool = False  # An item is a whole block of one environment, and is not replayed.
 
     @classmethod
     def from_json(cls, table: dict[str, Any]) -> "Layout":

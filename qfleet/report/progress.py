@@ -14,6 +14,7 @@ from rich.console import Console
 from qfleet.actors.scores import shown, shown_with_interval
 from qfleet.errors import StopTraining
 from qfleet.messages import Listener
+from qfleet.report.bottleneck import bottleneck
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings import references
 from qfleet.settings.config import Config
@@ -126,23 +127,6 @@ def closing_lines(config: Config, summary: dict[str, Any], run_dir: Path) -> str
         f"({summary['steps_per_second']:,.0f} steps/s while learning){early}.\n"
         f"The saved policy scores {kept} over {summary['eval_episodes']:,} fresh episodes.\n"
         f"Random play scores {random}.\n"
-        f"{_bottleneck(config, summary)}\n"
+        f"{bottleneck(config, summary)}\n"
         f"Run directory: {run_dir}"
     )
-
-
-def _bottleneck(config: Config, summary: dict[str, Any]) -> str:
-    is_local = config.launch == "local"
-    advice = {
-        "learner": "Lower samples_per_insert, raise batch_size, or give it an accelerator.",
-        "actors": (
-            "Raise envs_per_actor or, if the environment is slow, use vectorization=workers."
-            if is_local
-            else "Add actors if there are cores for them, or raise envs_per_actor."
-        ),
-    }
-    if is_local or config.launch == "compiled":  # Elsewhere the evaluator holds nobody up.
-        advice["evaluator"] = "Raise eval_every, or lower eval_episodes."
-    role = min(advice, key=lambda name: summary[f"{name}_waiting"])
-    busy = 1 - summary[f"{role}_waiting"]
-    return f"Bottleneck: the {role}, busy {busy:.0%} of the time. {advice[role]}"

@@ -61,7 +61,7 @@ def _least_bytes(task: Task) -> dict[str, float]:
     frame, actions = layout.observation_dtype.itemsize, spec.actions.exists.size
     inputs = sum(sum(x.categories) or x.size for x in spec.fields if not x.is_image)
     quantiles = config.own.get("num_quantiles", 1)
-    atoms = config.num_atoms if config.distributional else quantiles
+    atoms = config.num_atoms if config.has_support else quantiles
     memory = (4 * config.memory_size,) * (config.memory != "none")
     widths = (
         inputs * config.frame_stack * (not config.has_own_torso),
@@ -72,7 +72,8 @@ def _least_bytes(task: Task) -> dict[str, float]:
     weights = sum(a * b for a, b in itertools.pairwise(widths))
     per_sample = 2 * sum(widths) + atoms * config.own.get("target_quantiles", atoms)
     items = make_limiter(config, layout, config.envs_per_actor).samples_per_call // layout.length
-    drawn = items * (sum(layout.pointers.values()) * frame + 32) * (1 + config.prefetch_size)
+    items = config.envs_per_actor if layout.is_rollout else items * (1 + config.prefetch_size)
+    drawn = items * (sum(layout.pointers.values()) * frame + 32)
     copies = config.envs_per_actor * (config.actors if config.launch == "local" else 1)
     steps = min(config.block_steps, -(-config.steps // config.envs_per_actor))
     per_step = frame + 16 * (actions + config.frame_stack + config.n_step)

@@ -98,7 +98,7 @@ class Diagnosis:
         config = self._config
         missing = {
             "normalize_observations=auto": not (config.normalize_observations or config.torso),
-            "normalize_rewards": not (config.normalize_rewards or config.distributional),
+            "normalize_rewards": not (config.normalize_rewards or config.has_support),
             "layer_norm": not config.layer_norm,
             "learning_rate_schedule=linear": config.learning_rate_schedule == "constant",
         }

@@ -4,6 +4,7 @@ from qfleet.errors import notify
 from qfleet.learners.devices import Devices
 from qfleet.replay.device_cells import DeviceCells, fits_device
 from qfleet.replay.opening import open_table
+from qfleet.replay.rollouts import RolloutQueue
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.table import Table
 from qfleet.runs.plan import Plan
@@ -13,6 +14,8 @@ _FRAMES_PER_TRANSITION = 1.25  # The end of an episode adds a frame or two.
 
 def open_own_table(plan: Plan) -> Table:
     config, layout, store = plan.config, plan.task.layout, None
+    if layout.is_rollout:
+        return RolloutQueue(layout)
     # Demonstrations are mixed into each batch on the host, as soon as it is drawn.
     if config.replay == "embedded" and not plan.demonstrations:
         cells = _device_cells(plan)

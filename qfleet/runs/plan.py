@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.agents.assemble import make_algorithm, own_declarations, with_own_settings
-from qfleet.agents.compiled import steps_per_item
+from qfleet.agents.compiled.replay import steps_per_item
 from qfleet.agents.registry import AGENTS, SETTINGS, takers_of
 from qfleet.agents.support import fit_support
 from qfleet.agents.task import Task
@@ -80,7 +80,8 @@ class Plan:
             return checkpoint.as_nest(fresh), counters
         if self.config.init_from:
             params = SavedPolicy.read(self.config.init_from).params(self.task.algorithm)
-            return fresh._replace(params=params, target_params=params), Counters()
+            target = fresh.target_params and params
+            return fresh._replace(params=params, target_params=target), Counters()
         return fresh, Counters()
 
     def after_crash(self) -> "Plan":
@@ -96,7 +97,7 @@ class Plan:
         if is_here:
             check_sizes(self.task)
             check_memory(self.config, self.task.layout)
-        if not (self.checkpoint and self.directory.has_metrics()):
+        if self.task.layout.is_rollout or not (self.checkpoint and self.directory.has_metrics()):
             return self
         root = self.directory.checkpoints
         if (shards := saved_shards(root)) == 1:
@@ -127,13 +128,13 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     chosen = chosen_by_user(base, given)
     _warn_of_idle_settings(chosen, task)
     check_environment(task, chosen)
-    if config.distributional and None in (config.v_min, config.v_max):
-        # Refuses a head that cannot be C51's before any environment is stepped.
+    if config.has_support and None in (config.v_min, config.v_max):
+        # Refuses a head that cannot have one before any environment is stepped.
         make_algorithm(dataclasses.replace(config, v_min=0, v_max=1), spec)
         with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
             v_min, v_max = fit_support(config, spec, envs)
         config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
-        notify(f"C51's support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
+        notify(f"The support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
     _check(task := Task(config, source, spec), start)
     demonstrations: tuple[Episode, ...] = ()
     if (shown := config.own.get("demonstrations")) is not None:
@@ -142,13 +143,8 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
         config.own["demonstrations"] = stored_form(config)["demonstrations"]
     elif config.agent in takers_of("demonstrations"):
         notify(f"No demonstrations were given, so {config.agent} learns from its own play alone.")
-    if config.steps <= config.min_replay_size and not demonstrations:
-        notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
-    elif config.steps < (needed := _steps_before_an_item(task)) and not demonstrations:
-        notify(
-            f"The first sequences take {needed:,} steps, so nothing is learned. Lower "
-            f"sequence_length ({config.sequence_length}) or envs_per_actor, or raise steps."
-        )
+    if not (demonstrations or task.layout.is_rollout):
+        _warn_of_a_short_budget(task)
     return Plan(task, config_text(config), directory, demonstrations)
 
 
@@ -199,9 +195,15 @@ def _as_read_by(policy: SavedPolicy | None, task: Task) -> Task:
     return task.reading_as(policy.spec)
 
 
-def _steps_before_an_item(task: Task) -> int:
-    length = task.layout.length
-    return task.config.actors * task.config.envs_per_actor * length * (length > 1)
+def _warn_of_a_short_budget(task: Task) -> None:
+    config, length = task.config, task.layout.length
+    if config.steps <= config.min_replay_size:
+        notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
+    elif length > 1 and config.steps < (needed := config.actors * config.envs_per_actor * length):
+        notify(
+            f"The first sequences take {needed:,} steps, so nothing is learned. Lower "
+            f"sequence_length ({config.sequence_length}) or envs_per_actor, or raise steps."
+        )
 
 
 def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:
@@ -232,12 +234,12 @@ def _check(task: Task, start: SavedPolicy | None) -> None:
         )
     if config.launch == "compiled" and not task.source.is_jax:
         raise InputError(
-            "launch=compiled needs an environment written in JAX: a gymnax id, or module:callable "
-            "that returns a gymnax environment. For this one, use launch=local."
+            "launch=compiled needs an environment written in JAX: one of gymnax, pgx or "
+            "Jumanji, by its id or by module:callable. For this one, use launch=local."
         )
     if config.launch == "compiled" and task.spec.actions.parts:
         raise InputError("launch=compiled cannot have a nest of actions. Use launch=local.")
-    if config.launch == "compiled":
+    if config.launch == "compiled" and not task.layout.is_rollout:
         steps = config.block_steps + steps_per_item(config, task.layout) + task.layout.period - 1
         if config.max_replay_size < (least := config.envs_per_actor * steps):
             raise InputError(

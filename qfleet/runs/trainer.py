@@ -44,6 +44,7 @@ class Trainer:
                 limiter.samples_per_call,
                 plan.task.layout.length,
                 shares_device=self.acting_device is not None,
+                rollouts=config.envs_per_actor * plan.task.layout.is_rollout,
             )
             stack.callback(self._learner.close)
             state, counters = plan.starting_point(self._learner.save())

@@ -251,9 +251,14 @@ class Config(
         return self.eval_episodes or 10
 
     @property
+    def has_support(self) -> bool:
+        """Whether values lie between `v_min` and `v_max`."""
+        return self.distributional or self.own.get("hl_gauss", False)
+
+    @property
     def divides_rewards(self) -> bool:
-        """C51's support is in the reward's own units, and its loss has none."""
-        return self.normalize_rewards and not self.distributional
+        """A support is in the reward's own units, and its loss has none."""
+        return self.normalize_rewards and not self.has_support
 
     @property
     def has_own_torso(self) -> bool:

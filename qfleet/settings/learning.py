@@ -153,11 +153,15 @@ class NetworkSettings(Settings):
         0.5, "The noise's first scale, before division by sqrt(inputs).", at_least=0, fixed=True
     )
     distributional: bool = setting(False, "C51: learns a distribution of returns.", fixed=True)
-    num_atoms: int = setting(51, "Points in C51's support.", at_least=2, at_most=10**4, fixed=True)
-    v_min: float | None = setting(
-        None, "C51's lowest return; none fits it to the rewards of random play.", fixed=True
+    num_atoms: int = setting(
+        51, "Points in the support of C51 or hl_gauss.", at_least=2, at_most=10**4, fixed=True
     )
-    v_max: float | None = setting(None, "C51's highest return; likewise.", fixed=True)
+    v_min: float | None = setting(
+        None,
+        "That support's lowest return; none fits it to the rewards of random play.",
+        fixed=True,
+    )
+    v_max: float | None = setting(None, "Its highest; likewise.", fixed=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

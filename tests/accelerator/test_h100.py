@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from benchmarks.probes.bare_updates import zero_batches
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.agents.compiled import CompiledLoop, Schedule
+from qfleet.agents.compiled.loop import Schedule
+from qfleet.agents.compiled.replay import ReplayLoop
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import make_spec
@@ -146,7 +147,7 @@ def test_the_compiled_loop(card, monkeypatch, preset, agent):
     monkeypatch.setattr("flashbax.buffers.prioritised_trajectory_buffer.validate_device", bool)
     task = Task.of(new_config(preset, {"launch": "compiled", "agent": agent}))
     config, envs = task.config, task.config.envs_per_actor
-    loop = CompiledLoop(config, task.algorithm, task.source.make(0), 2 * config.batch_size, "gpu")
+    loop = ReplayLoop(config, task.algorithm, task.source.make(0), 2 * config.batch_size, "gpu")
     state = jax.eval_shape(lambda: loop.begin(loop.update.init(jax.random.key(0)), 0))
     schedule = Schedule(
         np.int32(4), np.zeros((4, envs), "f4"), np.zeros((4, 2), "f4"), np.zeros(4, "i4")

@@ -44,7 +44,7 @@ def exported(run_dir):
 
 def matrix():
     for agent in AGENTS:
-        for pairing in (LOCAL, LAUNCHPAD, RAY):
+        for pairing in (LOCAL, LAUNCHPAD, RAY) if AGENTS[agent].has_replay else [LOCAL]:
             is_usual = pairing is LOCAL or (agent, pairing.id) in IN_EVERY_RUN
             marks = (pairing if is_usual else in_full_only(pairing)).marks
             yield pytest.param(agent, *pairing.values, id=f"{agent}-{pairing.id}", marks=marks)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.agents.compiled import CompiledLoop, Schedule
+from qfleet.agents.compiled.loop import Schedule
+from qfleet.agents.compiled.replay import ReplayLoop
 from qfleet.agents.registry import AGENTS
 from qfleet.agents.task import Task
 from qfleet.cli import main
@@ -45,7 +46,7 @@ LADDER = "tests.launch.jax_envs:Ladder"
 def test_n_step_items_and_stacks_from_sequences_after_the_ring_wraps(env, discounts):
     settings = {"env": env, "discount": 0.5, "frame_stack": 2, "max_replay_size": 44}
     task = Task.of(config := new_config(None, COMPILED | settings | {"min_replay_size": 9}))
-    loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws=256)
+    loop = ReplayLoop(config, task.algorithm, task.source.make(0), draws=256)
 
     @jax.jit
     def play():
@@ -84,7 +85,7 @@ def test_a_factory_builds_the_same_environment_for_every_seed():
 def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
     settings = {"env": LADDER, "learning_rate": 1e-12, "n_step": 1, "priority_exponent": 1}
     task = Task.of(config := new_config(None, COMPILED | settings | {"max_replay_size": 128}))
-    loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws=64)
+    loop = ReplayLoop(config, task.algorithm, task.source.make(0), draws=64)
     schedule = jax.device_put(Schedule(1, np.ones((1, 4)), np.ones((1, 2)), np.array([20])))
     state = jax.jit(lambda: loop.run(loop.begin(first_state(loop.update, 0), 0), schedule)[0])()
     loop.table.save(state.buffer, tmp_path)

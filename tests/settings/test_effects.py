@@ -90,6 +90,7 @@ CHANGES_TO_LEARNING = {
         "noisy": True,
         "distributional": True,
         "value_rescale": True,
+        "hl_gauss": True,
         "l2_weight": 0.1,
         "discounts": (0.5, 0.9),
     },

@@ -2,6 +2,7 @@
 
 from qfleet.agents.quantile import ImplicitSettings
 from qfleet.agents.recipe import Recipe
+from qfleet.agents.scalar import ScalarSettings
 from qfleet.agents.soft import SoftSettings
 from qfleet.settings.declare import setting
 
@@ -15,11 +16,15 @@ class MunchausenSettings(SoftSettings):
     )
 
 
+class _WithValues(MunchausenSettings, ScalarSettings):
+    pass
+
+
 class _WithQuantiles(MunchausenSettings, ImplicitSettings):
     pass
 
 
 RECIPES = {
-    "m-dqn": Recipe("dqn with Munchausen targets", "MunchausenQ", {}, MunchausenSettings),
+    "m-dqn": Recipe("dqn with Munchausen targets", "MunchausenQ", {}, _WithValues),
     "m-iqn": Recipe("iqn with Munchausen targets", "MunchausenQuantiles", {}, _WithQuantiles),
 }

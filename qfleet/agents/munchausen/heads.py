@@ -3,25 +3,23 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from qfleet import losses
 from qfleet.agents.base import Apply
 from qfleet.agents.head import Head
+from qfleet.agents.histogram import ScalarHead
 from qfleet.agents.quantile.heads import ImplicitQuantiles
 from qfleet.learners.update import LossOutput
 from qfleet.losses.soft import Munchausen, soft_expectation
 from qfleet.replay.items import Transitions
 
 
-class MunchausenQ(Head):
-    rescales = True
-
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+class MunchausenQ(ScalarHead):
+    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         q_tm1, q_tm1_target, q_t = online(batch.s_tm1), target(batch.s_tm1), target(batch.s_t)
         result, metrics = _munchausen(self, q_tm1, q_tm1_target, q_t, batch)
         metrics["value"] = self.masked(self.values(q_t), batch.s_t).max(axis=-1)
-        return LossOutput(result.loss, jnp.abs(result.td_error), metrics)
+        return LossOutput(result.loss, result.td_error, metrics)
 
 
 class MunchausenQuantiles(ImplicitQuantiles):

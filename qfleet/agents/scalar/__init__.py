@@ -7,7 +7,16 @@ from qfleet.agents.recipe import Recipe
 from qfleet.settings.declare import setting
 
 
-class LambdaSettings:
+class ScalarSettings:
+    hl_gauss: bool = setting(
+        False,
+        "Learns each value as the mean of a histogram of num_atoms bins, by cross-entropy.",
+        fixed=True,
+        in_policy=True,
+    )
+
+
+class LambdaSettings(ScalarSettings):
     trace_decay: float = setting(
         0.8, "Lambda: 0 gives one-step returns, and 1 gives n-step returns.", at_least=0, at_most=1
     )
@@ -37,7 +46,12 @@ class BranchingSettings:
 
 
 RECIPES = {
-    "dqn": Recipe("Double Q-learning with n-step returns and prioritised replay", "DoubleQ"),
+    "dqn": Recipe(
+        "Double Q-learning with n-step returns and prioritised replay",
+        "DoubleQ",
+        {},
+        ScalarSettings,
+    ),
     "rainbow": Recipe(
         "dqn with dueling streams, C51, noisy layers and an annealed importance exponent",
         "DoubleQ",
@@ -56,8 +70,16 @@ RECIPES = {
         {"memory": "lru", "dueling": True, "value_rescale": True, "huber_loss_parameter": 100.0}
         # Rescaling tames large rewards, and this lifts small ones out of the optimiser's noise.
         | {"reward_scale": 50.0, "n_step": 5},
+        ScalarSettings,
     ),
     "q-lambda": Recipe("dqn with lambda returns", "QLambda", {"n_step": 5}, LambdaSettings),
+    "pqn": Recipe(
+        "Lambda returns on fresh rollouts, with layer norm and no replay or target network",
+        "FromRollouts",
+        {"layer_norm": True, "block_steps": 32, "samples_per_insert": 4.0},
+        LambdaSettings,
+        has_replay=False,
+    ),
     "dqfd": Recipe(
         "dqn that also learns from demonstrations",
         "FromDemonstrations",

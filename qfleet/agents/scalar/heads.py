@@ -7,6 +7,7 @@ import numpy as np
 from qfleet import losses
 from qfleet.agents.base import Apply
 from qfleet.agents.head import Head
+from qfleet.agents.histogram import ScalarHead
 from qfleet.learners.update import LossOutput
 from qfleet.losses.scalar import selected_value
 from qfleet.networks.heads import streams, trunk
@@ -16,27 +17,23 @@ from qfleet.replay.items import Transitions
 _DEMONSTRATED, _PLAYED = 1.0, 0.001
 
 
-class DoubleQ(Head):
-    rescales = True
-
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+class DoubleQ(ScalarHead):
+    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         q_tm1 = online(batch.s_tm1)
         q_t, selector = self.bootstrap(online, target, batch.s_t)
         loss, error = losses.double_q_learning(
             q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, q_t, selector, **self.td_options
         )
-        return LossOutput(loss, jnp.abs(error), {"value": selector.max(axis=-1)})
+        return LossOutput(loss, error, {"value": selector.max(axis=-1)})
 
 
-class QLambda(Head):
+class QLambda(ScalarHead):
     """Peng's Q(lambda). Every step begins a sequence of its own, so only the first is trained."""
-
-    rescales = True
 
     def steps(self) -> int:
         return self.settings.n_step
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         q_tm1, steps = online(batch.s_tm1), batch.steps
         q_t, selector = self.bootstrap(online, target, steps.s_t)
         v_t = selected_value(q_t, selector, self._rescale_eps)
@@ -45,7 +42,19 @@ class QLambda(Head):
         loss, error = losses.q_v_learning(
             q_tm1, batch.a_tm1, returns[:, 0], nothing, nothing, **self.td_options
         )
-        return LossOutput(loss, jnp.abs(error), {"value": v_t[:, 0]})
+        return LossOutput(loss, error, {"value": v_t[:, 0]})
+
+
+class FromRollouts(ScalarHead):
+    """PQN (Gallici et al., 2025). Each item's reward is already its whole lambda return."""
+
+    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+        q_tm1, nothing = online(batch.s_tm1), jnp.zeros_like(batch.r_t)
+        loss, error = losses.q_v_learning(
+            q_tm1, batch.a_tm1, batch.r_t, nothing, nothing, **self.td_options
+        )
+        value = self.masked(self.values(q_tm1), batch.s_tm1).max(axis=-1)
+        return LossOutput(loss, error, {"value": value})
 
 
 class FromDemonstrations(Head):

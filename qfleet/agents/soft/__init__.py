@@ -1,6 +1,7 @@
 """Agents that are rewarded for entropy, and act by sampling."""
 
 from qfleet.agents.recipe import Recipe
+from qfleet.agents.scalar import ScalarSettings
 from qfleet.settings.declare import setting
 
 
@@ -8,6 +9,10 @@ class SoftSettings:
     temperature: float = setting(
         0.03, "The weight of entropy, in scaled rewards. SAC only starts from it.", above=0
     )
+
+
+class _WithValues(SoftSettings, ScalarSettings):
+    pass
 
 
 class ActorCriticSettings(SoftSettings):
@@ -22,7 +27,7 @@ class ActorCriticSettings(SoftSettings):
 _ONE_STEP = {"n_step": 1}  # A longer return would leave out the entropy of the steps within it.
 RECIPES = {
     "soft-q": Recipe(
-        "Soft values and Boltzmann acting", "SoftQ", _ONE_STEP, SoftSettings, acts_softly=True
+        "Soft values and Boltzmann acting", "SoftQ", _ONE_STEP, _WithValues, acts_softly=True
     ),
     "sac-discrete": Recipe(
         "Twin critics, a policy and a learned temperature",

@@ -12,25 +12,24 @@ import optax
 from qfleet import losses
 from qfleet.agents.base import Apply
 from qfleet.agents.head import Head
+from qfleet.agents.histogram import ScalarHead
 from qfleet.learners.update import LossOutput
 from qfleet.losses.soft import soft_expectation
 from qfleet.replay.items import Transitions
 
 
-class SoftQ(Head):
-    rescales = True
-
+class SoftQ(ScalarHead):
     def scores(self, outputs: jax.Array, key: jax.Array | None) -> jax.Array:
         return _sampled(self.values(outputs) / self.settings.temperature, key)
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
         q_tm1, q_t = online(batch.s_tm1), self.masked(target(batch.s_t), batch.s_t)
         loss, error, v_t = losses.soft_q_learning(
             *(q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, q_t),
             temperature=self.settings.temperature,
             **self.td_options,
         )
-        return LossOutput(loss, jnp.abs(error), {"value": v_t})
+        return LossOutput(loss, error, {"value": v_t})
 
 
 class Parts(NamedTuple):

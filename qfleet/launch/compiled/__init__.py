@@ -1,7 +1,7 @@
 """One jitted loop on the device, for one seed or for several at once."""
 
 import contextlib
-import dataclasses
+import copy
 import math
 import time
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qfleet.actors.exploration import epsilons
-from qfleet.agents.compiled import Schedule
+from qfleet.agents.compiled.loop import Schedule
 from qfleet.data.tensors import read_tensors
 from qfleet.errors import notify
 from qfleet.launch.compiled.runs import CompiledRun, CompiledRuns
@@ -86,7 +86,7 @@ def _schedule(config: Config, coordinator: Coordinator, most_blocks: int) -> Sch
         np.zeros((_MOST_BLOCKS, 2), np.float32),
         np.zeros(_MOST_BLOCKS, np.int32),
     )
-    limiter = dataclasses.replace(coordinator.limiter)
+    limiter = copy.copy(coordinator.limiter)
     for index in range(schedule.blocks):
         schedule.epsilon[index] = epsilons(config, 0, start + index * size)
         schedule.annealed[index] = annealed_at(config, start + (index + 1) * size)

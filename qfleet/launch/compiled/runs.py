@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from qfleet.agents.compiled import CompiledLoop, LoopState, Schedule, Totals, steps_per_item
+from qfleet.agents.compiled.loop import LoopState, RolloutLoop, Schedule, Totals
+from qfleet.agents.compiled.replay import ReplayLoop, steps_per_item
 from qfleet.agents.task import Task
 from qfleet.errors import Diverged, RunError, notify
 from qfleet.learners.devices import Devices
@@ -18,6 +19,8 @@ from qfleet.learners.learner import divergence, first_state, has_diverged, is_fi
 from qfleet.learners.update import LearnerState
 from qfleet.messages import BlockReport, Listener, Snapshot
 from qfleet.replay.limiter import RateLimiter
+from qfleet.replay.rollouts import RolloutQueue
+from qfleet.replay.table import Saveable
 from qfleet.runs.counters import Counters
 from qfleet.runs.plan import Plan
 from qfleet.runs.records import Records
@@ -39,7 +42,12 @@ class CompiledRuns:
         draws = _limiter(task).samples_per_call // task.layout.length
         self.devices = Devices(config)
         platform = self.devices.platform
-        self.loop = CompiledLoop(config, task.algorithm, task.source.make(0), draws, platform)
+        shared = config, task.algorithm, task.source.make(0)
+        self.loop: Any = (
+            RolloutLoop(*shared, updates=draws // config.batch_size)
+            if task.layout.is_rollout
+            else ReplayLoop(*shared, draws, platform)
+        )
         if platform == "cpu" and task.algorithm.may_convolve:
             notify(
                 "On a CPU, this torso's convolutions are several times faster with launch=local."
@@ -47,7 +55,7 @@ class CompiledRuns:
         for plan in plans:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
         self.devices.announce(config.progress)
-        self._begin, self._pad = jax.jit(self.loop.begin), jax.jit(self.loop.padded)
+        self._begin = jax.jit(self.loop.begin)
         states, counters = zip(*map(self._start, plans), strict=True)
         self._jit = jit_for(
             states[0].learner.params, config.batch_size * task.layout.length * len(plans), platform
@@ -84,8 +92,8 @@ class CompiledRuns:
         state = self._begin(learner, derive_seed(plan.config.seed, "loop", counters.incarnation))
         if plan.saved_replay:
             state = state._replace(buffer=self.loop.table.restore(state.buffer, plan.saved_replay))
-        elif plan.task.layout.length > 1:
-            state = self._pad(state)
+        elif "s" in plan.task.layout.pointers:
+            state = jax.jit(self.loop.padded)(state)
         return state, counters
 
 
@@ -104,7 +112,10 @@ class CompiledRun:
         state = self.save()
         self.snapshot = Snapshot(int(state.steps), state.params)
         limiter = _limiter(plan.task)
-        replay = _Replay(runs, index, plan.task.layout.period)
+        layout = plan.task.layout
+        replay: Saveable = (
+            RolloutQueue(layout) if layout.is_rollout else _Replay(runs, index, layout.period)
+        )
         self.records = Records(plan, listener, self, replay, limiter, counters)
         limiter.credit %= limiter.samples_per_call  # Calls may have shrunk, and only follow blocks.
         self.records.coordinator.join(0)
@@ -163,6 +174,6 @@ def _block_size(config: Config) -> int:
 def _limiter(task: Task) -> RateLimiter:
     config, envs = task.config, task.config.envs_per_actor
     limiter = make_limiter(config, task.layout, envs)
-    # No item can be drawn until each row holds one.
-    limiter.min_size = max(limiter.min_size, envs * steps_per_item(config, task.layout))
+    if not task.layout.is_rollout:  # No item can be drawn until each row holds one.
+        limiter.min_size = max(limiter.min_size, envs * steps_per_item(config, task.layout))
     return limiter

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from qfleet.actors.forward import STATE
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
-from qfleet.envs.spec import LAST_ACTION, LAST_REWARD
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE
 from qfleet.messages import Params
 from qfleet.policy.export.graph import Graph, Value, integers, tensor_info, unsupported
 from qfleet.policy.export.translate import translate

@@ -1,4 +1,4 @@
-"""gymnax's own environments, by its ids or by those of Gymnasium and MinAtar."""
+"""The libraries' own environments by id. gymnax's also go by those of Gymnasium and MinAtar."""
 
 import dataclasses
 import importlib.util
@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from qfleet.errors import import_extra, unknown_name
+from qfleet.settings import references
 from qfleet.settings.games import is_minatar
 
 _MINATAR_STICKY_ACTIONS = 0.1  # As in MinAtar itself; gymnax leaves them out.
@@ -18,7 +19,7 @@ def gymnax_ids() -> list[str]:
 
 def make_gymnax(name: str, sticky: float | None, /, **keywords: Any) -> Any:
     """A keyword sets the environment's parameter of that name, or else goes to its class."""
-    from qfleet.envs.jax_env import JaxEnv  # Workers for other environments do without JAX.
+    from qfleet.envs.in_jax.gymnax import GymnaxEnv
 
     gymnax = import_extra("gymnax", "compiled")
     own_name, options = name, {}
@@ -34,5 +35,22 @@ def make_gymnax(name: str, sticky: float | None, /, **keywords: Any) -> Any:
     )
     params = params.replace(**{key: x for key, x in keywords.items() if key in names})
     if is_minatar(name):
-        return JaxEnv(env, params, _MINATAR_STICKY_ACTIONS if sticky is None else sticky, bool)
-    return JaxEnv(env, params)
+        return GymnaxEnv(env, params, _MINATAR_STICKY_ACTIONS if sticky is None else sticky, bool)
+    return GymnaxEnv(env, params)
+
+
+def make_pgx(name: str, /, **keywords: Any) -> Any:
+    pgx = references.import_module("pgx")
+    if name not in pgx.available_envs():
+        raise unknown_name("pgx game", name, pgx.available_envs())
+    keywords.pop("render_mode", None)
+    game = pgx.make(name)
+    return type(game)(**keywords) if keywords else game
+
+
+def make_jumanji(name: str, /, **keywords: Any) -> Any:
+    jumanji = references.import_module("jumanji")
+    if name not in jumanji.registered_environments():
+        raise unknown_name("Jumanji environment", name, sorted(jumanji.registered_environments()))
+    keywords.pop("render_mode", None)
+    return jumanji.make(name, **keywords)

@@ -1,0 +1,1 @@
+"""Acting and learning as one function that JAX can compile."""

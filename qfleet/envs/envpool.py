@@ -1,0 +1,64 @@
+"""EnvPool's environments, by id."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from qfleet.errors import InputError, unknown_name
+from qfleet.settings import references
+
+_SEEDS = 2**30  # EnvPool adds each copy's number to a 32-bit seed.
+
+
+class Pool(VectorEnv):
+    """EnvPool takes a seed only when it is made, so a reset with a seed makes it afresh."""
+
+    def __init__(self, name: str, threads: int, count: int, /, **keywords: Any) -> None:
+        """0 `threads` are as many as there are cores."""
+        envpool = references.import_module("envpool")
+        if name not in envpool.list_all_envs():
+            hint = "envpool.list_all_envs() has them all."
+            raise unknown_name("EnvPool environment", name, envpool.list_all_envs(), hint)
+        for keyword in keywords.keys() & {"num_envs", "batch_size", "seed"}:
+            raise InputError(f"EnvPool's {keyword} follows from the run's settings. Leave it out.")
+        options = {"num_envs": count, "num_threads": threads} | keywords
+        self._make = lambda seed: envpool.make_gymnasium(name, seed=seed % _SEEDS, **options)
+        self._pool, self.num_envs = self._make(0), count
+        self.single_observation_space = self._pool.observation_space
+        self.single_action_space = self._pool.action_space
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self._pool = self._pool if seed is None else self._make(seed)
+        return self._pool.reset()
+
+    def step(self, actions: Any) -> Any:
+        return self._pool.step(actions)
+
+    def render(self) -> Any:
+        return self._pool.render()
+
+
+class PoolOfOne(gymnasium.Env[Any, Any]):
+    def __init__(self, name: str, /, **keywords: Any) -> None:
+        self._pool = Pool(name, 1, 1, **keywords)
+        self.render_mode = keywords.get("render_mode")
+        self.observation_space = self._pool.single_observation_space
+        self.action_space = self._pool.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return tuple(map(_first, self._pool.reset(seed=seed)))
+
+    def step(self, action: Any) -> Any:
+        return tuple(map(_first, self._pool.step(np.array([action]))))
+
+    def render(self) -> Any:
+        return _first(self._pool.render())
+
+
+def _first(batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return {key: _first(part) for key, part in batch.items()}
+    return tuple(map(_first, batch)) if isinstance(batch, tuple) else batch[0]

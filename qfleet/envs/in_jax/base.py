@@ -1,0 +1,108 @@
+"""The one form that environments written in JAX are brought to."""
+
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from qfleet.system.backends import host_cpu
+
+
+class EnvState(NamedTuple):
+    observation: Any
+    state: Any
+
+
+class Outcome(NamedTuple):
+    observation: Any  # Before any reset.
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+
+
+class JaxEnv(gymnasium.Env[Any, Any]):
+    """Pure functions for the compiled loop, and Gymnasium's methods for everything else.
+
+    A subclass gives the spaces, `_reset` and `_step`.
+    """
+
+    def __init__(self) -> None:
+        self._key: Any = _key_on_cpu(0)
+        self._jitted_begin, self._jitted_step = jax.jit(self.begin), jax.jit(self._typed_step)
+
+    def begin(self, key: jax.Array) -> EnvState:
+        return _strongly_typed(self._reset(key))
+
+    def advance(self, key: jax.Array, now: EnvState, action: jax.Array) -> tuple[EnvState, Outcome]:
+        """One step, and a reset if it ends the episode."""
+        step_key, reset_key = jax.random.split(key)
+        after, outcome = self._typed_step(step_key, now, action)
+        ended = outcome.terminated | outcome.truncated
+        fresh = self.begin(reset_key)
+        after = jax.tree.map(lambda x, y: jnp.where(ended, x, y), fresh, after)
+        return _strongly_typed(after), outcome
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._key, key = jax.random.split(self._key if seed is None else _key_on_cpu(seed))
+        self._now = self._jitted_begin(key)
+        return jax.device_get(self._now.observation), {}
+
+    def step(self, action: Any) -> Any:
+        self._key, key = jax.random.split(self._key)
+        self._now, outcome = self._jitted_step(key, self._now, action)
+        return *jax.device_get(outcome), {}
+
+    def _reset(self, key: jax.Array) -> EnvState:
+        raise NotImplementedError
+
+    def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+        raise NotImplementedError
+
+    def _typed_step(self, key: jax.Array, now: EnvState, action: Any) -> tuple[EnvState, Outcome]:
+        dtype = jax.dtypes.canonicalize_dtype(self.action_space.dtype)
+        state, (observation, reward, *ends) = self._step(key, now.state, jnp.asarray(action, dtype))
+        reward = jnp.asarray(reward, jnp.float32).reshape(())
+        terminated, truncated = (jnp.asarray(x, bool).reshape(()) for x in ends)
+        outcome = Outcome(observation, reward, terminated, truncated)
+        return _strongly_typed(EnvState(observation, state)), outcome
+
+
+class JaxEnvs(VectorEnv):
+    """Many copies, stepped by one call on the CPU."""
+
+    def __init__(self, env: JaxEnv, count: int) -> None:
+        def advance(key: jax.Array, now: EnvState, actions: Any) -> Any:
+            keys = jax.random.split(key, count + 1)
+            return keys[0], *jax.vmap(env.advance)(keys[1:], now, actions)
+
+        def begin(key: jax.Array) -> Any:
+            keys = jax.random.split(key, count + 1)
+            return keys[0], jax.vmap(env.begin)(keys[1:])
+
+        self._begin, self._advance = jax.jit(begin), jax.jit(advance)
+        self.num_envs = count
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self._key, self._now = self._begin(_key_on_cpu(seed or 0))
+        return jax.tree.map(np.asarray, self._now.observation), {}
+
+    def step(self, actions: np.ndarray) -> Any:
+        self._key, self._now, outcome = self._advance(self._key, self._now, actions)
+        shown, (last, *results) = jax.tree.map(np.asarray, (self._now.observation, outcome))
+        ended = np.flatnonzero(results[1] | results[2])
+        finals = {i: jax.tree.map(lambda x, i=i: x[i], last) for i in ended}
+        return shown, *results, {"final_obs": finals}
+
+
+def _strongly_typed(nest: Any) -> Any:
+    """A Python number in a state would otherwise have the next step compiled once more."""
+    return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), nest)
+
+
+def _key_on_cpu(seed: int) -> jax.Array:
+    """Computation follows its key, so stepping from Python never touches an accelerator."""
+    return jax.device_put(np.array([0, seed], np.uint32), host_cpu())

@@ -1,0 +1,50 @@
+"""Jumanji's environments."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gymnasium import spaces
+from jumanji import wrappers
+from jumanji.specs import jumanji_specs_to_gym_spaces
+
+from qfleet.envs.in_jax.base import EnvState, JaxEnv, Outcome
+from qfleet.errors import InputError
+
+
+class JumanjiEnv(JaxEnv):
+    """Rewards of several agents are summed. They share one action, with a dimension for each."""
+
+    def __init__(self, env: Any) -> None:
+        if _resets_itself(env):
+            raise InputError(
+                "Jumanji's wrappers that reset or batch would hide the end of each episode. Give "
+                "the environment without them."
+            )
+        super().__init__()
+        self._env = env
+        self.observation_space = jumanji_specs_to_gym_spaces(env.observation_spec)
+        self.action_space = jumanji_specs_to_gym_spaces(env.action_spec)
+
+    def _reset(self, key: jax.Array) -> EnvState:
+        state, timestep = self._env.reset(key)
+        return EnvState(_as_dicts(timestep.observation, self.observation_space), state)
+
+    def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+        state, timestep = self._env.step(state, action)
+        observation = _as_dicts(timestep.observation, self.observation_space)
+        is_last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
+        reward = jnp.sum(timestep.reward)
+        return state, Outcome(observation, reward, is_last & ~goes_on, is_last & goes_on)
+
+
+def _as_dicts(observation: Any, space: spaces.Space[Any]) -> Any:
+    if not isinstance(space, spaces.Dict):
+        return observation
+    return {name: _as_dicts(getattr(observation, name), part) for name, part in space.items()}
+
+
+def _resets_itself(env: Any) -> bool:
+    kinds = wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper
+    is_wrapper = isinstance(env, wrappers.Wrapper)
+    return is_wrapper and (isinstance(env, kinds) or _resets_itself(env._env))

@@ -1,0 +1,124 @@
+"""EnvPool, pgx, Jumanji, and a vector that is already made."""
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+import qfleet
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
+from tests.agents.test_family import learn
+from tests.envs.test_vectors import steps_of
+from tests.support import in_full_only, last_state, rows_of, same_arrays, train_tiny
+from tests.toy_envs import Fork
+
+pytestmark = pytest.mark.slow
+
+
+def single(env, **env_kwargs):
+    pytest.importorskip(env.partition(":")[0])
+    return Task.of(new_config(None, {"env": env, "env_kwargs": env_kwargs})).source.make(0)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", *map(in_full_only, ("SameStep", "Disabled"))])
+def test_a_vector_that_is_handed_over_is_learned_and_left_open(run_dir, mode):
+    vector = gymnasium.vector.SyncVectorEnv([Fork] * 3, autoreset_mode=mode)
+    result = learn(run_dir, vector, discount=0.8, epsilon=0.5, steps=8000)
+    values = qfleet.load(run_dir, last=True).q_values(np.arange(5))
+    np.testing.assert_allclose(values, Fork.VALUES, atol=0.15)
+    assert qfleet.resume(run_dir, env=vector, steps=8100).summary["env_steps"] > 8000
+    assert (result.summary["eval_return"], vector.closed) == (4, False)
+
+
+def test_such_a_vector_cannot_serve_two_actors(run_dir):
+    with pytest.raises(qfleet.InputError, match="serves one actor"):
+        train_tiny(run_dir, gymnasium.vector.SyncVectorEnv([Fork]), actors=2)
+
+
+def test_the_step_on_which_envpool_resets_is_no_transition():
+    pytest.importorskip("envpool")
+    steps = steps_of("envpool:CartPole-v1", count=8, max_episode_steps=3)
+    assert [step.taken.all() for step in steps] == [True, True, True, False] * 2
+    assert [step.ended.all() for step in steps] == [False, False, True, False] * 2
+    assert all(step.discount.all() for step in steps)
+    # The cart moves by its velocity for 0.02 s, so this is where the last step led.
+    before, final = steps[1].observation["observation"], steps[2].final_observation["observation"]
+    np.testing.assert_allclose(final[:, 0], before[:, 0] + 0.02 * before[:, 1], atol=1e-6)
+
+
+def test_envpool_follows_the_seed_of_a_reset():
+    env = single("envpool:CartPole-v1")
+    first, other, again = (env.reset(seed=seed)[0].tolist() for seed in (1, 2, 1))
+    assert first == again != other
+
+
+@pytest.mark.full
+def test_runs_on_envpool_repeat(tmp_path):
+    pytest.importorskip("envpool")
+    for name in "ab":
+        train_tiny(tmp_path / name, "envpool:Acrobot-v1", eval_max_steps=5)
+    assert same_arrays(last_state(tmp_path / "a"), last_state(tmp_path / "b"))
+
+
+def test_an_envpool_that_answers_in_parts_is_refused(run_dir):
+    envpool = pytest.importorskip("envpool")
+    with pytest.raises(qfleet.InputError, match="Leave out its batch_size"):
+        train_tiny(run_dir, envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ("envpool:CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("pgx:2049", "Did you mean '2048'"),
+        ("pgx:tic_tac_toe", "is for 2 players"),
+        in_full_only(pytest.param("jumanji:Snak-v1", "Did you mean 'Snake-v1'")),
+    ],
+)
+def test_an_id_that_cannot_be_played_is_explained(env, words):
+    with pytest.raises(qfleet.InputError, match=words):
+        single(env)
+
+
+@pytest.mark.full
+def test_jumanji_steps_as_it_does_alone():
+    env = single("jumanji:Knapsack-v1")
+    own, key = env._env, jax.random.PRNGKey(3)
+    now, (state, timestep) = env.begin(key), own.reset(key)
+    advance, step = jax.jit(env.advance), jax.jit(own.step)
+    while not timestep.last():
+        action = timestep.observation.action_mask.argmax()
+        (now, outcome), (state, timestep) = advance(key, now, action), step(state, action)
+        assert (outcome.reward, outcome.terminated) == (timestep.reward, timestep.last())
+        assert same_arrays(*jax.device_get((outcome.observation, timestep.observation._asdict())))
+    assert not now.observation["packed_items"].any()
+
+
+@pytest.mark.parametrize(
+    ("env", "agent", "launch"),
+    [
+        ("pgx:2048", "pqn", "compiled"),
+        in_full_only(pytest.param("pgx:2048", "dqn", "local")),
+        in_full_only(pytest.param("jumanji:Game2048-v1", "dqn", "compiled")),
+    ],
+)
+def test_2048_is_played_by_its_rules(run_dir, env, agent, launch):
+    pytest.importorskip(env.partition(":")[0])
+    train_tiny(run_dir, env, agent=agent, launch=launch, steps=2000, epsilon=1, eval_max_steps=9)
+    # In pgx a forbidden move ends the game with -1. Random play gets about 1,000.
+    returns = [row["episode_return"] for row in rows_of(run_dir) if "episode_return" in row]
+    assert len(returns) > 4
+    assert min(returns) > 100
+
+
+@pytest.mark.full
+def test_a_table_of_allowed_combinations_holds_in_the_compiled_loop(run_dir):
+    generator = pytest.importorskip("jumanji.environments.logic.minesweeper.generator")
+    from jumanji.environments import Minesweeper
+
+    def without_mines():  # A square that is opened twice ends the game.
+        return Minesweeper(generator.UniformSamplingGenerator(3, 4, 0))
+
+    train_tiny(run_dir, without_mines, launch="compiled", agent="pqn", epsilon=1)
+    assert {row["episode_return"] for row in rows_of(run_dir)} == {12}
