@@ -57,6 +57,8 @@ def search_space(usual: Config) -> dict[str, list[Any]]:
         "target_update_period": [max(1, round(usual.target_update_period * x)) for x in (0.3, 3)],
         "samples_per_insert": [ratio * x for x in (0.5, 2)] if ratio else [],
     }
+    if not recipe_of(usual.agent).has_replay:
+        space |= {"n_step": [], "target_update_period": []}
     if usual.epsilon is None and usual.exploration == "schedule":
         space["epsilon_decay_steps"] = [max(1, int(steps * x)) for x in (0.05, 0.2, 0.6)]
         space["exploration_hold"] = [1, 8]

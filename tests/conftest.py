@@ -16,6 +16,7 @@ HAS_RAY = importlib.util.find_spec("ray") is not None
 
 def pytest_configure(config):
     # Small runs spend most of their time compiling the same few programs.
+    os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="qfleet-tests-")
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

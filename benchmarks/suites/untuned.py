@@ -13,13 +13,19 @@ from qfleet.actors.scores import shown
 from qfleet.settings.config import Config
 
 PEERS = {"ppo": "PPO", "ppo-normalized": "PPO, `VecNormalize`", "dqn": "DQN"}
-COLUMNS = {"steps": "qfleet", **PEERS}
+COLUMNS = {"steps": "qfleet", "time": "qfleet, equal time", **PEERS}
 AT_THE_DEFAULT_BUDGET = ("inventory", "door-key")
 FIRST_SEED = 100  # Those below are for tuning.
 
 
 def qfleet_for(task: str, steps: int, seed: int) -> Figures:
     return harness.probe(harness.PYTHON, f"untuned {task} {steps}", FIRST_SEED + seed)
+
+
+def at_equal_time(task: str, seed: int) -> Figures:
+    """With the steps that qfleet makes while the quickest peer makes the task's budget."""
+    [ours], *theirs = (harness.stored("untuned-seconds")[task][x] for x in ("qfleet", *PEERS))
+    return qfleet_for(task, int(TASKS[task].steps * min(theirs)[0] / ours), seed)
 
 
 def peer(agent: str, task: str, seed: int) -> Figures:
@@ -57,7 +63,7 @@ def table(results: Results) -> str:
             rows.append([TASKS[name].label, *(f"{statistics.fmean(x):.4g}" for x in scores)])
         scaled = np.stack([normalised(results, name) for name in names], axis=1)
         means = scaled.mean(axis=2)
-        wins = (means[:1] >= means[1:].max(axis=0)).sum(axis=1)
+        wins = (means[:2] >= means[2:].max(axis=0)).sum(axis=1)
         rows.append([f"**{half}: interquartile mean**", "0", *map(interquartile_mean, scaled)])
         counts = (f"{count} of {len(names)}" for count in wins)
         rows.append([f"**{half}: as good as the best peer**", "", *counts, *[""] * len(PEERS)])
@@ -83,6 +89,7 @@ def last_table(results: Results) -> str:
 
 def _contenders(task: str) -> dict[str, Contender]:
     measures = {"steps": partial(qfleet_for, task, TASKS[task].steps)}
+    measures["time"] = partial(at_equal_time, task)
     measures |= {agent: partial(peer, agent, task) for agent in PEERS}
     return {
         f"{task}/random": Contender(partial(qfleet_for, task, 0), "Random", seeds=1),

@@ -21,6 +21,7 @@ from qfleet.replay.limiter import RateLimiter, TakingTurns
 from qfleet.replay.table import Layout, Sample
 from qfleet.seeds import derive_seed
 from qfleet.settings.learning import LearningSettings
+from qfleet.system.xla import call_once
 
 _MOST_UPDATES_PER_CALL = 64
 _MOST_BYTES_COPIED_AHEAD = 2**20  # Larger parameters leave the device only when they are fetched.
@@ -50,7 +51,7 @@ def make_limiter(
 def first_state(update: Update, seed: int) -> LearnerState:
     """Made on the CPU, so that a seed gives the same parameters for any device."""
     with jax.default_device("cpu"):
-        return jax.jit(lambda x: update.init(jax.random.key(x)))(derive_seed(seed, "learner"))
+        return call_once(lambda x: update.init(jax.random.key(x)), derive_seed(seed, "learner"))
 
 
 def is_finite(nest: Any) -> bool:

@@ -13,10 +13,10 @@ def bottleneck(config: Config, summary: dict[str, Any]) -> str:
     is_remote = config.launch in ("ray", "launchpad")
     unexplained = 1 - (busy[role] if is_remote else sum(busy.values()))
     if unexplained > busy[role]:
-        causes = "Raise block_steps or" if is_remote else "Raise"
         return (
-            f"Bottleneck: none of the roles, which all wait at least {1 - busy[role]:.0%} of the "
-            f"time. {causes} checkpoint_every, or make any on_metrics quicker."
+            f"Bottleneck: none of the roles, which all wait {1 - busy[role]:.0%} of the time or "
+            f"more. It goes to starting up, {'messages (see block_steps), ' * is_remote}"
+            "checkpoints (see checkpoint_every) or any on_metrics."
         )
     name = "compiled loop" if (config.launch, role) == ("compiled", "learner") else role
     return f"Bottleneck: the {name}, busy {busy[role]:.0%} of the time. {advice[role]}"

@@ -17,6 +17,8 @@ _ONE_THREAD: dict[str, Any] = {
 if jax.__version_info__ < (0, 7):  # Its newer runtime is a third slower on small loops.
     _ONE_THREAD["xla_cpu_use_thunk_runtime"] = False
 _WITH_EIGEN = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
+_WORTH_OPTIMISING = 10**7  # Numbers.
 _PLATFORM = contextvars.ContextVar("platform", default="cpu")
 
 
@@ -31,6 +33,18 @@ def jit_for_convolutions(function: Callable[..., Any], **options: Any) -> Callab
     features = get_host_cpu_features()
     chosen = _WITH_EIGEN if features.get("avx2") and not features.get("avx512f") else {}
     return jax.jit(function, compiler_options=_accepted(chosen), **options)
+
+
+def jit_for_rare_calls(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles in half the time, for a slower program."""
+    return jax.jit(function, compiler_options=_UNOPTIMISED)
+
+
+def call_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Unless its results are large, optimising such a program takes longer than it saves."""
+    traced = jax.jit(function).trace(*arguments)
+    is_small = sum(x.size for x in jax.tree.leaves(traced.out_info)) < _WORTH_OPTIMISING
+    return traced.lower().compile(_UNOPTIMISED if is_small else {})(*arguments)
 
 
 def traced_for(platform: str, function: Callable[..., Any]) -> Callable[..., Any]:

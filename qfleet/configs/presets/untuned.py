@@ -19,8 +19,10 @@ _UNIT_FREE = {"normalize_observations": "auto", "normalize_rewards": True}
 _SCHEDULE = {"learning_rate_schedule": "linear"}
 # Tuned on half of benchmarks/tasks.py.
 _TUNED = {"layer_norm": True, "dueling": True, "huber_loss_parameter": 100.0}
-_TUNED |= {"n_step": 2, "priority_exponent": 0.3}
+_TUNED |= {"priority_exponent": 0.3}
+_LEARNING_RATE = 5e-4
 UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"action_mask": "auto"}
+UNTUNED |= {"learning_rate": _LEARNING_RATE}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -43,6 +45,7 @@ def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[s
         del defaults["normalize_observations"]
     recipe = recipe_of(chosen.get("agent", Config.agent))
     has_memory = chosen.get("memory", recipe.parts.get("memory", "none")) != "none"
+    is_large = any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
     # Layer norm spreads the first values, and a soft agent would then never try the low ones.
     if not (is_own_agent or has_memory or recipe.acts_softly):
         steps = chosen.get("steps", Config.steps)
@@ -50,5 +53,19 @@ def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[s
         defaults |= _TUNED | {"epsilon_decay_steps": max(1, steps // 2)}
         if "importance_sampling_exponent" not in chosen:  # Or chance outcomes are overweighted.
             defaults["importance_sampling_anneal_steps"] = steps
-    is_large = any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
+        if recipe.has_replay and not is_large:
+            defaults |= _pace(steps, chosen.get("max_replay_size", Config.max_replay_size))
     return defaults | IMAGE_DEFAULTS if is_large else defaults
+
+
+def _pace(steps: int, capacity: int) -> dict[str, Any]:
+    """Each new target carries a reward only n steps further back, so every budget needs hundreds.
+
+    A tiny budget means that steps are dear, and worth more updates, which begin sooner.
+    """
+    return {
+        "learning_rate": _LEARNING_RATE,
+        "min_replay_size": min(Config.min_replay_size, max(1, steps // 16), capacity),
+        "target_update_period": min(100, max(10, round(steps / 2000))),
+        "samples_per_insert": float(min(64, max(16, 2**19 // steps))),
+    }

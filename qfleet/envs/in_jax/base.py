@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from qfleet.system.backends import host_cpu
+from qfleet.system.xla import jit_for_rare_calls
 
 
 class EnvState(NamedTuple):
@@ -82,7 +83,7 @@ class JaxEnvs(VectorEnv):
             keys = jax.random.split(key, count + 1)
             return keys[0], jax.vmap(env.begin)(keys[1:])
 
-        self._begin, self._advance = jax.jit(begin), jax.jit(advance)
+        self._begin, self._advance = jit_for_rare_calls(begin), jax.jit(advance)
         self.num_envs = count
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 

@@ -26,7 +26,7 @@ from qfleet.runs.plan import Plan
 from qfleet.runs.records import Records
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
-from qfleet.system.xla import traced_for
+from qfleet.system.xla import jit_for_rare_calls, traced_for
 
 
 class CompiledRuns:
@@ -55,7 +55,7 @@ class CompiledRuns:
         for plan in plans:
             stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
         self.devices.announce(config.progress)
-        self._begin = jax.jit(self.loop.begin)
+        self._begin = jit_for_rare_calls(self.loop.begin)
         states, counters = zip(*map(self._start, plans), strict=True)
         self._jit = jit_for(
             states[0].learner.params, config.batch_size * task.layout.length * len(plans), platform

@@ -1,0 +1,1 @@
+"""A regular package, or the one of this name that pgx installs would hide it."""
