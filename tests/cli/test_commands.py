@@ -63,7 +63,7 @@ def test_train_then_eval(tmp_path, capsys):
         r"step 600/600 .* steps/s .*return .*replay 600 .*ratio 1.9.* left", output.err
     )
     assert "\x1b" not in output.err
-    assert re.search(r"Bottleneck: the \w+, busy \d+%", output.out)
+    assert re.search(r"Bottleneck: .* \d+% of the time", output.out)
     assert str(run_dir) in output.out
     stored = RunDirectory(run_dir).read_config()
     assert (stored["max_gradient_norm"], stored["double"], stored["dueling"]) == (None, False, True)
