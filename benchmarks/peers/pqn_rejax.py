@@ -40,7 +40,9 @@ def main() -> None:
 
     # A Python number in the state would have `train` compiled twice.
     state = jax.jit(agent.init_state)(jax.random.PRNGKey(options.seed))
-    state = jax.tree.map(jax.device_put, jax.device_get(state))
+    state = jax.device_get(state)
+    moments = jax.tree.map(lambda x: x.astype("float32"), state.rew_rms_state)
+    state = jax.device_put(state.replace(rew_rms_state=moments))
     state, started = jax.block_until_ready(train(state)), time.perf_counter()
     figures: dict[str, Any] = {"solved_at": None, "steps": None}
     for steps in range(2 * PERIOD, agent.total_timesteps + 1, PERIOD):

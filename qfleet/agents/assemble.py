@@ -11,7 +11,7 @@ from qfleet.agents.agent import Agent
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.categorical import Categorical
 from qfleet.agents.head import Head, HeadAgent
-from qfleet.agents.histogram import HistogramHead, ScalarHead
+from qfleet.agents.histogram import FEWEST_BINS, HistogramHead, ScalarHead
 from qfleet.agents.recurrent import RecurrentAgent
 from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
 from qfleet.agents.scalar.heads import DoubleQ
@@ -58,17 +58,19 @@ def make_layout(algorithm: Algorithm) -> Layout:
         extras = algorithm.extras_shape and {"extras": f"{time + algorithm.extras_shape}float32"}
         return {"a_tm1": f"{time + action or ''}int32", **numbers, **(extras or {})}
 
-    if not algorithm.has_replay:
-        length, state = agent.settings.block_steps, algorithm.state_shape
+    def sequence_fields(length: int, *states: int) -> dict[str, str]:
         fields = step_fields(length) | dict.fromkeys(["ended", "is_valid"], f"{(length,)}bool")
-        fields |= {"state": f"{(length, *state)}float32"} if state else {}
+        shape = algorithm.state_shape
+        return fields | {"state": f"{states + shape}float32"} if shape else fields
+
+    if not algorithm.has_replay:
+        fields = sequence_fields(length := agent.settings.block_steps, length)
         pointers = dict.fromkeys(["s_tm1", "s_t"], length * depth)
         trained = length if agent.items == "sequences" else 1
         return Layout(algorithm.arrays(), pointers, fields, trained, length, is_rollout=True)
     if agent.items == "sequences":
         length, burn_in = agent.settings.sequence_length, agent.settings.burn_in
-        fields = step_fields(length) | dict.fromkeys(["ended", "is_valid"], f"{(length,)}bool")
-        fields |= {"state": f"{algorithm.state_shape}float32"} if algorithm.state_shape else {}
+        fields = sequence_fields(length)
         pointers = {"s": (burn_in + length + 1) * depth}
         return Layout(algorithm.arrays(), pointers, fields, length, period=length // 2)
     pointers, fields = {"s_tm1": depth, "s_t": depth}, step_fields()
@@ -106,9 +108,10 @@ def own_declarations(agent: Any) -> dict[str, Declaration]:
 def with_own_settings(config: Config) -> Config:
     """Checks the settings of a user's agent, and adds the defaults of those not given."""
     declared = own_declarations(config.agent)
-    return dataclasses.replace(
-        config, own=checked(GENERAL | declared, defaults(declared) | config.own)
-    )
+    # Another agent's config or policy brings that one's defaults along.
+    others = defaults({name: x for name, x in OF_AGENTS.items() if name not in declared})
+    own = {name: x for name, x in config.own.items() if name not in others or x != others[name]}
+    return dataclasses.replace(config, own=checked(GENERAL | declared, defaults(declared) | own))
 
 
 def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Agent:
@@ -118,6 +121,8 @@ def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Age
         raise InputError("distributional and hl_gauss are two losses. Choose one.")
     if has_atoms and kind is not DoubleQ:
         raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
+    if has_bins and settings.num_atoms < FEWEST_BINS:
+        raise InputError(f"hl_gauss needs num_atoms of {FEWEST_BINS} or more.")
     if has_bins and not issubclass(kind, ScalarHead):
         raise InputError("hl_gauss is for built-in agents. A head can call losses.hl_gauss.")
     if (has_atoms or has_bins) and None in (settings.v_min, settings.v_max):

@@ -16,6 +16,7 @@ from qfleet.losses.rescaling import rescaled
 from qfleet.replay.items import Transitions
 
 _SPARE_BINS = 2  # Beyond each end. A Gaussian that is cut off there would have another mean.
+FEWEST_BINS = 2 * _SPARE_BINS + 1
 
 
 class ScalarHead(Head):
@@ -38,7 +39,7 @@ class HistogramHead(Head):
         self._scalar = scalar
         ends = rescaled(np.array([settings.v_min, settings.v_max]), self._rescale_eps)
         self._low, self._high = ends.tolist()
-        width = (self._high - self._low) / max(1, settings.num_atoms - 2 * _SPARE_BINS)
+        width = (self._high - self._low) / (settings.num_atoms - 2 * _SPARE_BINS)
         middle, half = (self._low + self._high) / 2, width * settings.num_atoms / 2
         self._edges = {"v_min": middle - half, "v_max": middle + half}
 

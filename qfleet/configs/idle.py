@@ -51,6 +51,8 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
             ("huber_loss_parameter", has_distribution, "on a distribution"),
         ]
     idle = {name: reason for names, holds, reason in rules if holds for name in names.split()}
+    if config.exploration == "ladder":  # Its random play lasts that long.
+        idle.pop("min_replay_size", None)
     if is_minatar(config.env):
         del idle["sticky_actions"]
     return idle

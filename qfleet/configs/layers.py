@@ -49,7 +49,7 @@ def new_config(
     changes = preset.distributional if chosen.get("distributional") else {}
     if chosen.get("hl_gauss"):
         changes = {name: x for name, x in preset.distributional.items() if name in _SUPPORT}
-    scale = given.get("reward_scale", preset.settings.get("reward_scale", 1))
+    scale = chosen.get("reward_scale", preset.settings.get("reward_scale", 1))
     changes = {name: x * scale if name in _SUPPORT else x for name, x in changes.items()}
     several = preset.several_actors if given.get("actors", Config.actors) > 1 else {}
     values = {**preset.settings, **several, **changes, **chosen}
@@ -176,8 +176,10 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
             "code to run. Give that head as agent."
         )
     if old in AGENTS and new not in (None, old):
-        if not inherited.keys() & {*AGENTS[old].parts, *recipe_of(new).parts}:
-            # Neither name sets the network, so its shapes can be left to judge.
+        needed = recipe_of(new).parts
+        suits = all(inherited.get(name, x) == x for name, x in needed.items())
+        # Unless a name sets a network that the other cannot have, its shapes are left to judge.
+        if suits and not inherited.keys() & AGENTS[old].parts.keys() - {"layer_norm"}:
             return {name: x for name, x in inherited.items() if takes(new, name)} | {**given}
         raise InputError(
             f"init_from holds a {old} policy, whose network does not fit agent={new}. "

@@ -31,7 +31,9 @@ class Pool(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        self._pool = self._pool if seed is None else self._make(seed)
+        if seed is not None:
+            self._pool.close()
+            self._pool = self._make(seed)
         return self._pool.reset()
 
     def step(self, actions: Any) -> Any:
@@ -39,6 +41,9 @@ class Pool(VectorEnv):
 
     def render(self) -> Any:
         return self._pool.render()
+
+    def close_extras(self, **options: Any) -> None:
+        self._pool.close()
 
 
 class PoolOfOne(gymnasium.Env[Any, Any]):
@@ -56,6 +61,9 @@ class PoolOfOne(gymnasium.Env[Any, Any]):
 
     def render(self) -> Any:
         return _first(self._pool.render())
+
+    def close(self) -> None:
+        self._pool.close()
 
 
 def _first(batch: Any) -> Any:

@@ -64,7 +64,7 @@ def _looped_call(update: Update, platform: str, jit: Callable[..., Any]) -> Call
     def next_update(state: LearnerState, batches: Any, prepared: Any, index: jax.Array) -> Any:
         return *update.step(state, batches, prepared, index), index + 1
 
-    jitted_begin = jax.jit(begin, donate_argnums=0)
+    jitted_begin = jax.jit(traced_for(platform, begin), donate_argnums=0)
     jitted_update = jit(traced_for(platform, next_update), donate_argnums=0)
     jitted_end = jax.jit(lambda params, outputs: update.end(params, jax.tree.map(_stack, *outputs)))
 

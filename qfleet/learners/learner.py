@@ -38,7 +38,7 @@ def make_limiter(
     ratio, per_update = settings.samples_per_insert, settings.batch_size * layout.length
     earned = envs * settings.block_steps * (ratio or 1)
     if layout.is_rollout:
-        return TakingTurns(ratio or 1, max(1, round(earned / per_update)) * per_update)
+        return TakingTurns(ratio, max(1, round(earned / per_update)) * per_update)
     updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / per_update)))
     per_call = (settings.updates_per_call or updates) * per_update
     burst = max(

@@ -44,7 +44,9 @@ class RolloutUpdate(Update):
 
     def returns(self, params: Params, rollouts: Rollouts) -> jax.Array:
         """They stop at an episode's end, and at the block's, with the value of what came next."""
-        s_tm1, s_t, state = jax.tree.map(_by_step, (rollouts.s_tm1, rollouts.s_t, rollouts.state))
+        s_tm1, s_t, state = jax.tree.map(
+            _joined_in_time, (rollouts.s_tm1, rollouts.s_t, rollouts.state)
+        )
         if state is not None:
             s_t = s_t | {STATE: self._choose(params, None, s_tm1 | {STATE: state}).state}
         v_t = self._choose(params, None, s_t).values.max(axis=-1)
@@ -57,7 +59,7 @@ class RolloutUpdate(Update):
         rollouts = jax.tree.map(lambda x: x[0], batches)._replace(r_t=prepared.returns)
         picks = prepared.picks[index]
         if rollouts.state is None:
-            s, a_tm1, r_t = jax.tree.map(lambda x: _by_step(x)[picks], rollouts[:3])
+            s, a_tm1, r_t = jax.tree.map(lambda x: _joined_in_time(x)[picks], rollouts[:3])
             return Transitions(s, a_tm1, r_t, jnp.zeros_like(r_t), s)
         s_tm1, a_tm1, r_t, _, ended, s_t, is_valid, state = jax.tree.map(
             lambda x: x[picks], rollouts
@@ -69,7 +71,7 @@ class RolloutUpdate(Update):
         return target
 
 
-def _by_step(x: jax.Array) -> jax.Array:
+def _joined_in_time(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *x.shape[2:])
 
 

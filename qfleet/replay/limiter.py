@@ -66,7 +66,7 @@ class RateLimiter:
 class TakingTurns(RateLimiter):
     """For rollouts: each block pays for one call, which must come before the next block."""
 
-    def __init__(self, samples_per_insert: float, samples_per_call: int) -> None:
+    def __init__(self, samples_per_insert: float | None, samples_per_call: int) -> None:
         super().__init__(samples_per_insert, 0, samples_per_call, 0)
 
     def record_inserts(self, count: int) -> None:

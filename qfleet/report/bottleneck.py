@@ -31,7 +31,7 @@ def _advice(config: Config) -> dict[str, str]:
     if config.launch != "local":
         actors = "Add actors if there are cores for them, or raise envs_per_actor."
         return {"learner": learner, "actors": actors}
-    actors = "Raise envs_per_actor or, if the environment is slow, use vectorization=workers."
+    actors = "Step more copies at once or, if each is slow Python, use vectorization=workers."
     if config.vectorization in ("workers", "subprocess"):
         actors = "Give it more cores, or make the environment quicker."
     return {"learner": learner, "actors": actors, "evaluator": evaluator}

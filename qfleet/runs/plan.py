@@ -17,6 +17,7 @@ from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
 from qfleet.configs.idle import idle_settings
 from qfleet.configs.layers import chosen_by_user, new_config, require_unchanged
+from qfleet.configs.presets.untuned import pace_for
 from qfleet.data.episodes import Episode
 from qfleet.data.sources import load_demonstrations
 from qfleet.data.tensors import TensorFile, read_tensors
@@ -172,6 +173,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     now, before = stored_form(config), defaults(SETTINGS | declared) | stored
     before |= checked(declared, {name: before[name] for name in declared})
     _warn_of_idle_settings({name: x for name, x in now.items() if x != before[name]}, task)
+    _warn_of_a_short_runs_pace(config, before["steps"])
     # The same id then stands for gymnax's version of the environment, or no longer does.
     swaps_env = (now["launch"] == "compiled") != (before["launch"] == "compiled")
     scoring = (*_SCORING, *policy_settings(config))
@@ -204,6 +206,14 @@ def _warn_of_a_short_budget(task: Task) -> None:
             f"The first sequences take {needed:,} steps, so nothing is learned. Lower "
             f"sequence_length ({config.sequence_length}) or envs_per_actor, or raise steps."
         )
+
+
+def _warn_of_a_short_runs_pace(config: Config, stored_steps: int) -> None:
+    old, new = (pace_for(steps, config.max_replay_size) for steps in (stored_steps, config.steps))
+    names = ("samples_per_insert", "target_update_period")
+    kept = [f"{n}={new[n]:g}" for n in names if getattr(config, n) == old[n] != new[n]]
+    if kept and config.steps >= 2 * stored_steps:
+        notify(f"The run keeps a short run's pace. For this budget, {' and '.join(kept)} is usual.")
 
 
 def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:

@@ -7,7 +7,10 @@ import pytest
 import qfleet
 from qfleet import losses
 from qfleet.agents import Agent, Choice, LossOutput, setting
+from qfleet.agents.assemble import with_own_settings
 from qfleet.cli import main
+from qfleet.configs.files import config_text
+from qfleet.configs.layers import new_config
 from tests.agents.test_family import learn, task
 from tests.agents.test_own_head import Average
 from tests.support import (
@@ -191,3 +194,8 @@ def test_mistakes_are_named_before_anything_is_written(run_dir, settings, messag
     with pytest.raises(qfleet.InputError, match=message):
         train_tiny(run_dir, **{"agent": Counter} | settings)
     assert not run_dir.exists()
+
+
+def test_the_config_of_a_dqn_run_serves_an_agent_of_ones_own(tmp_path, ensemble):
+    (path := tmp_path / "dqn.toml").write_text(config_text(new_config("cartpole", {})))
+    assert "hl_gauss" not in with_own_settings(new_config(path, {"agent": ensemble})).own

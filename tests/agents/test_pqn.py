@@ -104,7 +104,7 @@ def test_it_remembers_a_cue_under_masks(run_dir):
 
 
 @pytest.mark.parametrize("memory", ["none", in_full_only("gru")])
-def test_the_compiled_loop_bootstraps_at_a_time_limit_alone(run_dir, memory):
+def test_the_compiled_loop_learns_the_return_and_resumes(run_dir, memory):
     pytest.importorskip("gymnax")
     settings = {"launch": "compiled", "discount": 0.5, "trace_decay": 1, "learning_rate": 0.01}
     settings |= {"block_steps": 8, "samples_per_insert": 8, "memory": memory, "steps": 6000}
@@ -147,3 +147,12 @@ def test_what_cannot_serve_it_is_refused_with_the_reason(run_dir, settings, word
     with pytest.raises(qfleet.InputError, match=words):
         train_tiny(run_dir, agent="pqn", **settings)
     assert not run_dir.exists()
+
+
+@pytest.mark.full
+def test_dqn_and_pqn_can_start_from_each_other(tmp_path):
+    train_tiny(tmp_path / "a", agent="pqn")
+    train_tiny(tmp_path / "b", agent="dqn", init_from=tmp_path / "a", steps=1)
+    train_tiny(tmp_path / "c", agent="pqn", init_from=tmp_path / "b", learning_rate=0)
+    first, last = (qfleet.load(tmp_path / name).q_values(np.ones(4)) for name in "ac")
+    np.testing.assert_array_equal(first, last)

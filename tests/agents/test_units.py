@@ -6,16 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qfleet
-from qfleet.configs.layers import new_config
+from qfleet.configs.layers import new_config, resumed_config
 from qfleet.envs.fields import Field
 from qfleet.envs.spec import Spec
 from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
 from qfleet.networks import normalizer
 from qfleet.policy.export import export_policy
-from qfleet.runs.plan import plan_new
+from qfleet.runs.directory import RunDirectory
+from qfleet.runs.plan import plan_new, plan_resumed
 from tests.envs import quirky
 from tests.envs.quirky import played, train_cue
-from tests.support import LAUNCHPAD, RAY, ROOT, in_full_only, last_state, toy
+from tests.support import LAUNCHPAD, RAY, ROOT, in_full_only, last_state, toy, train_tiny
 
 
 @given(
@@ -140,3 +141,21 @@ def test_the_last_policy_on_inventory_beats_the_rule(run_dir, seed):
     result = qfleet.train(env="examples.inventory:Inventory", run_dir=run_dir, seed=seed)
     assert not result.summary["diagnoses"]
     assert tasks.score(tasks.Inventory, qfleet.load(run_dir, last=True), 100) > 235_000
+
+
+@pytest.mark.parametrize(
+    ("steps", "pace"),
+    [(4096, (10, 64, 256)), (50_000, (25, 16, 1000)), (10**7, (100, 16, 1000))],
+)
+def test_the_pace_follows_the_budget(steps, pace):
+    config = new_config(None, {"env": "any", "steps": steps}, ())
+    assert (config.target_update_period, config.samples_per_insert, config.min_replay_size) == pace
+
+
+@pytest.mark.slow
+def test_a_short_run_that_is_made_long_is_told_of_its_pace(run_dir, capsys):
+    train_tiny(run_dir)
+    plan_resumed(directory := RunDirectory(run_dir), resumed_config(directory.read_config(), {}))
+    assert "pace" not in capsys.readouterr().err
+    plan_resumed(directory, resumed_config(directory.read_config(), {"steps": 10**6}))
+    assert "target_update_period=100 is usual" in capsys.readouterr().err

@@ -122,3 +122,10 @@ def test_a_table_of_allowed_combinations_holds_in_the_compiled_loop(run_dir):
 
     train_tiny(run_dir, without_mines, launch="compiled", agent="pqn", epsilon=1)
     assert {row["episode_return"] for row in rows_of(run_dir)} == {12}
+
+
+@pytest.mark.full
+def test_jumanji_may_show_values_just_outside_its_own_spaces():
+    assert single("jumanji:TSP-v1").reset(seed=0)[0]["position"] == -1
+    steps = steps_of("jumanji:Snake-v1", count=2, time_limit=2)
+    assert steps[-1].final_observation["observation/step_count"].max() == 2

@@ -59,8 +59,12 @@ def test_soft_heads_learn_with_a_fitted_support(run_dir, agent):
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"agent": "iqn"}, "hl_gauss is for dqn"), ({"distributional": True}, "Choose one")],
+    [
+        ({"agent": "iqn"}, "hl_gauss is for dqn"),
+        ({"distributional": True}, "Choose one"),
+        ({"num_atoms": 4}, "5 or more"),
+    ],
 )
-def test_it_is_refused_beside_a_distribution(run_dir, settings, words):
+def test_what_it_cannot_serve_is_refused(run_dir, settings, words):
     with pytest.raises(qfleet.InputError, match=words):
         train_tiny(run_dir, hl_gauss=True, **settings)

@@ -43,3 +43,11 @@ def test_actors_that_deliver_together_need_not_wait_but_a_second_round_must():
     assert limiter.can_insert()
     limiter.record_inserts(2 * 100)
     assert not limiter.can_insert()
+
+
+def test_a_rollout_that_was_lost_in_a_restart_is_not_waited_for():
+    limiter = make_limiter(LearningSettings(), Layout({}, {}, {}, is_rollout=True), envs=4)
+    limiter.record_inserts(3)
+    assert (limiter.can_insert(), limiter.can_sample()) == (False, True)
+    limiter.restore(limiter.save(), size=0)
+    assert (limiter.can_insert(), limiter.can_sample()) == (True, False)

@@ -28,7 +28,6 @@ class ReplayLoop(CompiledLoop):
         """`draws` is the number of items in one call of the learner."""
         super().__init__(config, algorithm, env, Update(algorithm, config))
         layout = make_layout(algorithm)
-        self._has_sequences = algorithm.agent.items == "sequences"
         self.table = DeviceTable(
             config.envs_per_actor,
             config.max_replay_size,
@@ -75,7 +74,7 @@ class ReplayLoop(CompiledLoop):
 
     def _items(self, steps: Trajectory) -> Any:
         steps, states = steps._replace(extras=steps.extras[0]), steps.extras[1]
-        if self._has_sequences:
+        if self._algorithm.agent.items == "sequences":
             items = to_sequences(steps, jnp.ones_like(steps.ended), self._config.burn_in, jnp)
             return items._replace(state=None if states is None else states[:, 0])
         rows, single_steps = jnp.arange(len(steps.ended)), self._algorithm.agent.steps()

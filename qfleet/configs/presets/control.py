@@ -25,6 +25,7 @@ _CARTPOLE_AGENTS: dict[str, Any] = {
     "c51": _BRISK | {"steps": 100_000},
     "r2d2": {"reward_scale": 1.0, "memory_size": 32, "sequence_length": 32, "learning_rate": 2e-3}
     | {"huber_loss_parameter": 1.0, "target_update_period": 25},
+    "pqn": _SMALL | {"reward_scale": 0.1, "trace_decay": 0.95, "learning_rate": 2e-3},
     "qr-dqn": _BRISK | _FEW_QUANTILES,
     "qr-rainbow": _BRISK | _FEW_QUANTILES | {"epsilon": None},  # Noise alone is too little.
     "iqn": _BRISK | _EMBEDDED | _DRAWN,

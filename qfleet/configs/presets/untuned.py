@@ -54,11 +54,11 @@ def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[s
         if "importance_sampling_exponent" not in chosen:  # Or chance outcomes are overweighted.
             defaults["importance_sampling_anneal_steps"] = steps
         if recipe.has_replay and not is_large:
-            defaults |= _pace(steps, chosen.get("max_replay_size", Config.max_replay_size))
+            defaults |= pace_for(steps, chosen.get("max_replay_size", Config.max_replay_size))
     return defaults | IMAGE_DEFAULTS if is_large else defaults
 
 
-def _pace(steps: int, capacity: int) -> dict[str, Any]:
+def pace_for(steps: int, capacity: int) -> dict[str, Any]:
     """Each new target carries a reward only n steps further back, so every budget needs hundreds.
 
     A tiny budget means that steps are dear, and worth more updates, which begin sooner.

@@ -4,12 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import spaces
 from jumanji import wrappers
 from jumanji.specs import jumanji_specs_to_gym_spaces
 
 from qfleet.envs.in_jax.base import EnvState, JaxEnv, Outcome
 from qfleet.errors import InputError
+
+_MOST_CATEGORIES = 200
 
 
 class JumanjiEnv(JaxEnv):
@@ -23,7 +26,7 @@ class JumanjiEnv(JaxEnv):
             )
         super().__init__()
         self._env = env
-        self.observation_space = jumanji_specs_to_gym_spaces(env.observation_spec)
+        self.observation_space = _widened(jumanji_specs_to_gym_spaces(env.observation_spec))
         self.action_space = jumanji_specs_to_gym_spaces(env.action_spec)
 
     def _reset(self, key: jax.Array) -> EnvState:
@@ -36,6 +39,17 @@ class JumanjiEnv(JaxEnv):
         is_last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
         reward = jnp.sum(timestep.reward)
         return state, Outcome(observation, reward, is_last & ~goes_on, is_last & goes_on)
+
+
+def _widened(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """Jumanji shows -1 for "none yet", and n at a time limit. Long ranges are counters."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({name: _widened(part) for name, part in space.items()})
+    if not isinstance(space, spaces.Discrete):
+        return space
+    if space.n > _MOST_CATEGORIES:
+        return spaces.Box(-1, int(space.n), (), np.int32)
+    return spaces.Discrete(space.n + 2, start=-1)
 
 
 def _as_dicts(observation: Any, space: spaces.Space[Any]) -> Any:
