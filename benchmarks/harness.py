@@ -21,6 +21,7 @@ RAW_UNITS = "--no-normalize-observations --no-normalize-rewards --learning-rate-
 PLAIN = f"""
     {RAW_UNITS} --no-layer-norm --no-dueling --huber-loss-parameter 1
     --n-step 3 --priority-exponent 0.6 --importance-sampling-exponent 0.4
+    --learning-rate 1e-3 --target-update-period 100 --samples-per-insert 16 --min-replay-size 1000
 """
 
 
