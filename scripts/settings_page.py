@@ -91,6 +91,7 @@ def render() -> str:
         f"{listed({name: GENERAL[name].default for name in UNTUNED if name != 'action_mask'})}.",
         "`normalize_rewards` is also off if you give any of",
         f"`{'`, `'.join(IN_REWARD_UNITS.split())}`.\n",
+        "With no preset, a budget below the usual one [sets the pace](learning.md#defaults).",
         f"With no preset, images of over 1,024 numbers get {listed(IMAGE_DEFAULTS)}.",
         f"An Atari game also gets {listed(games.ATARI)}.",
         "A MinAtar game gets the `minatar` preset's settings, but for its agent and budget.",

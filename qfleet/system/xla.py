@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,7 @@ def jit_for_rare_calls(function: Callable[..., Any]) -> Callable[..., Any]:
 def call_once(function: Callable[..., Any], *arguments: Any) -> Any:
     """Unless its results are large, optimising such a program takes longer than it saves."""
     traced = jax.jit(function).trace(*arguments)
-    is_small = sum(x.size for x in jax.tree.leaves(traced.out_info)) < _WORTH_OPTIMISING
+    is_small = sum(math.prod(x.shape) for x in jax.tree.leaves(traced.out_info)) < _WORTH_OPTIMISING
     return traced.lower().compile(_UNOPTIMISED if is_small else {})(*arguments)
 
 

@@ -19,10 +19,10 @@ _UNIT_FREE = {"normalize_observations": "auto", "normalize_rewards": True}
 _SCHEDULE = {"learning_rate_schedule": "linear"}
 # Tuned on half of benchmarks/tasks.py.
 _TUNED = {"layer_norm": True, "dueling": True, "huber_loss_parameter": 100.0}
-_TUNED |= {"priority_exponent": 0.3}
-_LEARNING_RATE = 5e-4
+_TUNED |= {"n_step": 2, "priority_exponent": 0.3}
+# Longer returns learn sooner, but hold more of the exploration. A quick target needs small steps.
+SHORT_RUN = {"n_step": 3, "learning_rate": 5e-4}
 UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"action_mask": "auto"}
-UNTUNED |= {"learning_rate": _LEARNING_RATE}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -64,7 +64,7 @@ def pace_for(steps: int, capacity: int) -> dict[str, Any]:
     A tiny budget means that steps are dear, and worth more updates, which begin sooner.
     """
     return {
-        "learning_rate": _LEARNING_RATE,
+        **(SHORT_RUN if steps < Config.steps else {}),
         "min_replay_size": min(Config.min_replay_size, max(1, steps // 16), capacity),
         "target_update_period": min(100, max(10, round(steps / 2000))),
         "samples_per_insert": float(min(64, max(16, 2**19 // steps))),
