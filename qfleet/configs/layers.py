@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings, make_config, recipe_of, takes
 from qfleet.configs.files import read_config
 from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, Preset
-from qfleet.configs.presets.untuned import defaults_for
+from qfleet.configs.presets.untuned import UNTUNED, defaults_for
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations
@@ -191,7 +191,10 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
 def _usual(values: Mapping[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
     """What an agent and its memory would have if the user had set nothing that they imply."""
     kept = (n for n in ("steps", "demonstrations") if n in values and takes(choice["agent"], n))
-    return new_config(None, {"env": "any"} | {name: values[name] for name in kept} | choice).flat()
+    given = {"env": "any"} | {name: values[name] for name in kept} | choice
+    # A file does not say whether it came from a preset, but no preset has this schedule.
+    is_untuned = values.get("learning_rate_schedule") == UNTUNED["learning_rate_schedule"]
+    return new_config(None, given, () if is_untuned else None).flat()
 
 
 def _min_replay_size(values: Mapping[str, Any]) -> int:

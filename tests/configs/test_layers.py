@@ -76,7 +76,8 @@ def test_impossible_settings_are_refused(given, message):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_written_config_is_complete_and_reads_back_the_same(tmp_path, preset, agent):
     kwargs = {"name": 'a "b"\n[c]', "sizes": [1, 2]}
-    config = new_config(preset, {"agent": agent, "env_kwargs": kwargs, "seed": 2**60 + 1})
+    in_one = {} if AGENTS[agent].has_replay else {"launch": "local", "samples_per_insert": 2}
+    config = new_config(preset, {"agent": agent, "env_kwargs": kwargs, "seed": 2**60 + 1} | in_one)
     assert from_file(tmp_path, config_text(config)) == config
     written = read_config(tmp_path / "run.toml").keys() | {"run_dir"}
     assert (
