@@ -61,7 +61,8 @@ def test_loss_vectors(case, precision):
 
 
 def test_loss_vectors_and_the_docs_cover_every_public_function():
-    assert {case["loss"] for case in CASES} | {"value_rescale_inverse"} == set(losses.__all__)
+    tested_apart = {"value_rescale_inverse", "hl_gauss"}
+    assert {case["loss"] for case in CASES} | tested_apart == set(losses.__all__)
     page = (ROOT / "docs/losses.md").read_text()
     for name in losses.__all__:
         parameters = inspect.signature(getattr(losses, name)).parameters.values()
