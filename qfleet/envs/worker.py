@@ -82,6 +82,7 @@ class _Worker:
 
     def time_steps(self, most: int = _MOST_TRIAL_STEPS) -> tuple[float, float]:
         """A step's seconds by the clock and on the CPU, from random play in one further copy."""
+        seed_global_generators(derive_seed(self._seed, "trial"))
         random = np.random.default_rng(self._seed)
         costs: list[tuple[float, float]] = []
         with closing(SyncEnvs([self._make(self._seed)], self._spec)) as envs:
