@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ _ONE_THREAD: dict[str, Any] = {
 }
 if jax.__version_info__ < (0, 7):  # Its newer runtime is a third slower on small loops.
     _ONE_THREAD["xla_cpu_use_thunk_runtime"] = False
+else:  # A higher level takes half as long again to compile, for a program that is no faster.
+    _ONE_THREAD["xla_backend_optimization_level"] = 1
 _WITH_EIGEN = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _WORTH_OPTIMISING = 10**7  # Numbers.
@@ -76,7 +79,9 @@ def on_host(nest: Any) -> Any:
 
 
 def _accepted(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if _is_known(name, value)}
+    """What the user has set in XLA_FLAGS wins."""
+    given = os.environ.get("XLA_FLAGS", "")
+    return {name: x for name, x in options.items() if name not in given and _is_known(name, x)}
 
 
 @functools.cache
