@@ -145,7 +145,8 @@ def test_an_evaluation_that_loses_a_worker_is_played_again(tmp_path, run_dir, ca
     params = task.algorithm.init(jax.random.key(0))
     with contextlib.closing(task.evaluation_envs()) as envs:
         (tmp_path / "order-die").touch()
-        assert greedy_returns(Forward(task.algorithm), params, envs, task.config, 0) == [30, 30]
+        returns, _ = greedy_returns(Forward(task.algorithm), params, envs, task.config, 0)
+    assert returns == [30, 30]
     assert "Restart 1 of 10" in capfd.readouterr().err
 
 
