@@ -26,7 +26,7 @@ def train(folder, run_dir, variables=None, **settings):
 LAUNCHES = [
     pytest.param({"launch": "local", "vectorization": "workers"}, id="workers"),
     in_full_only(pytest.param({"launch": "compiled", "env": "CartPole-v1"}, id="compiled")),
-    pytest.param({"launch": "ray"}, id="ray", **ON_RAY),
+    in_full_only(pytest.param({"launch": "ray"}, id="ray", **ON_RAY)),
     pytest.param({"launch": "launchpad"}, id="launchpad", **ON_LAUNCHPAD),
 ]
 

@@ -156,7 +156,8 @@ def test_rescaled_values_come_out_in_the_environments_units(run_dir):
     )
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD, RAY])
 def test_one_network_learns_the_values_of_several_discounts(run_dir, pairing):
     settings = {"n_step": 1, "epsilon": 0.5, "steps": 6000} | pairing
     learn(run_dir, task("Steady"), discounts=(0.75, 0, 0.5), **settings)

@@ -15,7 +15,7 @@ from dm_env import specs
 
 import qfleet
 from qfleet.agents import DQN, DQNConfig, DQNFromConfig, Rainbow, RainbowConfig, RainbowFromConfig
-from tests.support import TABLES
+from tests.support import TABLES, in_full_only
 from tests.toy_envs import Fading, Fork
 
 SPEC = qfleet.make_environment_spec(Fork())
@@ -191,7 +191,7 @@ def test_bad_input_is_named(make, message):
 
 
 @pytest.mark.launchpad
-@pytest.mark.parametrize("kind", ["dqn", "rainbow"])
+@pytest.mark.parametrize("kind", ["dqn", in_full_only("rainbow")])
 def test_agents_learn_inside_acmes_own_loop_on_reverb(kind):
     import acme
     from acme.utils import loggers

@@ -95,7 +95,8 @@ def test_a_recording_teaches_another_agent_with_memory(trained, run_dir, tmp_pat
     assert learn(run_dir, recall("Cue"), "dqfd", **RECALL | settings).summary["eval_return"] == 1
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, *map(in_full_only, (REVERB, LAUNCHPAD, RAY))])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", [LOCAL, REVERB, LAUNCHPAD, RAY])
 def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
     summary = learn(run_dir, recall("GuardedCue"), "r2d2", actors=2, **RECALL | pairing).summary
     assert summary["samples_per_insert"] == pytest.approx(8, rel=0.05)

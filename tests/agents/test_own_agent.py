@@ -101,6 +101,7 @@ def test_a_class_that_no_module_holds_takes_its_settings_to_other_processes(run_
     assert {row["error"] for row in rows_of(run_dir) if "error" in row} == {2}
 
 
+@pytest.mark.full
 def test_the_example_runs_compiled(run_dir, ensemble):
     pytest.importorskip("flashbax")
     result = learn(run_dir, "tests.launch.jax_envs:Doors", ensemble, launch="compiled")

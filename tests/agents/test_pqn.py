@@ -96,6 +96,7 @@ def test_lambda_0_leaves_exploration_out_of_the_values(run_dir):
     np.testing.assert_allclose(values, Chain.VALUES[0], atol=0.02)
 
 
+@pytest.mark.full
 def test_it_remembers_a_cue_under_masks(run_dir):
     settings = {"memory": "gru", "memory_size": 16, "batch_size": 2, "block_steps": 10}
     train_tiny(run_dir, recall("GuardedCue"), agent="pqn", steps=6000, **settings)

@@ -9,7 +9,7 @@ from qfleet.cli import main
 from qfleet.envs.team import Team
 from tests.agents.tasks import Pair
 from tests.agents.test_family import exported, learn, task
-from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
+from tests.support import LAUNCHPAD, LOCAL, RAY, train_tiny
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,8 @@ def test_agents_that_share_a_network_learn_different_roles(run_dir, agent, setti
     assert learn(run_dir, task("Pair"), agent, **PAIR | settings).summary["eval_return"] == 2
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD, RAY])
 def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, tmp_path, pairing):
     learn(run_dir, task("Pair"), **PAIR | pairing)
     policy, env, total = qfleet.load(run_dir), Pair(), 0

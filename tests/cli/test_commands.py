@@ -85,6 +85,7 @@ def test_seeds_share_a_folder_and_one_fitted_support(tmp_path):
     assert first | {"seed": 4} == second != first
 
 
+@pytest.mark.full
 def test_seeds_that_an_interrupt_kept_from_starting_are_resumed_too(tmp_path, capsys):
     def interrupt(_):
         raise KeyboardInterrupt

@@ -70,7 +70,7 @@ def test_no_more_than_max_copies_are_ever_open(tmp_path, licences, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("licences", [1, in_full_only(3)])
-@pytest.mark.parametrize("pairing", [RAY, LAUNCHPAD])
+@pytest.mark.parametrize("pairing", [in_full_only(RAY), LAUNCHPAD])
 def test_nor_in_a_fleet(tmp_path, pairing, licences):
     test_no_more_than_max_copies_are_ever_open(tmp_path, licences, pairing)
 
@@ -116,14 +116,14 @@ def test_so_do_those_of_actors(tmp_path, pairing):
     assert len(set(draws := log.read_text().split())) == len(draws) > 200
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_environment_may_compute_with_jax_in_subprocesses(run_dir):
     settings = {"vectorization": "subprocess", "envs_per_actor": 1, "eval_episodes": 1}
     assert train_cue(run_dir, "StepsInJax", **settings).summary["eval_return"] == 10
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("vectorization", ["sync", in_full_only("subprocess")])
+@pytest.mark.full
+@pytest.mark.parametrize("vectorization", ["sync", "subprocess"])
 def test_a_local_run_says_where_it_stalls_and_goes_on(tmp_path, vectorization):
     settings = QUICK | {"env": f"{quirky.__name__}:Stalls", "env_kwargs": {"until": "noticed"}}
     with qfleet_command(

@@ -119,7 +119,7 @@ def test_a_callable_may_return_a_vector_environment(run_dir, mode):
     np.testing.assert_allclose(policy.q_values(np.arange(5)), Fork.VALUES, atol=0.2)
 
 
-@pytest.mark.parametrize("vectorization", ["sync", "subprocess"])
+@pytest.mark.parametrize("vectorization", ["sync", in_full_only("subprocess")])
 def test_a_dm_env_keeps_its_discounts_and_values_are_in_raw_rewards(run_dir, vectorization):
     policy = learned(run_dir, "Fading", discount=1, reward_scale=0.5, vectorization=vectorization)
     np.testing.assert_allclose(policy.q_values({"x": np.ones(1)}), 2, atol=0.1)
@@ -151,6 +151,7 @@ def test_auto_takes_the_native_vector_form():
     assert kinds == ["GymnasiumVectorEnvs", "SyncEnvs"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("pairing", EVERYWHERE)
 def test_a_frame_stack_gives_the_policy_a_memory(run_dir, pairing):
     policy = learned(run_dir, "Memory", frame_stack=2, normalize_observations=True, **pairing)
@@ -164,12 +165,13 @@ def test_a_frame_stack_gives_the_policy_a_memory(run_dir, pairing):
     assert last_state(run_dir)["params/normalizer/observation/variance"] != 1
 
 
-@pytest.mark.parametrize("pays", [0.001, -500])
+@pytest.mark.parametrize("pays", [0.001, in_full_only(-500)])
 def test_c51_fits_its_support_to_the_rewards(run_dir, pays):
     policy = learned(run_dir, "Bandit", {"pays": pays}, agent="c51")
     np.testing.assert_allclose(policy.q_values(np.ones(1)), [pays, 0, 0], atol=abs(pays) / 10)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("v_max", "warnings"), [(1, 0), (0.5, 1)])
 def test_mass_beyond_the_support_gets_one_warning(run_dir, capsys, v_max, warnings):
     learned(run_dir, "Bandit", agent="c51", v_min=0, v_max=v_max, steps=500)
@@ -186,7 +188,7 @@ def test_an_own_torso_is_trained_and_loading_never_imports_it(run_dir, pairing):
     assert qfleet.load(run_dir, torso=own_torso)(np.ones(1)) == 2
 
 
-@pytest.mark.parametrize("vectorization", ["sync", "subprocess"])
+@pytest.mark.parametrize("vectorization", ["sync", in_full_only("subprocess")])
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -98,6 +98,7 @@ def test_each_reward_is_clipped_before_the_sum_and_the_score_is_raw(replay, run_
     assert train_tiny(run_dir, ThreeLives, steps=50, **settings).summary["eval_return"] == 30
 
 
+@pytest.mark.full
 def test_an_id_alone_gets_the_protocol_and_its_run_can_be_resumed_and_filmed(run_dir, tmp_path):
     settings = BRIEF | {"screen_size": 40, "hidden_sizes": (8,)}
     qfleet.train(env="ALE/Breakout-v5", run_dir=run_dir, **settings)

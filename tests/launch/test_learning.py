@@ -58,6 +58,7 @@ def test_rainbow_learns_them_too(run_dir, pairing):
     check_fork(run_dir, agent="rainbow", **pairing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), in_full_only(LAUNCHPAD)])
 @pytest.mark.parametrize("agent", ["dqn", "c51"])
 def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, agent, pairing):

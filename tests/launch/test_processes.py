@@ -60,7 +60,7 @@ def test_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairi
     assert not run_dir.exists()
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD, RAY])
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD, in_full_only(RAY)])
 @pytest.mark.parametrize("kind", [signal.SIGINT, in_full_only(signal.SIGTERM)])
 def test_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir, pairing, kind):
     settings = ENDLESS | pairing | {"samples_per_insert": 100_000}
@@ -141,6 +141,7 @@ def test_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings):
         wait_for(lambda: not command.survivors(), seconds=60)
 
 
+@pytest.mark.full
 def test_a_stuck_subprocess_ends_too(tmp_path, run_dir):
     kwargs = {"fault": "hang", "marker": "stuck"}
     settings = ENDLESS | {"env": toy("Faulty"), "env_kwargs": kwargs, "vectorization": "subprocess"}

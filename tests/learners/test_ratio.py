@@ -34,7 +34,7 @@ def check_ratio(run_dir, batch, ratio, envs, min_size, **settings):
     assert all(row["learner_steps"] == 0 for row in rows_of(run_dir) if row["env_steps"] < min_size)
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, REVERB])
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB)])
 @pytest.mark.parametrize(("batch", "ratio", "envs", "min_size"), GRID)
 def test_every_shape_finishes_at_its_ratio(run_dir, batch, ratio, envs, min_size, pairing):
     check_ratio(run_dir, batch, ratio, envs, min_size, **pairing)

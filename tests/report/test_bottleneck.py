@@ -37,6 +37,7 @@ def test_a_large_network(run_dir, pairing):
     assert "the learner" in line_of(run_dir, STEADY, **settings | pairing)
 
 
+@pytest.mark.full
 def test_long_evaluations(run_dir):
     assert "the evaluator" in line_of(run_dir, STEADY, eval_every=100, eval_episodes=2000)
 

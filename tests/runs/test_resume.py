@@ -181,6 +181,7 @@ def test_a_second_process_is_kept_out(tmp_path, run_dir):
         assert command.process.poll() is None
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, run_dir):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace for a small disk")

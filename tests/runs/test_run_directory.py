@@ -98,6 +98,7 @@ def test_init_from_brings_the_network_and_its_parameters(run, tmp_path):
         train_tiny(tmp_path / "b", "Acrobot-v1", init_from=run[0].run_dir)
 
 
+@pytest.mark.slow
 def test_the_best_policy_is_kept_until_a_changed_task_outdates_its_score(run_dir):
     settings = {"steps": 1000, "learning_rate": 0.01, "epsilon": 1, "eval_every": 200}
     train_tiny(run_dir, lambda: Bandit(best=1), **settings)

@@ -35,7 +35,7 @@ def test_the_best_is_by_the_measure_that_the_policy_acts_on(tmp_path, evaluation
     assert about["eval_return"] == np.mean(kept)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_resume_with_a_new_cvar_saves_the_policy_that_it_scores(run_dir):
     sizes = dict.fromkeys(["num_quantiles", "target_quantiles", "acting_quantiles", "cosines"], 4)
     train_tiny(run_dir, "tests.agents.tasks:Gamble", agent="iqn", cvar=0.25, steps=200, **sizes)
