@@ -17,12 +17,15 @@ class Burning(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(0, 1, (8,))
     action_space = gymnasium.spaces.Discrete(2)
 
+    def __init__(self, microseconds: int = 1000) -> None:
+        self.seconds = microseconds / 1e6
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         self.steps = 0
         return np.zeros(8, np.float32), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
-        end = time.thread_time() + 1e-3
+        end = time.thread_time() + self.seconds
         while time.thread_time() < end:
             sum(range(200))
         self.steps += 1

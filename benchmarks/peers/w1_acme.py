@@ -1,4 +1,4 @@
-"""Times Acme's JAX DQN (double, prioritised, on Reverb) on W1. It takes one environment.
+"""Times Acme's JAX DQN (double, prioritised, on Reverb) on W1.
 
 It draws 8 samples per environment step. Its adder also writes n - 1 shorter transitions per
 episode, so samples per insert, counted at the table, come out a little under 8.
@@ -22,8 +22,7 @@ def restore_jax_names() -> None:
 
 
 def main() -> None:
-    # The actor is the bottleneck, and Reverb's threads and the learner gain from a second core.
-    # Groups above 16 are no faster.
+    # Reverb's threads and the learner gain from a second core. Groups above 16 are no faster.
     options = w1.parse_options(__doc__, cores=2, updates_per_group=16)
     w1.pin_to_cores(options.cores)
     restore_jax_names()

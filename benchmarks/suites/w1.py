@@ -74,7 +74,7 @@ ON_LAUNCHPAD = _suite(
         ),
         "qfleet": _qfleet(LOCAL, "qfleet, one process", "On the same JAX", LAUNCHPAD_PYTHON),
         "acme": Contender(
-            partial(peer, "acme", "w1_acme"), "Acme", "One environment; 7.1-7.9 samples per insert"
+            partial(peer, "acme", "w1_acme"), "Acme", "32 environments; 7.8-7.9 samples per insert"
         ),
     },
     rounds=3,
