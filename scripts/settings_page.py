@@ -94,7 +94,7 @@ def render() -> str:
         "With no preset, a budget below the usual one [sets the pace](learning.md#defaults).",
         f"With no preset, images of over 1,024 numbers get {listed(IMAGE_DEFAULTS)}.",
         f"An Atari game also gets {listed(games.ATARI)}.",
-        "A MinAtar game gets the `minatar` preset's settings, but for its agent and budget.",
+        f"A MinAtar game gets {listed(games.MINATAR)}.",
         f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",
         f"{listed(MEMORY_DEFAULTS)}.\n",
     ]

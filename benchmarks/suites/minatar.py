@@ -32,7 +32,7 @@ def table(results: Results) -> str:
     for game, (dqn, rainbow) in PUBLISHED.items():
         if scores := results.get(game, {}).get("score"):
             mean = tables.mean_and_interval(scores)
-            shown = f"**{mean}**" if statistics.fmean(scores) > dqn else mean
+            shown = f"**{mean}**" if statistics.fmean(scores) > rainbow else mean
             rows.append((game, tables.each(scores), shown, f"{dqn:g}", f"{rainbow:g}"))
     header = ["Game", "Each seed", f"Mean at {STEPS / 1e6:g}M", "DQN at 5M", "Rainbow at 10M"]
     return tables.markdown(header, rows)
@@ -52,4 +52,4 @@ def draw(results: Results) -> None:
     plots.save(figure, "minatar")
 
 
-SUITE = Suite({game: Contender(partial(measure, game), game) for game in PUBLISHED}, 3, table, draw)
+SUITE = Suite({game: Contender(partial(measure, game), game) for game in PUBLISHED}, 5, table, draw)

@@ -11,6 +11,7 @@ import numpy as np
 from qfleet.envs.fields import Field
 from qfleet.envs.spec import Spec
 from qfleet.networks.convolutions import convolve, smallest_side
+from qfleet.networks.glimpse import Glimpse
 
 
 def automatic_torso(
@@ -31,12 +32,19 @@ def automatic_torso(
             x = _one_hot(x, field)
         elif field.is_image:
             x = _channels_last(x, field).astype(jnp.float32) * scale
-            fitting = "nature" if min(x.shape[1:3]) >= smallest_side("nature") else "minatar"
-            x = convolve(x, kind or fitting, f"image_{index}")
+            x = _image_features(x, kind, f"image_{index}")
         else:
             x = x.astype(jnp.float32) * scale
         features.append(x.reshape(len(x), -1))
     return jnp.concatenate(features, axis=-1)
+
+
+def _image_features(x: jax.Array, kind: str | None, name: str) -> jax.Array:
+    if kind == "glimpse":
+        parts = Glimpse(f"{name}_glimpse")(x), convolve(x, "minatar", name)
+        return jnp.hstack([part.reshape(len(x), -1) for part in parts])
+    fitting = "nature" if min(x.shape[1:3]) >= smallest_side("nature") else "minatar"
+    return convolve(x, kind or fitting, name)
 
 
 def _one_hot(x: jax.Array, field: Field) -> jax.Array:

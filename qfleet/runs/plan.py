@@ -129,6 +129,8 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     chosen = chosen_by_user(base, given)
     _warn_of_idle_settings(chosen, task)
     check_environment(task, chosen)
+    if config.torso in TORSOS and not (spec.has_images or "torso" in chosen):  # A preset's.
+        config = dataclasses.replace(config, torso=None)
     if config.has_support and None in (config.v_min, config.v_max):
         # Refuses a head that cannot have one before any environment is stepped.
         make_algorithm(dataclasses.replace(config, v_min=0, v_max=1), spec)

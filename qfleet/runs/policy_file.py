@@ -105,6 +105,8 @@ class SavedPolicy(NamedTuple):
         """What a new run takes over: nothing of how this policy was trained."""
         training = declarations(LearningSettings).keys() - set(_OF_THE_NETWORK)
         settings = {name: GENERAL[name].default for name in _OF_THE_NETWORK} | self.settings
+        if not self.file.about["own_torso"]:  # Or a preset's would replace the automatic one.
+            settings.setdefault("torso", None)
         if not self.spec.mask_source:  # A mask that it was trained without is not looked for.
             settings["action_mask"] = MASK
         return {name: x for name, x in settings.items() if name not in training}

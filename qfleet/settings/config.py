@@ -19,7 +19,7 @@ TABLES = {
     "ray": ("embedded",),
     "compiled": ("flashbax",),
 }
-TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar")
+TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar", "glimpse")
 _LEAST_LEARNING_RATE_FACTOR = 0.01  # A short run may make all its updates at its last step.
 
 

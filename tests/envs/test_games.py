@@ -16,6 +16,7 @@ from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.configs.presets import games
 from qfleet.envs.atari import _seeds
+from qfleet.errors import InputError
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
@@ -112,6 +113,19 @@ def test_an_id_alone_gets_the_protocol_and_its_run_can_be_resumed_and_filmed(run
         red, _, blue = np.array(clip.convert("RGB")).T
     assert red.shape == (320, 420)
     assert (red != blue).any()
+
+
+def test_a_presets_torso_gives_way_where_there_are_no_images():
+    flat = {"wrappers": ["gymnasium.wrappers:FlattenObservation"]}
+    assert plan_new("minatar", flat).config.torso is None
+    with pytest.raises(InputError, match="glimpse torso is for images"):
+        plan_new("minatar", flat | {"torso": "glimpse"})
+
+
+def test_a_starting_policy_keeps_its_automatic_torso_under_a_preset_that_names_one(run_dir):
+    qfleet.train("minatar", torso=None, run_dir=run_dir, **BRIEF)
+    assert plan_new("minatar", {}).config.torso == "glimpse"
+    assert plan_new("minatar", {"init_from": run_dir}).config.torso is None
 
 
 @pytest.mark.full

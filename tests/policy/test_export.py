@@ -122,7 +122,7 @@ def test_automatic_torsos(tmp_path, space, frame_stack):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "torso", ["data-efficient", pytest.param("impala-btr", marks=pytest.mark.full)]
+    "torso", ["data-efficient", "glimpse", pytest.param("impala-btr", marks=pytest.mark.full)]
 )
 def test_named_torsos(tmp_path, torso):
     space = spaces.Box(0, 255, (52, 56), np.uint8)

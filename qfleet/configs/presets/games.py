@@ -167,7 +167,21 @@ PRESETS = {
         {"v_min": -3.0, "v_max": 3.0},
     ),
     "minatar": Preset(
-        MINATAR | {"env": "MinAtar/Breakout-v0", "agent": "rainbow", "steps": 1_200_000},
+        MINATAR
+        | {
+            "env": "MinAtar/Breakout-v0",
+            "agent": "rainbow",
+            "steps": 1_500_000,
+            "torso": "glimpse",
+            "hidden_sizes": (128, 64),
+            "envs_per_actor": 64,
+            "batch_size": 64,
+            "samples_per_insert": 2.0,
+            "learning_rate_schedule": "cosine",
+            "discount": 0.98,
+            "epsilon_end": 0.002,
+            "epsilon_decay_steps": 100_000,
+        },
         {"v_min": 0.0, "v_max": 10.0, "num_atoms": 21},
         agents={"rainbow": {"noisy": False}},  # Its noise is dear on a CPU.
     ),
