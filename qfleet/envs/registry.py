@@ -17,6 +17,7 @@ from qfleet.settings import references
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
 from qfleet.settings.games import GameSettings, is_atari
+from qfleet.system.lazy import deferring
 
 
 class Makers(NamedTuple):
@@ -94,7 +95,8 @@ def _registration_of(env: str) -> EnvSpec | None:
         import_extra("ale_py", "atari")
         env = env.removeprefix("ale_py:")
     if env.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gymnasium.registry:
-        import_extra("minatar.gym", "minatar").register_envs()
+        with deferring("seaborn"):  # It takes over a second, and only draws.
+            import_extra("minatar.gym", "minatar").register_envs()
     module_name, colon, name = env.rpartition(":")
     if colon:  # Gymnasium's own `module:Id-v0` form imports the module to register the id.
         module = references.import_module(module_name)

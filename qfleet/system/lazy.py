@@ -1,7 +1,10 @@
-"""Public names that load on first use, so that `qfleet --help` does not wait for JAX."""
+"""Names and modules that load on first use, so that a command waits only for what it needs."""
 
+import contextlib
 import importlib
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 
@@ -15,3 +18,28 @@ def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], A
         return home if homes[name] == f"{package}.{name}" else getattr(home, name)
 
     return load
+
+
+class _Deferred(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            return Any  # For annotations.
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+@contextlib.contextmanager
+def deferring(name: str) -> Iterator[None]:
+    """A library that imports this module meanwhile gets a stand-in, which imports it on first use.
+
+    While it loads, that library may use the module in annotations only.
+    """
+    if name in sys.modules:
+        yield
+        return
+    sys.modules[name] = _Deferred(name)
+    try:
+        yield
+    finally:
+        del sys.modules[name]

@@ -8,20 +8,21 @@ from typing import Any
 from qfleet.errors import import_extra, unknown_name
 from qfleet.settings import references
 from qfleet.settings.games import is_minatar
+from qfleet.system.lazy import deferring
 
 _MINATAR_STICKY_ACTIONS = 0.1  # As in MinAtar itself; gymnax leaves them out.
 
 
 def gymnax_ids() -> list[str]:
     has_gymnax = importlib.util.find_spec("gymnax")
-    return import_extra("gymnax", "compiled").registered_envs if has_gymnax else []
+    return _import_gymnax().registered_envs if has_gymnax else []
 
 
 def make_gymnax(name: str, sticky: float | None, /, **keywords: Any) -> Any:
     """A keyword sets the environment's parameter of that name, or else goes to its class."""
     from qfleet.envs.in_jax.gymnax import GymnaxEnv
 
-    gymnax = import_extra("gymnax", "compiled")
+    gymnax = _import_gymnax()
     own_name, options = name, {}
     if found := re.fullmatch(r"MinAtar/(\w+)-v([01])", name):
         own_name, options = f"{found[1]}-MinAtar", {"use_minimal_action_set": found[2] == "1"}
@@ -54,3 +55,8 @@ def make_jumanji(name: str, /, **keywords: Any) -> Any:
         raise unknown_name("Jumanji environment", name, sorted(jumanji.registered_environments()))
     keywords.pop("render_mode", None)
     return jumanji.make(name, **keywords)
+
+
+def _import_gymnax() -> Any:
+    with deferring("seaborn"):  # It takes over a second, and only draws.
+        return import_extra("gymnax", "compiled")
