@@ -115,6 +115,11 @@ class Evaluator:
         self._envs = envs
         self._queue = queue
 
+    def warm_up(self, params: Params) -> None:
+        """Plays one step, so that whatever an evaluation needs is compiled."""
+        forward = self._forward
+        next(play_greedily(forward, forward.place(params), self._envs, self._config, seed=0)[1])
+
     def step(self, timeout: float) -> bool:
         """Runs one evaluation, if one is asked for within the time-out."""
         job = self._queue.take_job(timeout)

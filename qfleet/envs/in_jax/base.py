@@ -1,5 +1,6 @@
 """The one form that environments written in JAX are brought to."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from qfleet.system.backends import host_cpu
-from qfleet.system.xla import jit_for_rare_calls
+from qfleet.system.xla import jit_for_one_thread, jit_for_rare_calls
 
 
 class EnvState(NamedTuple):
@@ -32,7 +33,8 @@ class JaxEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self) -> None:
         self._key: Any = _key_on_cpu(0)
-        self._jitted_begin, self._jitted_step = jax.jit(self.begin), jax.jit(self._typed_step)
+        self._jitted_begin = jit_for_rare_calls(_splitting(self.begin))
+        self._jitted_step = jax.jit(_splitting(self._typed_step))
 
     def begin(self, key: jax.Array) -> EnvState:
         return _strongly_typed(self._reset(key))
@@ -47,13 +49,11 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         return _strongly_typed(after), outcome
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._key, key = jax.random.split(self._key if seed is None else _key_on_cpu(seed))
-        self._now = self._jitted_begin(key)
+        self._key, self._now = self._jitted_begin(self._key if seed is None else _key_on_cpu(seed))
         return jax.device_get(self._now.observation), {}
 
     def step(self, action: Any) -> Any:
-        self._key, key = jax.random.split(self._key)
-        self._now, outcome = self._jitted_step(key, self._now, action)
+        self._key, (self._now, outcome) = self._jitted_step(self._key, self._now, action)
         return *jax.device_get(outcome), {}
 
     def _reset(self, key: jax.Array) -> EnvState:
@@ -83,7 +83,7 @@ class JaxEnvs(VectorEnv):
             keys = jax.random.split(key, count + 1)
             return keys[0], jax.vmap(env.begin)(keys[1:])
 
-        self._begin, self._advance = jit_for_rare_calls(begin), jax.jit(advance)
+        self._begin, self._advance = jit_for_rare_calls(begin), jit_for_one_thread(advance)
         self.num_envs = count
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
@@ -97,6 +97,16 @@ class JaxEnvs(VectorEnv):
         ended = np.flatnonzero(results[1] | results[2])
         finals = {i: jax.tree.map(lambda x, i=i: x[i], last) for i in ended}
         return shown, *results, {"final_obs": finals}
+
+
+def _splitting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Also gives the next key, which would otherwise need a program of its own."""
+
+    def split_and_call(key: jax.Array, *arguments: Any) -> Any:
+        next_key, key = jax.random.split(key)
+        return next_key, function(key, *arguments)
+
+    return split_and_call
 
 
 def _strongly_typed(nest: Any) -> Any:

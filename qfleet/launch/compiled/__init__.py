@@ -48,7 +48,8 @@ def run_together(plans: Sequence[Plan], listeners: Sequence[Listener]) -> None:
         with interrupts.allowed():
             evaluator = plans[0].task.evaluator(_Evaluations(runs.each))
             stack.callback(evaluator.close)
-            runs.compile(_schedule(config, first, 0))
+            params = runs.each[0].snapshot.params
+            runs.compile(_schedule(config, first, 0), meanwhile=lambda: evaluator.warm_up(params))
         blocks = 1
         while not all(run.records.is_done for run in runs.each):
             interrupts.check()

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +70,14 @@ class CompiledRuns:
             self.each.append(CompiledRun(self, index, *parts))
             stack.callback(self.each[-1].records.close)
 
-    def compile(self, example: Schedule) -> None:
+    def compile(self, example: Schedule, meanwhile: Callable[[], None]) -> None:
         run = jax.vmap(self.loop.run, (0, None)) if self._is_vectorised else self.loop.run
         run = traced_for(self.devices.platform, run)
-        self._run = self._jit(run, donate_argnums=0).lower(self.state, example).compile()
+        lowered = self._jit(run, donate_argnums=0).lower(self.state, example)
+        with ThreadPoolExecutor(1, "compiler") as pool:  # XLA compiles without the GIL.
+            compiling = pool.submit(lowered.compile)
+            meanwhile()
+            self._run = compiling.result()
 
     def run(self, schedule: Schedule) -> None:
         started = time.perf_counter()
