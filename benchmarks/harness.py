@@ -1,5 +1,6 @@
 """Runs the `qfleet` command for a benchmark, and stores what was measured."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,9 +9,12 @@ import re
 import secrets
 import shutil
 import subprocess
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 ROOT = Path(__file__).parent.parent
 RUNS = ROOT / "runs/benchmarks"
@@ -42,6 +46,16 @@ def train_until_solved(arguments: str, task: str) -> dict[str, Any]:
     command += ["--progress", "false", "--on-metrics", f"benchmarks.probes.solved:{task}"]
     outcome = json.loads(output_of(command) or '{"solved_at": null, "steps": null}')
     return outcome | {"versions": versions_in(PYTHON)}
+
+
+@contextlib.contextmanager
+def empty_compilation_cache() -> Iterator[None]:
+    """For every command that uses JAX meanwhile, a peer's too."""
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {"JAX_COMPILATION_CACHE_DIR": cache}
+        variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        with mock.patch.dict(os.environ, variables):
+            yield
 
 
 def evaluate(python: Path, run_dir: Path, episodes: int, *flags: str) -> dict[str, Any]:

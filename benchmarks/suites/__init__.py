@@ -28,6 +28,7 @@ from benchmarks.suites import (
 )
 
 SUITES = {
+    "solve-search": solve.SEARCH,
     "solve": solve.SUITE,
     "w1": w1.ONE_PROCESS,
     "w1-launchpad": w1.ON_LAUNCHPAD,

@@ -1,12 +1,9 @@
 """Compiled `pqn` beside Rejax's, with the same network, environments and epochs."""
 
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
 from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
@@ -38,13 +35,10 @@ def rejax_to_goal(rate: float, decay: float, seed: int) -> Figures:
 def cold_and_warm(to_goal: Callable[[int], Figures], seed: int) -> Figures:
     """The same command twice, with JAX's compilation cache empty at first."""
     figures: Figures = {}
-    with tempfile.TemporaryDirectory() as cache:
-        variables = {"JAX_COMPILATION_CACHE_DIR": cache}
-        variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        with mock.patch.dict(os.environ, variables):
-            for start in ("cold", "warm"):
-                started, outcome = time.time(), to_goal(seed)
-                figures[start] = outcome["solved_at"] and outcome["solved_at"] - started
+    with harness.empty_compilation_cache():
+        for start in ("cold", "warm"):
+            started, outcome = time.time(), to_goal(seed)
+            figures[start] = outcome["solved_at"] and outcome["solved_at"] - started
     return figures | {name: outcome[name] for name in ("steps", "versions")}
 
 
