@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import platform
 import re
@@ -11,7 +12,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -56,6 +57,24 @@ def empty_compilation_cache() -> Iterator[None]:
         variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         with mock.patch.dict(os.environ, variables):
             yield
+
+
+def cold_and_warm(
+    to_goal: Callable[[], dict[str, Any]], limit: float = math.inf, compiles: bool = True
+) -> dict[str, Any]:
+    """The seconds of the same command twice, with JAX's compilation cache empty at first."""
+    with empty_compilation_cache():
+        cold = timed_to_goal(to_goal, limit)
+        warm = timed_to_goal(to_goal, limit) if compiles else cold
+    figures = {"cold": cold["seconds"], "warm": warm["seconds"]}
+    return figures | {name: warm[name] for name in ("steps", "versions")}
+
+
+def timed_to_goal(to_goal: Callable[[], dict[str, Any]], limit: float) -> dict[str, Any]:
+    """Adds the `seconds` until `solved_at`, which are None if that is never or past the limit."""
+    started, outcome = time.time(), to_goal()
+    is_in_time = outcome["solved_at"] and outcome["solved_at"] - started <= limit
+    return outcome | {"seconds": outcome["solved_at"] - started if is_in_time else None}
 
 
 def evaluate(python: Path, run_dir: Path, episodes: int, *flags: str) -> dict[str, Any]:

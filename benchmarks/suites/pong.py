@@ -1,52 +1,72 @@
-"""`qfleet train pong` from the command to its end, with its curve and a clip."""
+"""`qfleet train pong` from the command to a confirmed score, with sticky actions and without."""
+
+from functools import partial
 
 from benchmarks import curves, harness, plots, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 
-GOAL, EPISODES = 15, 30
+GOAL, EPISODES = 18, 30
+STICKY = 0.25  # As Machado et al. (2018) recommend.
 CLIP_STEPS = 450
+COMMAND = f"pong --stop-at-return {GOAL} --eval-every 20000"
 
 
-def measure(seed: int) -> Figures:
-    run_dir = harness.RUNS / "pong" / f"seed-{seed}"
-    summary = harness.train(harness.PYTHON, f"pong --seed {seed}", run_dir)
+def measure(sticky: float, seed: int) -> Figures:
+    run_dir = harness.RUNS / "pong" / f"sticky-{sticky}-seed-{seed}"
+    arguments = f"{COMMAND} --sticky-actions {sticky} --seed {seed}"
+    summary = harness.train(harness.PYTHON, arguments, run_dir)
     curve = curves.rolling_returns(run_dir, EPISODES)
-    score = harness.evaluate(harness.PYTHON, run_dir, EPISODES)["mean_return"]
-    if seed == 0:
+    scores = [
+        harness.evaluate(harness.PYTHON, run_dir, EPISODES, "--sticky-actions", str(x))
+        for x in (0.0, STICKY)
+    ]
+    if seed == sticky == 0:
         clip = ["--video", "docs/pong.gif", "--eval-max-steps", str(CLIP_STEPS)]
         harness.evaluate(harness.PYTHON, run_dir, 1, *clip)
     return {
-        "reached": next((point for point in curve if point[2] >= GOAL), None),
-        "curve": curve[:: 1 + len(curve) // 60],
+        "has_reached_goal": summary["eval_return"] >= GOAL,
+        "steps": summary["env_steps"],
         "command_seconds": summary["command_seconds"],
-        "mean_return": score,
+        "plain_return": scores[0]["mean_return"],
+        "sticky_return": scores[1]["mean_return"],
+        "curve": curve[:: 1 + len(curve) // 60],
         "versions": harness.versions_in(harness.PYTHON),
     }
 
 
 def table(results: Results) -> str:
-    columns = (results["pong"][name] for name in ("reached", "command_seconds", "mean_return"))
+    names = ("has_reached_goal", "command_seconds", "steps", "plain_return", "sticky_return")
     rows = [
         (
-            str(seed),
-            f"{reached[1] / 60:.1f} minutes, {reached[0]:,} steps" if reached else "Never",
-            f"{seconds / 60:.1f} minutes",
-            f"{score:+.1f}",
+            f"{contender.label}, seed {seed}",
+            f"{seconds / 60:.1f}{'' if has_reached_goal else ', not reached'}",
+            f"{steps:,}",
+            *(f"{score:+.1f}" for score in scores),
         )
-        for seed, (reached, seconds, score) in enumerate(zip(*columns, strict=True))
+        for key, contender in _CONTENDERS.items()
+        for seed, (has_reached_goal, seconds, steps, *scores) in enumerate(
+            zip(*(results[key][name] for name in names), strict=True)
+        )
     ]
-    header = ["Seed", f"Training reaches +{GOAL}", "The whole command", "Its policy's score"]
+    header = ["Trained with", f"Minutes to +{GOAL}", "Steps", "Score", "With sticky actions"]
     return tables.markdown(header, rows)
 
 
 def draw(results: Results) -> None:
     figure, [axes] = plots.panels(1, 6, 3.6)
-    for curve in results["pong"]["curve"]:
-        axes.plot([seconds / 60 for _, seconds, _ in curve], [score for *_, score in curve])
-    axes.axhline(GOAL, color="grey", linestyle=":")
+    for color, (key, contender) in zip(("C0", "C1"), _CONTENDERS.items(), strict=True):
+        for curve in results[key]["curve"]:
+            _, seconds, scores = zip(*curve, strict=True)
+            [line] = axes.plot([x / 60 for x in seconds], scores, color=color)
+        line.set_label(contender.label)
     axes.set(xlabel="Minutes on two cores", ylabel=f"Mean of the last {EPISODES} training games")
     axes.set(title="qfleet train pong", xlim=0, ylim=(-21, 21))
+    axes.legend(frameon=False)
     plots.save(figure, "pong")
 
 
-SUITE = Suite({"pong": Contender(measure, "pong")}, 1, table, draw)
+_CONTENDERS = {
+    "plain": Contender(partial(measure, 0.0), "No sticky actions"),
+    "sticky": Contender(partial(measure, STICKY), "Sticky actions"),
+}
+SUITE = Suite(_CONTENDERS, 3, table, draw)

@@ -1,7 +1,6 @@
 """Compiled `pqn` beside Rejax's, with the same network, environments and epochs."""
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -32,14 +31,8 @@ def rejax_to_goal(rate: float, decay: float, seed: int) -> Figures:
     return harness.peer("rejax", f"pqn_rejax solve {THEIRS} {tuned} {normalized}", seed)
 
 
-def cold_and_warm(to_goal: Callable[[int], Figures], seed: int) -> Figures:
-    """The same command twice, with JAX's compilation cache empty at first."""
-    figures: Figures = {}
-    with harness.empty_compilation_cache():
-        for start in ("cold", "warm"):
-            started, outcome = time.time(), to_goal(seed)
-            figures[start] = outcome["solved_at"] and outcome["solved_at"] - started
-    return figures | {name: outcome[name] for name in ("steps", "versions")}
+def measure(to_goal: Callable[[int], Figures], seed: int) -> Figures:
+    return harness.cold_and_warm(partial(to_goal, seed))
 
 
 def solve_table(results: Results) -> str:
@@ -63,7 +56,7 @@ _SPEEDS = {
 SPEED = Suite(_SPEEDS, 3, partial(tables.speeds, _SPEEDS, ours="qfleet"))
 SOLVE = Suite(
     {
-        who: Contender(partial(cold_and_warm, partial(to_goal, *TUNED[who])), who)
+        who: Contender(partial(measure, partial(to_goal, *TUNED[who])), who)
         for who, to_goal in (("qfleet", qfleet_to_goal), ("rejax", rejax_to_goal))
     },
     3,

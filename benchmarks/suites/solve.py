@@ -4,7 +4,6 @@ import json
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -36,17 +35,14 @@ CANDIDATES, TUNING_SEEDS = 8, (100, 101)
 
 
 def race(name: str, who: str, recipe: recipes.Recipe, seed: int, limit: float) -> Figures:
-    task, started = TASKS[name], time.time()
+    task = TASKS[name]
     if who == "qfleet":
         settings = f"--vectorization sync --eval-every {task.eval_every} --eval-episodes 16"
         arguments = f"{name.replace('_', '-')} {settings} {_flags(recipe)} --seed {seed}"
-        outcome = harness.train_until_solved(arguments, name)
-    else:
-        flags = f"--goal={GOALS[name]} --eval-every {task.eval_every} --limit {limit}"
-        flags += f" --recipe {json.dumps(recipe, separators=(',', ':'))}"
-        outcome = harness.peer("baselines", f"solve_baselines {who} {task.env} {flags}", seed)
-    seconds = (outcome["solved_at"] or math.inf) - started
-    return outcome | {"seconds": seconds if seconds <= limit else None}
+        return harness.train_until_solved(arguments, name)
+    flags = f"--goal={GOALS[name]} --eval-every {task.eval_every} --limit {limit}"
+    flags += f" --recipe {json.dumps(recipe, separators=(',', ':'))}"
+    return harness.peer("baselines", f"solve_baselines {who} {task.env} {flags}", seed)
 
 
 def search(name: str, who: str, _: int) -> Figures:
@@ -59,7 +55,8 @@ def search(name: str, who: str, _: int) -> Figures:
         with harness.empty_compilation_cache():
             for seed in TUNING_SEEDS:
                 if (limit := min(TASKS[name].limit, least - total)) > 0:
-                    outcome = race(name, who, recipe, seed, limit)
+                    run = partial(race, name, who, recipe, seed, limit)
+                    outcome = harness.timed_to_goal(run, limit)
                     total += outcome["seconds"] or limit
         if total < least and not math.isclose(total, least):
             best, least = recipe, total
@@ -69,11 +66,7 @@ def search(name: str, who: str, _: int) -> Figures:
 def measure(name: str, who: str, seed: int) -> Figures:
     [recipe] = harness.stored("solve-search")[f"{name} {who}"]["recipe"]
     run = partial(race, name, who, recipe, seed, TASKS[name].limit)
-    with harness.empty_compilation_cache():
-        cold = run()
-        warm = cold if who.startswith("sb3") else run()  # PyTorch compiles nothing.
-    figures = {"cold": cold["seconds"], "warm": warm["seconds"]}
-    return figures | {name: warm[name] for name in ("steps", "versions")}
+    return harness.cold_and_warm(run, TASKS[name].limit, compiles=not who.startswith("sb3"))
 
 
 def search_table(results: Results) -> str:

@@ -11,13 +11,12 @@ from gymnasium.vector import VectorEnv
 
 from qfleet.envs.atari import AtariGame, AtariGames
 from qfleet.envs.envpool import Pool, PoolOfOne
-from qfleet.envs.in_jax.ids import gymnax_ids, make_gymnax, make_jumanji, make_pgx
+from qfleet.envs.in_jax import ids
 from qfleet.errors import InputError, import_extra, unknown_name
 from qfleet.settings import references
 from qfleet.settings.config import Config
 from qfleet.settings.declare import declarations
 from qfleet.settings.games import GameSettings, is_atari
-from qfleet.system.lazy import deferring
 
 
 class Makers(NamedTuple):
@@ -37,7 +36,7 @@ def find(config: Config) -> Makers:
             "Give it again: env=make_env in Python, or --env module:callable."
         )
     if isinstance(env, str) and _is_gymnax(env, config.launch):
-        return Makers(functools.partial(make_gymnax, env, config.sticky_actions))
+        return Makers(functools.partial(ids.make_gymnax, env, config.sticky_actions))
     threads = 0 if config.launch == "local" else 1
     if isinstance(env, str) and (makers := _of_a_library(env, threads)):
         return makers
@@ -73,7 +72,11 @@ def find(config: Config) -> Makers:
 def _of_a_library(env: str, threads: int) -> Makers | None:
     """For `library:id`, where the library keeps its own register."""
     library, _, name = env.partition(":")
-    singles: dict[str, Any] = {"envpool": PoolOfOne, "jumanji": make_jumanji, "pgx": make_pgx}
+    singles: dict[str, Any] = {
+        "envpool": PoolOfOne,
+        "jumanji": ids.make_jumanji,
+        "pgx": ids.make_pgx,
+    }
     if library not in singles or not name:
         return None
     if hasattr(references.import_module(library), name.partition(".")[0]):  # module:callable
@@ -86,7 +89,7 @@ def _is_gymnax(env: str, launch: str) -> bool:
     """Where both have an id, the launcher decides."""
     if ":" in env or launch == "compiled":
         return ":" not in env
-    return "/" not in env and env not in gymnasium.registry and env in gymnax_ids()
+    return "/" not in env and env not in gymnasium.registry and env in ids.gymnax_ids()
 
 
 def _registration_of(env: str) -> EnvSpec | None:
@@ -95,8 +98,7 @@ def _registration_of(env: str) -> EnvSpec | None:
         import_extra("ale_py", "atari")
         env = env.removeprefix("ale_py:")
     if env.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gymnasium.registry:
-        with deferring("seaborn"):  # It takes over a second, and only draws.
-            import_extra("minatar.gym", "minatar").register_envs()
+        ids.import_without_drawing("minatar.gym", "minatar").register_envs()
     module_name, colon, name = env.rpartition(":")
     if colon:  # Gymnasium's own `module:Id-v0` form imports the module to register the id.
         module = references.import_module(module_name)

@@ -33,7 +33,7 @@ class JaxEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self) -> None:
         self._key: Any = _key_on_cpu(0)
-        self._jitted_begin = jit_for_rare_calls(_splitting(self.begin))
+        self._jitted_begin = jax.jit(_splitting(self.begin))
         self._jitted_step = jax.jit(_splitting(self._typed_step))
 
     def begin(self, key: jax.Array) -> EnvState:

@@ -57,6 +57,11 @@ def make_jumanji(name: str, /, **keywords: Any) -> Any:
     return jumanji.make(name, **keywords)
 
 
+def import_without_drawing(module: str, extra: str) -> Any:
+    """gymnax and MinAtar import seaborn, which takes over a second, only to draw."""
+    with deferring("seaborn"):
+        return import_extra(module, extra)
+
+
 def _import_gymnax() -> Any:
-    with deferring("seaborn"):  # It takes over a second, and only draws.
-        return import_extra("gymnax", "compiled")
+    return import_without_drawing("gymnax", "compiled")
