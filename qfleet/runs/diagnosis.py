@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from qfleet.actors.scores import shown
 from qfleet.agents.registry import AGENTS
 from qfleet.errors import RunError, notify
@@ -62,7 +64,7 @@ class Diagnosis:
         # Soft values hold entropy too, and a user's agent may mean anything by its metric.
         if gamma == 1 or config.agent not in AGENTS or "temperature" in config.own:
             return
-        low, high = (learned_reward(x, config.reward_clip, 1.0) / (1 - gamma) for x in reward_range)
+        low, high = learned_reward(np.array(reward_range), config.reward_clip, 1.0) / (1 - gamma)
         value, slack = value / config.reward_scale, (high - low) / 2
         is_within = low - slack <= value <= high + slack
         self._rows_out_of_bounds = 0 if is_within else self._rows_out_of_bounds + 1

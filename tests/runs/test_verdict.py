@@ -7,6 +7,8 @@ from scipy import stats
 import qfleet
 from qfleet.actors.scores import Score
 from qfleet.cli import main
+from qfleet.configs.layers import new_config
+from qfleet.configs.presets import PRESETS
 from qfleet.messages import EvaluationReport, Snapshot
 from qfleet.runs.diagnosis import Diagnosis
 from qfleet.runs.selection import Outcome, PolicySelection
@@ -164,6 +166,22 @@ def test_values_that_stay_beyond_what_the_rewards_allow(values, is_said):
     for value in values:
         diagnosis.check_row({"env_steps": 1, "learner_steps": 1000, "value": value}, (0, 1))
     assert diagnosis.findings == ["values_out_of_bounds"] * is_said
+
+
+@pytest.mark.parametrize(("value", "is_said"), [(14, False), (16, True)])
+def test_the_bounds_of_values_are_those_of_the_clipped_rewards(value, is_said):
+    diagnosis = Diagnosis(Config(env="any", discount=0.9, reward_clip=1.0))
+    for _ in range(3):
+        diagnosis.check_row({"env_steps": 1, "learner_steps": 1000, "value": value}, (0.0, 50.0))
+    assert diagnosis.findings == ["values_out_of_bounds"] * is_said
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_values_of_every_preset_can_be_checked(preset):
+    diagnosis = Diagnosis(new_config(preset, {"env": "any"}))
+    for _ in range(3):
+        diagnosis.check_row({"env_steps": 1, "learner_steps": 1000, "value": 0.5}, (-1.0, 1.0))
+    assert not diagnosis.findings
 
 
 @pytest.mark.slow
