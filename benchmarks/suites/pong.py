@@ -8,7 +8,7 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 GOAL, EPISODES = 18, 30
 STICKY = 0.25  # As Machado et al. (2018) recommend.
 CLIP_STEPS = 450
-COMMAND = f"pong --stop-at-return {GOAL} --eval-every 20000"
+COMMAND = f"pong --stop-at-return {GOAL} --eval-every 40000 --eval-episodes 4"
 
 
 def measure(sticky: float, seed: int) -> Figures:
@@ -67,6 +67,6 @@ def draw(results: Results) -> None:
 
 _CONTENDERS = {
     "plain": Contender(partial(measure, 0.0), "No sticky actions"),
-    "sticky": Contender(partial(measure, STICKY), "Sticky actions"),
+    "sticky": Contender(partial(measure, STICKY), "Sticky actions", seeds=1),
 }
 SUITE = Suite(_CONTENDERS, 3, table, draw)
