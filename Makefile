@@ -24,7 +24,7 @@ test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their
 	QFLEET_REQUIRE=docker .venv/bin/python -m pytest -v -m docker tests/docker
 
 benchmark: install $(foreach peer,baselines acme rejax rllib,.venvs/$(peer)/installed)  ## Beside the peers.
-	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray]" \
+	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray,video]" \
 	  mpe2 popgym bsuite minigrid highway-env
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
 	  --editable ".[atari,launchpad]"

@@ -33,7 +33,7 @@ def spread(values: Sequence[float]) -> str:
     return f"{middle} ({rounded(min(values))} to {rounded(max(values))})" if values[1:] else middle
 
 
-def seconds_or_never(values: Sequence[float | None]) -> list[float]:
+def or_never(values: Sequence[float | None]) -> list[float]:
     return [math.inf if value is None else value for value in values]
 
 

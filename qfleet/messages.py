@@ -1,6 +1,6 @@
 """What the roles say to each other. Plain tuples, so that any transport can carry them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Params = Any  # A nest of arrays.
@@ -49,6 +49,7 @@ class EvaluationJob(NamedTuple):
     snapshot: Snapshot
     spare_steps: float = 0  # Within these, more episodes are played while the score is unsure.
     is_random: bool = False  # Every action is, whatever the parameters.
+    rival: Snapshot | None = None  # In self-play, an earlier policy to play against.
 
 
 class EvaluationReport(NamedTuple):
@@ -56,6 +57,9 @@ class EvaluationReport(NamedTuple):
     without_rewards: list[float]  # Of further episodes, if the agent is shown rewards.
     steps: int
     busy_seconds: float
+    # In self-play, `returns` are against the run's opponent, and these against others.
+    against_random: Sequence[float] = ()
+    against_rival: Sequence[float] = ()
 
 
 class VariableSource(Protocol):

@@ -11,7 +11,7 @@ from qfleet.configs.presets import (
     SEQUENCES_PER_BATCH,
     games,
 )
-from qfleet.configs.presets.untuned import IMAGE_DEFAULTS, IN_REWARD_UNITS, UNTUNED
+from qfleet.configs.presets.untuned import IMAGE_DEFAULTS, IN_REWARD_UNITS, SELF_PLAY, UNTUNED
 from qfleet.settings.declare import describe
 
 INTRODUCTION = """\
@@ -95,6 +95,12 @@ def render() -> str:
         f"With no preset, images of over 1,024 numbers get {listed(IMAGE_DEFAULTS)}.",
         f"An Atari game also gets {listed(games.ATARI)}.",
         f"A MinAtar game gets {listed(games.MINATAR)}.",
+        *(
+            f"With no preset, `{name}` gets {listed(recipe.untuned)}."
+            for name, recipe in AGENTS.items()
+            if recipe.untuned
+        ),
+        f"Self-play gets {listed(SELF_PLAY)}, and ten evaluations.",
         f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",
         f"{listed(MEMORY_DEFAULTS)}.\n",
     ]

@@ -33,7 +33,7 @@ def measure(actors: int, seed: int) -> Figures:
 def table(results: Results) -> str:
     columns = ("seconds", "command_seconds", "steps")
     rows = [
-        (actors, *(tables.spread(tables.seconds_or_never(figures[x])) for x in columns))
+        (actors, *(tables.spread(tables.or_never(figures[x])) for x in columns))
         for actors, figures in results.items()
     ]
     return tables.markdown(["Actors", "Seconds of acting", "From the command", "Steps"], rows)
@@ -41,7 +41,7 @@ def table(results: Results) -> str:
 
 def draw(results: Results) -> None:
     figure, [axes] = plots.panels(1, 5.5)
-    times = {int(n): tables.seconds_or_never(x["seconds"]) for n, x in results.items()}
+    times = {int(n): tables.or_never(x["seconds"]) for n, x in results.items()}
     medians = [statistics.median(each) for each in times.values()]
     axes.plot(list(times), medians, label="Median")
     for actors, each in times.items():

@@ -39,7 +39,7 @@ def solve_table(results: Results) -> str:
     rows = []
     labels = {"cold": "Seconds, compiling", "warm": "Seconds, from the cache"}
     for key, label in labels.items():
-        both = [tables.seconds_or_never(results[who][key]) for who in TUNED]
+        both = [tables.or_never(results[who][key]) for who in TUNED]
         ours, theirs = map(statistics.median, both)
         rows.append([label, *map(tables.spread, both), f"{ours / theirs:.2f}"])
     return tables.markdown(["To 475", "qfleet", "Rejax", "Of Rejax's"], rows)

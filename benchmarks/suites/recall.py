@@ -66,7 +66,7 @@ def race_table(results: Results) -> str:
     for task in TASKS:
         for goal in SCORES:
             times = [
-                tables.seconds_or_never(results[f"{task} {who}"][f"seconds_to_{goal}"])
+                tables.or_never(results[f"{task} {who}"][f"seconds_to_{goal}"])
                 for who in ("qfleet", *PEERS)
             ]
             ours, *theirs = map(statistics.median, times)
@@ -90,10 +90,7 @@ def cells_table(results: Results) -> str:
     rows = [
         (
             cell,
-            *(
-                tables.spread(tables.seconds_or_never(results[f"{task} {i}"]["seconds"]))
-                for task in TASKS
-            ),
+            *(tables.spread(tables.or_never(results[f"{task} {i}"]["seconds"])) for task in TASKS),
         )
         for i, cell in enumerate(CELLS)
     ]
@@ -103,9 +100,7 @@ def cells_table(results: Results) -> str:
 def delays_table(results: Results) -> str:
     rows = []
     for delay in DELAYS:
-        steps, seconds = (
-            tables.seconds_or_never(results[str(delay)][x]) for x in ("steps", "seconds")
-        )
+        steps, seconds = (tables.or_never(results[str(delay)][x]) for x in ("steps", "seconds"))
         rows.append(
             (str(delay), tables.each([x / (delay + 1) for x in steps]), tables.spread(seconds))
         )

@@ -80,7 +80,7 @@ def search_table(results: Results) -> str:
 
 
 def times_of(results: Results, name: str, start: str) -> list[list[float]]:
-    return [tables.seconds_or_never(results[f"{name} {who}"][start]) for who in LABELS]
+    return [tables.or_never(results[f"{name} {who}"][start]) for who in LABELS]
 
 
 def table(results: Results) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from qfleet.actors.adders import make_adder
 from qfleet.actors.alternating import AlternatingLoops
 from qfleet.actors.context import Context
-from qfleet.actors.exploration import HeldExploration, epsilons
+from qfleet.actors.exploration import epsilons, make_exploration
 from qfleet.actors.forward import Behaviour, Forward
 from qfleet.actors.inference import Inference, OwnInference, RemoteInference
 from qfleet.actors.loop import ActingLoop
@@ -64,9 +64,7 @@ class Actor:
             self.close()
             raise
         self._adder = make_adder(config, layout, slot, self._loop.first_observation, self._gammas)
-        self._exploration = HeldExploration(
-            config.exploration_hold, self._loop.scores_shape, np.random.default_rng(seed)
-        )
+        self._exploration = make_exploration(config, self._loop.scores_shape, seed)
 
     def step(self, timeout: float) -> bool:
         """Writes one block, if the coordinator permits one within the time-out."""
@@ -114,6 +112,7 @@ class Actor:
         else:
             self._loop = make_loop(envs)
         self._returns = np.zeros(envs.count)  # Of the episodes so far.
+        self._side = np.ones(envs.count)  # In self-play, they are the first player's.
 
     def _collect(
         self, length: int, epsilon: np.ndarray
@@ -129,14 +128,17 @@ class Actor:
         for move in moves:
             self._adder.add(*move)
             env_steps += int(np.count_nonzero(move.step.taken))
-            self._returns += move.step.reward
+            self._returns += self._side * move.step.reward
+            self._side[move.step.discount < 0] *= -1
             if move.step.final_observation is not None:
                 returns += self._returns[move.step.ended].tolist()
-                self._returns[move.step.ended] = 0
+                self._returns[move.step.ended], self._side[move.step.ended] = 0, 1
+                self._exploration.end_episodes(move.step.ended)
         block = self._adder.build(values, self._priorities if self._sets_priorities else None)
         if self._sets_priorities and self._config.divides_rewards:
             rewards = block.fields["r_t"] / self._config.reward_scale
-            self._reward_size = updated_size(self._reward_size, rewards)
+            least = self._behaviour.least_reward_size
+            self._reward_size = updated_size(self._reward_size, rewards, least=least)
         rewards = np.array([move.step.reward for move in moves])
         return (
             block,

@@ -13,11 +13,12 @@ from qfleet.actors.context import Context
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Behaviour, Choice, Forward
 from qfleet.actors.loop import ActingLoop, Move
+from qfleet.actors.matches import Match
 from qfleet.actors.scores import Score
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import LAST_REWARD, Observation
 from qfleet.envs.worker_link import EpisodesLost
-from qfleet.messages import EvaluationReport, EvaluatorLink, Params
+from qfleet.messages import EvaluationJob, EvaluationReport, EvaluatorLink, Params
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
@@ -28,7 +29,13 @@ _MOST_EPISODES = 5000
 
 
 def play_greedily(
-    forward: Forward, params: Params, envs: BatchedEnv, config: Config, seed: int
+    forward: Forward,
+    params: Params,
+    envs: BatchedEnv,
+    config: Config,
+    seed: int,
+    match: Match | None = None,
+    first_game: int = 0,
 ) -> tuple[Observation, Iterator[Move]]:
     """The first observation, and up to `eval_max_steps` moves, each made when it is asked for."""
     choose = functools.partial(forward, params)
@@ -36,6 +43,8 @@ def play_greedily(
     loop = ActingLoop(envs, choose, context, config.frame_stack, seed, "the evaluator")
     epsilon, shape = config.eval_epsilon, loop.scores_shape
     random = np.random.default_rng(seed)
+    if match:
+        return loop.first_observation, match.moves(loop, config, random, first_game)
     return loop.first_observation, (
         loop.step(exploration_noise(epsilon, shape, random) if epsilon else None)
         for _ in range(config.eval_max_steps)
@@ -50,6 +59,7 @@ def greedy_returns(
     seed: int,
     listener: Any = None,
     spare_steps: float = 0,
+    match: Match | None = None,
 ) -> tuple[list[float], int]:
     """The returns of `config.least_eval_episodes` episodes or more, and the steps that they took.
 
@@ -60,7 +70,7 @@ def greedy_returns(
     steps = 0
     while wanted := _wanted(returns, config.least_eval_episodes, envs.count, steps, spare_steps):
         round_seed = derive_seed(seed, "round", len(returns))
-        first, moves = play_greedily(forward, params, envs, config, round_seed)
+        first, moves = play_greedily(forward, params, envs, config, round_seed, match, len(returns))
         playing, totals = np.arange(envs.count) < wanted, np.zeros(envs.count)
         if listener:
             listener.restart(first)
@@ -109,8 +119,9 @@ class Evaluator:
         envs: BatchedEnv,
         queue: EvaluatorLink,
         device: Any = None,
+        match: Match | None = None,
     ) -> None:
-        self._config = config
+        self._config, self._match = config, match
         self._forward = Forward(behaviour, device=device)
         self._envs = envs
         self._queue = queue
@@ -130,20 +141,33 @@ class Evaluator:
         config = (
             dataclasses.replace(self._config, eval_epsilon=1) if job.is_random else self._config
         )
-        players: list[Any] = [self._forward]
-        if config.memory != "none" and not job.is_random:
-            # A caller need not pass rewards, so the policy that is kept must do without too.
-            players.append(_WithoutRewards(self._forward))
-        each = job.spare_steps / len(players)
+        trials = self._trials(job)
+        each, steps = job.spare_steps / len(trials), 0
+        played: dict[str, Any] = {"without_rewards": []}
         with interrupts.allowed():
-            played = [
-                greedy_returns(x, params, self._envs, config, job.seed, None, each) for x in players
-            ]
-        (returns, *others), steps = zip(*played, strict=True)
+            for name, (forward, match) in trials.items():
+                played[name], taken = greedy_returns(
+                    forward, params, self._envs, config, job.seed, None, each, match
+                )
+                steps += taken
         seconds = time.perf_counter() - started
-        report = EvaluationReport(returns, others[0] if others else [], sum(steps), seconds)
+        report = EvaluationReport(**played, steps=steps, busy_seconds=seconds)
         self._queue.report_returns(job.name, report)
         return True
+
+    def _trials(self, job: EvaluationJob) -> dict[str, tuple[Any, Match | None]]:
+        """Who plays, and against whom, for each list of returns in the report."""
+        forward, match = self._forward, self._match
+        trials: dict[str, tuple[Any, Match | None]] = {"returns": (forward, match)}
+        if self._config.memory != "none" and not job.is_random:
+            # A caller need not pass rewards, so the policy that is kept must do without too.
+            trials["without_rewards"] = _WithoutRewards(forward), match
+        if match and match.rule and not job.is_random:
+            trials["against_random"] = forward, Match(match.spec)
+        if match and job.rival:
+            rival = functools.partial(forward, forward.place(job.rival.params))
+            trials["against_rival"] = forward, Match(match.spec, rival=rival)
+        return trials
 
     def close(self) -> None:
         self._envs.close()

@@ -1,8 +1,14 @@
 """Epsilon-greedy acting: a constant, a schedule, or Ape-X's ladder."""
 
+from typing import Any
+
 import numpy as np
 
 from qfleet.settings.config import Config
+
+# The chance of each length or less, for P(n) ~ 1 / n**2 (Dabney et al., 2021).
+_WEIGHTS = np.cumsum(np.arange(1.0, 10_001) ** -2)
+_LENGTHS_CDF = _WEIGHTS[:-1] / _WEIGHTS[-1]
 
 
 def ladder(rungs: int) -> np.ndarray:
@@ -54,3 +60,42 @@ class HeldExploration:
         noise = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
         self._unused = noise[steps:]
         return noise[:steps]
+
+    def end_episodes(self, ended: np.ndarray) -> None:
+        """A hold is short, so it goes on into the next episode."""
+
+
+def repeat_lengths(uniform: Any, xp: Any = np) -> Any:
+    """From uniform numbers to ez-greedy's lengths. `xp` is NumPy or JAX's version of it."""
+    return 1 + xp.searchsorted(_LENGTHS_CDF, uniform)
+
+
+class EzGreedy:
+    """Repeats each random action for a length with a heavy tail, so that no one length need fit."""
+
+    def __init__(self, shape: tuple[int, ...], random: np.random.Generator) -> None:
+        self._shape, self._random = shape, random
+        self._held, self._steps_left = np.zeros(shape), np.zeros(shape[:-1], int)
+
+    def noise(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
+        epsilon = epsilon.reshape(-1, *[1] * (len(self._shape) - 2))
+        noise = exploration_noise(epsilon, (steps, *self._shape), self._random)
+        lengths = repeat_lengths(self._random.random(noise.shape[:-1])) * noise.any(axis=-1)
+        for row, length in zip(noise, lengths, strict=True):
+            repeats = self._steps_left > 0
+            row[repeats] = self._held[repeats]
+            self._held, self._steps_left = row, np.where(repeats, self._steps_left, length) - 1
+        return noise
+
+    def end_episodes(self, ended: np.ndarray) -> None:
+        """Or one long repeat could fill many episodes."""
+        self._steps_left[ended] = 0
+
+
+def make_exploration(
+    config: Config, shape: tuple[int, ...], seed: int
+) -> HeldExploration | EzGreedy:
+    random = np.random.default_rng(seed)
+    if config.ez_greedy:
+        return EzGreedy(shape, random)
+    return HeldExploration(config.exploration_hold, shape, random)

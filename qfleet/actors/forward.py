@@ -30,6 +30,9 @@ class Behaviour(Protocol):
     @property
     def last_action_shape(self) -> tuple[int, ...] | None: ...
 
+    @property
+    def least_reward_size(self) -> float: ...
+
     def choose(self, params: Params, key: jax.Array | None, observation: Any) -> Choice:
         """Without a key there is no noise. Masked actions get minus infinity."""
 

@@ -37,6 +37,7 @@ class Algorithm:
     normalize_images: bool = False
     normalize_rewards: bool = False  # The agent sees them so; values leave in their own units.
     has_replay: bool = True
+    is_greedy: bool = False  # It is never given a key, so it has no state that only explores.
 
     @property
     def may_convolve(self) -> bool:
@@ -50,6 +51,10 @@ class Algorithm:
     @property
     def trace_decay(self) -> float:
         return self.agent.settings.trace_decay
+
+    @property
+    def least_reward_size(self) -> float:
+        return self.agent._least_reward_size
 
     @property
     def state_shape(self) -> tuple[int, ...] | None:
@@ -89,8 +94,9 @@ class Algorithm:
         settings = self.agent.settings
         updated = {"normalizer": normalizer.update_statistics(params["normalizer"], batches[0])}
         if self.normalize_rewards:
+            rewards = batches.r_t / settings.reward_scale
             updated["rewards"] = updated_size(
-                params["rewards"], batches.r_t / settings.reward_scale, jnp
+                params["rewards"], rewards, jnp, self.least_reward_size
             )
         if not settings.learning_rate:  # A policy that cannot follow them must keep its statistics.
             updated = jax.tree.map(
@@ -159,7 +165,9 @@ class Algorithm:
 
     @functools.cached_property
     def _state_like(self) -> Any:
-        return jax.eval_shape(lambda: self.agent.initial_state(1, jax.random.key(0)))
+        return jax.eval_shape(
+            lambda: self.agent.initial_state(1, None if self.is_greedy else jax.random.key(0))
+        )
 
     @functools.cached_property
     def _extras_like(self) -> Any:
@@ -190,8 +198,9 @@ class Algorithm:
         if vectors is not None:
             vectors = vectors.reshape(-1, vectors.shape[-1])
             first = as_vectors(self.agent.initial_state(len(vectors), _fork(key, 1)))
-            begins = observation[LAST_ACTION][:, -1].reshape(len(vectors), -1)[:, :1] < 0
-            state = from_vectors(jnp.where(begins, first, vectors), self._state_like)
+            if first is not None:
+                begins = observation[LAST_ACTION][:, -1].reshape(len(vectors), -1)[:, :1] < 0
+                state = from_vectors(jnp.where(begins, first, vectors), self._state_like)
         choice = self.agent.act(online, observation, state, key)
         if not (isinstance(choice, Choice) and isinstance(choice.values, jax.Array)):
             raise InputError(

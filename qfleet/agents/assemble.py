@@ -12,6 +12,7 @@ from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.categorical import Categorical
 from qfleet.agents.head import Head, HeadAgent
 from qfleet.agents.histogram import FEWEST_BINS, HistogramHead, ScalarHead
+from qfleet.agents.novelty import WithNovelty
 from qfleet.agents.recurrent import RecurrentAgent
 from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
 from qfleet.agents.scalar.heads import DoubleQ
@@ -37,10 +38,11 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         normalized = {field.name for field in spec.fields if is_normalized(field, *modes)}
         torso = as_network(lambda x: automatic_torso(x, spec, kind, normalized))
     settings = types.SimpleNamespace(**with_own_settings(config).flat())
+    agent = make_agent(agent_class(config.agent), settings, spec.actions)
     return Algorithm(
         spec,
         torso,
-        make_agent(agent_class(config.agent), settings, spec.actions),
+        WithNovelty(agent) if config.novelty_bonus else agent,
         config.frame_stack,
         config.normalize_observations,
         config.discounts,
@@ -144,9 +146,8 @@ def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Age
     if isinstance(made, Head):
         return RecurrentAgent(made) if has_memory else HeadAgent(made)
     if has_memory:
-        raise InputError(
-            f"memory is for heads, and {kind.__name__} keeps its own state. Leave it out."
-        )
+        name = kind.__name__ if is_users(settings.agent) else settings.agent
+        raise InputError(f"memory is for heads, and {name} keeps its own state. Leave it out.")
     if made.items not in ("transitions", "sequences"):
         raise unknown_name("kind of items", made.items, ["transitions", "sequences"])
     return made

@@ -23,6 +23,7 @@ class AgentBase:
 
     rescales: ClassVar[bool] = False  # Its loss honours `value_rescale`.
     _branches: ClassVar[bool] = False  # Each dimension of an action is chosen on its own.
+    _least_reward_size: ClassVar[float] = 0.0  # By which `normalize_rewards` may divide.
 
     def __init__(self, settings: Any, actions: Actions) -> None:
         self.settings = settings

@@ -26,6 +26,7 @@ class BoundNetwork:
     _dtype: str = "float32"
     _is_target: bool = False  # It passes no gradient on, not even to an option.
     _initializes: bool = False  # Each pass adds the parameters that are missing.
+    _name: str | None = None  # Of a separate network.
 
     def __call__(self, observation: Any, **options: Any) -> Any:
         top = self._algorithm.agent.network
@@ -35,14 +36,24 @@ class BoundNetwork:
         """What the torso makes of the observations."""
         return self._batched(self._features, observation)
 
+    def separate(self, name: str) -> "BoundNetwork":
+        """Another network, whose torso and modules have their own parameters in `params[name]`."""
+        if self._initializes:
+            self._params.setdefault(name, {"head": {}})
+        return dataclasses.replace(self, _name=name)
+
     def run(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """Calls a Haiku function with these parameters."""
         pure, key = hk.transform(function), next(self._keys)
         if self._initializes:
-            self._params["head"] = {**pure.init(key, *arguments, **options), **self._params["head"]}
+            self._own["head"] = {**pure.init(key, *arguments, **options), **self._own["head"]}
         with precision.computing_in(self._dtype, precision.HEAD_LAYERS):
-            outputs = pure.apply(self._params["head"], key, *arguments, **options)
+            outputs = pure.apply(self._own["head"], key, *arguments, **options)
         return jax.lax.stop_gradient(outputs) if self._is_target else outputs
+
+    @property
+    def _own(self) -> Params:
+        return self._params[self._name] if self._name else self._params
 
     def _batched(self, function: Callable[[Any], Any], observation: Any) -> Any:
         field = self._algorithm.spec.fields[0]
@@ -55,10 +66,10 @@ class BoundNetwork:
     def _features(self, observation: Any) -> jax.Array:
         algorithm, key = self._algorithm, next(self._keys)
         observation = normalizer.normalize(self._params["normalizer"], observation)
-        if self._initializes and "torso" not in self._params:
-            self._params["torso"] = algorithm.torso.init(key, observation)
+        if self._initializes and "torso" not in self._own:
+            self._own["torso"] = algorithm.torso.init(key, observation)
         with precision.computing_in(self._dtype, precision.TORSO_LAYERS):
-            features = algorithm.torso.apply(self._params["torso"], key, observation)
+            features = algorithm.torso.apply(self._own["torso"], key, observation)
         count = len(observation[algorithm.spec.fields[0].name])
         if getattr(features, "shape", ())[:1] != (count,):
             raise InputError("The network must return one array, with the batch axis first.")

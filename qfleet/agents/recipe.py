@@ -12,3 +12,4 @@ class Recipe(NamedTuple):
     acts_softly: bool = False  # It explores without epsilon.
     anneals: bool = False  # Its importance exponent rises to 1 over the budget.
     has_replay: bool = True  # Or else it learns from each block once, as a rollout.
+    untuned: Mapping[str, Any] = {}  # Its own defaults for a run that names no preset.

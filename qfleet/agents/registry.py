@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qfleet.agents import munchausen, quantile, scalar, soft
+from qfleet.agents import ensemble, munchausen, quantile, scalar, soft
 from qfleet.agents.recipe import Recipe
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import Config
@@ -12,7 +12,7 @@ from qfleet.settings.references import GIVEN_IN_PYTHON
 
 AGENTS = {
     name: recipe._replace(head=f"{family.__name__}.heads:{recipe.head}")
-    for family in (scalar, quantile, munchausen, soft)
+    for family in (scalar, quantile, munchausen, soft, ensemble)
     for name, recipe in family.RECIPES.items()
 }
 GENERAL = declarations(Config)
@@ -76,6 +76,8 @@ def _check_without_replay(config: Config) -> None:
         )
     if config.replay == "reverb":
         raise InputError(f"{reason}. Leave out replay=reverb.")
+    if config.novelty_bonus:
+        raise InputError(f"{reason}, where novelty_bonus is computed. Use dqn, or leave it out.")
     if config.samples_per_insert is None:
         raise InputError(f"{reason}. Give samples_per_insert, as the passes over a rollout.")
     if config.learner_devices > 1:

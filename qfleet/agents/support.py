@@ -46,7 +46,8 @@ def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, fl
     rewards = np.concatenate([step.reward[step.taken] for step in steps])
     returns, gamma = [np.zeros(envs.count)], max(config.discounts or [config.discount])
     for step in reversed(steps):
-        returns.append(step.reward + gamma * ~step.ended * returns[-1])
+        sign = np.where(step.discount < 0, -1, 1)  # The turn passes.
+        returns.append(step.reward + gamma * sign * ~step.ended * returns[-1])
     terminations = np.flatnonzero([step.discount[0] == 0 for step in steps])
     has_fixed_length = len(terminations) > 2 and np.ptp(np.diff(terminations)) == 0
     horizon = 1 if has_fixed_length else 1 / max(1 - gamma, 1 / _LONGEST_HORIZON)
@@ -54,6 +55,8 @@ def fit_support(config: Config, spec: Spec, envs: BatchedEnv) -> tuple[float, fl
     least = 2 * np.abs(rewards).max() or 1.0
     below = max(least, -2 * np.min(returns))
     above = max(least, 2 * np.max(returns), rewards.clip(min=0).mean() * horizon)
+    if spec.players:  # What one side gains, the other loses.
+        below = above = max(least, 2 * np.abs(returns).max())
     low, high = (float(f"{edge * config.reward_scale:.3g}") for edge in (-below, above))
     if config.v_min is not None:
         return config.v_min, high if high > config.v_min else config.v_min + high - low

@@ -7,6 +7,7 @@ from typing import Any
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.evaluator import EvaluatingActor, Evaluator
+from qfleet.actors.matches import Match
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import agent_class, make_algorithm, make_layout, with_own_settings
@@ -42,6 +43,8 @@ class Task:
         config, source = with_own_settings(config), EnvSource(config)
         branched = agent_class(config.agent)._branches
         found = source.inspect(config, bins=config.action_bins, branched=branched)
+        if config.opponent != "random" and not found.spec.players and config.seat is None:
+            raise InputError("opponent is for a game of turns, and this is none. Leave it out.")
         count = source.fixed_count or config.envs_per_actor
         if config.max_copies and config.launch != "compiled":
             count = _within_max_copies(config, source.fixed_count)
@@ -70,6 +73,10 @@ class Task:
     def algorithm(self) -> Algorithm:
         return make_algorithm(self.config, self.spec)
 
+    @property
+    def match(self) -> Match | None:
+        return Match.of(self.config, self.spec)
+
     @functools.cached_property
     def layout(self) -> Layout:
         return make_layout(self.algorithm)
@@ -94,14 +101,14 @@ class Task:
     ) -> Evaluator:
         seed = derive_seed(self.config.seed, "evaluator")
         envs = self._guarded(self.evaluation_copies, seed, on_progress)
-        return Evaluator(self.config, self.algorithm, envs, link, device)
+        return Evaluator(self.config, self.algorithm, envs, link, device, self.match)
 
     def with_any_evaluation(self, actor: Actor, link: EvaluatorLink, device: Any = None) -> Any:
         """The actor, which also evaluates if it is the first and no evaluator has copies."""
         if self.evaluation_copies or actor.slot:
             return actor
         return EvaluatingActor(
-            actor, Evaluator(self.config, self.algorithm, actor.envs, link, device)
+            actor, Evaluator(self.config, self.algorithm, actor.envs, link, device, self.match)
         )
 
     def evaluation_envs(self) -> BatchedEnv:

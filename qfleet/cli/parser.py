@@ -107,7 +107,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     add_settings(
         overrides, ["seed", "env", "env_kwargs", "wrappers", "torso", "agent", "sticky_actions"]
     )
-    add_settings(overrides, ["eval_max_steps", "eval_epsilon"])
+    add_settings(overrides, ["eval_max_steps", "eval_epsilon", "seat", "opponent"])
 
     compare = add("compare", commands.compare)
     compare.add_argument(
@@ -132,7 +132,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     compare.add_argument("--last", action="store_true", help="Last policies, not the best.")
     overrides = compare.add_argument_group("In place of the runs' own settings")
     add_settings(overrides, ["env", "env_kwargs", "wrappers", "torso", "agent", "action_bins"])
-    add_settings(overrides, ["sticky_actions", "eval_max_steps", "eval_epsilon"])
+    add_settings(
+        overrides, ["sticky_actions", "eval_max_steps", "eval_epsilon", "seat", "opponent"]
+    )
 
     tune = add(
         "tune", commands.tune, "%(prog)s [PRESET | FILE.toml] [--trials N] [--setting value ...]"

@@ -33,6 +33,7 @@ def new_config(
     given: Mapping[str, Any],
     fields: "Sequence[Field] | None" = None,
     inherited: Mapping[str, Any] | None = None,
+    is_self_play: bool = False,
 ) -> Config:
     """From weakest to strongest: memory's defaults, a preset or else the defaults for an
     observation with these `fields`, the preset's changes for several actors, the agent's parts, the
@@ -43,7 +44,7 @@ def new_config(
     given = _with_inherited(given, inherited) if inherited else given
     preset = PRESETS.get(str(base), Preset({}, {}))
     if fields is not None and base not in PRESETS and not is_stored:
-        preset = Preset(defaults_for(fields, given), {})
+        preset = Preset(defaults_for(fields, given, is_self_play), {})
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
     chosen = {**recipe_of(agent).parts, **preset.agents.get(agent, {}), **given}
     changes = preset.distributional if chosen.get("distributional") else {}

@@ -16,10 +16,12 @@ from qfleet.envs.masks import could_mean_either, read_masks, rows_of
 from qfleet.envs.spaces import actions_of, left_out, make_spec
 from qfleet.envs.spec import Spec
 from qfleet.envs.team import Team
+from qfleet.envs.turns import SelfPlay
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
 
 _TRIAL_STEPS = 8
+_TRIAL_MOVES = 200  # Enough to end most games, and so to see whether they are zero-sum.
 
 
 class Inspection(NamedTuple):
@@ -36,6 +38,7 @@ def inspect_env(env: Any, config: Config, is_jax: bool, **choosing: Any) -> Insp
     space, action_space = (_space(env, f"{prefix}{x}_space") for x in ("observation", "action"))
     actions = actions_of(action_space, **choosing)  # Refuses a space before anything is stepped.
     observation, info = _first_reset(env)
+    players = env.players if is_jax or isinstance(env, SelfPlay) else ()
 
     def first_of(masks: Any) -> Any:
         return rows_of(masks)[0] if is_vector else masks
@@ -52,7 +55,7 @@ def inspect_env(env: Any, config: Config, is_jax: bool, **choosing: Any) -> Insp
             raise InputError(f"action_mask is {name}, but no key or method has that name.")
     spec = make_spec(space, action_space, info, config.observation_keys, name, **choosing)
     agents = env.unwrapped.agents if is_team else ()
-    spec = dataclasses.replace(spec, agents=agents, mask_layout=config.mask_layout)
+    spec = dataclasses.replace(spec, agents=agents, mask_layout=config.mask_layout, players=players)
     try:
         spec.flatten(observation, info) if is_vector else spec.stack([observation], [info])
     except SpecError as error:
@@ -62,10 +65,12 @@ def inspect_env(env: Any, config: Config, is_jax: bool, **choosing: Any) -> Insp
         mask = spec.mask_in(info if spec.mask_source == "info" else shown)
         mask = mask[0] if is_team and spec.mask_source == "info" else first_of(mask)
         is_ambiguous = could_mean_either(actions, mask)
+    if players and not is_jax:
+        _play(env, spec, observation, info, _TRIAL_MOVES)
     if not config.has_own_torso:
         if config.normalize_observations == "auto":
             spec = fitting.with_grey_images(spec, space)
-            if not (is_vector or is_team or is_jax):
+            if not (is_vector or is_team or is_jax or players):
                 first = copy.deepcopy(observation)
                 spec = fitting.with_offsets(spec, first, lambda: _play(env, spec, first, info))
         spec = spec if is_jax else fitting.packed(spec)
@@ -109,10 +114,12 @@ def _fits(actions: Actions, mask: Any) -> bool:
     return not is_array or bool(np.isin(mask, (0, 1)).all())
 
 
-def _play(env: Any, spec: Spec, observation: Any, info: Any) -> list[Any]:
+def _play(
+    env: Any, spec: Spec, observation: Any, info: Any, steps: int = _TRIAL_STEPS
+) -> list[Any]:
     """A few observations of random play, as the environment gives them."""
     random, seen = np.random.default_rng(0), []
-    for _ in range(_TRIAL_STEPS):
+    for _ in range(steps):
         indices = spec.random_actions(spec.stack([observation], [info or {}]), random)
         observation, _, terminated, truncated, info = env.step(
             spec.actions.for_each_env(indices)[0]

@@ -16,10 +16,12 @@ from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.inspection import Inspection, inspect_env
 from qfleet.envs.mask_sources import with_mask_in_info
+from qfleet.envs.opponents import opponent_rule
 from qfleet.envs.sharing import are_one_object, share_a_simulator
 from qfleet.envs.spec import Spec
 from qfleet.envs.subprocesses import SubprocessEnvs
 from qfleet.envs.team import Team
+from qfleet.envs.turns import OneSeat, SelfPlay
 from qfleet.envs.worker_link import Limits
 from qfleet.envs.workers import WorkerEnvs, holds_in_a_worker
 from qfleet.errors import InputError, RunError
@@ -45,6 +47,7 @@ class EnvSource:
                 "wrappers held a function that a config file cannot name. Give it again."
             )
         self._wrappers = [references.resolve(wrapper, "wrappers") for wrapper in config.wrappers]
+        self._seat, self._opponent = config.seat, opponent_rule(config)
         at_once = 1 if config.launch == "local" else config.actors
         self._limits = Limits(config.step_timeout, config.max_restarts, at_once)
         self._is_supervised = config.launch != "local"
@@ -68,7 +71,7 @@ class EnvSource:
         for wrapper in self._wrappers:
             if (env := wrapper(env)) is None:
                 raise InputError(f"In wrappers, {wrapper} must return the wrapped environment.")
-        env = _as_gymnasium(env)
+        env = _as_gymnasium(env) if self._seat is None else _seated(env, self._seat, self._opponent)
         return with_mask_in_info(env, *self._mask_names) if self._mask_names else env
 
     def inspect(self, config: Config, **choosing: Any) -> Inspection:
@@ -180,13 +183,28 @@ def _as_gymnasium(env: Any) -> Any:
     if jax_env := in_jax.adapted(env):
         return jax_env
     if hasattr(env, "possible_agents") or hasattr(type(env), "max_num_agents"):
-        return Team(env)
+        adapter = SelfPlay if hasattr(env, "agent_iter") else Team
+        return adapter(_with_agents(env))
     if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
         return DmAsGymnasium(env)
     raise InputError(
         f"env returned {type(env).__name__}, not a Gymnasium, dm-env, PettingZoo, gymnax, pgx "
         "or Jumanji environment. The simplest is a subclass of gymnasium.Env."
     )
+
+
+def _seated(env: Any, seat: str, opponent: Callable[..., Any] | None) -> OneSeat:
+    if (game := in_jax.as_turns(env)) is env and not hasattr(env, "agent_iter"):
+        raise InputError(
+            "seat is for a game of turns, of PettingZoo's AEC kind or of pgx. Leave it out."
+        )
+    return OneSeat(_with_agents(game), seat, opponent)
+
+
+def _with_agents(env: Any) -> Any:
+    if not hasattr(env, "possible_agents"):
+        raise InputError("This PettingZoo environment must list its possible_agents.")
+    return env
 
 
 def _missing_arguments(error: TypeError) -> str | None:

@@ -31,6 +31,7 @@ class Spec:
     agents: tuple[str | int, ...] = ()  # Of a team. Each array then has an axis for them, first.
     mask_key: str = MASK  # In the observation. In the info it always has the usual name.
     mask_layout: str | None = None  # As the setting.
+    players: tuple[str | int, ...] = ()  # The two sides, in self-play.
 
     @functools.cached_property
     def member(self) -> "Spec":

@@ -18,13 +18,6 @@ class Team(gymnasium.Env[Any, Any]):
     """
 
     def __init__(self, env: Any) -> None:
-        if hasattr(env, "agent_iter"):
-            raise InputError(
-                "In this PettingZoo environment the agents take turns. Name its parallel_env, or "
-                "wrap it in pettingzoo.utils.aec_to_parallel."
-            )
-        if not hasattr(env, "possible_agents"):
-            raise InputError("This PettingZoo environment must list its possible_agents.")
         self.adapted = env
         self.agents = tuple(env.possible_agents)
         self.member_observation_space = self._shared("observation_space")

@@ -15,7 +15,7 @@ NOTHING_SEEN: RewardSize = {
 _RAREST = 0.01  # Counting more zeros than this allows would make a rare reward huge.
 
 
-def updated_size(old: RewardSize, rewards: Any, xp: Any = np) -> RewardSize:
+def updated_size(old: RewardSize, rewards: Any, xp: Any = np, least: float = 0) -> RewardSize:
     """`size` is the running root mean square. That lifts a sparse task's small values out of the
     optimiser's noise.
 
@@ -27,4 +27,5 @@ def updated_size(old: RewardSize, rewards: Any, xp: Any = np) -> RewardSize:
     squares = old["count"] * (old["paid"] / unit) ** 2 + ((rewards / unit) ** 2).sum()
     paid = unit * xp.sqrt(squares / xp.maximum(count, 1))
     size = paid * xp.sqrt(xp.maximum(count / xp.maximum(count + zeros, 1), _RAREST))
+    size = xp.maximum(size, least) if least else size
     return {"count": count, "zeros": zeros, "paid": paid, "size": xp.where(count > 0, size, 1)}

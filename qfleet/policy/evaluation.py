@@ -51,13 +51,15 @@ class SavedRun(NamedTuple):
         """With `record`, the same episodes are written there as demonstrations."""
         config, spec = self.task.config, self.task.spec
         seed = derive_seed(config.seed, "trial")
+        if record and spec.players:
+            raise InputError("--record writes one player's episodes. Name that player by --seat.")
         if record:
             _prepare_recording(record)
         with contextlib.closing(self.task.evaluation_envs()) as envs:
             recorder = Recorder(spec, envs.count) if record else None
             spare = 0 if config.eval_episodes or record else _SHARE_OF_STEPS * config.steps
             returns, _ = greedy_returns(
-                self.forward, self.params, envs, config, seed, recorder, spare
+                self.forward, self.params, envs, config, seed, recorder, spare, self.task.match
             )
         if record and recorder:
             write_episodes(record, recorder.episodes(len(returns)), spec)

@@ -5,7 +5,6 @@ this is the loop that a user would write, and not the acting loop, which works o
 """
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -17,7 +16,7 @@ from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK, flags, numbers
 from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.masks import rows_of
-from qfleet.errors import InputError
+from qfleet.envs.rules import Rule
 from qfleet.policy.loading import Policy
 from qfleet.seeds import derive_seed, own_global_generators
 
@@ -66,36 +65,19 @@ class RandomPlayer:
 
 
 class RulePlayer:
-    """A function of the observation, and of `info` if it names that. A class is made anew for each
-    episode, so that it can remember. In a team it is asked for each agent.
-    """
+    """In a team the rule is asked for each agent."""
 
     def __init__(self, name: str, rule: Callable[..., Any], task: Task) -> None:
         self._name, self._given, self._is_team = name, rule, bool(task.spec.agents)
 
     def begin(self, seed: int) -> None:
-        try:
-            self._rule = self._given() if isinstance(self._given, type) else self._given
-            signature = inspect.signature(self._rule)
-            self._takes_info = "info" in signature.parameters
-            signature.bind(None, **{"info": None} if self._takes_info else {})
-        except TypeError as error:
-            raise InputError(
-                f"{self._name} cannot be called as a rule ({error}). Write it as "
-                "`def rule(observation)` or `def rule(observation, info)`."
-            ) from None
+        self._rule = Rule(self._name, self._given)
 
     def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
         if not self._is_team:
-            return self._ask(observation, info)
+            return self._rule(observation, info)
         infos = [{MASK: mask} for mask in info[MASK]] if MASK in info else [{}] * len(observation)
-        return list(map(self._ask, observation, infos))
-
-    def _ask(self, observation: Any, info: dict[str, Any]) -> Any:
-        action = self._rule(observation, info=info) if self._takes_info else self._rule(observation)
-        if action is None:
-            raise InputError(f"{self._name} returned None, where it should return an action.")
-        return action
+        return list(map(self._rule, observation, infos))
 
 
 def play(player: Player, task: Task, seeds: Sequence[int]) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """Plays runs, rules and random play on the same seeds, and compares them episode by episode."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.errors import InputError, notify
 from qfleet.policy.evaluation import saved_with_task
+from qfleet.policy.games import play_both_sides
 from qfleet.policy.loading import Policy
 from qfleet.policy.players import Player, PolicyPlayer, RandomPlayer, RulePlayer, play
 from qfleet.runs.directory import RunDirectory
@@ -19,7 +21,8 @@ from qfleet.settings import references
 from qfleet.settings.stored import stored_form
 
 RANDOM = "random"
-_OF_THE_TASK = ("env", "env_kwargs", "eval_max_steps", "sticky_actions")
+_OF_THE_TASK = ("env", "env_kwargs", "eval_max_steps", "sticky_actions", "seat")
+_MATCH = "{first} against {second}: {wins} won, {draws} drawn and {losses} lost."
 
 
 class Contender(NamedTuple):
@@ -32,6 +35,7 @@ class Comparison:
     names: list[str]
     first_seed: int
     returns: np.ndarray  # [contenders, episodes]
+    matches: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # In a game of turns.
 
     @property
     def scores(self) -> list[Score]:
@@ -55,6 +59,7 @@ class Comparison:
                 {"first": self.names[0], "second": name, "mean": x.mean, "interval": x.interval}
                 for name, x in zip(self.names[1:], self.differences, strict=True)
             ],
+            **({"matches": self.matches} if self.matches else {}),
         }
 
     def as_table(self) -> str:
@@ -69,6 +74,11 @@ class Comparison:
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         last = self.first_seed + self.returns.shape[1] - 1
         notes = [f"Each played one episode from each seed, {self.first_seed} to {last}."]
+        if self.matches:
+            notes = [_MATCH.format(**match) for match in self.matches]
+            notes.append(
+                f"Each pair played both sides of the openings of seeds {self.first_seed} to {last}."
+            )
         if any(abs(lead.mean) <= lead.margin > 0 for lead in self.differences):
             notes.append("Four times the --episodes halve an interval.")
         return "\n".join([*lines, *notes])
@@ -77,9 +87,25 @@ class Comparison:
 def compare(
     names: Sequence[str], changes: Mapping[str, Any], episodes: int, seed: int, last: bool
 ) -> Comparison:
-    seeds = range(seed, seed + episodes)
-    returns = [list(play(x.player, x.task, seeds)) for x in _contenders(names, changes, last)]
+    seeds, contenders = range(seed, seed + episodes), _contenders(names, changes, last)
+    if contenders[0].task.spec.players:
+        return _round_robin(list(names), contenders, seeds)
+    returns = [list(play(x.player, x.task, seeds)) for x in contenders]
     return Comparison(list(names), seed, np.array(returns))
+
+
+def _round_robin(names: list[str], contenders: list[Contender], seeds: range) -> Comparison:
+    """A contender's return from a seed is its mean over all the others, and over both sides."""
+    totals, matches = np.zeros((len(names), len(seeds))), []
+    for i, j in itertools.combinations(range(len(names)), 2):
+        (first, task), (second, _) = contenders[i], contenders[j]
+        games = np.array(list(play_both_sides(first, second, task, seeds)))
+        totals[i] += games.mean(axis=1)
+        totals[j] -= games.mean(axis=1)
+        ends = {"wins": games > 0, "draws": games == 0, "losses": games < 0}
+        counts = {name: int(x.sum()) for name, x in ends.items()}
+        matches.append({"first": names[i], "second": names[j], **counts})
+    return Comparison(names, seeds.start, totals / (len(names) - 1), matches)
 
 
 def _contenders(names: Sequence[str], changes: Mapping[str, Any], last: bool) -> list[Contender]:
@@ -91,7 +117,8 @@ def _contenders(names: Sequence[str], changes: Mapping[str, Any], last: bool) ->
     task = tasks[0] if tasks else Task.of(new_config(None, changes))
     for name, run in runs.items():
         ours, theirs = stored_form(task.config), stored_form(run.task.config)
-        for setting in (x for x in _OF_THE_TASK if ours[x] != theirs[x]):
+        opponent = ["opponent"] * (task.config.seat is not None)
+        for setting in (x for x in (*_OF_THE_TASK, *opponent) if ours[x] != theirs[x]):
             raise InputError(
                 f"{name} has {setting}={theirs[setting]}, but the first run {ours[setting]}. "
                 f"Choose one for all by --{setting.replace('_', '-')}."

@@ -1,5 +1,6 @@
 """What is refused or said before a run makes anything."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -44,6 +45,24 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
         )
     if config.action_mask not in (MASK, None, chosen.get("action_mask")):
         notify(f"Allowed actions are read from {config.action_mask}; see action_mask.")
+
+
+def check_self_play(task: Task) -> None:
+    config, players = task.config, task.spec.players
+    if not players:
+        return
+    refusals = {
+        "memory, or any agent that remembers": dataclasses.replace(
+            task.algorithm, is_greedy=True
+        ).state_shape,
+        "a frame_stack": config.frame_stack > 1,
+        "demonstrations": config.own.get("demonstrations") is not None,
+    }
+    for what in filter(refusals.get, refusals):
+        raise InputError(
+            f"Self-play cannot have {what}: the two sides' moves would be mixed in it. Leave that "
+            f"out, or train one side against an opponent, as in seat={players[0]}."
+        )
 
 
 def check_sizes(task: Task) -> None:

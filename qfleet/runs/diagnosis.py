@@ -15,7 +15,9 @@ from qfleet.settings.config import Config
 _NO_UPDATE = "no_update"
 _UPDATES_TO_SETTLE = 500  # Until then values may be what the first weights made them.
 _ROWS_OUT_OF_BOUNDS = 3
+_BEYOND_REWARDS = {"temperature", "prior_scale"}
 _LOST_IN_A_COLLAPSE = 0.5  # Of the lead over random play.
+_TO_EXPLORE = "novelty_bonus=1, agent=boot-dqn, ez_greedy or exploration_hold=10"
 
 
 class Diagnosis:
@@ -61,8 +63,8 @@ class Diagnosis:
     def _check_values(self, value: float, reward_range: tuple[float, float]) -> None:
         config = self._config
         gamma = max(config.discounts or [config.discount])
-        # Soft values hold entropy too, and a user's agent may mean anything by its metric.
-        if gamma == 1 or config.agent not in AGENTS or "temperature" in config.own:
+        # Some values hold entropy or a prior too, and a user's agent may mean anything by its own.
+        if gamma == 1 or config.agent not in AGENTS or config.own.keys() & _BEYOND_REWARDS:
             return
         low, high = learned_reward(np.array(reward_range), config.reward_clip, 1.0) / (1 - gamma)
         value, slack = value / config.reward_scale, (high - low) / 2
@@ -79,15 +81,14 @@ class Diagnosis:
         self._say(
             "no_reward",
             f"No reward has been seen in {totals['env_steps']:,} steps. Check that step gives one. "
-            "If it is hard to find, try exploration_hold=10, a larger epsilon_decay_steps, or "
-            "agent=dqfd with demonstrations.",
+            f"If it is hard to find, try {_TO_EXPLORE}, or agent=dqfd with demonstrations.",
         )
 
     def _say_no_better(self, outcome: Outcome) -> None:
         kept, _, random = outcome
         remedy = "Try more steps, memory=lru if an observation hides something, or `qfleet tune`."
         if kept[:2] == random[:2]:
-            remedy = "Every episode ends alike. If a goal is never found, try exploration_hold=10."
+            remedy = f"Every episode ends alike. If a goal is never found, try {_TO_EXPLORE}."
         elif kept.mean > random.mean:
             remedy = f"More eval_episodes than {kept.episodes:,} may show that it is. {remedy}"
         self._say(

@@ -25,7 +25,7 @@ from qfleet.errors import InputError, notify
 from qfleet.learners.update import LearnerState
 from qfleet.replay.capacity import check_memory
 from qfleet.runs.checkpoints import newest_checkpoint
-from qfleet.runs.checks import check_environment, check_sizes
+from qfleet.runs.checks import check_environment, check_self_play, check_sizes
 from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy, policy_settings
@@ -45,7 +45,7 @@ _SCORING: tuple[str, ...] = (
     "eval_max_steps",
     "eval_epsilon",
 )
-_SCORING += ("wrappers", "action_mask")
+_SCORING += ("wrappers", "action_mask", "seat", "opponent")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,8 @@ class Plan:
             counters.incarnation += 1
             return checkpoint.as_nest(fresh), counters
         if self.config.init_from:
-            params = SavedPolicy.read(self.config.init_from).params(self.task.algorithm)
+            saved = SavedPolicy.read(self.config.init_from)
+            params = fresh.params | saved.params(self.task.algorithm)
             target = fresh.target_params and params
             return fresh._replace(params=params, target_params=target), Counters()
         return fresh, Counters()
@@ -154,7 +155,9 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
 def _new_task(base: Any, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Task:
     """Some defaults say how to read the environment, and others follow from what it shows."""
     task = Task.of(new_config(base, given, (), inherited))
-    config = with_own_settings(new_config(base, given, task.spec.fields, inherited))
+    config = with_own_settings(
+        new_config(base, given, task.spec.fields, inherited, bool(task.spec.players))
+    )
     settled = {name: getattr(task.config, name) for name in ("envs_per_actor", "action_mask")}
     return dataclasses.replace(task, config=dataclasses.replace(config, **settled))
 
@@ -238,6 +241,7 @@ def _warn_of_idle_settings(chosen: Mapping[str, Any], task: Task) -> None:
 
 def _check(task: Task, start: SavedPolicy | None) -> None:
     config, algorithm = task.config, task.algorithm
+    check_self_play(task)
     if config.on_metrics:
         references.resolve(config.on_metrics, "on_metrics")
     if len(config.discounts) > config.actors * config.envs_per_actor:

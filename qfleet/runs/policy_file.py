@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm
+from qfleet.agents.novelty import NOVELTY_NETWORKS
 from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, make_config
 from qfleet.data.tensors import TensorFile, read_tensors
 from qfleet.envs.arrays import MASK
@@ -128,10 +129,15 @@ class SavedPolicy(NamedTuple):
             )
         else:
             settings["agent"] = agent
-        return make_algorithm(make_config({"env": "unused", **settings}), self.spec)
+        algorithm = make_algorithm(make_config({"env": "unused", **settings}), self.spec)
+        return dataclasses.replace(algorithm, is_greedy=True)
 
     def params(self, algorithm: Algorithm) -> Params:
-        return self.file.as_nest(algorithm.param_shapes(), "params/")
+        """Less those of a novelty bonus, which only training uses."""
+        shapes = {n: x for n, x in algorithm.param_shapes().items() if n not in NOVELTY_NETWORKS}
+        unused = tuple(f"params/{name}/" for name in NOVELTY_NETWORKS)
+        arrays = {name: x for name, x in self.file.arrays.items() if not name.startswith(unused)}
+        return self.file._replace(arrays=arrays).as_nest(shapes, "params/")
 
     def require_spec(self, spec: Spec) -> None:
         """Refuses an environment that this policy cannot act in."""

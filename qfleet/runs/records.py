@@ -92,7 +92,12 @@ class Records:
             is_held=snapshot.version < plan.pretraining_steps,
         )
         self.selection = PolicySelection(
-            config, directory.policy, self._about, snapshot, counters.env_steps
+            config,
+            directory.policy,
+            self._about,
+            snapshot,
+            counters.env_steps,
+            bool(plan.task.spec.players),
         )
         if plan.has_new_task or config.own.get("cvar", 1) < 1:  # The file holds only the mean.
             self.selection.rescore_best()
@@ -120,7 +125,7 @@ class Records:
             self._unlogged |= {k: x for k, x in self._learner.metrics.items() if math.isfinite(x)}
         is_finished = self.coordinator.is_finished()
         if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
-            self._unlogged["eval_return"] = score.mean
+            self._unlogged |= {"eval_return": score.mean, **self.selection.matches}
         if self.selection.has_reached_goal:
             self.end_early("stop_at_return")
         self._measure()

@@ -52,20 +52,32 @@ def mean_of_worst(returns: Sequence[float], share: float) -> float:
 
 
 class PolicySelection:
-    """The best policy is that by the measure that it acts on: the mean, unless `cvar` is set."""
+    """The best policy is that by the measure that it acts on: the mean, unless `cvar` is set.
+
+    In self-play a fixed opponent soon stops telling good policies apart. So the newest is kept,
+    unless it surely does worse against those than the kept one did, or surely loses to it.
+    """
 
     def __init__(
-        self, config: Config, path: Path, about: dict[str, Any], newest: Snapshot, env_steps: int
+        self,
+        config: Config,
+        path: Path,
+        about: dict[str, Any],
+        newest: Snapshot,
+        env_steps: int,
+        is_self_play: bool = False,
     ) -> None:
         self._config = config
         self._path = path
         self._about = about
+        self._is_self_play = is_self_play
+        self.matches: dict[str, float] = {}  # The newest mean against other opponents, as metrics.
         self._purpose = _Purpose.TRAINING
         self._first_step = self._last_asked = env_steps
         self._spent_steps, self._effort = 0, 1
         self._best, self._best_score = self._read_best(newest)
         self._scores: dict[_Purpose, Score] = {}
-        self._last: tuple[Snapshot, list[float]]
+        self._last: tuple[Snapshot, list[float], Sequence[float]]
         self.queue = EvaluationQueue()
         self.busy_seconds = 0.0
         self.has_reached_goal = False
@@ -107,12 +119,15 @@ class PolicySelection:
         self.busy_seconds += report.busy_seconds
         self._spent_steps += report.steps
         score = self._scores[purpose] = Score.of(report.returns)
-        returns = report.returns + report.without_rewards
+        returns = [*report.returns, *report.without_rewards, *report.against_random]
+        rival = report.against_rival
+        others = {"eval_against_random": report.against_random, "eval_against_kept": rival}
+        self.matches = {name: statistics.fmean(x) for name, x in others.items() if x}
         goal, was_rescoring = self._config.stop_at_return, self._best_score == -math.inf
         reaches_goal = goal is not None and score.mean >= goal
         match purpose:
             case _Purpose.TRAINING:
-                self.offer(job.snapshot, returns)
+                self.offer(job.snapshot, returns, rival)
                 if reaches_goal:
                     self._ask(_Purpose.CONFIRMING, job.snapshot)
                 return None if was_rescoring else score
@@ -120,8 +135,8 @@ class PolicySelection:
                 self._keep(job.snapshot, returns)
                 self.has_reached_goal = True
             case _Purpose.EVALUATING_LAST:
-                self.offer(job.snapshot, returns)
-                self._last = job.snapshot, returns
+                self.offer(job.snapshot, returns, rival)
+                self._last = job.snapshot, returns, rival
                 plays_off = self._best is not job.snapshot and self._config.eval_episodes is None
                 self._ask(
                     _Purpose.PLAYING_OFF if plays_off else _Purpose.EVALUATING_BEST, self._best
@@ -137,10 +152,23 @@ class PolicySelection:
                 self._conclude(score)
         return None
 
-    def offer(self, snapshot: Snapshot, returns: Sequence[float] = ()) -> None:
+    def offer(
+        self, snapshot: Snapshot, returns: Sequence[float] = (), against_kept: Sequence[float] = ()
+    ) -> None:
         """A tie goes to the later policy. One with no returns is kept only until one has."""
-        if self._best_score is None or (returns and self._measure(returns) >= self._best_score):
+        if self._best_score is None or (
+            returns and self._is_as_good(returns, against_kept, self._best_score)
+        ):
             self._keep(snapshot, returns)
+
+    def _is_as_good(
+        self, returns: Sequence[float], against_kept: Sequence[float], bar: float
+    ) -> bool:
+        if not against_kept:
+            return self._measure(returns) >= bar
+        fixed, direct = Score.of(returns), Score.of(against_kept)
+        # The bar is about as unsure as the score that is held against it.
+        return fixed.mean + math.sqrt(2) * fixed.margin >= bar and direct.mean + direct.margin >= 0
 
     def _conclude(self, random: Score) -> None:
         if self.has_reached_goal:
@@ -171,7 +199,10 @@ class PolicySelection:
         episodes = _Purpose.EVALUATING_LAST if purpose is _Purpose.PLAYING_OFF else purpose
         seed = derive_seed(self._config.seed, episodes.name, env_steps, self._effort)
         is_random = purpose is _Purpose.PLAYING_AT_RANDOM
-        self.queue.ask(EvaluationJob(f"{purpose.name} {seed}", seed, snapshot, spare, is_random))
+        is_challenger = purpose in (_Purpose.TRAINING, _Purpose.EVALUATING_LAST)
+        rival = self._best if self._is_self_play and is_challenger else None
+        name = f"{purpose.name} {seed}"
+        self.queue.ask(EvaluationJob(name, seed, snapshot, spare, is_random, rival))
 
     def _read_best(self, newest: Snapshot) -> tuple[Snapshot, float | None]:
         if not self._path.exists():

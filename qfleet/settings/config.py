@@ -151,6 +151,16 @@ class ActingSettings(Settings):
     exploration_hold: int = setting(
         1, "Steps for which a random action is repeated.", at_least=1, at_most=1000
     )
+    ez_greedy: bool = setting(
+        False, "Repeats each random action for n steps, with a chance that falls as 1 / n**2."
+    )
+    novelty_bonus: float = setting(
+        0.0,
+        "Steers exploration towards observations that are seldom seen (RND). 1 weighs a novel one "
+        "like a usual reward.",
+        at_least=0,
+        fixed=True,
+    )
     discounts: tuple[float, ...] = setting(
         (),
         "Several gammas in place of discount, dealt out to the environments and shown to the "
@@ -274,6 +284,7 @@ class Config(
             "several actors. Raise envs_per_actor instead": self.actors > 1,
             "several learner_devices": self.learner_devices > 1,
             "discounts": self.discounts,
+            "a seat, whose opponent moves in Python": self.seat is not None,
             "demonstrations": self.own.get("demonstrations") is not None,
             "samples_per_insert=none: acting and learning take turns": not self.samples_per_insert,
         }

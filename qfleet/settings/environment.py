@@ -25,6 +25,16 @@ class EnvironmentSettings(Settings):
     mask_layout: Literal["combinations", "dimensions"] | None = setting(
         None, "What the entries of a MultiDiscrete mask stand for, if its shape could mean either."
     )
+    seat: str | None = setting(
+        None,
+        "In a game of turns, the one player to train; none is both sides, by self-play.",
+        fixed=True,
+    )
+    opponent: str | Callable[..., Any] = setting(
+        "random",
+        "random, or module:callable from an observation to an action. It plays the other seats or, "
+        "in self-play, the other side in evaluation.",
+    )
     max_copies: int | None = setting(
         None, "The most copies of the environment that the whole run has open at once.", at_least=1
     )

@@ -22,8 +22,8 @@ pytestmark = pytest.mark.slow
 ATOMS = np.linspace(0, 100, 101)
 LEVELS = np.array([[0.1, 0.3, 0.5, 0.7, 0.9]], np.float32)
 QUANTILE_HEADS = ["qr-dqn", "iqn", "fqf", "m-iqn"]
-# The first three have the heads of others, and the last is given its returns.
-HEADS = sorted(AGENTS.keys() - {"rainbow", "qr-rainbow", "r2d2", "pqn"})
+# The first three have the heads of others, pqn is given its returns, and boot-dqn is no head.
+HEADS = sorted(AGENTS.keys() - {"rainbow", "qr-rainbow", "r2d2", "pqn", "boot-dqn"})
 
 
 def outputs_for(agent, values, at_edges=False, **_):

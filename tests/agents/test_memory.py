@@ -110,7 +110,7 @@ def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
 
 
 def heads():
-    for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow"}):
+    for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow", "boot-dqn"}):
         yield in_full_only(pytest.param(agent, id=agent))
     yield from ("rainbow", in_full_only(pytest.param(Average, id="own")))
 

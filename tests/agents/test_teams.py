@@ -63,10 +63,9 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
             {"sizes": (3, 4)},
             r"action_space of right is Discrete\(4\), but that of left",
         ),
-        ("mpe2.simple_spread.simple_spread:env", {}, "agents take turns. Name its parallel_env"),
     ],
 )
-def test_a_team_that_cannot_share_a_network_or_a_step_is_refused(run_dir, env, kwargs, message):
+def test_a_team_that_cannot_share_a_network_is_refused(run_dir, env, kwargs, message):
     with pytest.raises(qfleet.InputError, match=message):
         train_tiny(run_dir, env, env_kwargs=kwargs)
 

@@ -72,7 +72,7 @@ def test_an_envpool_that_answers_in_parts_is_refused(run_dir):
     [
         ("envpool:CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("pgx:2049", "Did you mean '2048'"),
-        ("pgx:tic_tac_toe", "is for 2 players"),
+        ("pgx:sparrow_mahjong", "has 3.*seat=player_0"),
         in_full_only(pytest.param("jumanji:Snak-v1", "Did you mean 'Snake-v1'")),
     ],
 )

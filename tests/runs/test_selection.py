@@ -45,3 +45,23 @@ def test_a_resume_with_a_new_cvar_saves_the_policy_that_it_scores(run_dir):
     write_tensors(path, {"params": params}, saved.about | {"eval_return": 100})  # None can beat it.
     qfleet.resume(run_dir, steps=600, cvar=1)
     assert read_tensors(path).about["settings"]["cvar"] == 1
+
+
+@pytest.mark.parametrize(
+    ("against_random", "against_kept", "is_kept"),
+    [
+        ([1, 1, 1, 0], [1, -1], True),
+        ([1] * 79 + [0] * 21, [1] * 24 + [-1] * 26, True),  # No worse than chance would make it.
+        ([1, 0], [1, -1], False),
+        ([1], [0, -1], False),
+    ],
+)
+def test_in_self_play_the_newest_is_kept_unless_it_is_surely_worse(
+    tmp_path, against_random, against_kept, is_kept
+):
+    path, params = tmp_path / "policy.safetensors", {"w": np.zeros(1)}
+    selection = PolicySelection(Config(env="any"), path, {}, Snapshot(0, params), 0, True)
+    selection.offer(Snapshot(1, params), [1, 1, 1, 1, 0])
+    games = ((x * 200)[:200] for x in (against_random, against_kept))
+    selection.offer(Snapshot(2, params), *games)
+    assert read_tensors(path).about["learner_steps"] == 1 + is_kept

@@ -37,7 +37,9 @@ BASES = {
     "bdq": DQN | {"agent": "bdq", "env": "MountainCarContinuous-v0", "eval_max_steps": 5},
     "branches": DQN
     | {"agent": "bdq", "env": "tests.agents.tasks:Dials", "env_kwargs": {"length": 9}},
-    **{agent: DQN | {"agent": agent} for agent in ("m-dqn", "sac-discrete", "q-lambda")},
+    **{
+        agent: DQN | {"agent": agent} for agent in ("m-dqn", "sac-discrete", "q-lambda", "boot-dqn")
+    },
 }
 CHANGES_TO_LEARNING = {
     "dqn": {
@@ -55,6 +57,7 @@ CHANGES_TO_LEARNING = {
         "epsilon_end": 0.5,
         "epsilon_decay_steps": 100,
         "exploration_hold": 3,
+        "ez_greedy": True,
         "frame_stack": 2,
         "normalize_observations": True,
         "normalize_rewards": False,
@@ -110,6 +113,7 @@ CHANGES_TO_LEARNING = {
     "m-dqn": {"temperature": 1, "munchausen_alpha": 0.1, "munchausen_clip": -0.01},
     "sac-discrete": {"target_entropy": 0.9, "temperature_learning_rate": 0.1},
     "q-lambda": {"trace_decay": 0.1},
+    "boot-dqn": {"prior_scale": 0.5},
 }
 
 
@@ -136,7 +140,7 @@ TESTED_APART = {"run_dir", "launch", "replay", "private_network", "init_from"}
 TESTED_APART |= {"progress", "on_metrics", "address", "cpus_per_actor", "max_restarts"}
 TESTED_APART |= {"step_timeout", "learner_devices", "learner_device", "inference"}
 TESTED_APART |= {"stop_at_return", "wrappers", "observation_keys", "action_mask", "mask_layout"}
-TESTED_APART |= {"max_copies"}
+TESTED_APART |= {"max_copies", "novelty_bonus", "ensemble_size", "seat", "opponent"}
 
 
 @pytest.fixture(scope="module")

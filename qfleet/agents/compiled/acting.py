@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from qfleet.actors.exploration import repeat_lengths
 from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.arrays import MASK
 from qfleet.envs.in_jax.base import EnvState, JaxEnv
@@ -24,6 +25,8 @@ class Acting(NamedTuple):
     noise: jax.Array  # Random where the environment explores, and otherwise 0.
     state: Any  # The agent's.
     hides_rewards: jax.Array  # In this episode, as an actor's `Context` does.
+    side: jax.Array  # In self-play, -1 while the second player is to move. `score` is the first's.
+    steps_left: jax.Array  # For which ez-greedy repeats `noise`.
 
 
 class CompiledActor:
@@ -43,7 +46,8 @@ class CompiledActor:
         }
         shape, odd = self._algorithm.state_shape, jnp.arange(count) % 2 == 1
         zeros = jnp.zeros(count), jnp.zeros((count, *self._spec.choices))
-        return Acting(envs, frames, *zeros, shape and jnp.zeros((count, *shape)), odd)
+        state, left = shape and jnp.zeros((count, *shape)), zeros[1][..., :1].astype(jnp.int32)
+        return Acting(envs, frames, *zeros, state, odd, jnp.ones(count), left)
 
     def block(
         self, params: Params, acting: Acting, key: jax.Array, time: jax.Array, epsilon: Any
@@ -57,13 +61,22 @@ class CompiledActor:
         # As in the actor: random numbers drown the values, though not a mask's minus infinity.
         noise = jax.random.uniform(noise_key, shape) * explores[..., None] * 1e30
         redraws = (time + jnp.arange(length)) % config.exploration_hold == 0
+        lengths = None
+        if config.ez_greedy:
+            uniform = jax.random.uniform(jax.random.fold_in(explore_key, 1), shape[:-1])
+            lengths = (repeat_lengths(uniform, jnp) * explores)[..., None]
 
         def step(acting: Acting, inputs: Any) -> Any:
-            key, noise, redraw = inputs
+            key, noise, redraw, length = inputs
+            if length is not None:
+                redraw = acting.steps_left <= 0
+                acting = acting._replace(
+                    steps_left=jnp.where(redraw, length, acting.steps_left) - 1
+                )
             acting = acting._replace(noise=jnp.where(redraw, noise, acting.noise))
             return self.step(params, acting, key)
 
-        inputs = (jax.random.split(act_key, length), noise, redraws)
+        inputs = (jax.random.split(act_key, length), noise, redraws, lengths)
         return jax.lax.scan(step, acting, inputs)
 
     def step(self, params: Params, acting: Acting, key: jax.Array) -> Any:
@@ -84,11 +97,14 @@ class CompiledActor:
             s_t,
             self._shown(envs.observation),
         )
-        discount = jnp.float32(self._config.discount) * ~outcome.terminated
+        goes_on = ~outcome.terminated if outcome.discount is None else outcome.discount
+        discount = jnp.float32(self._config.discount) * goes_on
         extras = (extras, acting.state if self._has_sequences else None)
         step = Trajectory(acting.frames, actions, outcome.reward, discount, ended, s_t, extras)
-        score, hides = acting.score + outcome.reward, acting.hides_rewards ^ ended
-        after = Acting(envs, frames, score * ~ended, acting.noise, state, hides)
+        score, hides = acting.score + acting.side * outcome.reward, acting.hides_rewards ^ ended
+        left = jax.vmap(jnp.multiply)(acting.steps_left, ~ended)
+        side = jnp.where(ended, 1, jnp.where(goes_on < 0, -acting.side, acting.side))
+        after = Acting(envs, frames, score * ~ended, acting.noise, state, hides, side, left)
         return after, (step, score * ended)
 
     def _shown(self, nest: Any, actions: Any = -1, rewards: Any = 0) -> dict[str, jax.Array]:

@@ -23,6 +23,9 @@ _TUNED |= {"n_step": 2, "priority_exponent": 0.3}
 # Longer returns learn sooner, but hold more of the exploration. A quick target needs small steps.
 SHORT_RUN = {"n_step": 3, "learning_rate": 5e-4}
 UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"action_mask": "auto"}
+# A side must also know the positions that it would never choose, and longer returns would count
+# on the other's random moves.
+SELF_PLAY = {"epsilon_end": 0.3, "n_step": 1, "eval_episodes": 200}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -31,7 +34,9 @@ _SMALL_IMAGE = 1024  # Numbers. A grid of that size costs no more than a vector.
 IN_REWARD_UNITS = "reward_scale reward_clip huber_loss_parameter kappa temperature margin"
 
 
-def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[str, Any]:
+def defaults_for(
+    fields: Sequence["Field"], chosen: Mapping[str, Any], is_self_play: bool = False
+) -> dict[str, Any]:
     """`chosen` is what the user has set."""
     if is_atari(chosen["env"]):
         return IMAGE_DEFAULTS | games.ATARI
@@ -55,7 +60,9 @@ def defaults_for(fields: Sequence["Field"], chosen: Mapping[str, Any]) -> dict[s
             defaults["importance_sampling_anneal_steps"] = steps
         if recipe.has_replay and not is_large:
             defaults |= pace_for(steps, chosen.get("max_replay_size", Config.max_replay_size))
-    return defaults | IMAGE_DEFAULTS if is_large else defaults
+    if is_self_play:
+        defaults |= SELF_PLAY | {"eval_every": -(-chosen.get("steps", Config.steps) // 10)}
+    return {**defaults, **recipe.untuned, **(IMAGE_DEFAULTS if is_large else {})}
 
 
 def pace_for(steps: int, capacity: int) -> dict[str, Any]:

@@ -22,6 +22,15 @@ def adapted(env: Any) -> Any:
     return None
 
 
+def as_turns(env: Any) -> Any:
+    """A game of pgx with PettingZoo's AEC interface, and any other environment as it is."""
+    if not _is_a(env, "pgx", "Env"):
+        return env
+    from qfleet.envs.in_jax.pgx import PgxTurns
+
+    return PgxTurns(env)
+
+
 def is_jax(env: Any) -> bool:
     return _is_a(env, "qfleet.envs.in_jax.base", "JaxEnv")
 

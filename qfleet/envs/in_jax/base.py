@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from qfleet.envs.dm import DISCOUNT
 from qfleet.system.backends import host_cpu
 from qfleet.system.xla import jit_for_one_thread, jit_for_rare_calls
 
@@ -23,6 +24,7 @@ class Outcome(NamedTuple):
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
+    discount: jax.Array | None = None  # In self-play: -1 if the turn passes, and 0 at the end.
 
 
 class JaxEnv(gymnasium.Env[Any, Any]):
@@ -31,10 +33,12 @@ class JaxEnv(gymnasium.Env[Any, Any]):
     A subclass gives the spaces, `_reset` and `_step`.
     """
 
+    players: tuple[str, ...] = ()  # In self-play.
+
     def __init__(self) -> None:
-        self._key: Any = _key_on_cpu(0)
-        self._jitted_begin = jax.jit(_splitting(self.begin))
-        self._jitted_step = jax.jit(_splitting(self._typed_step))
+        self._key: Any = key_on_cpu(0)
+        self._jitted_begin = jax.jit(splitting(self.begin))
+        self._jitted_step = jax.jit(splitting(self._typed_step))
 
     def begin(self, key: jax.Array) -> EnvState:
         return _strongly_typed(self._reset(key))
@@ -49,12 +53,13 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         return _strongly_typed(after), outcome
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._key, self._now = self._jitted_begin(self._key if seed is None else _key_on_cpu(seed))
+        self._key, self._now = self._jitted_begin(self._key if seed is None else key_on_cpu(seed))
         return jax.device_get(self._now.observation), {}
 
     def step(self, action: Any) -> Any:
         self._key, (self._now, outcome) = self._jitted_step(self._key, self._now, action)
-        return *jax.device_get(outcome), {}
+        *results, discount = jax.device_get(outcome)
+        return *results, _info(discount)
 
     def _reset(self, key: jax.Array) -> EnvState:
         raise NotImplementedError
@@ -64,10 +69,11 @@ class JaxEnv(gymnasium.Env[Any, Any]):
 
     def _typed_step(self, key: jax.Array, now: EnvState, action: Any) -> tuple[EnvState, Outcome]:
         dtype = jax.dtypes.canonicalize_dtype(self.action_space.dtype)
-        state, (observation, reward, *ends) = self._step(key, now.state, jnp.asarray(action, dtype))
+        state, outcome = self._step(key, now.state, jnp.asarray(action, dtype))
+        observation, reward, *ends, discount = outcome
         reward = jnp.asarray(reward, jnp.float32).reshape(())
         terminated, truncated = (jnp.asarray(x, bool).reshape(()) for x in ends)
-        outcome = Outcome(observation, reward, terminated, truncated)
+        outcome = Outcome(observation, reward, terminated, truncated, discount)
         return _strongly_typed(EnvState(observation, state)), outcome
 
 
@@ -88,18 +94,23 @@ class JaxEnvs(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        self._key, self._now = self._begin(_key_on_cpu(seed or 0))
+        self._key, self._now = self._begin(key_on_cpu(seed or 0))
         return jax.tree.map(np.asarray, self._now.observation), {}
 
     def step(self, actions: np.ndarray) -> Any:
         self._key, self._now, outcome = self._advance(self._key, self._now, actions)
-        shown, (last, *results) = jax.tree.map(np.asarray, (self._now.observation, outcome))
+        shown, outcome = jax.tree.map(np.asarray, (self._now.observation, outcome))
+        last, *results, discount = outcome
         ended = np.flatnonzero(results[1] | results[2])
         finals = {i: jax.tree.map(lambda x, i=i: x[i], last) for i in ended}
-        return shown, *results, {"final_obs": finals}
+        return shown, *results, {"final_obs": finals, **_info(discount)}
 
 
-def _splitting(function: Callable[..., Any]) -> Callable[..., Any]:
+def _info(discount: Any) -> dict[str, Any]:
+    return {} if discount is None else {DISCOUNT: discount}
+
+
+def splitting(function: Callable[..., Any]) -> Callable[..., Any]:
     """Also gives the next key, which would otherwise need a program of its own."""
 
     def split_and_call(key: jax.Array, *arguments: Any) -> Any:
@@ -114,6 +125,6 @@ def _strongly_typed(nest: Any) -> Any:
     return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), nest)
 
 
-def _key_on_cpu(seed: int) -> jax.Array:
+def key_on_cpu(seed: int) -> jax.Array:
     """Computation follows its key, so stepping from Python never touches an accelerator."""
     return jax.device_put(np.array([0, seed], np.uint32), host_cpu())

@@ -1,40 +1,90 @@
-"""pgx's games for one player."""
+"""pgx's games: alone or in self-play as pure functions, and one seat by PettingZoo's interface."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
 from qfleet.envs.arrays import MASK
-from qfleet.envs.in_jax.base import EnvState, JaxEnv, Outcome
-from qfleet.errors import InputError
+from qfleet.envs.in_jax.base import EnvState, JaxEnv, Outcome, key_on_cpu, splitting
+from qfleet.envs.turns import refuse_self_play
 
 
 class PgxEnv(JaxEnv):
     def __init__(self, env: Any) -> None:
-        if env.num_players != 1:
-            raise InputError(
-                f"pgx's {env.id} is for {env.num_players} players, and qfleet plays only its "
-                "games for one: 2048 and the MinAtar games."
-            )
+        if env.num_players > 2:
+            raise refuse_self_play(f"pgx's {env.id} has {env.num_players}", _players(env))
         super().__init__()
         self._env = env
-        state = jax.eval_shape(env.init, jax.random.PRNGKey(0))
-        shown, [count] = state.observation, state.legal_action_mask.shape
-        low, high = (-np.inf, np.inf) if shown.dtype.kind == "f" else (0, 1)
-        board = spaces.Box(low, high, shown.shape, shown.dtype)
-        self.observation_space = spaces.Dict(
-            {"observation": board, MASK: spaces.MultiBinary(count)}
-        )
-        self.action_space = spaces.Discrete(count)
+        self.players = _players(env) if env.num_players == 2 else ()
+        self.observation_space, self.action_space = _spaces(env)
 
     def _reset(self, key: jax.Array) -> EnvState:
         return EnvState(_shown(state := self._env.init(key)), state)
 
     def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
-        state = self._env.step(state, action, key)
-        return state, Outcome(_shown(state), state.rewards, state.terminated, state.truncated)
+        mover, state = state.current_player, self._env.step(state, action, key)
+        outcome = Outcome(_shown(state), state.rewards[mover], state.terminated, state.truncated)
+        if not self.players:
+            return state, outcome
+        sign = jnp.where(state.current_player == mover, 1.0, -1.0)
+        return state, outcome._replace(discount=sign * ~state.terminated)
+
+
+class PgxTurns:
+    """As much of the AEC interface as `OneSeat` needs. pgx draws who moves first."""
+
+    def __init__(self, env: Any) -> None:
+        self.possible_agents = _players(env)
+        self._spaces, self._key = _spaces(env), key_on_cpu(0)
+        self._observe = jax.jit(env._observe)
+        self._init = jax.jit(splitting(env.init))
+        self._step = jax.jit(splitting(lambda key, state, action: env.step(state, action, key)))
+        self.infos: dict[str, Any] = {}
+
+    def observation_space(self, player: str) -> Any:
+        return self._spaces[0]
+
+    def action_space(self, player: str) -> Any:
+        return self._spaces[1]
+
+    def reset(self, seed: int | None) -> None:
+        self._arrive(*self._init(self._key if seed is None else key_on_cpu(seed)))
+
+    def step(self, action: Any) -> None:
+        self._arrive(*self._step(self._key, self._state, np.int32(action)))
+
+    def observe(self, player: str) -> dict[str, Any]:
+        board = self._observe(self._state, self.possible_agents.index(player))
+        return {"observation": np.asarray(board), MASK: np.int8(self._state.legal_action_mask)}
+
+    def render(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _arrive(self, key: jax.Array, state: Any) -> None:
+        self._key, self._state, players = key, state, self.possible_agents
+        self.agent_selection = players[int(state.current_player)]
+        self.rewards = dict(zip(players, state.rewards.tolist(), strict=True))
+        self.terminations = dict.fromkeys(players, bool(state.terminated))
+        self.truncations = dict.fromkeys(players, bool(state.truncated))
+
+
+def _players(env: Any) -> tuple[str, ...]:
+    return tuple(f"player_{number}" for number in range(env.num_players))
+
+
+def _spaces(env: Any) -> tuple[Any, Any]:
+    state = jax.eval_shape(env.init, jax.random.PRNGKey(0))
+    shown, [count] = state.observation, state.legal_action_mask.shape
+    low, high = (-np.inf, np.inf) if shown.dtype.kind == "f" else (0, 1)
+    board = spaces.Box(low, high, shown.shape, shown.dtype)
+    observation_space = spaces.Dict({"observation": board, MASK: spaces.MultiBinary(count)})
+    return observation_space, spaces.Discrete(count)
 
 
 def _shown(state: Any) -> dict[str, Any]:

@@ -45,7 +45,9 @@ def _observations(run: SavedRun, env: Any, seed: int) -> Iterator[Observation]:
     spec, is_vector = run.task.spec, isinstance(env, VectorEnv)
     # A reset would come before the last state could be drawn.
     envs = GymnasiumVectorEnvs(env, spec) if is_vector else SyncEnvs([env], spec, resets=False)
-    first, moves = play_greedily(run.forward, run.params, envs, run.task.config, seed)
+    first, moves = play_greedily(
+        run.forward, run.params, envs, run.task.config, seed, run.task.match
+    )
     yield first
     for _, step, *_ in moves:
         if not step.first[0]:  # Or else it has been reset, and shows the next episode.

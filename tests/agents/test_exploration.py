@@ -1,0 +1,147 @@
+"""Deep exploration: the ensemble and the novelty bonus."""
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from gymnasium import spaces
+
+import qfleet
+from qfleet.actors.forward import Forward
+from qfleet.agents.novelty import bonuses
+from qfleet.agents.task import Task
+from qfleet.configs.layers import new_config
+from qfleet.envs.spec import LAST_ACTION, STATE
+from tests.agents.test_family import exported, learn
+from tests.support import (
+    LAUNCHPAD,
+    LOCAL,
+    RAY,
+    checkpoints_of,
+    in_full_only,
+    rows_of,
+    toy,
+    train_tiny,
+)
+from tests.toy_envs import Fork
+
+pytestmark = pytest.mark.slow
+
+LOCK = f"{__name__}:Lock"
+CODE = [2, 0, 1, 1, 2, 0, 2, 1, 0, 0]
+
+
+class Lock(gymnasium.Env):
+    """Pays 1 for ten right digits, and starts again at a wrong one. Chance needs 88,572 steps."""
+
+    observation_space, action_space = spaces.Discrete(len(CODE) + 1), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self._place = self._steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self._place = self._place + 1 if action == CODE[self._place] else 0
+        self._steps += 1
+        is_open = self._place == len(CODE)
+        return self._place, float(is_open), is_open, self._steps == 30, {}
+
+
+WAYS = {
+    "boot-dqn": {"agent": "boot-dqn"},
+    "novelty": {"novelty_bonus": 1, "epsilon": 0.1},
+    "novelty-r2d2": {"novelty_bonus": 1, "epsilon": 0.1, "agent": "r2d2"},
+}
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(RAY), in_full_only(LAUNCHPAD)])
+@pytest.mark.parametrize("way", ["boot-dqn", "novelty", in_full_only("novelty-r2d2")])
+def test_a_lock_is_opened_across_a_resume(run_dir, way, pairing):
+    learn(run_dir, LOCK, **WAYS[way] | pairing, steps=1000, learning_rate_schedule="constant")
+    result = qfleet.resume(run_dir, steps=12_000, eval_every=1000, stop_at_return=1)
+    assert result.summary["eval_return"] == 1
+    assert all(0 <= row.get("episode_return", 0) <= 1 for row in rows_of(run_dir))
+
+
+@pytest.mark.full
+def test_plain_dqn_never_opens_it_and_is_told_what_would(run_dir, capsys):
+    assert learn(run_dir, LOCK, steps=12_000, epsilon=1).summary["diagnoses"] == ["no_reward"]
+    said = capsys.readouterr().err
+    assert all(name in said for name in ("boot-dqn", "novelty_bonus", "ez_greedy"))
+
+
+def test_an_environment_follows_one_member_until_its_episode_ends():
+    config = new_config(None, {"env": LOCK, "agent": "boot-dqn", "ensemble_size": 3})
+    algorithm = Task.of(config).algorithm
+    params, forward = algorithm.init(jax.random.key(0)), Forward(algorithm, seed=0)
+    shown = {name: np.repeat(x, 64, axis=0) for name, x in algorithm.example().items()}
+    first = forward(params, shown | {LAST_ACTION: shown[LAST_ACTION] - 1})
+    later = forward(params, shown | {STATE: first.state})
+    np.testing.assert_array_equal(later.scores, first.scores)
+    members = np.unique(first.scores, axis=0)
+    assert len(members) == 3
+    greedy = Forward(algorithm)(params, shown)
+    np.testing.assert_allclose(greedy.scores[0], members.mean(axis=0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fixed"),
+    [
+        in_full_only(pytest.param({"agent": "boot-dqn"}, "prior")),
+        ({"novelty_bonus": 5}, "novelty_random"),
+    ],
+)
+def test_a_policy_has_the_true_values_and_no_state_and_random_networks_stay(
+    run_dir, settings, fixed
+):
+    settings |= {"discount": Fork.DISCOUNT, "n_step": 1, "epsilon": 0.5, "l2_weight": 1e-6}
+    learn(run_dir, toy("Fork"), checkpoint_every=0, **settings)
+    values = qfleet.load(run_dir, last=True).q_values(np.arange(5))
+    np.testing.assert_allclose(values, Fork.VALUES, atol=0.3)
+    assert [each.name for each in exported(run_dir).get_inputs()] == ["observation"]
+    first, last = (safetensors.numpy.load_file(checkpoints_of(run_dir)[i]) for i in (0, -1))
+    names = [name for name in first if name.startswith(f"params/{fixed}/")]
+    assert names
+    assert all((first[name] == last[name]).all() for name in names)
+
+
+def test_bonuses_have_no_units_and_ignore_padding():
+    errors, is_valid = np.float32([1, 9, 1e6]), np.array([True, True, False])
+    for unit in (1e-8, 1, 1e8):
+        np.testing.assert_allclose(bonuses(errors * unit, is_valid), [0, 1, 5], rtol=1e-5)
+    assert not bonuses(np.ones(3), is_valid).any()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
+def test_init_from_may_add_or_drop_the_bonus(tmp_path, before, after):
+    old = train_tiny(tmp_path / "old", toy("Fork"), novelty_bonus=before).run_dir
+    new = train_tiny(
+        tmp_path / "new", toy("Fork"), novelty_bonus=after, init_from=str(old), learning_rate=0
+    ).run_dir
+    np.testing.assert_array_equal(*(qfleet.load(x).q_values(np.arange(5)) for x in (old, new)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"agent": "rainbow"},
+        {"agent": "sac-discrete"},
+        {"agent": "boot-dqn"},
+        {"agent": "bdq", "env": "tests.agents.tasks:Dials"},
+        {"env": "tests.agents.tasks:Pair"},
+        {"launch": "compiled"},
+    ],
+    ids=str,
+)
+def test_the_predictor_learns_beside_any_agent(run_dir, settings):
+    train_tiny(run_dir, novelty_bonus=1, steps=2000, **settings)
+    errors = [row["novelty"] for row in rows_of(run_dir) if "novelty" in row]
+    assert errors[-1] < errors[0] / 2
+
+
+def test_a_bonus_needs_replay(run_dir):
+    with pytest.raises(qfleet.InputError, match="no replay, where novelty_bonus is computed"):
+        train_tiny(run_dir, agent="pqn", novelty_bonus=1)
