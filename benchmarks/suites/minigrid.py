@@ -8,11 +8,12 @@ from benchmarks.suite import Contender, Figures, Results, Suite
 EPISODES = 200
 # Each task's budget of steps, and the score at which a run stops.
 TASKS = {
-    "DoorKey-8x8-v0": (400_000, 0.95),
-    "KeyCorridorS3R1-v0": (200_000, 0.93),
-    "MultiRoom-N4-S5-v1": (600_000, 0.55),
+    "DoorKey-8x8-v0": (600_000, 0.95),
+    "KeyCorridorS3R1-v0": (100_000, 0.93),
+    "MultiRoom-N4-S5-v1": (200_000, 0.6),
 }
-SHARED = "--eval-episodes 48"
+SHARED = "--discount 0.95 --n-step 5 --samples-per-insert 4"
+SHARED += " --eval-every 20000 --eval-episodes 48 --eval-max-steps 80"
 WAYS = {"novelty": "--novelty-bonus 1", "dqn": ""}
 
 

@@ -102,7 +102,8 @@ class Actor:
 
         def make_loop(envs: BatchedEnv, rows: slice = slice(None)) -> ActingLoop:
             shown = self._gammas[rows] if config.discounts else None
-            context = Context(self._behaviour.last_action_shape, shown, hides_rewards=True)
+            shape, counts = self._behaviour.last_action_shape, config.novelty_bonus > 0
+            context = Context(shape, shown, hides_rewards=True, counts_visits=counts)
             owner = f"actor {self.slot}"
             return ActingLoop(envs, choose, context, config.frame_stack, self._seed, owner)
 

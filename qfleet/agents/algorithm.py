@@ -16,7 +16,8 @@ from qfleet.agents import teams
 from qfleet.agents.agent import Agent
 from qfleet.agents.bound import BoundNetwork
 from qfleet.agents.nests import as_vectors, from_vectors
-from qfleet.envs.spec import GAMMA, LAST_ACTION, LAST_REWARD, STATE, Spec
+from qfleet.agents.novelty import WithNovelty
+from qfleet.envs.spec import GAMMA, LAST_ACTION, LAST_REWARD, STATE, VISITED, Spec
 from qfleet.errors import InputError
 from qfleet.learners.update import PRIORITY_FLOOR, LossOutput
 from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
@@ -73,6 +74,8 @@ class Algorithm:
         added: dict[str, Any] = {GAMMA: ("float32", ())} if self.discounts else {}
         if self.state_shape:
             added |= {LAST_ACTION: ("int32", self.spec.choices[:-1]), LAST_REWARD: ("float32", ())}
+        if isinstance(self.agent, WithNovelty):
+            added[VISITED] = ("int32", ())
         return self.spec.arrays() | added
 
     def example(self) -> dict[str, Any]:

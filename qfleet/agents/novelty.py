@@ -11,6 +11,7 @@ import optax
 
 from qfleet.actors.forward import Choice
 from qfleet.agents.agent import Agent
+from qfleet.envs.spec import VISITED
 from qfleet.learners.update import LossOutput
 from qfleet.losses.axes import of_action
 from qfleet.networks.heads import streams, trunk
@@ -24,7 +25,8 @@ NOVELTY_NETWORKS = _RANDOM, _PREDICTOR, _VALUES = (
     "novelty_values",
 )
 _LAYERS = (128, 64)
-_MOST_DEVIATIONS = 5.0
+_MOST_DEVIATIONS = 4.0
+_DISCOUNT = 0.9  # The bonus is dense and keeps changing, so a long horizon would only add noise.
 _SHARES = (1.0, 0.3, 0.1, 0.03)  # Of the bonus, dealt out so that some environments exploit.
 _DELEGATED = ("network", "values", "scores", "masked", "steps", "initial_state", "after_update")
 
@@ -71,7 +73,9 @@ class WithNovelty(Agent):
             trained = jax.tree.map(lambda x: x[:, -1 - is_valid.shape[1] :], batch.s)
             steps = to_transitions(batch, trained, self.settings.n_step)
         errors = prediction_errors(online, steps.s_t)
-        td_errors = self._td_errors(online, target, steps, bonuses(errors, is_valid.ravel()))
+        visited = steps.s_t[VISITED][:, -1] - steps.s_tm1[VISITED][:, -1]
+        bonus = bonuses(errors, visited / self.settings.n_step, is_valid.ravel())
+        td_errors = self._td_errors(online, target, steps, bonus)
         errors, td_errors = (x.reshape(is_valid.shape) * is_valid for x in (errors, td_errors))
         return LossOutput(
             own.loss + (errors + optax.huber_loss(td_errors)).mean(axis=1),
@@ -86,7 +90,7 @@ class WithNovelty(Agent):
         v_t = of_action(q_t, selector.argmax(axis=-1))
         q_tm1, v_t = (x.reshape(len(x), -1).mean(axis=1) for x in (q_tm1, v_t))  # Over branches.
         # In self-play, where a discount may be negative, both sides seek what is new.
-        return bonus + abs(batch.discount_t) * v_t - q_tm1
+        return bonus + (batch.discount_t != 0) * _DISCOUNT**self.settings.n_step * v_t - q_tm1
 
     def _bonus_values(self, network: Any, observation: Any) -> jax.Array:
         settings, exists = self.settings, self._actions.exists
@@ -106,11 +110,16 @@ def prediction_errors(online: Any, observation: Any) -> jax.Array:
     return jnp.square(online.separate(_PREDICTOR).run(_embed, features) - wanted).mean(axis=-1)
 
 
-def bonuses(errors: jax.Array, is_valid: jax.Array) -> jax.Array:
-    """Deviations above the batch's mean. What is familiar pays nothing, and costs nothing."""
+def bonuses(errors: jax.Array, first_visits: jax.Array, is_valid: jax.Array) -> jax.Array:
+    """`first_visits` is the share of an item's steps that led somewhere new to their episode.
+
+    Only those pay, or an agent would stand and stare (Badia et al., 2020). Each pays its error's
+    deviations above the batch's mean, and more the rarer first visits are.
+    """
     distances = jnp.sqrt(jax.lax.stop_gradient(errors))
     scores = (distances - distances.mean(where=is_valid)) / distances.std(where=is_valid)
-    return jnp.nan_to_num(scores).clip(0, _MOST_DEVIATIONS)
+    rarity = 1 - (first_visits * is_valid).sum() / is_valid.sum().clip(min=1)
+    return is_valid * first_visits * (rarity + jnp.nan_to_num(scores).clip(0, _MOST_DEVIATIONS))
 
 
 def _embed(features: jax.Array) -> jax.Array:

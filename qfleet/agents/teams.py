@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qfleet.envs.spec import GAMMA, LAST_REWARD
+from qfleet.envs.spec import GAMMA, LAST_REWARD, VISITED
 
 MEMBER = "member"  # An item's place in its team.
 
@@ -13,7 +13,7 @@ MEMBER = "member"  # An item's place in its team.
 def split_observation(observation: Any, size: int, axis: int = 2) -> Any:
     """From [batch, ..., agents, ...] with the agents at `axis`, to [batch * agents, ...]."""
     split = {
-        name: x.repeat(size, axis=0) if name in (GAMMA, LAST_REWARD) else _own(x, axis)
+        name: x.repeat(size, axis=0) if name in (GAMMA, LAST_REWARD, VISITED) else _own(x, axis)
         for name, x in observation.items()
     }
     count, *inner = next(iter(observation.values())).shape[:axis]

@@ -218,6 +218,8 @@ def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if agent.anneals:
         implied["importance_sampling_anneal_steps"] = steps
     if "exploration" not in given and not given.keys() & _SCHEDULE:
+        if values.get("novelty_bonus"):
+            implied["epsilon"] = 0.1  # Random play would not follow the bonus.
         if values.get("demonstrations") is not None:
             implied["epsilon"] = 0.01  # Random play would throw away what they taught.
         if values.get("noisy") or agent.acts_softly:

@@ -32,7 +32,8 @@ def _block(number: int, episode: Episode, task: Task) -> Block:
     config, layout = task.config, task.layout
     gamma = np.array(config.gammas(first=number, count=1))
     action_shape = layout.observation.get(LAST_ACTION, (None, None))[1]
-    context = Context(action_shape, gamma if config.discounts else None)
+    shown = gamma if config.discounts else None
+    context = Context(action_shape, shown, counts_visits=config.novelty_bonus > 0)
     first, *later = (
         {name: x[time : time + 1] for name, x in episode.observations.items()}
         for time in range(len(episode.rewards) + 1)

@@ -19,6 +19,7 @@ from qfleet.envs.masks import read_masks, rows_of
 Observation = dict[str, np.ndarray]
 # What acting adds to an observation: with several discounts, and for an agent with a state.
 GAMMA, LAST_ACTION, LAST_REWARD = "gamma", "last_action", "last_reward"
+VISITED = "visited"  # With a novelty bonus: the count of `Visits`.
 STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
 _LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
 

@@ -136,7 +136,8 @@ class ActingSettings(Settings):
     )
     epsilon: float | None = setting(
         None,
-        "A constant epsilon, which wins over exploration. Noisy and soft agents default to 0.",
+        "A constant epsilon, which wins over exploration. Noisy and soft agents default to 0, and "
+        "others with a novelty_bonus to 0.1.",
         at_least=0,
         at_most=1,
     )

@@ -11,6 +11,7 @@ import qfleet
 from qfleet.actors.forward import Forward
 from qfleet.agents.novelty import bonuses
 from qfleet.agents.task import Task
+from qfleet.cli import main
 from qfleet.configs.layers import new_config
 from qfleet.envs.spec import LAST_ACTION, STATE
 from tests.agents.test_family import exported, learn
@@ -33,25 +34,25 @@ CODE = [2, 0, 1, 1, 2, 0, 2, 1, 0, 0]
 
 
 class Lock(gymnasium.Env):
-    """Pays 1 for ten right digits, and starts again at a wrong one. Chance needs 88,572 steps."""
+    """Pays 1 for ten right digits, and ends at a wrong one. Chance needs 88,572 steps."""
 
     observation_space, action_space = spaces.Discrete(len(CODE) + 1), spaces.Discrete(3)
 
     def reset(self, *, seed=None, options=None):
-        self._place = self._steps = 0
+        self._place = 0
         return 0, {}
 
     def step(self, action):
-        self._place = self._place + 1 if action == CODE[self._place] else 0
-        self._steps += 1
+        is_right = bool(action == CODE[self._place])
+        self._place += is_right
         is_open = self._place == len(CODE)
-        return self._place, float(is_open), is_open, self._steps == 30, {}
+        return self._place, float(is_open), is_open or not is_right, False, {}
 
 
 WAYS = {
     "boot-dqn": {"agent": "boot-dqn"},
-    "novelty": {"novelty_bonus": 1, "epsilon": 0.1},
-    "novelty-r2d2": {"novelty_bonus": 1, "epsilon": 0.1, "agent": "r2d2"},
+    "novelty": {"novelty_bonus": 1},
+    "novelty-r2d2": {"novelty_bonus": 1, "agent": "r2d2"},
 }
 
 
@@ -106,11 +107,15 @@ def test_a_policy_has_the_true_values_and_no_state_and_random_networks_stay(
     assert all((first[name] == last[name]).all() for name in names)
 
 
-def test_bonuses_have_no_units_and_ignore_padding():
+@pytest.mark.parametrize(
+    ("first_visits", "wanted"), [([1, 1, 1], [0, 1, 0]), ([0, 1, 1], [0, 1.5, 0]), ([0] * 3,) * 2]
+)
+def test_bonuses_pay_first_visits_have_no_units_and_ignore_padding(first_visits, wanted):
     errors, is_valid = np.float32([1, 9, 1e6]), np.array([True, True, False])
     for unit in (1e-8, 1, 1e8):
-        np.testing.assert_allclose(bonuses(errors * unit, is_valid), [0, 1, 5], rtol=1e-5)
-    assert not bonuses(np.ones(3), is_valid).any()
+        paid = bonuses(errors * unit, np.float32(first_visits), is_valid)
+        np.testing.assert_allclose(paid, wanted, rtol=1e-5)
+    assert not bonuses(np.ones(3), np.ones(3), is_valid).any()
 
 
 @pytest.mark.full
@@ -133,6 +138,7 @@ def test_init_from_may_add_or_drop_the_bonus(tmp_path, before, after):
         {"agent": "bdq", "env": "tests.agents.tasks:Dials"},
         {"env": "tests.agents.tasks:Pair"},
         {"launch": "compiled"},
+        {"vectorization": "workers", "frame_stack": 2, "replay_compression": True},
     ],
     ids=str,
 )
@@ -140,6 +146,15 @@ def test_the_predictor_learns_beside_any_agent(run_dir, settings):
     train_tiny(run_dir, novelty_bonus=1, steps=2000, **settings)
     errors = [row["novelty"] for row in rows_of(run_dir) if "novelty" in row]
     assert errors[-1] < errors[0] / 2
+
+
+@pytest.mark.full
+def test_a_bonus_goes_with_demonstrations(tmp_path):
+    teacher, file = learn(tmp_path / "teacher", toy("Chain")), tmp_path / "shown.safetensors"
+    assert main(["eval", str(teacher.run_dir), "--record", str(file)]) == 0
+    settings = {"demonstrations": file, "pretraining_steps": 200, "steps": 200, "novelty_bonus": 1}
+    pupil = learn(tmp_path / "pupil", toy("Chain"), "dqfd", **settings)
+    assert pupil.summary["eval_return"] == teacher.summary["eval_return"]
 
 
 def test_a_bonus_needs_replay(run_dir):

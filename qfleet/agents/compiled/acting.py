@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from qfleet.actors.exploration import repeat_lengths
+from qfleet.actors.visits import Visits
 from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.arrays import MASK
 from qfleet.envs.in_jax.base import EnvState, JaxEnv
 from qfleet.envs.masks import from_array
-from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE, VISITED
 from qfleet.messages import Params
 from qfleet.replay.items import Trajectory
 from qfleet.settings.config import Config
@@ -27,6 +28,7 @@ class Acting(NamedTuple):
     hides_rewards: jax.Array  # In this episode, as an actor's `Context` does.
     side: jax.Array  # In self-play, -1 while the second player is to move. `score` is the first's.
     steps_left: jax.Array  # For which ez-greedy repeats `noise`.
+    visits: Visits | None  # With a novelty bonus.
 
 
 class CompiledActor:
@@ -40,14 +42,16 @@ class CompiledActor:
     def begin(self, key: jax.Array) -> Acting:
         count = self._config.envs_per_actor
         envs = jax.vmap(self._env.begin)(jax.random.split(key, count))
+        first = self._flat(envs.observation)
+        visits = Visits.begin(first, jnp) if self._config.novelty_bonus else None
         frames = {
             name: x[:, None].repeat(self._config.frame_stack, axis=1)
-            for name, x in self._shown(envs.observation).items()
+            for name, x in (first | self._context(visits)).items()
         }
         shape, odd = self._algorithm.state_shape, jnp.arange(count) % 2 == 1
         zeros = jnp.zeros(count), jnp.zeros((count, *self._spec.choices))
         state, left = shape and jnp.zeros((count, *shape)), zeros[1][..., :1].astype(jnp.int32)
-        return Acting(envs, frames, *zeros, state, odd, jnp.ones(count), left)
+        return Acting(envs, frames, *zeros, state, odd, jnp.ones(count), left, visits)
 
     def block(
         self, params: Params, acting: Acting, key: jax.Array, time: jax.Array, epsilon: Any
@@ -90,12 +94,15 @@ class CompiledActor:
         own_actions = jnp.asarray(spec.table)[index].reshape(len(actions), *spec.shape)
         envs, outcome = jax.vmap(self._env.advance)(keys[1:], acting.envs, own_actions)
         ended = outcome.terminated | outcome.truncated
-        shown = self._shown(outcome.observation, actions, outcome.reward * ~acting.hides_rewards)
-        s_t = jax.tree.map(_pushed, acting.frames, shown)
+        newest = self._flat(envs.observation)
+        visits = acting.visits and acting.visits.after(newest, ended, jnp)
+        counted = jax.tree.map(lambda *x: jax.vmap(jnp.where)(ended, *x), acting.visits, visits)
+        context = self._context(counted, actions, outcome.reward * ~acting.hides_rewards)
+        s_t = jax.tree.map(_pushed, acting.frames, self._flat(outcome.observation) | context)
         frames = jax.tree.map(
             lambda stack, first: jax.vmap(jnp.where)(ended, first[:, None], stack),
             s_t,
-            self._shown(envs.observation),
+            newest | self._context(visits),
         )
         goes_on = ~outcome.terminated if outcome.discount is None else outcome.discount
         discount = jnp.float32(self._config.discount) * goes_on
@@ -104,21 +111,25 @@ class CompiledActor:
         score, hides = acting.score + acting.side * outcome.reward, acting.hides_rewards ^ ended
         left = jax.vmap(jnp.multiply)(acting.steps_left, ~ended)
         side = jnp.where(ended, 1, jnp.where(goes_on < 0, -acting.side, acting.side))
-        after = Acting(envs, frames, score * ~ended, acting.noise, state, hides, side, left)
+        after = Acting(envs, frames, score * ~ended, acting.noise, state, hides, side, left, visits)
         return after, (step, score * ended)
 
-    def _shown(self, nest: Any, actions: Any = -1, rewards: Any = 0) -> dict[str, jax.Array]:
+    def _flat(self, nest: Any) -> dict[str, jax.Array]:
         flat = {field.name: field.pick(nest).astype(field.dtype) for field in self._spec.fields}
-        count = self._config.envs_per_actor
         if self._spec.mask_source:
             parts = jax.tree.leaves(nest[MASK])
             masks = jnp.hstack(parts) if parts[1:] else parts[0]
             layout = "dimensions" if parts[1:] else self._spec.mask_layout
             flat[MASK] = from_array(self._spec.actions, masks, layout)
-        if self._algorithm.state_shape:
-            flat[LAST_ACTION] = jnp.full((count, *self._spec.choices[:-1]), actions, jnp.int32)
-            flat[LAST_REWARD] = jnp.full(count, rewards, jnp.float32)
         return flat
+
+    def _context(self, visits: Visits | None, actions: Any = -1, rewards: Any = 0) -> Any:
+        """What an actor's `Context` adds."""
+        count, added = self._config.envs_per_actor, {VISITED: visits.distinct} if visits else {}
+        if self._algorithm.state_shape:
+            added[LAST_ACTION] = jnp.full((count, *self._spec.choices[:-1]), actions, jnp.int32)
+            added[LAST_REWARD] = jnp.full(count, rewards, jnp.float32)
+        return added
 
 
 def _pushed(stack: jax.Array, frame: jax.Array) -> jax.Array:

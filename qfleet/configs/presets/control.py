@@ -32,6 +32,7 @@ _CARTPOLE_AGENTS: dict[str, Any] = {
     "fqf": _BRISK | _EMBEDDED,
     "m-iqn": _BRISK | _EMBEDDED | _DRAWN | {"layer_norm": False},
     "soft-q": _BRISK | _SMALL | {"steps": 150_000, "temperature": 0.3, "layer_norm": True},
+    "boot-dqn": _BRISK | {"hidden_sizes": (64, 32), "epsilon": None, "steps": 100_000},
     "sac-discrete": _BRISK | _SMALL | {"steps": 100_000},
 }
 
