@@ -5,7 +5,7 @@ from benchmarks import harness, tables
 from benchmarks.probes.searches import lost_games
 from benchmarks.suite import Contender, Figures, Results, Suite
 
-CONNECT_FOUR_SETTINGS = "--steps 1e6"
+CONNECT_FOUR_SETTINGS = "--steps 2e6 --samples-per-insert 8 --envs-per-actor 64"
 GAMES, OPENINGS = 1000, 200
 
 

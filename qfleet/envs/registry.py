@@ -79,7 +79,9 @@ def _of_a_library(env: str, threads: int) -> Makers | None:
     }
     if library not in singles or not name:
         return None
-    if hasattr(references.import_module(library), name.partition(".")[0]):  # module:callable
+    # Once pgx has made a game, it has a module by that name.
+    found = getattr(references.import_module(library), name.partition(".")[0], None)
+    if found is not None and ("." in name or callable(found)):  # module:callable
         return None
     vector = functools.partial(Pool, name, threads) if library == "envpool" else None
     return Makers(functools.partial(singles[library], name), vector, is_trusted=True)

@@ -81,6 +81,11 @@ def test_an_id_that_cannot_be_played_is_explained(env, words):
         single(env)
 
 
+def test_a_game_of_pgx_is_found_though_its_module_has_been_imported():
+    pytest.importorskip("pgx.tic_tac_toe")
+    assert single("pgx:tic_tac_toe").players == ("player_0", "player_1")
+
+
 @pytest.mark.full
 def test_jumanji_steps_as_it_does_alone():
     env = single("jumanji:Knapsack-v1")
