@@ -23,8 +23,8 @@ test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their
 	  && scripts/install .venv "$$python" --editable . --requirement tests/requirements.txt
 	QFLEET_REQUIRE=docker .venv/bin/python -m pytest -v -m docker tests/docker
 
-benchmark: install $(foreach peer,baselines acme rejax rllib,.venvs/$(peer)/installed)  ## Beside the peers.
-	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,minatar,ray,video]" \
+benchmark: install $(foreach peer,baselines acme rejax rllib d3rlpy,.venvs/$(peer)/installed)  ## Beside the peers.
+	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,data,minatar,ray,video]" \
 	  mpe2 popgym bsuite minigrid highway-env
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
 	  --editable ".[atari,launchpad]"
@@ -44,7 +44,7 @@ gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no netw
 # Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.
 COMPILE := $(UV) pip compile pyproject.toml tests/requirements.txt --quiet --no-config --upgrade \
   --universal --no-header --no-annotate --no-emit-package tfp-nightly \
-  --extra atari --extra box2d --extra minatar --extra onnx --extra tune --extra video
+  --extra atari --extra box2d --extra data --extra minatar --extra onnx --extra tune --extra video
 COMPILE_FOR_3_10 := $(subst --universal,--python-platform linux,$(COMPILE)) --python-version 3.10
 
 constraints: $(UV)  ## Pins the newest versions that fit together.
@@ -57,7 +57,7 @@ $(UV):
 	python3 -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv
 
-$(foreach peer,baselines rejax rllib,.venvs/$(peer)/installed): .venvs/%/installed: $(PEERS)/%.txt | $(UV)
+$(foreach peer,baselines rejax rllib d3rlpy,.venvs/$(peer)/installed): .venvs/%/installed: $(PEERS)/%.txt | $(UV)
 	"$$(scripts/find-python --fetch 3.11)" -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@

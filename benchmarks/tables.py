@@ -11,7 +11,7 @@ from scipy import stats
 from benchmarks.suite import Contender, Results
 
 _NAMED_VERSIONS = {"sbx-rl", "stable-baselines3", "tianshou", "ray", "dm-acme", "rejax"}
-_NAMED_VERSIONS |= {"cpprb", "flashbax"}
+_NAMED_VERSIONS |= {"cpprb", "flashbax", "d3rlpy"}
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

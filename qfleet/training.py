@@ -22,8 +22,10 @@ from qfleet.launch.ray.job import cluster_address, require_ray
 from qfleet.learners.devices import opened
 from qfleet.replay.capacity import check_memory
 from qfleet.report.progress import closing_lines, listening
+from qfleet.runs import plan as online
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
-from qfleet.runs.plan import Plan, plan_new, plan_resumed
+from qfleet.runs.offline import loop as offline_loop
+from qfleet.runs.offline import plan as offline
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, has_opened_accelerator, start_without_async_dispatch
@@ -35,6 +37,7 @@ from qfleet.system.launchpad_extra import (
 from qfleet.system.output import outliving_readers
 from qfleet.transport.unix import private_folder
 
+AnyPlan = online.Plan | offline.OfflinePlan
 _LAUNCHERS = {"local": local.run, "launchpad": caller.run, "ray": caller.run}
 
 
@@ -47,12 +50,14 @@ class Result:
 def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Result:
     """Trains to the budget, from a preset's name or a TOML file, with any setting as a keyword.
 
+    With `data`, it learns from that log and takes no step in any environment but to judge.
+
     Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT, SIGTERM, SIGHUP or
     SIGUSR1 it takes a checkpoint and raises `KeyboardInterrupt`.
     """
     config = new_config(preset, settings := with_any_vector(settings))
     _require_launcher(config)
-    return _run(config, lambda: [plan_new(preset, settings)])[0]
+    return _run(config, lambda: [_planner(config).plan_new(preset, settings)])[0]
 
 
 def train_seeds(
@@ -70,8 +75,9 @@ def train_seeds(
     for seed in numbers:
         RunDirectory(group / f"seed-{seed}").require_unused()
 
-    def plan(seed: int) -> Plan:
-        made = plan_new(preset, settings | {"seed": seed, "run_dir": group / f"seed-{seed}"})
+    def plan(seed: int) -> AnyPlan:
+        own = {"seed": seed, "run_dir": group / f"seed-{seed}"}
+        made = _planner(config).plan_new(preset, settings | own)
         if made.config.has_support:  # One fit serves every seed.
             settings.update(v_min=made.config.v_min, v_max=made.config.v_max)
         return made
@@ -100,7 +106,8 @@ def resume_all(directories: list[RunDirectory], settings: dict[str, Any]) -> lis
             unfinished.append((directory, config))
     if not unfinished:
         return results
-    return results + _run(unfinished[0][1], lambda: [plan_resumed(*each) for each in unfinished])
+    plan_resumed = _planner(config := unfinished[0][1]).plan_resumed
+    return results + _run(config, lambda: [plan_resumed(*each) for each in unfinished])
 
 
 def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
@@ -114,11 +121,15 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
 
     start_without_async_dispatch()
     with cpu_only():
-        plan = plan_new(preset, settings).with_table()
+        plan = online.plan_new(preset, settings).with_table()
     export_libpython()
     sockets = private_folder()
     atexit.register(sockets.cleanup)
     return build_program(Job.of(plan), sockets.name, lp.ReverbNode)
+
+
+def _planner(config: Config) -> Any:
+    return online if config.data is None else offline
 
 
 def _require_launcher(config: Config) -> None:
@@ -146,13 +157,15 @@ def _devices_for(config: Config) -> contextlib.AbstractContextManager[None]:
     return cpu_only()
 
 
-def _run(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]:
+def _run(config: Config, make_plans: Callable[[], list[Any]]) -> list[Result]:
     started = time.time()
     results: list[Result] = []
     is_table_here = not (config.launch == "ray" and cluster_address(config))
     with outliving_readers(), interrupts.held(), _devices_for(config):
         with interrupts.allowed(), reporting_stalls(config.step_timeout):
-            plans = [plan.with_table(is_table_here) for plan in make_plans()]
+            plans = make_plans()
+            if config.data is None:
+                plans = [plan.with_table(is_table_here) for plan in plans]
         groups = [[plan] for plan in plans]
         if compiled.can_run_together(plans):
             check_memory(plans[0].config, plans[0].task.layout, len(plans))
@@ -171,7 +184,7 @@ def _run(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]:
     return results
 
 
-def _reserved(plan: Plan) -> Plan:
+def _reserved(plan: AnyPlan) -> AnyPlan:
     """Stores the config of a run that waits its turn, so that a resume does not miss it."""
     if not plan.is_resumed:
         with plan.directory.claimed(plan.config_toml, is_resumed=False):
@@ -179,11 +192,11 @@ def _reserved(plan: Plan) -> Plan:
     return dataclasses.replace(plan, is_resumed=True)
 
 
-def _place(plans: list[Plan]) -> str:
+def _place(plans: list[AnyPlan]) -> str:
     return str(plans[0].directory.path.parent if plans[1:] else plans[0].directory.path)
 
 
-def _launch(plans: list[Plan]) -> None:
+def _launch(plans: list[Any]) -> None:
     config = plans[0].config
     if config.progress:
         agent = getattr(config.agent, "__name__", config.agent)
@@ -195,11 +208,13 @@ def _launch(plans: list[Plan]) -> None:
         listeners = [stack.enter_context(listening(each, plan.directory)) for each, plan in pairs]
         if config.launch == "compiled":
             compiled.run_together(plans, listeners)
+        elif config.data is not None:
+            offline_loop.run(plans[0], listeners[0])
         else:
             _LAUNCHERS[config.launch](plans[0], listeners[0])
 
 
-def _result(plan: Plan) -> Result:
+def _result(plan: AnyPlan) -> Result:
     summary = plan.directory.read_summary()
     assert summary is not None
     if plan.config.progress:

@@ -32,7 +32,12 @@ _STAGES = 5  # Of the budget. A trial may be pruned at the end of each.
 def tune(preset: str | None, settings: Mapping[str, Any], trials: int) -> Path:
     """Gives the winner's config. Called again with the same `run_dir`, it goes on."""
     import_extra("optuna", "tune")
-    folder = RunDirectory.of_config(new_config(preset, settings))
+    if (config := new_config(preset, settings)).data is not None:
+        raise InputError(
+            "tune confirms its winner on new episodes, and a log has none. Train with other "
+            "values of cql_weight, and compare them by `qfleet eval --data`."
+        )
+    folder = RunDirectory.of_config(config)
     settings = {name: x for name, x in settings.items() if name != "run_dir"}
     with folder.held():
         search = _Search(preset, settings, folder.path)

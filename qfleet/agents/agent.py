@@ -27,7 +27,7 @@ class Agent(AgentBase):
     def act(self, online: Any, observation: Any, state: Any, key: jax.Array | None) -> Choice:
         """It must run each Haiku module that the loss uses, since that makes the parameters."""
         outputs = online(observation)
-        return Choice(self.values(outputs), self.scores(outputs, key), state)
+        return Choice(self.values(outputs), self._scores_at(outputs, observation, key), state)
 
     def loss(
         self, online: Any, target: Any, batch: Any, key: jax.Array, step: jax.Array

@@ -1,6 +1,7 @@
 """Puts an algorithm together from settings."""
 
 import dataclasses
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,8 @@ from qfleet.settings.declare import Declaration, checked, declarations, defaults
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     if config.has_own_torso:
         own = as_network(references.resolve(config.torso, "torso"))
-        torso = on_nests(own, spec.nest, config.frame_stack)
+        nest = operator.itemgetter(spec.fields[0].name) if spec.columns else spec.nest
+        torso = on_nests(own, nest, config.frame_stack)
     else:
         kind = config.torso and str(config.torso)
         modes = config.normalize_observations, config.normalize_images

@@ -43,6 +43,10 @@ class AgentBase:
         """What acting takes the best of, if not the values. Evaluation gives no key."""
         return None
 
+    def _scores_at(self, outputs: Any, observation: Any, key: Any) -> jax.Array | None:
+        """For scores that depend on which actions are allowed."""
+        return self.scores(outputs, key)
+
     def steps(self) -> int:
         """How many of an item's n steps `batch.steps` should hold one by one."""
         return 0

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qfleet.agents import teams
+from qfleet.envs.columns import column_features
 from qfleet.envs.spec import GAMMA
 from qfleet.errors import InputError
 from qfleet.messages import Params
@@ -66,6 +67,9 @@ class BoundNetwork:
     def _features(self, observation: Any) -> jax.Array:
         algorithm, key = self._algorithm, next(self._keys)
         observation = normalizer.normalize(self._params["normalizer"], observation)
+        if columns := algorithm.spec.columns:
+            name, standardizes = algorithm.spec.fields[0].name, bool(algorithm.normalize)
+            observation[name] = column_features(columns, observation[name], jnp, standardizes)
         if self._initializes and "torso" not in self._own:
             self._own["torso"] = algorithm.torso.init(key, observation)
         with precision.computing_in(self._dtype, precision.TORSO_LAYERS):

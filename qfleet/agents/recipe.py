@@ -13,3 +13,4 @@ class Recipe(NamedTuple):
     anneals: bool = False  # Its importance exponent rises to 1 over the budget.
     has_replay: bool = True  # Or else it learns from each block once, as a rollout.
     untuned: Mapping[str, Any] = {}  # Its own defaults for a run that names no preset.
+    online: str | None = None  # For one that learns from logs: the agent that goes on from it.

@@ -30,7 +30,7 @@ class RecurrentAgent(HeadAgent):
         one_step = jax.tree.map(lambda x: x[:, None], observation)
         features, state = self._unroll(online, one_step, state)
         outputs = online.run(self.network, features[:, 0])
-        return Choice(self.values(outputs), self.scores(outputs, key), state)
+        return Choice(self.values(outputs), self._scores_at(outputs, observation, key), state)
 
     def loss(
         self, online: Any, target: Any, batch: Sequences, key: jax.Array, step: jax.Array

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qfleet.agents import ensemble, munchausen, quantile, scalar, soft
+from qfleet.agents import ensemble, munchausen, offline, quantile, scalar, soft
 from qfleet.agents.recipe import Recipe
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import Config
@@ -12,9 +12,10 @@ from qfleet.settings.references import GIVEN_IN_PYTHON
 
 AGENTS = {
     name: recipe._replace(head=f"{family.__name__}.heads:{recipe.head}")
-    for family in (scalar, quantile, munchausen, soft, ensemble)
+    for family in (scalar, quantile, munchausen, soft, ensemble, offline)
     for name, recipe in family.RECIPES.items()
 }
+OFFLINE = [name for name, recipe in AGENTS.items() if recipe.online]  # The default comes first.
 GENERAL = declarations(Config)
 OF_AGENTS = {n: x for recipe in AGENTS.values() for n, x in declarations(recipe.settings).items()}
 SETTINGS = GENERAL | OF_AGENTS
@@ -64,6 +65,12 @@ def make_config(values: Mapping[str, Any]) -> Config:
     config = Config(**values, own=usual | own)
     if not recipe_of(agent).has_replay:
         _check_without_replay(config)
+    if config.data is not None and not (is_users(agent) or agent in OFFLINE):
+        raise InputError(
+            f"{agent} learns by acting, and on a log it would overrate what was never tried. With "
+            f"data, choose from {', '.join(OFFLINE)}. To start from a log and then act, see "
+            "init_from and demonstrations."
+        )
     return config
 
 

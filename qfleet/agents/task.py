@@ -11,6 +11,7 @@ from qfleet.actors.matches import Match
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import agent_class, make_algorithm, make_layout, with_own_settings
+from qfleet.envs.adapting import in_environment
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.inspection import Inspection
 from qfleet.envs.source import EnvSource
@@ -40,6 +41,11 @@ class Task:
     @classmethod
     def of(cls, config: Config) -> "Task":
         """Makes one environment, to read its spec and settle the settings that follow from it."""
+        if config.env is None:
+            raise InputError(
+                "This run learned from a log, and has no environment to play in. Name one by "
+                "--env, or estimate its worth by `qfleet eval RUN_DIR --data FILE`."
+            )
         config, source = with_own_settings(config), EnvSource(config)
         branched = agent_class(config.agent)._branches
         found = source.inspect(config, bins=config.action_bins, branched=branched)
@@ -53,6 +59,8 @@ class Task:
 
     def reading_as(self, spec: Spec) -> "Task":
         """Reads observations as the run with this `spec` did, whose environment is the same."""
+        if spec.columns:
+            return dataclasses.replace(self, spec=in_environment(spec, self.spec))
         return dataclasses.replace(self, spec=dataclasses.replace(self.spec, fields=spec.fields))
 
     @property
@@ -99,8 +107,7 @@ class Task:
     def evaluator(
         self, link: EvaluatorLink, on_progress: OnProgress = None, device: Any = None
     ) -> Evaluator:
-        seed = derive_seed(self.config.seed, "evaluator")
-        envs = self._guarded(self.evaluation_copies, seed, on_progress)
+        envs = self.evaluation_envs(on_progress)
         return Evaluator(self.config, self.algorithm, envs, link, device, self.match)
 
     def with_any_evaluation(self, actor: Actor, link: EvaluatorLink, device: Any = None) -> Any:
@@ -111,10 +118,10 @@ class Task:
             actor, Evaluator(self.config, self.algorithm, actor.envs, link, device, self.match)
         )
 
-    def evaluation_envs(self) -> BatchedEnv:
-        """For a saved policy, when no actor has any open."""
+    def evaluation_envs(self, on_progress: OnProgress = None) -> BatchedEnv:
+        """If `max_copies` leaves none over, this is only for when no actor has any open."""
         count = self.evaluation_copies or self.config.envs_per_actor
-        return self._guarded(count, derive_seed(self.config.seed, "evaluator"), None)
+        return self._guarded(count, derive_seed(self.config.seed, "evaluator"), on_progress)
 
     def _guarded(self, count: int, seed: int, on_progress: OnProgress) -> BatchedEnv:
         config = self.config

@@ -1,5 +1,6 @@
 """What each command does. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import dataclasses
 import json as json_module
 import shlex
 import statistics
@@ -52,7 +53,11 @@ def evaluate(
     record: str | None,
     **changes: Any,
 ) -> None:
-    """Play greedy episodes with a run's policy."""
+    """Play greedy episodes with a run's policy or, with --data, estimate its worth from a log."""
+    if "data" in changes:
+        if episodes or video or record:
+            raise InputError("--episodes, --video and --record are for play. Leave out --data.")
+        return _estimate(directory, json, last, changes)
     from qfleet.actors.scores import Score, shown
     from qfleet.policy.evaluation import SavedRun
     from qfleet.system.backends import cpu_only
@@ -160,6 +165,17 @@ def doctor() -> None:
     print(report())
 
 
+def _estimate(directory: str, json: bool, last: bool, changes: dict[str, Any]) -> None:
+    from qfleet.policy.estimation import estimate_saved
+    from qfleet.report.worth import worth_lines
+    from qfleet.system.backends import cpu_only
+
+    keep_compilations()
+    with cpu_only():
+        worth = estimate_saved(RunDirectory(directory), changes, last)
+    print(json_module.dumps(dataclasses.asdict(worth)) if json else worth_lines(worth))
+
+
 def _require_learning(results: list[Any]) -> None:
     from qfleet.runs.diagnosis import require_learning
 
@@ -169,5 +185,8 @@ def _require_learning(results: list[Any]) -> None:
 
 def _print_mean(results: list[Any]) -> None:
     scores = [result.summary["eval_return"] for result in results]
+    if None in scores:  # A log that cannot tell.
+        print(f"The runs are in {results[0].run_dir.parent}")
+        return
     each, group = ", ".join(f"{score:.4g}" for score in scores), results[0].run_dir.parent
     print(f"Mean over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")

@@ -61,7 +61,9 @@ def default_text(name: str) -> str:
     """What a run with no preset gets."""
     if name in ("epsilon_decay_steps", "importance_sampling_anneal_steps"):
         return "by the budget"
-    default = None if name == "env_kwargs" else UNTUNED.get(name, SETTINGS[name].default)
+    default = (
+        None if name in ("env_kwargs", "columns") else UNTUNED.get(name, SETTINGS[name].default)
+    )
     if isinstance(default, tuple):
         return " ".join(map(str, default)) or "empty"
     return str(default).lower()

@@ -103,11 +103,17 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument(
         "--record", metavar="FILE", help="Writes the episodes as demonstrations: .safetensors."
     )
+    evaluate.add_argument(
+        "--data",
+        metavar="FILE",
+        default=argparse.SUPPRESS,
+        help="A log from which to estimate the policy's return, with no environment.",
+    )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
     add_settings(
         overrides, ["seed", "env", "env_kwargs", "wrappers", "torso", "agent", "sticky_actions"]
     )
-    add_settings(overrides, ["eval_max_steps", "eval_epsilon", "seat", "opponent"])
+    add_settings(overrides, ["eval_max_steps", "eval_epsilon", "seat", "opponent", "columns"])
 
     compare = add("compare", commands.compare)
     compare.add_argument(

@@ -11,6 +11,11 @@ _OF_REPLAY = (
     "importance_sampling_exponent importance_sampling_anneal_steps prefetch_size updates_per_call "
     "n_step double target_update_period target_update_rate sequence_length burn_in"
 )
+_OF_ACTING = (
+    f"{_SCHEDULE} epsilon exploration exploration_hold ez_greedy block_steps inference "
+    "min_replay_size max_replay_size replay_compression checkpoint_replay samples_per_insert "
+    "priority_exponent importance_sampling_exponent importance_sampling_anneal_steps"
+)
 _WITHOUT_DOUBLE = ("m-dqn", "m-iqn", "soft-q", "sac-discrete")
 
 
@@ -43,6 +48,11 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
     ]
     if not recipe_of(config.agent).has_replay:
         rules.append((_OF_REPLAY, True, f"on {config.agent}, which has no replay or target"))
+    if config.data is not None:
+        rules.append((_OF_ACTING, True, "on a log"))
+        rules.append(("eval_episodes eval_epsilon eval_max_steps", not config.env, "without env"))
+    else:
+        rules.append(("columns", config.own.get("demonstrations") is None, "without data"))
     if config.agent in AGENTS:  # An agent of the user's own may read any of these.
         has_distribution = config.has_support or "kappa" in config.own
         rules += [

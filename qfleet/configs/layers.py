@@ -5,10 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings, make_config, recipe_of, takes
+from qfleet.agents.registry import (
+    AGENTS,
+    OFFLINE,
+    SETTINGS,
+    checked_settings,
+    make_config,
+    recipe_of,
+    takes,
+)
 from qfleet.configs.files import read_config
 from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, Preset
-from qfleet.configs.presets.untuned import UNTUNED, defaults_for
+from qfleet.configs.presets.untuned import UNTUNED, defaults_for, defaults_on_a_log
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations
@@ -43,7 +51,10 @@ def new_config(
     is_stored, given = _is_runs_own(stored), _over_file(stored, given)
     given = _with_inherited(given, inherited) if inherited else given
     preset = PRESETS.get(str(base), Preset({}, {}))
-    if fields is not None and base not in PRESETS and not is_stored:
+    if given.get("data") is not None and not is_stored:
+        given = {"agent": OFFLINE[0], **given}
+        preset = Preset(preset.settings | defaults_on_a_log(given), {})
+    elif fields is not None and base not in PRESETS and not is_stored:
         preset = Preset(defaults_for(fields, given, is_self_play), {})
     agent = given.get("agent", preset.settings.get("agent", Config.agent))
     chosen = {**recipe_of(agent).parts, **preset.agents.get(agent, {}), **given}
@@ -176,6 +187,9 @@ def _with_inherited(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> d
             "init_from holds the policy of a head of your own, and a policy file may not name "
             "code to run. Give that head as agent."
         )
+    if old in AGENTS and new is None and (old in OFFLINE) != (given.get("data") is not None):
+        new = AGENTS[old].online or ("qr-cql" if old == "qr-dqn" else OFFLINE[0])
+        given = {**given, "agent": new}
     if old in AGENTS and new not in (None, old):
         needed = recipe_of(new).parts
         suits = all(inherited.get(name, x) == x for name, x in needed.items())
@@ -193,6 +207,8 @@ def _usual(values: Mapping[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
     """What an agent and its memory would have if the user had set nothing that they imply."""
     kept = (n for n in ("steps", "demonstrations") if n in values and takes(choice["agent"], n))
     given = {"env": "any"} | {name: values[name] for name in kept} | choice
+    if values.get("data") is not None and choice["agent"] in OFFLINE:
+        given["data"] = "any"
     # A file does not say whether it came from a preset, but no preset has this schedule.
     is_untuned = values.get("learning_rate_schedule") == UNTUNED["learning_rate_schedule"]
     return new_config(None, given, () if is_untuned else None).flat()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from qfleet.data.tensors import read_tensors, write_tensors
+from qfleet.data.tensors import TensorFile, read_tensors, write_tensors
 from qfleet.envs.arrays import MASK
 from qfleet.envs.masks import from_array
 from qfleet.envs.spec import Observation, Spec
@@ -28,10 +28,12 @@ def write_episodes(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
     write_tensors(path, joined, {"spec": dataclasses.asdict(spec)})
 
 
+def recorded_spec(path: Path) -> Spec:
+    return Spec.from_json(_recording(path).about["spec"])
+
+
 def read_episodes(path: Path, spec: Spec) -> list[Episode]:
-    file = read_tensors(path)
-    if "lengths" not in file.arrays:
-        raise InputError(f"{path} holds no demonstrations. Write some with `qfleet eval --record`.")
+    file = _recording(path)
     recorded = Spec.from_json(file.about["spec"])
     # Actions are judged by their values, so that any agent's recording serves.
     if difference := dataclasses.replace(recorded, actions=spec.actions).difference_from(spec):
@@ -55,6 +57,12 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
         episodes.append(Episode(shown, *steps))
         start += length
     return episodes
+
+
+def _recording(path: Path) -> TensorFile:
+    if "lengths" not in (file := read_tensors(path)).arrays:
+        raise InputError(f"{path} holds no demonstrations. Write some with `qfleet eval --record`.")
+    return file
 
 
 def _read_again(observations: Observation, recorded: Spec, spec: Spec) -> Observation:

@@ -1,184 +1,178 @@
-"""Reads the `demonstrations` setting, and refuses by field what does not fit the environment."""
+"""Reads the `data` and `demonstrations` settings, whatever they name."""
 
-import functools
-import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from qfleet.data.episodes import Episode, read_episodes
-from qfleet.data.tables import episodes_in_table
+from qfleet.data import arrays
+from qfleet.data.episodes import Episode, read_episodes, recorded_spec
+from qfleet.data.formats import is_frame, is_table_file
+from qfleet.data.log import Log
 from qfleet.data.tensors import DamagedFile
-from qfleet.envs.arrays import MASK, SpecError, as_batch
+from qfleet.envs import fitting
+from qfleet.envs.adapting import in_environment
+from qfleet.envs.arrays import MASK, SpecError
+from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Spec
-from qfleet.errors import InputError, notify
+from qfleet.errors import InputError, import_extra, notify
+from qfleet.settings.config import Config
 from qfleet.settings.references import GIVEN_IN_PYTHON
 
-_SUFFIXES = (".csv", ".tsv", ".npz", ".safetensors")
+if TYPE_CHECKING:
+    from qfleet.data.rows import Rows
+
+_FORMATS = ".csv, .tsv, .npz, .parquet, .safetensors (from `qfleet eval --record`)"
 
 
-def load_demonstrations(source: Any, spec: Spec) -> tuple[Episode, ...]:
+def load_demonstrations(
+    source: Any, spec: Spec, columns: Mapping[str, Any] | None = None
+) -> tuple[Episode, ...]:
+    source = _opened(source, "demonstrations")
+    if _is_table(source):
+        source = _matched(source, spec, columns or {}).episodes()
+    return _checked_episodes(source, spec, "demonstrations")
+
+
+def load_new_log(config: Config, env: Spec | None) -> Log:
+    """In the spaces that the log shows. With the spec of an environment, the policy can play."""
+    source = _opened(config.data, "data")
+    if not _is_table(source):
+        return _of_episodes(source, env or _own_spec(source, config))
+    if env and (env.has_images or env.actions.ends):  # Columns alone would not show that.
+        return _matched(source, env, config.columns)
+    rows = _rows(source, config.columns)
+    from qfleet.data.inference import inferred_log
+
+    log = inferred_log(rows, () if env else config.observation_keys, config.action_mask)
+    if not env:
+        return log
+    if bool(env.mask_source) != (MASK in log.observations):
+        raise InputError(
+            f"Of the environment and the log, only the {'first' if env.mask_source else 'second'} "
+            f"says which actions are allowed. Give both an {MASK}, or set action_mask=none."
+        )
+    return dataclasses.replace(log, spec=in_environment(log.spec, env))
+
+
+def load_log_for(
+    spec: Spec, source: Any, columns: Mapping[str, Any], allows_other_actions: bool = False
+) -> Log:
+    """As a saved policy reads it."""
+    if _is_table(source := _opened(source, "data")):
+        return _matched(source, spec, columns, allows_other_actions)
+    if spec.columns and not spec.fields[0].members:
+        spec = in_environment(spec, _own_spec(source))
+    return _of_episodes(source, spec)
+
+
+def _opened(source: Any, setting: str) -> Any:
+    """A name becomes a path, or else the arrays or the dataset that it names."""
+    if not isinstance(source, str):
+        return source
+    if source == GIVEN_IN_PYTHON:
+        kept = {"demonstrations": "demonstrations.safetensors", "data": "any data.parquet"}[setting]
+        raise InputError(
+            f"{setting} was given in Python, so a config file cannot name it. Give it again, or "
+            f"name {kept} in the first run's directory."
+        )
+    path = Path(source).expanduser()
+    if (path / "data/metadata.json").is_file():
+        return import_extra("minari", "minari").MinariDataset(path / "data")
+    if path.exists():
+        return arrays.npz_arrays(path) if path.suffix.lower() == ".npz" else path
+    if is_table_file(path) or path.suffix.lower() in (".npz", ".safetensors"):
+        raise InputError(f"{setting} names {path}, and there is no such file.")
+    return _minari_dataset(source, setting)
+
+
+def _is_table(source: Any) -> bool:
+    return is_frame(source) or (
+        isinstance(source, Path) and (source.is_dir() or is_table_file(source))
+    )
+
+
+def _rows(source: Any, columns: Mapping[str, Any]) -> "Rows":
+    import_extra("pyarrow", "data")
+    from qfleet.data.rows import Rows
+
+    return Rows(source, columns)
+
+
+def _matched(
+    source: Any, spec: Spec, columns: Mapping[str, Any], allows_others: bool = False
+) -> Log:
+    rows = _rows(source, columns)
+    from qfleet.data.matching import matched_log
+
+    try:
+        return matched_log(rows, spec, allows_others)
+    except SpecError as error:
+        raise InputError(f"{rows.table.name} does not fit the environment: {error}") from None
+
+
+def _of_episodes(source: Any, spec: Spec) -> Log:
+    if spec.agents or spec.players:
+        raise InputError("A log is of one player's episodes, not of a team or of self-play.")
+    return Log.of_episodes(_checked_episodes(source, spec, "data"), spec)
+
+
+def _own_spec(source: Any, config: Config | None = None) -> Spec:
+    if isinstance(source, Path):
+        spec = _recording(recorded_spec, source)
+        return dataclasses.replace(spec, actions=dataclasses.replace(spec.actions, branched=False))
+    if not hasattr(source, "observation_space"):
+        raise InputError("Bare arrays do not say what their spaces are. Give env too, or a table.")
+    keys, bins = (config.observation_keys, config.action_bins) if config else ((), None)
+    infos = next((episode.infos for episode in source), None) or {}
+    spaces = source.observation_space, source.action_space
+    return fitting.packed(make_spec(*spaces, infos, keys, bins=bins))
+
+
+def _checked_episodes(source: Any, spec: Spec, setting: str) -> tuple[Episode, ...]:
     episodes: list[Episode] = []
     try:
         for episode in _episodes(source, spec):
-            _check_actions(episode, spec)
+            arrays.check_actions(episode, spec)
             episodes.append(episode)
     except SpecError as error:
         raise InputError(
-            f"The demonstrations do not fit the environment, in episode {len(episodes)}: {error}"
+            f"The {setting} do not fit the environment, in episode {len(episodes)}: {error}"
         ) from None
     if not episodes:
-        raise InputError("The demonstrations hold no episode.")
+        raise InputError(f"The {setting} hold no episode.")
     return tuple(episodes)
 
 
 def _episodes(source: Any, spec: Spec) -> Iterable[Episode]:
-    if isinstance(source, str):
-        if source == GIVEN_IN_PYTHON:
-            raise InputError(
-                "The demonstrations were given in Python, so a config file cannot name them. Give "
-                "them again, or name demonstrations.safetensors in the first run's directory."
-            )
-        path = Path(source)
-        if (suffix := path.suffix.lower()) not in _SUFFIXES and not path.is_file():
-            source = _minari_dataset(source)
-        elif not path.is_file():
-            raise InputError(f"demonstrations names {path}, and there is no such file.")
-        elif suffix == ".npz":
-            source = _npz_arrays(path)
-        elif suffix in (".csv", ".tsv"):
-            source = episodes_in_table(path, spec)
-        else:
-            return _recorded(path, spec)
+    if isinstance(source, Path):
+        return _recording(read_episodes, source, spec)
     if spec.agents:
         raise InputError("A team takes only demonstrations from `qfleet eval --record`.")
     if isinstance(source, Mapping):
-        return _of_transitions(source, spec)
+        return arrays.of_transitions(source, spec)
     if spec.has_images and getattr(getattr(source, "storage", None), "jpeg_encoding", False):
         notify("This Minari dataset keeps large images as JPEG, so they differ from the true ones.")
-    return (_of_episode(_as_mapping(episode), spec) for episode in source)
+    return (
+        x if isinstance(x, Episode) else arrays.of_episode(arrays.as_mapping(x), spec)
+        for x in source
+    )
 
 
-def _recorded(path: Path, spec: Spec) -> list[Episode]:
+def _recording(read: Any, path: Path, *arguments: Any) -> Any:
     try:
-        return read_episodes(path, spec)
+        return read(path, *arguments)
     except DamagedFile:
-        if path.suffix.lower() in _SUFFIXES:
+        if path.suffix.lower() == ".safetensors":
             raise
     raise InputError(
-        f"{path} is in no format that demonstrations can have. Those are {', '.join(_SUFFIXES)} "
-        "(from `qfleet eval --record`), and a Minari dataset's id."
+        f"{path} is in no format that qfleet reads episodes from. Those are {_FORMATS}, a folder "
+        "of tables, and a Minari dataset's id."
     )
 
 
-def _of_episode(arrays: Mapping[str, Any], spec: Spec) -> Episode:
-    """Minari's form: one more observation than there are steps."""
-    rewards, terminated, truncated = _steps(arrays)
-    infos = arrays.get("infos")
-    observations = _observations(arrays, "observations", spec, infos, len(rewards) + 1)
-    for name, flags in (("terminations", terminated), ("truncations", truncated)):
-        if flags[:-1].any():
-            raise SpecError(f"{name} is set before the last step.")
-    return Episode(observations, _actions(arrays, spec, len(rewards)), rewards, 1.0 - terminated)
-
-
-def _of_transitions(arrays: Mapping[str, Any], spec: Spec) -> Iterator[Episode]:
-    """A row for each step. An episode also ends where the next row does not follow on."""
-    rewards, terminated, truncated = _steps(arrays)
-    count, actions = len(rewards), _actions(arrays, spec, len(rewards))
-    before, after = (
-        _observations(arrays, f"{p}observations", spec, arrays.get(f"{p}infos"), count)
-        for p in ("", "next_")
-    )
-    ends = terminated | truncated | (np.arange(count) == count - 1)
-    for name, x in before.items():
-        ends[:-1] |= (x[1:] != after[name][:-1]).any(axis=tuple(range(1, x.ndim)))
-    for rows in np.split(np.arange(count), ends.nonzero()[0] + 1)[:-1]:
-        observations = {
-            n: np.concatenate([x[rows], after[n][rows[-1:]]]) for n, x in before.items()
-        }
-        yield Episode(observations, actions[rows], rewards[rows], 1.0 - terminated[rows])
-
-
-def _steps(arrays: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rewards = as_batch(_required(arrays, "rewards"), "rewards", ()).astype(np.float64)
-    if not (len(rewards) and np.isfinite(rewards).all()):
-        raise SpecError("rewards is empty, or holds NaN or infinity.")
-    arrays = {"truncations": np.zeros(len(rewards)), **arrays}
-    count = len(rewards)
-    return rewards, _flags(arrays, "terminations", count), _flags(arrays, "truncations", count)
-
-
-def _flags(arrays: Mapping[str, Any], name: str, count: int) -> np.ndarray:
-    flags = _sized(as_batch(_required(arrays, name), name, ()), name, count)
-    if not np.isin(flags, (0, 1)).all():
-        raise SpecError(f"{name} holds a value that is neither true nor false.")
-    return flags != 0
-
-
-def _observations(arrays: Mapping[str, Any], key: str, spec: Spec, infos: Any, count: int) -> Any:
-    nest = _required(arrays, key)
-    if isinstance(nest, list) and spec.leaves[0].path:
-        raise SpecError(f"{key} is a list. Give the nest, with time as each array's first axis.")
-    has_masks = spec.mask_source == "info" and isinstance(infos, Mapping) and MASK in infos
-    if spec.mask_source == "info" and not has_masks:
-        raise SpecError(f"{MASK} is missing from the infos. Minari needs record_infos=True.")
-    masks = {MASK: infos[MASK]} if has_masks else {}
-    flat = spec.flatten(nest, masks)
-    return {name: _sized(x, f"{key} ({name})", count) for name, x in flat.items()}
-
-
-def _actions(arrays: Mapping[str, Any], spec: Spec, count: int) -> np.ndarray:
-    actions = as_batch(
-        spec.actions.unnested(_required(arrays, "actions")), "actions", spec.actions.shape
-    )
-    return _sized(actions, "actions", count)
-
-
-def _check_actions(episode: Episode, spec: Spec) -> None:
-    indices = spec.encode(episode.actions)
-    if spec.mask_source:
-        masks = episode.observations[MASK][:-1]
-        allowed = np.take_along_axis(masks, indices[..., None], axis=-1)[..., 0]
-        if (masks.any(axis=-1) & ~allowed).any():
-            raise SpecError(f"actions holds one that its {MASK} forbids.")
-
-
-def _required(arrays: Mapping[str, Any], name: str) -> Any:
-    if name not in arrays:
-        raise SpecError(f"{name} is missing.")
-    return arrays[name]
-
-
-def _sized(array: np.ndarray, name: str, count: int) -> np.ndarray:
-    if len(array) != count:
-        raise SpecError(f"{name} has {len(array)} rows, where the rewards call for {count}.")
-    return array
-
-
-def _as_mapping(episode: Any) -> Mapping[str, Any]:
-    return episode if isinstance(episode, Mapping) else getattr(episode, "__dict__", {})
-
-
-def _npz_arrays(path: Path) -> dict[str, Any]:
-    """A name such as observations/speed stands for a key of a nest."""
-    nest: dict[Any, Any] = {}
-    try:
-        with np.load(path) as file:
-            for name, array in file.items():
-                *parents, last = (int(key) if key.isdigit() else key for key in name.split("/"))
-                functools.reduce(lambda at, key: at.setdefault(key, {}), parents, nest)[last] = (
-                    array
-                )
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a .npz file of plain arrays ({error}).") from None
-    return nest
-
-
-def _minari_dataset(name: str) -> Any:
-    lead = f"demonstrations is {name!r}, which is no file"
+def _minari_dataset(name: str, setting: str) -> Any:
+    lead = f"{setting} is {name!r}, which is no file"
     try:
         import minari
 

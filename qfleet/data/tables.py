@@ -1,161 +1,213 @@
-"""Episodes from a CSV file with a row for each step."""
+"""Named columns from CSV files, Parquet files or a data frame, which know where each row is."""
 
 import collections
 import csv
-import itertools
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
 
-from qfleet.envs.arrays import MASK, nest_of
-from qfleet.envs.spec import Spec
+from qfleet.data import cells
+from qfleet.data.csv_files import CsvFile
+from qfleet.data.formats import PARQUET_SUFFIXES, table_files
 from qfleet.errors import InputError
 
-_NOT_OBSERVED = ("episode", "step", "reward", "terminated", "truncated", "action_probability")
-_TRUTH = {"true": "1", "false": "0"}
-_MOST_TITLE_LINES = 20
+_MOST_COLUMNS = 50_000
+_NAMELESS = ("unnamed: ", "__index_level_")  # What pandas calls an index that had no name.
 
 
-class _Table:
-    """Names are in lower case. A column with no name, such as pandas' index, is left out."""
+class _Part(NamedTuple):
+    name: str
+    columns: list[tuple[str, list[pa.Array]]]
+    place: Callable[[int], str]
+    mark: str = "."
 
-    def __init__(self, path: Path) -> None:
-        try:
-            with path.open(encoding="utf-8-sig", newline="") as file:
-                lines = list(file)
-            start, self._delimiter = _find_header(lines, path)
-            reader = csv.reader(lines[start:], delimiter=self._delimiter, skipinitialspace=True)
-            header, *self._rows = [
-                (start + reader.line_num, x) for x in reader if "".join(x).strip()
-            ]
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8. Save it as CSV UTF-8.") from None
-        except (OSError, csv.Error) as error:
-            raise InputError(f"Cannot read {path}: {error}.") from None
-        self.path, self._names = path, [name.strip().lower() for name in header[1]]
-        self.names = list(filter(None, self._names))
-        for name in (x for x, count in collections.Counter(self.names).items() if count > 1):
-            raise InputError(f"{path} has two columns named {name!r}. Rename one.")
-        for line, row in self._rows:
-            if "".join(row[len(self._names) :]).strip():
-                raise InputError(f"{path}, line {line}, has more cells than the header.")
-        self.lines = np.array([line for line, _ in self._rows])
 
-    def text(self, name: str) -> list[str]:
-        index = self._names.index(name)
-        return ["".join(row[index : index + 1]).strip() for _, row in self._rows]
+class Table:
+    """Names match in any letter case. A column with no name, such as an index, is left out."""
 
-    def numbers(self, name: str) -> np.ndarray:
-        cells = self.text(name)
-        has_commas = self._delimiter != "," and any("," in cell for cell in cells)
-        values = np.empty(len(cells))
-        for index, cell in enumerate(cells):
-            # A point beside decimal commas, or a comma in a file of commas, may mark thousands.
-            is_unclear = ("." in cell and has_commas) or (
-                self._delimiter == "," and re.search(r"[1-9]\d*,\d{3}$", cell)
-            )
-            try:
-                values[index] = float(_TRUTH.get(cell.lower(), cell).replace(",", "."))
-            except ValueError:
-                values[index] = math.nan
-            if is_unclear or not math.isfinite(values[index]):
-                fault = "may hold a mark for thousands" if is_unclear else "is not a number"
+    def __init__(self, source: Any, landmark: str, as_text: Container[str]) -> None:
+        """`source` is a path or a frame. See `CsvFile` for the rest."""
+        is_path = isinstance(source, Path)
+        self.name = str(source) if is_path else "The data frame"
+        if is_path:
+            self._parts = [_read(path, landmark, as_text) for path in table_files(source)]
+        else:
+            self._parts = [_of_arrow(as_arrow(source), self.name)]
+        self._chunks: dict[str, list[pa.Array]] = collections.defaultdict(list)
+        self.names = _names(self._parts[0])
+        self.part_starts = [0]
+        for part in self._parts:
+            for name in {*map(str.lower, self.names)} ^ {*map(str.lower, _names(part))}:
                 raise InputError(
-                    f"{self.path}, line {self.lines[index]}: {name} is {cell!r}, which {fault}."
+                    f"Only one of {self._parts[0].name} and {part.name} has a column {name!r}. "
+                    "The files of a log must have the same columns."
                 )
+            for name, chunks in part.columns:
+                self._chunks[name.lower()] += chunks
+            self.part_starts.append(sum(map(len, self._chunks[self.names[0].lower()])))
+            part.columns.clear()
+        marks = {part.mark for part in self._parts}
+        self._mark = marks.pop() if len(marks) == 1 else ""
+
+    def __len__(self) -> int:
+        return self.part_starts[-1]
+
+    def find(self, name: str) -> str | None:
+        """The column's name as the table spells it."""
+        return next((x for x in self.names if x.lower() == name.lower()), None)
+
+    def place(self, row: int) -> str:
+        index = int(np.searchsorted(self.part_starts, row, "right")) - 1
+        return self._parts[index].place(int(row) - self.part_starts[index])
+
+    def fault(self, name: str, row: int, fault: str) -> InputError:
+        cell = self._column(name)[int(row)].as_py()
+        shown = "" if cell is None else str(cell)[:80]
+        return InputError(f"{self.place(row)}: {name} is {shown!r}, which {fault}.")
+
+    def numbers(self, name: str, may_be_empty: Any = False) -> np.ndarray:
+        """NaN stands for an empty cell, which is refused unless allowed, for all or by row."""
+        values = self._parsed(name, cells.as_numbers)
+        is_bad = abs(values) > np.finfo(np.float32).max
+        is_bad |= np.isnan(values) & ~np.asarray(may_be_empty)
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            raise self.fault(name, row, "is too large" if values[row] > 0 else "is not a number")
         return values
 
-    def array(self, names: list[str], shape: tuple[int, ...], what: str) -> np.ndarray:
-        if len(names) != math.prod(shape):
-            raise InputError(
-                f"{self.path} needs {math.prod(shape)} columns for {what}, and has {len(names)}"
-                f"{': ' * bool(names)}{', '.join(names[:20])}."
-            )
-        return np.stack(list(map(self.numbers, names)), axis=1).reshape(-1, *shape)
+    def flags(self, name: str) -> np.ndarray:
+        """An empty cell is false."""
+        codes, labels = self.text(name)
+        words = {"1": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "false": 0, "no": 0}
+        words |= {"f": 0, "n": 0, "1.0": 1, "0.0": 0, "1,0": 1, "0,0": 0}
+        values = np.array([*(words.get(x.lower(), -1) for x in labels.to_pylist()), 0], np.int8)
+        if (values < 0).any():
+            raise self.fault(name, int(values[codes].argmin()), "is neither true nor false")
+        return values[codes] > 0
 
-    def numbered(self, *stems: str) -> list[str]:
-        """The columns `stem` or `stem_0`, `stem_1` and so on, in the order of their numbers."""
-        pattern = re.compile(rf"(?:{'|'.join(map(re.escape, stems))})(?:[ _./\[]?(\d+)\]?)?")
-        found = filter(None, map(pattern.fullmatch, self.names))
-        return [match[0] for match in sorted(found, key=lambda match: int(match[1] or 0))]
+    def order(self, name: str) -> np.ndarray:
+        if (row := pc.index(self._column(name).is_null(nan_is_null=True), True).as_py()) >= 0:
+            raise self.fault(name, row, "is neither a number nor a time")
+        return self._parsed(name, cells.as_order)
+
+    def text(self, name: str) -> cells.Text:
+        return cells.as_text(self._column(name))
+
+    def is_numeric(self, name: str) -> bool:
+        return cells.is_meant_as_numbers(self._column(name), self._mark)
+
+    def type_of(self, name: str) -> pa.DataType:
+        return self._column(name).type
+
+    def release(self, name: str) -> None:
+        """Frees a column that has been read."""
+        del self._chunks[name.lower()]
+        pa.default_memory_pool().release_unused()
+
+    def _parsed(self, name: str, parse: Callable[[pa.ChunkedArray, str], np.ndarray]) -> np.ndarray:
+        try:
+            return parse(self._column(name), self._mark)
+        except cells.BadCell as error:
+            raise self.fault(name, error.row, error.fault) from None
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        chunks = self._chunks[name.lower()]
+        if len({chunk.type for chunk in chunks}) > 1:
+            numbers = [cells.plain_numbers(chunk, self._mark) for chunk in chunks]
+            is_text = any(x is None for x in numbers)
+            chunks[:] = [self._spelled(x) for x in chunks] if is_text else numbers
+        return pa.chunked_array(chunks, None if chunks else pa.string())
+
+    def _spelled(self, chunk: pa.Array) -> pa.Array:
+        is_converted = pa.types.is_floating(chunk.type) and self._mark == ","
+        text = chunk.cast(pa.string())
+        return pc.replace_substring(text, ".", ",") if is_converted else text
 
 
-def episodes_in_table(path: Path, spec: Spec) -> Iterator[dict[str, Any]]:
-    """In Minari's form. Unless an episode terminated, its last row gives only an observation."""
-    table = _Table(path)
-    if not len(table.lines):
+def as_arrow(frame: Any) -> pa.Table:
+    """From pandas or Polars."""
+    if not hasattr(frame, "iloc"):
+        return pa.table(frame.collect() if hasattr(frame, "collect") else frame)
+    frame = frame.reset_index() if {*frame.index.names} - {None, *frame.columns} else frame
+    arrays = []
+    for _, column in frame.items():
+        try:
+            arrays.append(pa.array(column, from_pandas=True))
+        except (pa.ArrowInvalid, pa.ArrowTypeError):  # It holds both numbers and text.
+            arrays.append(pa.array(column.astype("string"), from_pandas=True))
+    return pa.table(arrays, names=list(map(str, frame.columns)))
+
+
+def write_frame(frame: Any, path: Path) -> None:
+    pyarrow.parquet.write_table(as_arrow(frame), path)
+
+
+def _read(path: Path, landmark: str, as_text: Container[str]) -> _Part:
+    try:
+        if path.suffix.lower() in PARQUET_SUFFIXES:
+            return _of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path))
+        file = CsvFile(path, landmark)
+        _check_width(len(file.names), str(path))
+        columns = zip(file.names, file.columns(as_text), strict=True)
+        return _Part(str(path), [x for x in columns if _is_named(x[0])], file.place, file.mark)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8. Save it as CSV UTF-8.") from None
+    except (OSError, csv.Error, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
+
+
+def _of_arrow(table: pa.Table, name: str) -> _Part:
+    table, columns = table.flatten(), []
+    for title, column in zip(table.column_names, table.columns, strict=True):
+        if _is_named(title):
+            columns += [(key, x.chunks) for key, x in _plain_columns(title.strip(), column)]
+    _check_width(len(columns), name)
+    return _Part(name, columns, lambda row: f"{name}, row {row + 1}")
+
+
+def _plain_columns(name: str, column: Any) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    """A vector becomes a column for each element, and any other list becomes text."""
+    if pa.types.is_dictionary(column.type):
+        values = column.type.value_type
+        parts = (x.dictionary.cast(_plain(values)).take(x.indices) for x in column.chunks)
+        column = pa.chunked_array(parts, _plain(values))
+    if not hasattr(column.type, "value_type"):
+        column = column.cast(_plain(column.type))
+        yield name, cells.trimmed(column) if pa.types.is_string(column.type) else column
         return
-    if not {"episode", "terminated", "truncated"} & set(table.names):
-        raise InputError(
-            f"{path} needs a column episode, terminated or truncated, to tell episodes apart."
-        )
-    actions = table.array(table.numbered("action"), spec.actions.shape, "the action")
-    leaves, rewards = _observed(table, spec), table.numbers("reward")
-    masks = None
-    if spec.mask_source:
-        names = table.numbered(MASK, spec.mask_key.lower())
-        masks = table.array(names, (len(names) or spec.actions.count,), f"{MASK}_0 and so on")
-    if spec.mask_source == "observation":
-        leaves[(spec.mask_key,)] = masks
-    terminated, truncated = (
-        table.numbers(name) if name in table.names else np.zeros(len(rewards))
-        for name in ("terminated", "truncated")
-    )
-    for rows in _rows_by_episode(table, (terminated != 0) | (truncated != 0)):
-        shown = np.append(rows, rows[-1]) if terminated[rows[-1]] else rows
-        if len(steps := shown[:-1]):
-            yield {
-                "observations": nest_of({path: x[shown] for path, x in leaves.items()}),
-                "infos": {} if masks is None else {MASK: masks[shown]},
-                **{"actions": actions[steps], "rewards": rewards[steps]},
-                "terminations": terminated[steps],
-            }
+    least, most = pc.min_max(pc.list_value_length(column)).as_py().values()
+    if least == most and most and pa.types.is_primitive(column.type.value_type):
+        _check_width(most, name)
+        yield from ((f"{name}_{i}", pc.list_element(column, i)) for i in range(most))
+    else:
+        yield name, cells.trimmed(pc.binary_join(column.cast(pa.list_(pa.string())), "|"))
 
 
-def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
-    for index, delimiter in itertools.product(range(_MOST_TITLE_LINES), ",;\t"):
-        cells = next(
-            csv.reader(lines[index : index + 1], delimiter=delimiter, skipinitialspace=True), []
-        )
-        if "reward" in (cell.strip().lower() for cell in cells) and cells[1:]:
-            return index, delimiter
-    raise InputError(f"{path} has no header with the columns action and reward.")
+def _plain(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_null(kind) or pa.types.is_decimal(kind) or pa.types.is_float16(kind):
+        return pa.float64()
+    return kind if pa.types.is_primitive(kind) or pa.types.is_temporal(kind) else pa.string()
 
 
-def _observed(table: _Table, spec: Spec) -> dict[Any, Any]:
-    """A Dict's fields are found by name. Otherwise the columns left over are taken in order."""
-    if any(isinstance(key, str) for leaf in spec.leaves for key in leaf.path):
-        names = {
-            x: table.numbered(x.name.lower(), x.name.lower().partition("/")[2]) for x in spec.leaves
-        }
-        return {x.path: table.array(names[x], x.shape, x.name) for x in spec.leaves}
-    known = {*_NOT_OBSERVED, *table.numbered("action"), *table.numbered(MASK)}
-    sizes = [leaf.size for leaf in spec.leaves]
-    whole = table.array(
-        [x for x in table.names if x not in known], (sum(sizes),), "the observation"
-    )
-    ordered = sorted(spec.leaves, key=lambda leaf: leaf.path)
-    parts = np.split(whole, np.cumsum([leaf.size for leaf in ordered[:-1]]).astype(int), axis=1)
-    return {x.path: part.reshape(-1, *x.shape) for x, part in zip(ordered, parts, strict=True)}
+def _is_named(name: str) -> bool:
+    return bool(name.strip()) and not name.lower().startswith(_NAMELESS)
 
 
-def _rows_by_episode(table: _Table, ends: np.ndarray) -> Iterator[np.ndarray]:
-    episodes = collections.defaultdict(list)
-    for row, name in enumerate(
-        table.text("episode") if "episode" in table.names else [""] * len(ends)
-    ):
-        episodes[name].append(row)
-    steps = (
-        table.numbers("step") if {"episode", "step"} <= set(table.names) else np.arange(len(ends))
-    )
-    for name, members in episodes.items():
-        rows = np.array(members)[np.argsort(steps[members])]
-        for repeated in rows[1:][np.diff(steps[rows]) == 0]:
-            raise InputError(
-                f"{table.path}, line {table.lines[repeated]}, repeats a step of episode {name!r}."
-            )
-        yield from np.split(rows, ends[rows[:-1]].nonzero()[0] + 1)
+def _check_width(columns: int, name: str) -> None:
+    if columns > _MOST_COLUMNS:
+        raise InputError(f"{name} has {columns:,} columns. A log may have up to {_MOST_COLUMNS:,}.")
+
+
+def _names(part: _Part) -> list[str]:
+    names = [name for name, _ in part.columns]
+    for name, count in collections.Counter(map(str.lower, names)).items():
+        if count > 1:
+            raise InputError(f"{part.name} has two columns named {name!r}. Rename one.")
+    if not names:
+        raise InputError(f"{part.name} has no header that names its columns.")
+    return names

@@ -24,6 +24,9 @@ class Actions:
     ends: tuple[float, ...] = ()  # Of a Box. Its bins are evenly spaced from start to end.
     branched: bool = False
     parts: tuple[Any, ...] = ()  # Of a nest: each leaf's path, shape and dtype. `shape` joins them.
+    labels: tuple[
+        Any, ...
+    ] = ()  # Of a log, each action as it is spelled, unless they form a range.
 
     @property
     def count(self) -> int:
@@ -39,6 +42,8 @@ class Actions:
     @functools.cached_property
     def table(self) -> np.ndarray:
         """The own action for each index; if branched, a row of own numbers for each branch."""
+        if self.labels:
+            return np.array(self.labels)
         if self.branched:
             return self._own(np.arange(max(self.sizes))[:, None]).T
         digits = np.stack(np.unravel_index(np.arange(self.count), self.sizes), axis=-1)
@@ -62,6 +67,12 @@ class Actions:
 
     def encode(self, actions: Any) -> np.ndarray:
         """The indices of a batch of own actions. One from a Box goes to its nearest bin."""
+        if self.labels:
+            own = np.reshape(actions, (len(actions), 1, -1))
+            is_same = (own == self.table.reshape(self.count, -1)).all(axis=-1)
+            if not is_same.any(axis=1).all():
+                raise SpecError("action holds a value outside the action space.")
+            return is_same.argmax(axis=1)
         own = as_batch(actions, "action", self.shape).reshape(len(actions), -1)
         places = (own - self.starts) / self._spacing
         digits, slack = places.round(), 0.5 if self.ends else 0

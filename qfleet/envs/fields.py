@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qfleet.envs.arrays import SpecError, as_batch, is_finite, pick, stacked
+from qfleet.envs.columns import Column
 
 
 def field_name(path: tuple[str | int, ...]) -> str:
@@ -18,7 +19,7 @@ def field_name(path: tuple[str | int, ...]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """The last three attributes say how a run reads it, and no environment differs by them."""
+    """The last four attributes say how a run reads it, and no environment differs by them."""
 
     path: tuple[str | int, ...]  # The keys that lead to it; empty if it is the whole observation.
     shape: tuple[int, ...]
@@ -31,6 +32,7 @@ class Field:
     is_grey_image: bool = dataclasses.field(default=False, compare=False)  # Though of floats.
     # Small fields that it holds end to end, so that their number costs little.
     members: tuple["Field", ...] = dataclasses.field(default=(), compare=False)
+    columns: tuple[Column, ...] = dataclasses.field(default=(), compare=False)  # Of a log's table.
 
     @functools.cached_property
     def name(self) -> str:
@@ -84,7 +86,8 @@ class Field:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Field":
         members = tuple(map(cls.from_json, data.get("members", ())))
-        return cls(**{n: frozen(x) for n, x in data.items() if n != "members"}, members=members)
+        columns = tuple(Column(**_frozen_values(x)) for x in data.get("columns", ()))
+        return cls(**_frozen_values(data) | {"members": members, "columns": columns})
 
     def _checked(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind == "f" and not is_finite(array):
@@ -131,6 +134,10 @@ class Field:
 def frozen(value: Any) -> Any:
     """JSON's lists as the tuples that they were."""
     return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+
+def _frozen_values(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: frozen(x) for name, x in data.items()}
 
 
 def _pick_each(members: Sequence[Field], nest: Any) -> list[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, SpecError, nest_of
+from qfleet.envs.columns import Column
 from qfleet.envs.fields import Field, frozen
 from qfleet.envs.masks import read_masks, rows_of
 
@@ -43,6 +44,11 @@ class Spec:
     def leaves(self) -> tuple[Field, ...]:
         """The fields as the environment has them."""
         return tuple(leaf for field in self.fields for leaf in field.members or [field])
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """Of the log that it was inferred from, if any. They are then its only field."""
+        return self.fields[0].columns
 
     @property
     def has_images(self) -> bool:

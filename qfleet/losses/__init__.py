@@ -7,6 +7,7 @@ Only the prediction gets a gradient. See docs/losses.md.
 
 from qfleet.losses.categorical import categorical_q_learning
 from qfleet.losses.histogram import hl_gauss
+from qfleet.losses.offline import bcq_selector, cloning
 from qfleet.losses.quantile import fqf, fqf_fraction, iqn, quantile_q_learning
 from qfleet.losses.rescaling import value_rescale, value_rescale_inverse
 from qfleet.losses.returns import discount_cumsum, lambda_returns, nstep_return
@@ -23,8 +24,10 @@ from qfleet.losses.scalar import (
 from qfleet.losses.soft import discrete_sac, munchausen, soft_q_learning
 
 __all__ = [
+    "bcq_selector",
     "branching_q_learning",
     "categorical_q_learning",
+    "cloning",
     "discount_cumsum",
     "discrete_sac",
     "double_q_learning",

@@ -11,10 +11,12 @@ from qfleet.networks.layers import Dense, HiddenDense, Noise, hidden_layer
 from qfleet.settings.learning import NetworkSettings
 
 
-def trunk(features: jax.Array, settings: NetworkSettings, prefix: str = "") -> jax.Array:
-    """Every hidden layer but the last, which belongs to `streams`."""
+def trunk(
+    features: jax.Array, settings: NetworkSettings, prefix: str = "", whole: bool = False
+) -> jax.Array:
+    """Every hidden layer but the last, which belongs to `streams`, unless `whole`."""
     x = features.reshape(len(features), -1)
-    for index, size in enumerate(settings.hidden_sizes[:-1]):
+    for index, size in enumerate(settings.hidden_sizes[: None if whole else -1]):
         x = hidden_layer(x, size, settings, f"{prefix}hidden_{index}")
     return x
 

@@ -16,6 +16,8 @@ _ENOUGH_NUMBERS = 2**19  # For one update. Reading every pixel would slow the le
 
 
 def is_normalized(field: Field, mode: Mode, images: bool) -> bool:
+    if field.columns:  # A log is known beforehand, so they have statistics of their own.
+        return False
     if mode == "auto":
         return not field.categories
     return images if field.is_image else mode and not field.categories and field.scale == 1

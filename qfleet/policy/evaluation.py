@@ -29,7 +29,7 @@ def saved_with_task(
     task = Task.of(make_config(override(directory.read_config(), changes)))
     saved = SavedPolicy.read(directory.path, last)
     saved.require_spec(task.spec)
-    return saved, task
+    return saved.playing_in(task.spec), task
 
 
 class SavedRun(NamedTuple):

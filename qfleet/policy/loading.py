@@ -1,5 +1,6 @@
 """A trained policy, loaded to act."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from qfleet.envs.arrays import MASK, SpecError, numbers
 from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE, Observation
 from qfleet.envs.stacking import FrameStack
 from qfleet.errors import InputError
+from qfleet.policy.columns import as_rows, flattened
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.system.backends import cpu_only
 
@@ -46,6 +48,7 @@ class Policy:
 
     It takes one observation as the environment gives it, or a batch: a list of them, or one with
     a leading axis on each array. For a team it takes and gives dicts by agent, as PettingZoo does.
+    One from a table takes a dict of its columns, and gives an action as the table spells it.
     """
 
     def __init__(self, saved: SavedPolicy, torso: Any, agent: Any, discount: float | None) -> None:
@@ -84,7 +87,9 @@ class Policy:
         was_just_acted_on = (
             decision is not None
             and observation is decision.observation
-            and all(np.array_equal(decision.stack.frames[n][:, -1], x) for n, x in flat.items())
+            and all(
+                np.array_equal(decision.stack.frames[n][:, -1], x, True) for n, x in flat.items()
+            )
         )
         if decision is None or not was_just_acted_on:
             decision = self._decide(observation, flat, reward)
@@ -152,9 +157,18 @@ class Policy:
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[Observation, bool]:
         spec, field = self._spec, self._spec.leaves[0]
-        if mask is not None and spec.mask_source != "info":
+        if (
+            mask is not None
+            and spec.mask_source != "info"
+            and not (spec.columns and spec.mask_source)
+        ):
             raise InputError("This policy was not trained with masks in info, so it takes none.")
         try:
+            if spec.columns and (found := as_rows(observation, spec)):
+                rows, is_batch = found
+                return flattened(rows, mask if is_batch or mask is None else [mask], spec), is_batch
+            if spec.columns and spec.mask_source and not field.path:
+                spec = dataclasses.replace(spec, mask_source="info")
             if spec.agents:
                 return self._flatten_team(observation, mask), False
             is_list = self._is_list_of_nests(observation)

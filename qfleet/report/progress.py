@@ -73,9 +73,12 @@ class _Status:
         parts = [
             f"{latest['steps_per_second']:,.0f} steps/s",
             *(f"{label} {shown(latest[name])}" for label, name in returns if name in latest),
-            f"replay {latest['replay_size']:,}",
-            f"ratio {latest['samples_per_insert']:.3g}",
         ]
+        if "replay_size" in latest:
+            parts += [
+                f"replay {latest['replay_size']:,}",
+                f"ratio {latest['samples_per_insert']:.3g}",
+            ]
         # Until learning is under way, the speed is that of starting up.
         if latest["steps_per_second"] and "loss" in latest:
             seconds_left = max(0, self.budget - latest["env_steps"]) / latest["steps_per_second"]
@@ -117,16 +120,35 @@ def _plain_lines(status: _Status) -> Iterator[Listener]:
 
 
 def closing_lines(config: Config, summary: dict[str, Any], run_dir: Path) -> str:
-    kept, random = (
-        shown_with_interval(summary[f"{x}_return"], summary[f"{x}_interval"])
-        for x in ("eval", "random")
-    )
     early = f", when {summary['stopped_by']} ended the run" if summary["stopped_by"] else ""
     return (
         f"Trained {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
         f"({summary['steps_per_second']:,.0f} steps/s while learning){early}.\n"
-        f"The saved policy scores {kept} over {summary['eval_episodes']:,} fresh episodes.\n"
-        f"Random play scores {random}.\n"
-        f"{bottleneck(config, summary)}\n"
+        f"{_played(summary) if config.env else _estimated(summary)}\n"
+        f"{bottleneck(config, summary) if config.data is None else _logged(summary)}\n"
         f"Run directory: {run_dir}"
     )
+
+
+def _played(summary: dict[str, Any]) -> str:
+    return (
+        f"The saved policy scores {_score(summary, 'eval')} over {summary['eval_episodes']:,} "
+        f"fresh episodes.\nRandom play scores {_score(summary, 'random')}."
+    )
+
+
+def _estimated(summary: dict[str, Any]) -> str:
+    if reason := summary["cannot_tell"]:
+        return f"The held-out episodes cannot tell what the saved policy is worth: {reason}."
+    return (
+        f"The saved policy's estimated return is {_score(summary, 'eval')}, from "
+        f"{summary['eval_episodes']:,} held-out episodes."
+    )
+
+
+def _logged(summary: dict[str, Any]) -> str:
+    return f"The log's own episodes score {_score(summary, 'logged')}."
+
+
+def _score(summary: dict[str, Any], name: str) -> str:
+    return shown_with_interval(summary[f"{name}_return"], summary[f"{name}_interval"])

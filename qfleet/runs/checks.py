@@ -8,9 +8,12 @@ from typing import Any
 
 from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK
+from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, notify
 from qfleet.learners.learner import make_limiter
 from qfleet.replay.capacity import usable_memory
+from qfleet.replay.table import Layout
+from qfleet.settings.config import Config
 
 _COPIES_OF_PARAMETERS = 8  # Online, target, Adam's two, the gradient, and those that are sent.
 _BYTES_PER_PROCESS = 10 * 2**20
@@ -67,7 +70,19 @@ def check_self_play(task: Task) -> None:
 
 def check_sizes(task: Task) -> None:
     """Refuses sizes that cannot fit in memory, by low estimates that need nothing to be built."""
-    needs, memory = _least_bytes(task), usable_memory()
+    config, layout = task.config, task.layout
+    _require_memory(_learner_bytes(config, task.spec, layout) | _acting_bytes(task))
+
+
+def check_learner_sizes(config: Config, spec: Spec, layout: Layout) -> None:
+    """The same, for a run on a log."""
+    needs = _learner_bytes(config, spec, layout)
+    items = config.batch_size * (config.updates_per_call or 1) * (1 + config.prefetch_size)
+    _require_memory(needs | _batch_bytes(items, layout, 64 * config.n_step))
+
+
+def _require_memory(needs: Mapping[str, float]) -> None:
+    memory = usable_memory()
     if (total := sum(needs.values())) > memory:
         raise InputError(
             f"This run needs over {total / 1e9:,.1f} GB beside replay, and this machine has "
@@ -75,36 +90,52 @@ def check_sizes(task: Task) -> None:
         )
 
 
-def _least_bytes(task: Task) -> dict[str, float]:
-    config, spec, layout = task.config, task.spec, task.layout
-    frame, actions = layout.observation_dtype.itemsize, spec.actions.exists.size
+def _widths(config: Config, spec: Spec) -> tuple[int, ...]:
     inputs = sum(sum(x.categories) or x.size for x in spec.fields if not x.is_image)
-    quantiles = config.own.get("num_quantiles", 1)
-    atoms = config.num_atoms if config.has_support else quantiles
     memory = (4 * config.memory_size,) * (config.memory != "none")
-    widths = (
+    return (
         inputs * config.frame_stack * (not config.has_own_torso),
         *memory,
         *config.hidden_sizes,
-        actions * atoms,
+        spec.actions.exists.size * _atoms(config),
     )
+
+
+def _atoms(config: Config) -> int:
+    return config.num_atoms if config.has_support else config.own.get("num_quantiles", 1)
+
+
+def _learner_bytes(config: Config, spec: Spec, layout: Layout) -> dict[str, float]:
+    widths, atoms = _widths(config, spec), _atoms(config)
     weights = sum(a * b for a, b in itertools.pairwise(widths))
     per_sample = 2 * sum(widths) + atoms * config.own.get("target_quantiles", atoms)
-    items = make_limiter(config, layout, config.envs_per_actor).samples_per_call // layout.length
-    items = config.envs_per_actor if layout.is_rollout else items * (1 + config.prefetch_size)
-    drawn = items * (sum(layout.pointers.values()) * frame + 32)
-    copies = config.envs_per_actor * (config.actors if config.launch == "local" else 1)
-    steps = min(config.block_steps, -(-config.steps // config.envs_per_actor))
-    per_step = frame + 16 * (actions + config.frame_stack + config.n_step)
-    per_copy = 2 * config.frame_stack * frame + 4 * max(widths)
-    per_copy += _BYTES_PER_PROCESS * (config.vectorization == "subprocess")
     network = 4 * weights * _COPIES_OF_PARAMETERS
     update = 4 * per_sample * config.batch_size * layout.length
-    block = steps * (config.envs_per_actor * per_step + _BYTES_PER_MOVE)
     return {
         "the network. Lower hidden_sizes, frame_stack or the number of atoms": network,
         "an update. Lower batch_size, hidden_sizes or the number of atoms": update,
-        "batches. Lower batch_size, frame_stack, updates_per_call or prefetch_size": drawn,
+    }
+
+
+def _batch_bytes(items: int, layout: Layout, beside_frames: int = 32) -> dict[str, float]:
+    frames = sum(layout.pointers.values()) * layout.observation_dtype.itemsize
+    remedy = "batches. Lower batch_size, frame_stack, updates_per_call or prefetch_size"
+    return {remedy: items * (frames + beside_frames)}
+
+
+def _acting_bytes(task: Task) -> dict[str, float]:
+    config, layout = task.config, task.layout
+    frame, actions = layout.observation_dtype.itemsize, task.spec.actions.exists.size
+    items = make_limiter(config, layout, config.envs_per_actor).samples_per_call // layout.length
+    items = config.envs_per_actor if layout.is_rollout else items * (1 + config.prefetch_size)
+    copies = config.envs_per_actor * (config.actors if config.launch == "local" else 1)
+    steps = min(config.block_steps, -(-config.steps // config.envs_per_actor))
+    per_step = frame + 16 * (actions + config.frame_stack + config.n_step)
+    per_copy = 2 * config.frame_stack * frame + 4 * max(_widths(config, task.spec))
+    per_copy += _BYTES_PER_PROCESS * (config.vectorization == "subprocess")
+    block = steps * (config.envs_per_actor * per_step + _BYTES_PER_MOVE)
+    return {
+        **_batch_bytes(items, layout),
         "a block. Lower block_steps, envs_per_actor, n_step or frame_stack": block,
         "the environments. Lower envs_per_actor, actors or frame_stack": copies * per_copy,
     }

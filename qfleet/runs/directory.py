@@ -29,6 +29,8 @@ class RunDirectory:
         self.checkpoints = self.path / "checkpoints"
         self.policy = self.path / "policy.safetensors"
         self.demonstrations = self.path / "demonstrations.safetensors"
+        self.data = self.path / "data.parquet"  # A frame that was given in Python.
+        self.trained_episodes = self.path / "trained-episodes.safetensors"
         self.summary = self.path / "summary.json"
         self.reverb_staging = self.path / ".reverb.partial"
         self.stop_request = self.path / ".stop"  # `on_metrics` may run far from the learner.
@@ -40,6 +42,8 @@ class RunDirectory:
         if config.run_dir:
             return cls(config.run_dir)
         env = config.env if isinstance(config.env, str) else getattr(config.env, "__name__", "env")
+        if config.env is None:
+            env = Path(config.data).stem if isinstance(config.data, str) else "data"
         agent = getattr(config.agent, "__name__", config.agent)
         # The random part keeps runs that start in the same second apart.
         name = f"{env}-{agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm, own_declarations, with_own_settings
 from qfleet.agents.compiled.replay import steps_per_item
-from qfleet.agents.registry import AGENTS, SETTINGS, takers_of
+from qfleet.agents.registry import AGENTS, OFFLINE, SETTINGS, takers_of
 from qfleet.agents.support import fit_support
 from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
@@ -74,17 +75,7 @@ class Plan:
         return self.config.own.get("pretraining_steps", 0) if self.demonstrations else 0
 
     def starting_point(self, fresh: LearnerState) -> tuple[LearnerState, Counters]:
-        if self.checkpoint:
-            checkpoint = read_tensors(self.checkpoint)
-            counters = Counters.of(checkpoint)
-            counters.incarnation += 1
-            return checkpoint.as_nest(fresh), counters
-        if self.config.init_from:
-            saved = SavedPolicy.read(self.config.init_from)
-            params = fresh.params | saved.params(self.task.algorithm)
-            target = fresh.target_params and params
-            return fresh._replace(params=params, target_params=target), Counters()
-        return fresh, Counters()
+        return starting_point(self.config, self.task.algorithm, self.checkpoint, fresh)
 
     def after_crash(self) -> "Plan":
         """The plan of a learner that takes over from one that died."""
@@ -118,11 +109,28 @@ class Plan:
         return dataclasses.replace(self, shards=shards)
 
 
+def starting_point(
+    config: Config, algorithm: Algorithm, checkpoint: Path | None, fresh: LearnerState
+) -> tuple[LearnerState, Counters]:
+    if checkpoint:
+        counters = Counters.of(file := read_tensors(checkpoint))
+        counters.incarnation += 1
+        return file.as_nest(fresh), counters
+    if config.init_from:
+        params = fresh.params | SavedPolicy.read(config.init_from).params(algorithm)
+        return fresh._replace(
+            params=params, target_params=fresh.target_params and params
+        ), Counters()
+    return fresh, Counters()
+
+
 def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Plan:
     config = new_config(base, given)
     directory = RunDirectory.of_config(config)
     directory.require_unused()
     start = SavedPolicy.read(config.init_from) if config.init_from else None
+    if config.agent in OFFLINE and not start:
+        raise InputError(f"{config.agent} learns from a log. Name one by --data, or choose dqn.")
     inherited = start.network_settings if start else {}
     task = _new_task(base, given, inherited)
     task = _as_read_by(start, task)
@@ -142,7 +150,7 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     _check(task := Task(config, source, spec), start)
     demonstrations: tuple[Episode, ...] = ()
     if (shown := config.own.get("demonstrations")) is not None:
-        demonstrations = load_demonstrations(shown, spec)
+        demonstrations = load_demonstrations(shown, spec, config.columns)
         # Every actor is sent the config, and none needs the arrays.
         config.own["demonstrations"] = stored_form(config)["demonstrations"]
     elif config.agent in takers_of("demonstrations"):
@@ -188,7 +196,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         task,
         config_text(config),
         directory,
-        load_demonstrations(shown, task.spec) if shown else (),
+        load_demonstrations(shown, task.spec, config.columns) if shown else (),
         is_resumed=True,
         has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
     )

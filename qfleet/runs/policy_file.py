@@ -11,6 +11,7 @@ from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.novelty import NOVELTY_NETWORKS
 from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, make_config
 from qfleet.data.tensors import TensorFile, read_tensors
+from qfleet.envs.adapting import in_environment
 from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
@@ -137,9 +138,20 @@ class SavedPolicy(NamedTuple):
         shapes = {n: x for n, x in algorithm.param_shapes().items() if n not in NOVELTY_NETWORKS}
         unused = tuple(f"params/{name}/" for name in NOVELTY_NETWORKS)
         arrays = {name: x for name, x in self.file.arrays.items() if not name.startswith(unused)}
+        if self.settings["agent"] == "bcq" != algorithm.agent.settings.agent:  # Its values remain.
+            arrays = {n: x for n, x in arrays.items() if not n.startswith("params/head/cloning_")}
         return self.file._replace(arrays=arrays).as_nest(shapes, "params/")
+
+    def playing_in(self, spec: Spec) -> "SavedPolicy":
+        """A policy from a log, made to take that environment's observations. Others already do."""
+        if not self.spec.columns:
+            return self
+        fitted = dataclasses.asdict(in_environment(self.spec, spec))
+        return SavedPolicy(self.file._replace(about=self.file.about | {"spec": fitted}))
 
     def require_spec(self, spec: Spec) -> None:
         """Refuses an environment that this policy cannot act in."""
-        if difference := spec.difference_from(self.spec):
+        if self.spec.columns:
+            in_environment(self.spec, spec)
+        elif difference := spec.difference_from(self.spec):
             raise InputError(f"The environment is not the one of {self.file.path}: {difference}.")

@@ -184,11 +184,7 @@ class Records:
         return {
             **self._totals(),
             **self._meter.steady_rates(),
-            "eval_return": outcome.kept.mean,
-            "eval_interval": outcome.kept.interval,
-            "eval_episodes": outcome.kept.episodes,
-            "random_return": outcome.random.mean,
-            "random_interval": outcome.random.interval,
+            **outcome.as_summary(),
             "diagnoses": self._diagnosis.findings,
             "stopped_by": self.stopped_by,
             "learner_device": self._learner.devices.platform,

@@ -44,6 +44,15 @@ class Outcome(NamedTuple):
     last: Score
     random: Score
 
+    def as_summary(self) -> dict[str, Any]:
+        return {
+            "eval_return": self.kept.mean,
+            "eval_interval": self.kept.interval,
+            "eval_episodes": self.kept.episodes,
+            "random_return": self.random.mean,
+            "random_interval": self.random.interval,
+        }
+
 
 def mean_of_worst(returns: Sequence[float], share: float) -> float:
     """The conditional value at risk. A return that the share cuts through counts in part."""

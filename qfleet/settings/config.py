@@ -10,6 +10,7 @@ from qfleet.settings.declare import Settings, declarations, setting
 from qfleet.settings.environment import EnvironmentSettings
 from qfleet.settings.games import GameSettings
 from qfleet.settings.learning import LearningSettings, NetworkSettings
+from qfleet.settings.logs import LogSettings
 from qfleet.settings.memory import MemorySettings
 
 # The tables that each launcher can use, its default first.
@@ -211,6 +212,7 @@ class Config(
     GameSettings,
     ActingSettings,
     LaunchSettings,
+    LogSettings,
     EnvironmentSettings,
     RunSettings,
 ):
@@ -218,10 +220,10 @@ class Config(
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.env is None:
+        if self.env is None and self.data is None:
             raise InputError(
-                "Nothing to train on. Name a preset (`qfleet train cartpole`), a config file "
-                "or an environment (`qfleet train --env CartPole-v1`)."
+                "Nothing to train on. Name a preset (`qfleet train cartpole`), a config file, "
+                "an environment (`qfleet train --env CartPole-v1`) or a log (`--data FILE`)."
             )
         is_word = isinstance(self.torso, str) and self.torso.replace("-", "").isalnum()
         if is_word and self.has_own_torso:
@@ -237,6 +239,8 @@ class Config(
                 "private_network needs launch=launchpad, or launch=ray with no address. "
                 "Add that, or leave it out."
             )
+        if self.data is not None:
+            self._check_offline()
         if self.launch == "compiled":
             self._check_compiled()
         if self.address and self.launch != "ray":
@@ -279,6 +283,19 @@ class Config(
         """The discounts of `count` environments, from the one with the number `first`."""
         choices = self.discounts or (self.discount,)
         return [choices[number % len(choices)] for number in range(first, first + count)]
+
+    def _check_offline(self) -> None:
+        refusals = {
+            f"launch={self.launch}": self.launch != "local",
+            "several actors": self.actors > 1,
+            "discounts": self.discounts,
+            "novelty_bonus": self.novelty_bonus,
+            "replay=reverb": self.replay == "reverb",
+        }
+        for what in filter(refusals.get, refusals):
+            raise InputError(f"A run on data has only a learner, so no {what}. Leave that out.")
+        if self.stop_at_return is not None and self.env is None:
+            raise InputError("stop_at_return needs an env, in which the return is confirmed.")
 
     def _check_compiled(self) -> None:
         refusals = {

@@ -16,8 +16,9 @@ def stored_form(config: Config) -> dict[str, Any]:
             table[name] = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
     names = (name_of(x) if callable(x) else x for x in config.wrappers)
     table["wrappers"] = tuple(name or GIVEN_IN_PYTHON for name in names)
-    if not isinstance(table.get("demonstrations"), str | None):
-        table["demonstrations"] = GIVEN_IN_PYTHON
+    for name in ("demonstrations", "data"):
+        if not isinstance(table.get(name), str | None):
+            table[name] = GIVEN_IN_PYTHON
     return table | {"env_kwargs": _encoded(config.env_kwargs)}
 
 

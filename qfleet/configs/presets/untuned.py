@@ -26,6 +26,9 @@ UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"acti
 # A side must also know the positions that it would never choose, and longer returns would count
 # on the other's random moves.
 SELF_PLAY = {"epsilon_end": 0.3, "n_step": 1, "eval_episodes": 200}
+_ON_A_LOG = {"steps": 10_000, "n_step": 1, "huber_loss_parameter": 100.0, "priority_exponent": 0.0}
+# Tuned on seeds 100 and up of benchmarks/logs.py.
+_TUNED_ON_LOGS = {"layer_norm": True, "dueling": True, "target_update_period": 50}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -42,12 +45,7 @@ def defaults_for(
         return IMAGE_DEFAULTS | games.ATARI
     if is_minatar(chosen["env"]):
         return games.MINATAR
-    defaults: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE
-    is_own_agent = is_users(chosen.get("agent"))  # Its code may count on units and module names.
-    if is_own_agent or chosen.keys() & IN_REWARD_UNITS.split():
-        del defaults["normalize_rewards"]
-    if chosen.get("torso") not in (None, *TORSOS):
-        del defaults["normalize_observations"]
+    defaults, is_own_agent = _for_any_run(chosen), is_users(chosen.get("agent"))
     recipe = recipe_of(chosen.get("agent", Config.agent))
     has_memory = chosen.get("memory", recipe.parts.get("memory", "none")) != "none"
     is_large = any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
@@ -63,6 +61,31 @@ def defaults_for(
     if is_self_play:
         defaults |= SELF_PLAY | {"eval_every": -(-chosen.get("steps", Config.steps) // 10)}
     return {**defaults, **recipe.untuned, **(IMAGE_DEFAULTS if is_large else {})}
+
+
+def defaults_on_a_log(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    has_memory = chosen.get("memory", "none") != "none"
+    tuned = {} if has_memory or is_users(chosen["agent"]) else _TUNED_ON_LOGS
+    return {**_ON_A_LOG, **_for_any_run(chosen), **tuned, **recipe_of(chosen["agent"]).untuned}
+
+
+def sized_for(transitions: int, fields: Sequence["Field"], config: Config) -> dict[str, Any]:
+    """The defaults that follow from a log, once it has been read."""
+    sized: dict[str, Any] = {"steps": min(100_000, max(10_000, round(transitions / 10, -3)))}
+    if any(field.is_image and field.size > _SMALL_IMAGE for field in fields):
+        sized["learning_rate"] = IMAGE_DEFAULTS["learning_rate"]
+        sized["batch_size"] = min(config.batch_size, IMAGE_DEFAULTS["batch_size"])
+    return sized
+
+
+def _for_any_run(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE
+    # A user's own code may count on units and module names.
+    if is_users(chosen.get("agent")) or chosen.keys() & IN_REWARD_UNITS.split():
+        del defaults["normalize_rewards"]
+    if chosen.get("torso") not in (None, *TORSOS):
+        del defaults["normalize_observations"]
+    return defaults
 
 
 def pace_for(steps: int, capacity: int) -> dict[str, Any]:

@@ -86,11 +86,14 @@ class Graph:
             return value
         _element_type(value.dtype)
         name = f"constant_{len(self.constants)}"
-        self.constants.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+        array = np.asarray(value, object if value.dtype.kind == "U" else None)
+        self.constants.append(onnx.numpy_helper.from_array(array, name))
         return name
 
 
 def _element_type(dtype: Any) -> int:
+    if np.dtype(dtype).kind == "U":
+        return onnx.TensorProto.STRING
     if np.dtype(dtype).kind not in "biuf" or np.dtype(dtype).isbuiltin != 1:
         raise unsupported(f"the type {np.dtype(dtype)}")
     return onnx.numpy_helper.from_array(np.zeros((), dtype)).data_type

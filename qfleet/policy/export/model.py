@@ -13,8 +13,9 @@ import onnx
 
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
-from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE
+from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE, Spec
 from qfleet.messages import Params
+from qfleet.policy.export.columns import ML_OPSET, column_inputs, joined_columns
 from qfleet.policy.export.graph import Graph, Value, integers, tensor_info, unsupported
 from qfleet.policy.export.translate import translate
 from qfleet.runs.policy_file import SavedPolicy
@@ -72,15 +73,8 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
             raise
         raise unsupported("an operation that needs a fixed batch size, as jax.debug does") from None
 
-    graph = Graph(batch, batched_input=spec.leaves[0].name)
-    given: dict[str, Any] = {name: name for name in inputs}
-    for field in (field for field in spec.leaves if field.offset):
-        centred = graph.add("Sub", field.name, np.reshape(field.offset, field.shape))
-        given[field.name] = graph.add("Cast", centred, to=onnx.TensorProto.FLOAT)
-    arguments = jax.tree.leaves((params, given))
-    types = {name: x.dtype for name, x in inputs.items()}
-    types |= {field.name: np.dtype("float64") for field in spec.leaves if field.offset}
-    q_values, scores, *kept = translate(graph, traced, arguments)
+    graph, given, declared = _with_inputs(batch, spec, inputs)
+    q_values, scores, *kept = translate(graph, traced, jax.tree.leaves((params, given)))
     graph.add("Identity", q_values, output="q_values")
     action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
     best = graph.add("ArgMax", scores, axis=-1, keepdims=0)
@@ -99,16 +93,17 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
         graph.add("Concat", kept[0], taken, kept[1], axis=1, output="next_state")
         outputs.append(tensor_info("next_state", inputs[STATE].dtype, inputs[STATE].shape))
 
+    has_text = any(column.labels for column in spec.columns)
     proto = onnx.helper.make_graph(
         graph.nodes,
         "policy",
-        [tensor_info(name, types[name], array.shape) for name, array in inputs.items()],
+        [tensor_info(name, *kind) for name, kind in declared.items()],
         outputs,
         graph.constants,
     )
     model = onnx.helper.make_model(
         proto,
-        opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+        opset_imports=[onnx.helper.make_opsetid("", _OPSET), *[ML_OPSET] * has_text],
         ir_version=_IR_VERSION,
         producer_name="qfleet",
     )
@@ -120,6 +115,26 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     onnx.helper.set_model_props(model, metadata)
     onnx.checker.check_model(model, full_check=True)
     return model
+
+
+def _with_inputs(
+    batch: Any, spec: Spec, arrays: dict[str, Any]
+) -> tuple[Graph, dict[str, Value], dict[str, Any]]:
+    """A graph, its value for each of the arrays, and the type and shape of each of its inputs."""
+    declared = {name: (x.dtype, x.shape) for name, x in arrays.items()}
+    if (first := spec.leaves[0]).columns:
+        shape = declared.pop(first.name)[1][:-1]
+        declared = {name: (kind, shape) for name, kind in column_inputs(first).items()} | declared
+    graph = Graph(batch, batched_input=next(iter(declared)))
+    given = {name: name for name in arrays}
+    for field in spec.leaves:
+        if field.columns:
+            given[field.name] = joined_columns(graph, field)
+        elif field.offset:
+            centred = graph.add("Sub", field.name, np.reshape(field.offset, field.shape))
+            given[field.name] = graph.cast(centred, np.float32)
+            declared[field.name] = np.dtype("float64"), arrays[field.name].shape
+    return graph, given, declared
 
 
 def _decoded(graph: Graph, indices: Value, actions: Actions) -> Value:

@@ -15,7 +15,9 @@ _RETURNS = ("episode_return", "eval_return")
 
 def plot_runs(directories: list[Path], x: str, metric: str, output: Path) -> None:
     """Each directory is a run, or a folder with runs below it. `x` is "steps" or "time"."""
-    histories = read_histories(directories, (metric, *_RETURNS))
+    histories = read_histories(directories, (metric, *_RETURNS, "loss"))
+    if metric == _RETURNS[0] and all(map(_has_only_a_loss, histories)):
+        metric = "loss"
     metrics = _metrics_to_draw(histories, metric)
     prepare_output(output, PICTURE_SUFFIXES)
     usable = []
@@ -31,6 +33,11 @@ def plot_runs(directories: list[Path], x: str, metric: str, output: Path) -> Non
     figure = draw(group_runs(usable), _X_COLUMNS[x], metrics)
     figure.savefig(picture, format=output.suffix[1:].lower(), dpi=150)
     write_atomically(output, picture.getvalue())
+
+
+def _has_only_a_loss(history: History) -> bool:
+    """A log may be too small to hold episodes out."""
+    return bool(history.settings.get("data")) and history.metrics & {"loss", *_RETURNS} == {"loss"}
 
 
 def _metrics_to_draw(histories: list[History], metric: str) -> list[str]:

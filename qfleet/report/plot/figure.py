@@ -3,6 +3,7 @@
 import itertools
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,16 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
         for dashes, colour in itertools.islice(choices, len(groups))
     ]
     values: list[float] = []
+    runs = [history.settings for group in groups for history in group.histories]
+    captions = _CAPTIONS | ({"env_steps": "Updates"} if all(x.get("data") for x in runs) else {})
+    captions |= {} if any(x.get("env") for x in runs) else {"eval_return": "Estimated return"}
     for panel, metric in zip(panels, metrics, strict=True):
         for group, style in zip(groups, styles, strict=True):
             having = [history for history in group.histories if metric in history.metrics]
             if curves := [_curve(history, x_column, metric) for history in having]:
                 _draw_curves(panel, curves, style)
                 values += [value for curve in curves for value in curve.y]
-        _dress(panel, x_column, metric)
+        _dress(panel, x_column, metric, captions)
     panels[0].set_xlim(left=0)
     if room := 0.08 * (max(values) - min(values)):
         # The band of two or three runs reaches far past any real value, and would flatten them.
@@ -58,7 +62,7 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
     )
     for text in legend.get_texts():
         text.set(**_VERBATIM)
-    envs = {str(history.settings.get("env", "")) for group in groups for history in group.histories}
+    envs = {str(x.get("env") or Path(x.get("data") or "").name) for x in runs}
     if len(envs) == 1:
         figure.suptitle(envs.pop(), fontweight="bold", **_VERBATIM)
     return figure
@@ -103,9 +107,9 @@ def _draw_curves(panel: Axes, curves: list[Curve], style: dict[str, Any]) -> Non
                 panel.plot(places, np.interp(places, *curve), linewidth=0.7, alpha=0.6, **style)
 
 
-def _dress(panel: Axes, x_column: str, metric: str) -> None:
-    panel.set_title(_CAPTIONS.get(metric, metric), loc="left", fontsize=11, **_VERBATIM)
-    panel.set_xlabel(_CAPTIONS[x_column])
+def _dress(panel: Axes, x_column: str, metric: str, captions: dict[str, str]) -> None:
+    panel.set_title(captions.get(metric, metric), loc="left", fontsize=11, **_VERBATIM)
+    panel.set_xlabel(captions[x_column])
     if x_column == "env_steps":
         panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=True))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))

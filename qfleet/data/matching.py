@@ -1,0 +1,70 @@
+"""Reads a table into spaces that are given: those of an environment, or of a saved policy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qfleet.data import logged_actions
+from qfleet.data.log import Log
+from qfleet.data.logged_masks import find_masks, logged_masks
+from qfleet.data.rows import Rows
+from qfleet.envs.adapting import columns_of_leaves, numbered
+from qfleet.envs.arrays import MASK, nest_of
+from qfleet.envs.fields import Field
+from qfleet.envs.masks import read_masks
+from qfleet.envs.spec import Spec
+from qfleet.errors import InputError, notify
+
+
+def matched_log(rows: Rows, spec: Spec, allows_other_actions: bool = False) -> Log:
+    if spec.agents:
+        raise InputError("A team takes only episodes from `qfleet eval --record`.")
+    taken = logged_actions.action_indices(rows, spec.actions, allows_other_actions)
+    is_own_key = spec.mask_key != MASK and numbered(rows.others, spec.mask_key)
+    _, masks = find_masks(rows, spec.mask_key if is_own_key else MASK, spec.actions, taken)
+    if spec.columns:
+        observations = {spec.fields[0].name: _by_name(rows, spec.fields[0])}
+    else:
+        leaves = columns_of_leaves(
+            [x for x in rows.others if x not in masks], spec, rows.table.name
+        )
+        nest = nest_of({x.path: _matrix(rows, names, x.shape) for x, names in leaves.items()})
+        observations = {field.name: field.batch(nest) for field in spec.fields}
+    if spec.mask_source and not masks:
+        raise InputError(
+            f"{rows.table.name} has no column {spec.mask_key}, which says what actions are allowed."
+        )
+    if spec.mask_source and len(spec.actions.sizes) > 1:
+        flags = _matrix(rows, masks, (len(masks),))
+        observations[MASK] = read_masks(spec.actions, flags, spec.mask_layout)
+    elif spec.mask_source:
+        observations[MASK] = logged_masks(rows, masks, spec.actions, taken)
+    return rows.as_log(spec, observations, taken)
+
+
+def _matrix(rows: Rows, names: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
+    return np.stack(list(map(rows.numbers, names)), axis=1).reshape(-1, *shape)
+
+
+def _by_name(rows: Rows, field: Field) -> np.ndarray:
+    matrix = np.empty((len(rows.order), field.size), np.float32)
+    for index, column in enumerate(field.columns):
+        if not (name := rows.table.find(column.name)):
+            raise InputError(
+                f"{rows.table.name} has no column {column.name}, which the policy needs. Its "
+                f"other columns are {', '.join(rows.others[:30])}."
+            )
+        if column.labels:
+            codes, labels = rows.text(name)
+            known = {label: place for place, label in enumerate(column.labels)}
+            places = np.array([*(known.get(x, np.nan) for x in labels.to_pylist()), np.nan])
+            matrix[:, index] = places[codes]
+            if (is_new := np.isnan(matrix[:, index]) & (codes >= 0)).any():
+                notify(
+                    f"{rows.fault(name, is_new, 'the policy does not know')} It counts as empty."
+                )
+        else:
+            offset = field.offset[index] if field.offset else 0
+            matrix[:, index] = rows.numbers(name, may_be_empty=True) - offset
+        rows.table.release(name)
+    return matrix

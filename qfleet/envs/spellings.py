@@ -1,0 +1,45 @@
+"""Reads actions, and lists of allowed ones, as a log spells them."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import SpecError
+
+_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+
+
+def index_of(spelling: Any, actions: Actions) -> Any:
+    """-1 if it is none of the actions."""
+    if actions.dtype == "str" and not actions.shape:
+        return actions.labels.index(str(spelling)) if str(spelling) in actions.labels else -1
+    try:
+        own = np.array(spelling, str if actions.dtype == "str" else np.float64)
+        return actions.encode(own.reshape(1, *actions.shape))[0]
+    except (SpecError, ValueError):
+        return np.full(actions.exists.shape[:-1], -1)
+
+
+def items_in(cell: Any, actions: Actions) -> list[str]:
+    """From a list, or from text such as "a|b" or "[0, 2]"."""
+    if not isinstance(cell, str):
+        return list(map(str, cell if isinstance(cell, set) else np.ravel(cell).tolist()))
+    inner = cell.strip().strip("[](){}")
+    if inner in actions.labels:
+        return [inner]
+    separator = next((mark for mark in "|;," if mark in inner), None)
+    quoted = re.findall(r"""['"]([^'"]+)['"]""", inner)
+    return quoted or [item.strip() for item in inner.split(separator) if item.strip()]
+
+
+def are_flags(items: list[str], actions: Actions) -> bool:
+    """Whether they can be a flag for each action."""
+    return len(items) == actions.count and all(item.lower() in _FLAGS for item in items)
+
+
+def allowed_by(items: list[str], actions: Actions, as_flags: bool) -> np.ndarray:
+    if as_flags:
+        return np.array([_FLAGS[item.lower()] for item in items])
+    return np.isin(np.arange(actions.count), [index_of(item, actions) for item in items])

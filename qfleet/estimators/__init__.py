@@ -1,0 +1,1 @@
+"""What a policy is worth, judged from a log alone."""

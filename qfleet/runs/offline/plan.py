@@ -1,0 +1,155 @@
+"""Reads the log, and settles and checks everything else, before anything starts."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import make_algorithm, make_layout, own_declarations, with_own_settings
+from qfleet.agents.task import Task
+from qfleet.configs.files import config_text
+from qfleet.configs.idle import idle_settings
+from qfleet.configs.layers import chosen_by_user, new_config, require_unchanged
+from qfleet.configs.presets.untuned import sized_for
+from qfleet.data.formats import is_frame
+from qfleet.data.log import Log, describe
+from qfleet.data.sources import load_log_for, load_new_log
+from qfleet.errors import InputError, notify
+from qfleet.runs.checkpoints import newest_checkpoint
+from qfleet.runs.checks import check_learner_sizes
+from qfleet.runs.counters import Counters
+from qfleet.runs.directory import RunDirectory
+from qfleet.runs.offline.held_out import is_same_log, training_episodes
+from qfleet.runs.policy_file import SavedPolicy
+from qfleet.settings import references
+from qfleet.settings.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class OfflinePlan:
+    config: Config
+    directory: RunDirectory
+    log: Log
+    training: np.ndarray  # The episodes that are not held out.
+    task: Task | None  # With an environment, in which the policy is judged.
+    is_resumed: bool = False
+    checkpoint: Path | None = None
+    started: float = dataclasses.field(default_factory=time.time)
+
+    @property
+    def config_toml(self) -> str:
+        return config_text(self.config)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return make_algorithm(self.config, self.log.spec)
+
+    def keep_any_frame(self) -> None:
+        """So that a resume needs nothing else."""
+        if is_frame(self.config.data) and not self.directory.data.exists():
+            from qfleet.data.tables import write_frame
+
+            write_frame(self.config.data, self.directory.data)
+
+
+def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OfflinePlan:
+    config = new_config(base, given)
+    directory = RunDirectory.of_config(config)
+    directory.require_unused()
+    start = SavedPolicy.read(config.init_from) if config.init_from else None
+    config = with_own_settings(new_config(base, given, None, start and start.network_settings))
+    log, task = _read(config, start)
+    chosen = chosen_by_user(base, given)
+    if config.progress:
+        notify(describe(log))
+    for name, reason in idle_settings(config, log.spec.has_images, True).items():
+        if chosen.get(name) is not None:
+            notify(f"{name} has no effect {reason}.")
+    is_own_file = base is not None and Path(base).is_file()
+    sized = {} if is_own_file else sized_for(int(log.transitions.sum()), log.spec.fields, config)
+    config = dataclasses.replace(config, **{n: x for n, x in sized.items() if n not in chosen})
+    return _checked(config, directory, log, task, start)
+
+
+def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
+    checkpoint, config = newest_checkpoint(directory), with_own_settings(config)
+    stored = directory.read_config()
+    require_unchanged(own_declarations(config.agent), stored, config.own)
+    if (stored["env"] is None) != (config.env is None):
+        raise InputError("A resume cannot add or remove env. Start a new run with init_from.")
+    if isinstance(config.data, str) and config.data == references.GIVEN_IN_PYTHON:
+        config = dataclasses.replace(
+            config, data=str(directory.data) if directory.data.exists() else config.data
+        )
+    saved = SavedPolicy(checkpoint) if checkpoint else None
+    saved = saved or (SavedPolicy.read(config.init_from) if config.init_from else None)
+    log, task = _read(config, saved)
+    if not is_same_log(directory, log):
+        raise InputError(
+            "The data are no longer those that the run has trained on. Name the first log by "
+            "data, or start a new run on this one with init_from."
+        )
+    steps = Counters.of(checkpoint).env_steps if checkpoint else 0
+    if config.steps < min(steps, stored["steps"]):
+        raise InputError(f"The run has made {steps} updates, more than steps={config.steps}.")
+    notify(f"Resuming at step {steps:,}.")
+    plan = _checked(config, directory, log, task, saved)
+    kept = (
+        references.GIVEN_IN_PYTHON
+        if config.data is not None and str(config.data) == str(directory.data)
+        else plan.config.data
+    )
+    config = dataclasses.replace(plan.config, data=kept)
+    return dataclasses.replace(
+        plan, config=config, is_resumed=True, checkpoint=checkpoint and checkpoint.path
+    )
+
+
+def _read(config: Config, start: SavedPolicy | None) -> tuple[Log, Task | None]:
+    task = Task.of(config) if config.env is not None else None
+    if not start:
+        return load_new_log(config, task and task.spec), task
+    if task:
+        start.require_spec(task.spec)
+        start = start.playing_in(task.spec)
+    return load_log_for(start.spec, config.data, config.columns), task
+
+
+def _checked(
+    config: Config, directory: RunDirectory, log: Log, task: Task | None, start: SavedPolicy | None
+) -> OfflinePlan:
+    training = training_episodes(log, holds_out=task is None)
+    if not log.transitions[training].any():
+        raise InputError(
+            "Each episode of the log stops after one step, so no step shows where it led. If an "
+            "episode is one decision, add a column terminated that is true."
+        )
+    if config.on_metrics:
+        references.resolve(config.on_metrics, "on_metrics")
+    config = dataclasses.replace(config, data=_lasting(config.data))
+    if task:
+        settled = {name: getattr(task.config, name) for name in ("envs_per_actor", "action_mask")}
+        task = dataclasses.replace(
+            task, config=dataclasses.replace(config, **settled), spec=log.spec
+        )
+    algorithm = make_algorithm(config, log.spec)
+    check_learner_sizes(config, log.spec, make_layout(algorithm))
+    if algorithm.extras_shape:
+        raise InputError("This agent learns from extras that its `act` gives, and a log has none.")
+    if start:
+        start.params(algorithm)
+    return OfflinePlan(config, directory, log, training, task)
+
+
+def _lasting(data: Any) -> Any:
+    """A name for it that holds in any working directory."""
+    if isinstance(data, str):
+        return str(path.absolute()) if (path := Path(data).expanduser()).exists() else data
+    storage = None if is_frame(data) else getattr(data, "storage", None)  # Minari's.
+    is_whole = storage and len(data) == storage.total_episodes
+    return str(Path(storage.data_path).parent.absolute()) if storage and is_whole else data

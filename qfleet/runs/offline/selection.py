@@ -1,0 +1,133 @@
+"""Keeps the best policy of a run on a log: by play if there is an environment, or by estimates."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import numpy as np
+
+from qfleet.actors.scores import Score
+from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
+from qfleet.errors import notify
+from qfleet.estimators.decisions import Decider
+from qfleet.estimators.fitted_q import FittedQ
+from qfleet.estimators.steps import Steps
+from qfleet.estimators.worth import estimate_worth, possible_returns, too_few
+from qfleet.messages import Snapshot
+from qfleet.runs.offline.plan import OfflinePlan
+from qfleet.runs.selection import PolicySelection
+from qfleet.system import interrupts
+
+_ROWS_TO_CHOOSE_BY, _FITS, _UNITS = 10_000, 6, 64
+_ROWS_FOR_THE_VERDICT = 30_000
+_SURELY = 2.0  # Standard errors.
+
+
+class Selection(Protocol):
+    @property
+    def has_reached_goal(self) -> bool: ...
+
+    def offer(self, newest: Snapshot) -> None:
+        """Keeps it, if no policy has been judged yet."""
+
+    def judge(self, newest: Snapshot) -> float | None:
+        """Keeps it if it is the best, and gives its score."""
+
+    def conclude(self, last: Snapshot) -> tuple[float | None, dict[str, Any]]:
+        """The last policy's score, and the summary's entries for the kept one."""
+
+    def close(self) -> None: ...
+
+
+class ByEstimate:
+    """Estimates are noisy, so the newest policy is kept unless it is surely worse."""
+
+    has_reached_goal = False
+
+    def __init__(self, plan: OfflinePlan, about: dict[str, Any], newest: Snapshot) -> None:
+        self._log, self._path, self._about = plan.log, plan.directory.policy, about
+        self._held_out = np.setdiff1d(np.arange(len(plan.log)), plan.training)
+        self._sample = plan.log.at_most(_ROWS_TO_CHOOSE_BY, self._held_out)
+        self._decider = Decider(dataclasses.replace(plan.algorithm, is_greedy=True))
+        self._best, self._draws = newest, None
+        if self._path.exists() and len(self._sample):
+            try:
+                saved = read_tensors(self._path)
+            except DamagedFile as error:
+                notify(f"{error} The checkpoint's policy takes its place.")
+                return
+            if saved.about["eval_return"] is not None:
+                params = saved.as_nest(newest.params, "params/")
+                self._best = Snapshot(saved.about["learner_steps"], params)
+                self._draws = self._estimates(self._best)
+
+    def offer(self, newest: Snapshot) -> None:
+        if self._draws is None:
+            self._keep(newest, None)
+
+    def judge(self, newest: Snapshot) -> float | None:
+        if not len(self._sample):
+            self.offer(newest)
+            return None
+        draws = self._estimates(newest)
+        lead = np.zeros(_FITS) if self._draws is None else draws - self._draws
+        if lead.mean() + _SURELY * lead.std(ddof=1) >= 0:
+            self._keep(newest, draws)
+        return float(np.median(draws))
+
+    def conclude(self, last: Snapshot) -> tuple[float | None, dict[str, Any]]:
+        score, logged = self.judge(last), Score.of(self._log.returns)
+        log = self._log.at_most(_ROWS_FOR_THE_VERDICT, self._held_out)
+        worth = too_few(log, logged)
+        if len(log):
+            with interrupts.allowed():
+                worth = estimate_worth(log, self._decider.decisions(self._best.params, log), logged)
+        entries = {"eval_return": worth.estimate, "eval_interval": worth.interval}
+        return score, entries | {"eval_episodes": worth.episodes, "cannot_tell": worth.cannot_tell}
+
+    def close(self) -> None:
+        pass
+
+    def _estimates(self, snapshot: Snapshot) -> np.ndarray:
+        """Each policy meets the same draws of the episodes."""
+        steps = Steps(self._sample, self._decider.decisions(snapshot.params, self._sample))
+        draws = [FittedQ(steps, _UNITS, x).first_value(steps.log.rewards) for x in range(_FITS)]
+        return np.nan_to_num(draws).clip(*possible_returns(steps))
+
+    def _keep(self, snapshot: Snapshot, draws: Any) -> None:
+        score = None if draws is None else float(np.median(draws))
+        about = self._about | {"eval_return": score, "learner_steps": snapshot.version}
+        write_tensors(self._path, {"params": snapshot.params}, about)
+        self._best, self._draws = snapshot, draws
+
+
+class ByPlay:
+    """As in any run, with the samples that the learner has drawn in place of an actor's steps."""
+
+    def __init__(self, plan: OfflinePlan, about: dict[str, Any], newest: Snapshot) -> None:
+        assert plan.task
+        self._scale = plan.config.batch_size // 4 or 1
+        config = dataclasses.replace(plan.config, eval_every=1)
+        steps = self._scale * newest.version
+        self._selection = PolicySelection(config, plan.directory.policy, about, newest, steps)
+        self._evaluator = plan.task.evaluator(self._selection.queue)
+        self.offer, self.close = self._selection.offer, self._evaluator.close
+
+    @property
+    def has_reached_goal(self) -> bool:
+        return self._selection.has_reached_goal
+
+    def judge(self, newest: Snapshot) -> float | None:
+        self._selection.ask_if_due(newest, self._scale * newest.version)
+        return self._play()
+
+    def conclude(self, last: Snapshot) -> tuple[float | None, dict[str, Any]]:
+        self._selection.wind_up(last, self._scale * last.version)
+        score = self._play()
+        assert self._selection.outcome
+        return score, self._selection.outcome.as_summary()
+
+    def _play(self) -> float | None:
+        newest = None
+        while self._evaluator.step(0):
+            newest = self._selection.take_score(0) or newest
+        return newest and newest.mean
