@@ -47,7 +47,7 @@ def new_config(
     observation with these `fields`, the preset's changes for several actors, the agent's parts, the
     preset's changes for it, the settings `inherited` from a starting policy, a file, and `given`.
     """
-    stored = _file_settings(base, given.get("agent"))
+    stored = file_settings(base, given.get("agent"))
     is_stored, given = _is_runs_own(stored), _over_file(stored, given)
     given = _with_inherited(given, inherited) if inherited else given
     preset = PRESETS.get(str(base), Preset({}, {}))
@@ -85,7 +85,7 @@ def new_config(
 
 def chosen_by_user(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` and a file's settings, but not those of a run's own file, which names them all."""
-    stored = _file_settings(base, given.get("agent"))
+    stored = file_settings(base, given.get("agent"))
     given = checked_settings(given, stored.get("agent"))
     return given if _is_runs_own(stored) else stored | given
 
@@ -125,7 +125,7 @@ def repeated_config(
 ) -> Config:
     """A stored run's settings, for a command that may have started it and is now run again."""
     agent = stored.get("agent")
-    given = _over_file(_file_settings(base, given.get("agent", agent)), given, agent)
+    given = _over_file(file_settings(base, given.get("agent", agent)), given, agent)
     if base in PRESETS:
         env = given.get("env", PRESETS[str(base)].settings["env"])
         if env != stored["env"]:
@@ -171,7 +171,7 @@ def _over_file(
     return override(stored, given) if stored else given
 
 
-def _file_settings(base: Any, agent: Any) -> dict[str, Any]:
+def file_settings(base: Any, agent: Any) -> dict[str, Any]:
     if base is None or base in PRESETS:
         return {}
     if Path(base).suffix.lower() != ".toml" and not Path(base).is_file():

@@ -13,6 +13,7 @@ from qfleet.envs.columns import Column
 from qfleet.envs.spec import Observation, Spec
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_ROWS_TO_JUDGE_BY, _VISITS_IN_A_TABLE = 10_000, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,13 @@ class Log:
     @property
     def checksum(self) -> int:
         return zlib.crc32(np.sort(self.fingerprints))
+
+    @property
+    def is_tabular(self) -> bool:
+        """Whether it shows a few states over and over."""
+        rows = np.arange(0, self.starts[-1], 1 + self.starts[-1] // _ROWS_TO_JUDGE_BY)
+        states = {b"".join(x[row].tobytes() for x in self.observations.values()) for row in rows}
+        return len(states) * _VISITS_IN_A_TABLE <= len(rows)
 
     def times(self) -> np.ndarray:
         """Each row's place in its episode."""

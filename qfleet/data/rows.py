@@ -123,7 +123,7 @@ class Rows:
         span = float(steps.max()) - float(steps.min())
         if steps.dtype.kind == "f" or span * len(steps) > 2**62:
             steps = np.unique(steps, return_inverse=True)[1]
-        steps = steps.astype(np.int64) - steps.min()
+        steps = (steps - steps.min()).astype(np.int64)
         keys = episodes * (steps.max() + 1) + steps
         order = np.argsort(keys)
         if len(repeats := (np.diff(keys[order]) == 0).nonzero()[0]):

@@ -156,7 +156,8 @@ def _several(convert: Callable[[Any], Any], value: Any) -> tuple[Any, ...]:
 
 
 def _collection(value: Any) -> Any:
-    if isinstance(value, str | Iterator) or not isinstance(value, Iterable):
+    is_frame = hasattr(type(value), "columns")  # A lazy one cannot be iterated.
+    if isinstance(value, str | Iterator) or not (is_frame or isinstance(value, Iterable)):
         raise TypeError
     return value
 

@@ -7,7 +7,7 @@ from qfleet.settings.declare import setting
 
 class ConservativeSettings:
     cql_weight: float = setting(
-        0.1, "How strongly values are pushed towards the logged actions; 0 is dqn.", at_least=0
+        0.05, "How strongly values are pushed towards the logged actions; 0 is dqn.", at_least=0
     )
 
 

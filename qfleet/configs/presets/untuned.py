@@ -26,9 +26,10 @@ UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"acti
 # A side must also know the positions that it would never choose, and longer returns would count
 # on the other's random moves.
 SELF_PLAY = {"epsilon_end": 0.3, "n_step": 1, "eval_episodes": 200}
-_ON_A_LOG = {"steps": 10_000, "n_step": 1, "huber_loss_parameter": 100.0, "priority_exponent": 0.0}
-# Tuned on seeds 100 and up of benchmarks/logs.py.
-_TUNED_ON_LOGS = {"layer_norm": True, "dueling": True, "target_update_period": 50}
+_ON_A_LOG = {"steps": 10_000, "n_step": 3, "huber_loss_parameter": 100.0, "priority_exponent": 0.0}
+# Tuned on seed 100 of benchmarks/logs.py.
+_TUNED_ON_LOGS = {"layer_norm": True, "dueling": True, "hidden_sizes": (64, 64)}
+_TUNED_ON_LOGS |= {"learning_rate": 2e-3, "target_update_period": 50}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -69,9 +70,17 @@ def defaults_on_a_log(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {**_ON_A_LOG, **_for_any_run(chosen), **tuned, **recipe_of(chosen["agent"]).untuned}
 
 
-def sized_for(transitions: int, fields: Sequence["Field"], config: Config) -> dict[str, Any]:
-    """The defaults that follow from a log, once it has been read."""
-    sized: dict[str, Any] = {"steps": min(100_000, max(10_000, round(transitions / 10, -3)))}
+def sized_for(
+    transitions: int, is_tabular: bool, fields: Sequence["Field"], config: Config
+) -> dict[str, Any]:
+    """The defaults that follow from a log. Many passes over a small one would learn its noise."""
+    steps = max(min(10_000, transitions / 3), min(100_000, transitions / 10))
+    sized: dict[str, Any] = {"steps": max(1000, int(round(steps, -3)))}
+    if config.memory == "none":
+        sized["target_update_period"] = min(50, max(10, sized["steps"] // 200))
+        # Longer returns keep a network's errors from growing. But they add noise, and count on
+        # the logger's mistakes.
+        sized["n_step"] = 1 if is_tabular else min(5, 1 + transitions // 5000)
     if any(field.is_image and field.size > _SMALL_IMAGE for field in fields):
         sized["learning_rate"] = IMAGE_DEFAULTS["learning_rate"]
         sized["batch_size"] = min(config.batch_size, IMAGE_DEFAULTS["batch_size"])

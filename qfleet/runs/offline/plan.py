@@ -14,7 +14,7 @@ from qfleet.agents.assemble import make_algorithm, make_layout, own_declarations
 from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
 from qfleet.configs.idle import idle_settings
-from qfleet.configs.layers import chosen_by_user, new_config, require_unchanged
+from qfleet.configs.layers import chosen_by_user, file_settings, new_config, require_unchanged
 from qfleet.configs.presets.untuned import sized_for
 from qfleet.data.formats import is_frame
 from qfleet.data.log import Log, describe
@@ -70,9 +70,9 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> O
     for name, reason in idle_settings(config, log.spec.has_images, True).items():
         if chosen.get(name) is not None:
             notify(f"{name} has no effect {reason}.")
-    is_own_file = base is not None and Path(base).is_file()
-    sized = {} if is_own_file else sized_for(int(log.transitions.sum()), log.spec.fields, config)
-    config = dataclasses.replace(config, **{n: x for n, x in sized.items() if n not in chosen})
+    sized = sized_for(int(log.transitions.sum()), log.is_tabular, log.spec.fields, config)
+    named = {*chosen, *file_settings(base, config.agent)}
+    config = dataclasses.replace(config, **{n: x for n, x in sized.items() if n not in named})
     return _checked(config, directory, log, task, start)
 
 
