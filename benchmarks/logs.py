@@ -62,7 +62,9 @@ PROBLEMS = {
 }
 
 
-def write_log(path: Path, env: Any, rules: list[Rule | None], rows: int, seed: int) -> float:
+def write_log(
+    path: Path, env: Any, rules: list[Rule | None], rows: int, seed: int, noise: float = NOISE
+) -> float:
     """Whole episodes, each by the next of the rules; None plays at random. Their mean return."""
     random, actions = np.random.default_rng(seed), env.action_space.n
     names = [f"x{index}" for index in range(env.observation_space.shape[0])]
@@ -73,9 +75,9 @@ def write_log(path: Path, env: Any, rules: list[Rule | None], rows: int, seed: i
         observation, _ = env.reset(seed=int(random.integers(2**31)))
         rule, step, ended = rules[episode % len(rules)], 0, False
         while not ended:
-            chances = np.full(actions, (NOISE if rule else 1) / actions)
+            chances = np.full(actions, (noise if rule else 1) / actions)
             if rule:
-                chances[rule(observation)] += 1 - NOISE
+                chances[rule(observation)] += 1 - noise
             action = int(chances.cumsum().searchsorted(random.random() * chances.sum()))
             following, reward, terminated, truncated, _ = env.step(action)
             outcome = [action, reward, int(terminated), int(truncated), chances[action]]

@@ -73,6 +73,20 @@ def seconds_table(results: Results) -> str:
     return tables.markdown([f"Seconds: {problems}", *SIDES, "Ratio"], rows)
 
 
+def large_table(results: Results) -> str:
+    names = {"file": "The file, in GB", "seconds": "Seconds until it is read", "gb": "Peak GB"}
+    rows = [[f"{int(n):,}", *(tables.each(x[name]) for name in names)] for n, x in results.items()]
+    return tables.markdown(["Rows", *names.values()], rows)
+
+
+LARGE = Suite(
+    {
+        str(rows): Contender(partial(harness.probe, harness.PYTHON, f"large_log {rows}"), "")
+        for rows in (10**6, 10**7)
+    },
+    1,
+    large_table,
+)
 SCORES = Suite(
     {
         f"{problem}/{kind}/{side}-{agent}": Contender(

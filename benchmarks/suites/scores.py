@@ -5,9 +5,10 @@ from functools import partial
 from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 from qfleet.agents.registry import AGENTS as FAMILY
+from qfleet.agents.registry import OFFLINE
 
 AGENTS = ("dqn", "rainbow")
-RELATIVES = [agent for agent in FAMILY if agent not in AGENTS]
+RELATIVES = [agent for agent in FAMILY if agent not in (*AGENTS, *OFFLINE)]
 # Each task's arguments and number of seeds. Presets were tuned on seeds from 100 up.
 TASKS = {
     **{f"cartpole-{agent}": (f"cartpole --agent {agent}", 10) for agent in AGENTS},

@@ -16,7 +16,8 @@ from qfleet.agents.registry import (
 )
 from qfleet.configs.files import read_config
 from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, Preset
-from qfleet.configs.presets.untuned import UNTUNED, defaults_for, defaults_on_a_log
+from qfleet.configs.presets.offline import defaults_on_a_log
+from qfleet.configs.presets.untuned import UNTUNED, defaults_for
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations

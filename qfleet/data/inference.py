@@ -43,8 +43,8 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
     ]
     names = names or _less_outcomes(rows, [name for name in rows.others if name not in masks])
     leaks = None if keys else LeakCheck(rows, taken)
-    columns, offsets, left_out = [], [], []
-    matrix = np.empty((len(rows.order), len(names)), np.float32)
+    columns: list[Column] = []
+    offsets, left_out, arrays = [], [], []
     for name in dict.fromkeys(names):
         read = _number_column if rows.table.is_numeric(name) else _text_column
         column, cells = read(rows, name)
@@ -53,7 +53,7 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
                 leaks.check(name, cells, bool(column.labels))
             is_far = abs(column.mean) > _FAR_FROM_ZERO * column.deviation > 0
             offsets.append(offset := column.mean if is_far else 0.0)
-            matrix[:, len(columns)] = cells - offset
+            arrays.append((cells - offset).astype(np.float32))
             columns.append(dataclasses.replace(column, mean=column.mean - offset))
         else:
             left_out.append(name)
@@ -67,7 +67,7 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
     spec = Spec((field,), actions)
     if masks:
         spec = dataclasses.replace(spec, mask_source="observation", mask_key=mask_key)
-    return rows.as_log(spec, observations | {field.name: matrix[:, : len(columns)]}, taken)
+    return rows.as_log(spec, observations | {field.name: np.stack(arrays, axis=1)}, taken)
 
 
 def _less_outcomes(rows: Rows, names: list[str]) -> list[str]:

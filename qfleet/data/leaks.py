@@ -1,5 +1,7 @@
 """Finds columns that give away what was not yet known when an action was chosen."""
 
+import shlex
+
 import numpy as np
 
 from qfleet.data.rows import Rows
@@ -52,12 +54,13 @@ class LeakCheck:
             f"{rows.table.place(rows.order[places].min())}: the column {name} leaks {what}, here "
             "and in the other rows. A policy can only be shown what is known before it acts."
         )
+        flag = f"--columns {shlex.quote(f'ignore={name}')}"
         if is_sure:
             raise InputError(
-                f"{text} Leave it out by --columns ignore={name}. If it is known by then, name "
+                f"{text} Leave it out by {flag}. If it is known by then, name "
                 "it and the other columns to keep in observation_keys."
             )
-        notify(f"{text} Unless it is, leave it out by --columns ignore={name}.")
+        notify(f"{text} Unless it is, leave it out by {flag}.")
 
 
 def _correspond(x: np.ndarray, y: np.ndarray) -> bool:

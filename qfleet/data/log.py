@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from qfleet.actors.scores import Score
 from qfleet.data.episodes import Episode
 from qfleet.envs.arrays import MASK
 from qfleet.envs.columns import Column
@@ -64,6 +65,10 @@ class Log:
     @property
     def returns(self) -> np.ndarray:
         return np.add.reduceat(self.rewards, self.starts[:-1])
+
+    @property
+    def score(self) -> Score:
+        return Score.of(self.returns.tolist())
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
@@ -133,7 +138,8 @@ def describe(log: Log) -> str:
 
     def kind(column: Column) -> str:
         text = f"one of {listed([*map(repr, column.labels)], 4)}" if column.labels else "a number"
-        return f"{column.name} ({text}{', or empty' * column.has_gaps})"
+        name = column.name if column.name.isprintable() else repr(column.name)
+        return f"{name} ({text}{', or empty' * column.has_gaps})"
 
     spec = log.spec
     fields = [*map(kind, spec.columns)] or [

@@ -16,7 +16,8 @@ _MOST_ACTIONS = 1000
 
 def distinct_actions(rows: Rows) -> tuple[np.ndarray, list[Any]]:
     """Each row's index, and each action as the log spells it: a number, text or a tuple."""
-    indices, spellings = np.zeros(len(rows.order), np.int64), [()]
+    indices = np.zeros(len(rows.order), np.int64)
+    spellings: list[tuple[Any, ...]] = [()]
     for name in rows.actions:
         codes, labels = rows.text(name)
         if (is_missing := (codes < 0) & rows.is_step).any():
@@ -27,7 +28,7 @@ def distinct_actions(rows: Rows) -> tuple[np.ndarray, list[Any]]:
         indices = indices * len(values) + np.where(
             rows.is_step, codes, codes[rows.is_step.argmax()]
         )
-        spellings = [(*earlier, value) for earlier in spellings for value in values]  # type: ignore[misc]
+        spellings = [(*earlier, value) for earlier in spellings for value in values]
     used = np.bincount(indices, minlength=len(spellings)).nonzero()[0]
     distinct = {x: place for place, x in enumerate(sorted({spellings[index] for index in used}))}
     if len(distinct) > _MOST_ACTIONS:

@@ -87,7 +87,7 @@ class Field:
     def from_json(cls, data: dict[str, Any]) -> "Field":
         members = tuple(map(cls.from_json, data.get("members", ())))
         columns = tuple(Column(**_frozen_values(x)) for x in data.get("columns", ()))
-        return cls(**_frozen_values(data) | {"members": members, "columns": columns})
+        return dataclasses.replace(cls(**_frozen_values(data)), members=members, columns=columns)
 
     def _checked(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind == "f" and not is_finite(array):

@@ -5,7 +5,7 @@ import numpy as np
 from qfleet.estimators.steps import Steps
 
 _MOST_LINEAR, _MOST_CHOICES = 128, 32
-_SHARPNESS = (1.0, 4.0)  # Per standard deviation of a unit's input.
+_SHARPEST = 4.0  # Per standard deviation of a unit's input.
 
 
 def random_features(steps: Steps, units: int, random: np.random.Generator) -> np.ndarray:
@@ -19,7 +19,7 @@ def random_features(steps: Steps, units: int, random: np.random.Generator) -> np
     seen = np.exp(random.uniform(np.log(min(2, size)), np.log(size), units))
     weights *= random.random((size, units)) < seen / size
     spread = (x[:: 1 + len(x) // 2000] @ weights).std(axis=0)
-    sharpness = np.exp(random.uniform(*np.log(_SHARPNESS), units))
+    sharpness = np.exp(random.uniform(0, np.log(_SHARPEST), units))
     weights *= sharpness / np.maximum(spread, 0.1)
     hidden = x @ weights
     hidden -= hidden[(random.random(units) * len(x)).astype(int), np.arange(units)]

@@ -9,7 +9,8 @@ import numpy as np
 from qfleet.estimators.features import random_features
 from qfleet.estimators.steps import Steps
 
-_RIDGE = 2.0
+_RIDGE = 5.0
+_MATCHES_PER_UNIT, _FEWEST_UNITS = 20, 32
 _TRACE_DECAY = (0.5, 1.0)
 
 
@@ -19,6 +20,8 @@ class FittedQ:
     """
 
     def __init__(self, steps: Steps, units: int, seed: int, resamples: bool = True) -> None:
+        """It has that many random features, if the log is large enough to fit them."""
+        units = min(units, max(_FEWEST_UNITS, steps.is_matched.sum() // _MATCHES_PER_UNIT))
         self._steps, log = steps, steps.log
         sampling, fitting = (np.random.default_rng([seed, stream]) for stream in range(2))
         # The Bayesian bootstrap (Rubin, 1981), which never drops an episode whole.

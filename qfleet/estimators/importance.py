@@ -11,7 +11,10 @@ _LARGEST_LOG_WEIGHT = 300.0  # Its square must still be finite.
 
 
 class ImportanceWeights:
-    """`ratios` holds, for each row, the policy's chance of the logged action over the logger's."""
+    """`ratios` holds, for each row, the policy's chance of the logged action over the logger's.
+
+    The estimators take a weight for each episode, by which the log is resampled.
+    """
 
     def __init__(self, steps: Steps, ratios: np.ndarray) -> None:
         self._steps, starts = steps, steps.log.starts
@@ -27,7 +30,7 @@ class ImportanceWeights:
         self.effective_sizes = self._totals(self._products) ** 2 / np.maximum(squares, 1e-300)
 
     def per_decision(self, weights: np.ndarray) -> float:
-        """Weighted per-decision importance sampling (Precup et al., 2000), with episodes' weights."""
+        """Weighted per-decision importance sampling (Precup et al., 2000)."""
         return float(self._normalized(weights) @ self._steps.log.rewards)
 
     def doubly_robust(self, weights: np.ndarray, values: np.ndarray, fewest: float = 0) -> float:

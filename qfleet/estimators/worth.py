@@ -116,7 +116,7 @@ def _draw(steps: Steps, importance: ImportanceWeights, seed: int) -> list[float]
 
 
 def _unsupported_share(steps: Steps, fit: FittedQ) -> float:
-    """Among the states that the policy is known to reach: the first, and those after its actions."""
+    """Among the states that it is known to reach: the first, and those after its own actions."""
     is_reached = (steps.times == 0) | np.roll(steps.is_matched, 1)
     return float(fit.is_unsupported()[is_reached & steps.is_step].mean())
 

@@ -34,7 +34,7 @@ def as_rows(observation: Any, spec: Spec) -> tuple[list[dict[str, Any]], bool] |
     is_envs = any(leaf.path for leaf in spec.leaves) and not rows[0].keys() >= set(names)
     if is_envs:
         return None
-    if not is_batch and np.ndim(rows[0].get(names[0])) == 1:  # Each key holds a column.
+    if not is_batch and np.ndim(rows[0].get(names[0], 0)) == 1:  # Each key holds a column.
         cells = {name: list(x) for name, x in rows[0].items() if hasattr(x, "__len__")}
         return [
             {n: x[i] for n, x in cells.items() if i < len(x)} for i in range(len(cells[names[0]]))
@@ -81,7 +81,7 @@ def _cell(row: Mapping[str, Any], name: str) -> Any:
     if name.lower() in row:
         return row[name.lower()]
     stem, _, index = name.lower().rpartition("_")  # A table's vector has a column for each element.
-    if index.isdigit() and np.ndim(row.get(stem)) == 1 and int(index) < len(row[stem]):
+    if index.isdigit() and np.ndim(row.get(stem, 0)) == 1 and int(index) < len(row[stem]):
         return row[stem][int(index)]
     raise SpecError(f"{name} is missing. For an empty cell, give None.")
 

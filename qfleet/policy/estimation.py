@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.scores import Score
 from qfleet.agents.registry import checked_settings
 from qfleet.data.sources import load_log_for
 from qfleet.errors import InputError, notify
@@ -33,7 +32,7 @@ def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bo
     if "columns" not in changes and saved.spec.columns:  # They are found by name.
         columns.pop("ignore", None)
     whole = load_log_for(saved.spec, settings["data"], columns, allows_other_actions=True)
-    logged, unseen = Score.of(whole.returns), unseen_episodes(directory, whole)
+    logged, unseen = whole.score, unseen_episodes(directory, whole)
     if len(unseen) < len(whole):
         notify(
             f"The run trained on {len(whole) - len(unseen):,} of these episodes, which would "

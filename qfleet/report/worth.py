@@ -22,9 +22,8 @@ def worth_lines(worth: Worth) -> str:
         lines.append(verdict(worth.interval, worth.logged_interval))
     for name, each in worth.estimators.items():
         few = f"none, with an effective sample size below {FEWEST_EPISODES}"
-        lines.append(
-            f"  {_ESTIMATORS[name]}: {shown_with_interval(each.mean, each.interval) if each else few}"
-        )
+        text = shown_with_interval(each.mean, each.interval) if each else few
+        lines.append(f"  {_ESTIMATORS[name]}: {text}")
     if worth.agreement is not None:
         chances = "logged" if worth.has_logged_probabilities else "fitted"
         lines += [

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from qfleet.errors import unknown_name
+from qfleet.errors import InputError, unknown_name
 from qfleet.settings.declare import Settings, setting
 
 ROLES = ("episode", "step", "action", "reward", "terminated", "truncated", "action_probability")
@@ -29,3 +29,7 @@ class LogSettings(Settings):
         super().__post_init__()
         for role in self.columns.keys() - {*ROLES, IGNORE}:
             raise unknown_name("key in columns", str(role), [*ROLES, IGNORE])
+        for role, names in self.columns.items():
+            several = names if role == IGNORE and isinstance(names, list | tuple) else [names]
+            if not all(isinstance(name, str | int) for name in several):
+                raise InputError(f"In columns, {role} must be a column's name, not {names!r}.")

@@ -10,7 +10,7 @@ import pytest
 
 import qfleet
 from qfleet.agents.bound import BoundNetwork
-from qfleet.agents.registry import AGENTS, takers_of
+from qfleet.agents.registry import AGENTS, OFFLINE, takers_of
 from qfleet.cli import main
 from qfleet.runs.policy_file import SavedPolicy
 from tests.agents.tasks import LIT, Guarded
@@ -43,7 +43,7 @@ def exported(run_dir):
 
 
 def matrix():
-    for agent in AGENTS:
+    for agent in (name for name in AGENTS if name not in OFFLINE):
         for pairing in (LOCAL, LAUNCHPAD, RAY) if AGENTS[agent].has_replay else [LOCAL]:
             is_usual = pairing is LOCAL or (agent, pairing.id) in IN_EVERY_RUN
             marks = (pairing if is_usual else in_full_only(pairing)).marks

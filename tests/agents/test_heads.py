@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from qfleet.agents.assemble import agent_class, make_agent
 from qfleet.agents.quantile.heads import Drawn, Proposed
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.agents.soft.heads import Parts
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import actions_of
@@ -23,7 +23,7 @@ ATOMS = np.linspace(0, 100, 101)
 LEVELS = np.array([[0.1, 0.3, 0.5, 0.7, 0.9]], np.float32)
 QUANTILE_HEADS = ["qr-dqn", "iqn", "fqf", "m-iqn"]
 # The first three have the heads of others, pqn is given its returns, and boot-dqn is no head.
-HEADS = sorted(AGENTS.keys() - {"rainbow", "qr-rainbow", "r2d2", "pqn", "boot-dqn"})
+HEADS = sorted(AGENTS.keys() - {"rainbow", "qr-rainbow", "r2d2", "pqn", "boot-dqn", *OFFLINE})
 
 
 def outputs_for(agent, values, at_edges=False, **_):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import qfleet
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.cli import main
 from qfleet.runs.policy_file import SavedPolicy
 from tests.agents.recall import Cue, GuardedCue, HiddenArm, TwoCues
@@ -110,7 +110,7 @@ def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
 
 
 def heads():
-    for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow", "boot-dqn"}):
+    for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow", "boot-dqn", *OFFLINE}):
         yield in_full_only(pytest.param(agent, id=agent))
     yield from ("rainbow", in_full_only(pytest.param(Average, id="own")))
 

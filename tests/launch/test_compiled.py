@@ -9,7 +9,7 @@ import pytest
 import qfleet
 from qfleet.agents.compiled.loop import Schedule
 from qfleet.agents.compiled.replay import ReplayLoop
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.configs.layers import new_config
@@ -200,7 +200,7 @@ def test_every_seed_counts_towards_the_memory(run_dir):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", [name for name in AGENTS if name not in OFFLINE])
 def test_each_agent_finds_the_best_door_that_is_allowed(run_dir, agent):
     settings = {"agent": agent, "epsilon": 1, "learning_rate": 0.01, "steps": 1500}
     settings |= SHORT if agent == "r2d2" else {}

@@ -26,10 +26,6 @@ UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"acti
 # A side must also know the positions that it would never choose, and longer returns would count
 # on the other's random moves.
 SELF_PLAY = {"epsilon_end": 0.3, "n_step": 1, "eval_episodes": 200}
-_ON_A_LOG = {"steps": 10_000, "n_step": 3, "huber_loss_parameter": 100.0, "priority_exponent": 0.0}
-# Tuned on seed 100 of benchmarks/logs.py.
-_TUNED_ON_LOGS = {"layer_norm": True, "dueling": True, "hidden_sizes": (64, 64)}
-_TUNED_ON_LOGS |= {"learning_rate": 2e-3, "target_update_period": 50}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -46,10 +42,10 @@ def defaults_for(
         return IMAGE_DEFAULTS | games.ATARI
     if is_minatar(chosen["env"]):
         return games.MINATAR
-    defaults, is_own_agent = _for_any_run(chosen), is_users(chosen.get("agent"))
+    defaults, is_own_agent = for_any_run(chosen), is_users(chosen.get("agent"))
     recipe = recipe_of(chosen.get("agent", Config.agent))
     has_memory = chosen.get("memory", recipe.parts.get("memory", "none")) != "none"
-    is_large = any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
+    is_large = has_large_images(fields)
     # Layer norm spreads the first values, and a soft agent would then never try the low ones.
     if not (is_own_agent or has_memory or recipe.acts_softly):
         steps = chosen.get("steps", Config.steps)
@@ -64,30 +60,7 @@ def defaults_for(
     return {**defaults, **recipe.untuned, **(IMAGE_DEFAULTS if is_large else {})}
 
 
-def defaults_on_a_log(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    has_memory = chosen.get("memory", "none") != "none"
-    tuned = {} if has_memory or is_users(chosen["agent"]) else _TUNED_ON_LOGS
-    return {**_ON_A_LOG, **_for_any_run(chosen), **tuned, **recipe_of(chosen["agent"]).untuned}
-
-
-def sized_for(
-    transitions: int, is_tabular: bool, fields: Sequence["Field"], config: Config
-) -> dict[str, Any]:
-    """The defaults that follow from a log. Many passes over a small one would learn its noise."""
-    steps = max(min(10_000, transitions / 3), min(100_000, transitions / 10))
-    sized: dict[str, Any] = {"steps": max(1000, int(round(steps, -3)))}
-    if config.memory == "none":
-        sized["target_update_period"] = min(50, max(10, sized["steps"] // 200))
-        # Longer returns keep a network's errors from growing. But they add noise, and count on
-        # the logger's mistakes.
-        sized["n_step"] = 1 if is_tabular else min(5, 1 + transitions // 5000)
-    if any(field.is_image and field.size > _SMALL_IMAGE for field in fields):
-        sized["learning_rate"] = IMAGE_DEFAULTS["learning_rate"]
-        sized["batch_size"] = min(config.batch_size, IMAGE_DEFAULTS["batch_size"])
-    return sized
-
-
-def _for_any_run(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def for_any_run(chosen: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE
     # A user's own code may count on units and module names.
     if is_users(chosen.get("agent")) or chosen.keys() & IN_REWARD_UNITS.split():
@@ -95,6 +68,10 @@ def _for_any_run(chosen: Mapping[str, Any]) -> dict[str, Any]:
     if chosen.get("torso") not in (None, *TORSOS):
         del defaults["normalize_observations"]
     return defaults
+
+
+def has_large_images(fields: Sequence["Field"]) -> bool:
+    return any(field.is_image and field.size > _SMALL_IMAGE for field in fields)
 
 
 def pace_for(steps: int, capacity: int) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def is_same_log(directory: RunDirectory, log: Log) -> bool:
 
 
 def unseen_episodes(directory: RunDirectory, log: Log) -> np.ndarray:
-    """Those that the run did not train on. The log may be its own, a part, or one that has grown."""
+    """Those that the run did not train on, in its own log, a part of it or one that has grown."""
     if directory.trained_episodes.exists():
         trained = read_tensors(directory.trained_episodes).arrays["fingerprints"]
         is_seen = np.isin(log.fingerprints, trained)

@@ -1,17 +1,16 @@
 """Trains on a log to the budget. There are no actors, so a step is one update."""
 
 import contextlib
-import dataclasses
 import math
 import time
 from typing import Any
 
-from qfleet.actors.scores import Score
 from qfleet.agents.assemble import make_layout
 from qfleet.data.batches import LogBatches
 from qfleet.learners.learner import Learner
 from qfleet.messages import Listener
 from qfleet.runs.checkpoints import save_checkpoint
+from qfleet.runs.counters import Counters
 from qfleet.runs.metrics import MetricsLog, Row
 from qfleet.runs.offline.held_out import note_training
 from qfleet.runs.offline.plan import OfflinePlan
@@ -49,7 +48,7 @@ class _Run:
         state, counters = starting_point(config, algorithm, plan.checkpoint, learner.save())
         learner.restore(state)
         batches.seed(derive_seed(config.seed, "batches", counters.env_steps))
-        self._counters, self._origin = counters, plan.started - counters.wall_seconds
+        self._origin = plan.started - counters.wall_seconds
         self._about = describe_policy(config, plan.log.spec)
         self._log = stack.enter_context(contextlib.closing(MetricsLog(plan.directory, counters)))
         with interrupts.allowed():
@@ -99,7 +98,7 @@ class _Run:
         speed = self._speed_since(self._first)
         score, verdict = self._selection.conclude(self._learner.snapshot)
         self._log_row(score)
-        logged = Score.of(self._plan.log.returns)
+        logged = self._plan.log.score
         return {
             **self._totals(),
             "steps_per_second": speed,
@@ -124,8 +123,9 @@ class _Run:
 
     def _checkpoint(self) -> None:
         self._learner.finish()
-        totals = {"env_steps": self._steps, "wall_seconds": time.time() - self._origin}
-        counters = dataclasses.replace(self._counters, **totals | self._log.durable_position())
+        counters = Counters(
+            self._steps, wall_seconds=time.time() - self._origin, **self._log.durable_position()
+        )
         save_checkpoint(self._plan.directory, self._learner.save(), counters, self._about)
         self._selection.offer(self._learner.snapshot)
         self._last_checkpoint = time.monotonic()

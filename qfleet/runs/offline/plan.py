@@ -15,7 +15,7 @@ from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
 from qfleet.configs.idle import idle_settings
 from qfleet.configs.layers import chosen_by_user, file_settings, new_config, require_unchanged
-from qfleet.configs.presets.untuned import sized_for
+from qfleet.configs.presets.offline import LogSize, sized_for
 from qfleet.data.formats import is_frame
 from qfleet.data.log import Log, describe
 from qfleet.data.sources import load_log_for, load_new_log
@@ -70,9 +70,9 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> O
     for name, reason in idle_settings(config, log.spec.has_images, True).items():
         if chosen.get(name) is not None:
             notify(f"{name} has no effect {reason}.")
-    sized = sized_for(int(log.transitions.sum()), log.is_tabular, log.spec.fields, config)
+    size = LogSize(int(log.transitions.sum()), len(log), log.is_tabular)
     named = {*chosen, *file_settings(base, config.agent)}
-    config = dataclasses.replace(config, **{n: x for n, x in sized.items() if n not in named})
+    config = dataclasses.replace(config, **sized_for(size, log.spec.fields, config, named))
     return _checked(config, directory, log, task, start)
 
 
@@ -82,13 +82,11 @@ def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
     require_unchanged(own_declarations(config.agent), stored, config.own)
     if (stored["env"] is None) != (config.env is None):
         raise InputError("A resume cannot add or remove env. Start a new run with init_from.")
-    if isinstance(config.data, str) and config.data == references.GIVEN_IN_PYTHON:
-        config = dataclasses.replace(
-            config, data=str(directory.data) if directory.data.exists() else config.data
-        )
+    is_kept = isinstance(config.data, str) and config.data == references.GIVEN_IN_PYTHON
+    source = str(directory.data) if is_kept and directory.data.exists() else config.data
     saved = SavedPolicy(checkpoint) if checkpoint else None
     saved = saved or (SavedPolicy.read(config.init_from) if config.init_from else None)
-    log, task = _read(config, saved)
+    log, task = _read(dataclasses.replace(config, data=source), saved)
     if not is_same_log(directory, log):
         raise InputError(
             "The data are no longer those that the run has trained on. Name the first log by "
@@ -99,21 +97,13 @@ def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
         raise InputError(f"The run has made {steps} updates, more than steps={config.steps}.")
     notify(f"Resuming at step {steps:,}.")
     plan = _checked(config, directory, log, task, saved)
-    kept = (
-        references.GIVEN_IN_PYTHON
-        if config.data is not None and str(config.data) == str(directory.data)
-        else plan.config.data
-    )
-    config = dataclasses.replace(plan.config, data=kept)
-    return dataclasses.replace(
-        plan, config=config, is_resumed=True, checkpoint=checkpoint and checkpoint.path
-    )
+    return dataclasses.replace(plan, is_resumed=True, checkpoint=checkpoint and checkpoint.path)
 
 
 def _read(config: Config, start: SavedPolicy | None) -> tuple[Log, Task | None]:
     task = Task.of(config) if config.env is not None else None
     if not start:
-        return load_new_log(config, task and task.spec), task
+        return load_new_log(config, task.spec if task else None), task
     if task:
         start.require_spec(task.spec)
         start = start.playing_in(task.spec)

@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from qfleet.actors.scores import Score
 from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
 from qfleet.errors import notify
 from qfleet.estimators.decisions import Decider
@@ -75,7 +74,7 @@ class ByEstimate:
         return float(np.median(draws))
 
     def conclude(self, last: Snapshot) -> tuple[float | None, dict[str, Any]]:
-        score, logged = self.judge(last), Score.of(self._log.returns)
+        score, logged = self.judge(last), self._log.score
         log = self._log.at_most(_ROWS_FOR_THE_VERDICT, self._held_out)
         worth = too_few(log, logged)
         if len(log):
