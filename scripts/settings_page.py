@@ -100,6 +100,7 @@ def render() -> str:
             for name, recipe in AGENTS.items()
             if recipe.untuned
         ),
+        "A run on a log has [defaults of its own](logs.md#agents).",
         f"Self-play gets {listed(SELF_PLAY)}, and ten evaluations.",
         f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",
         f"{listed(MEMORY_DEFAULTS)}.\n",

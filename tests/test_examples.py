@@ -1,6 +1,7 @@
 """What the docs show, run as a user would run it."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,20 @@ def test_the_readme_trains_and_plays(tmp_path):
     with Command(tmp_path, "-c", code) as command:
         assert command.finish() == 0, command.output
         assert float(command.output.split()[-1]) > 200
+
+
+def test_the_page_on_logs_goes_from_a_file_to_an_onnx_policy_and_its_estimate(tmp_path):
+    page = (ROOT / "docs/logs.md").read_text()
+    commands, code = (re.search(f"```{x}\n(.*?)```", page, re.DOTALL)[1] for x in ("sh", "python"))
+    shutil.copy(ROOT / "examples/offers.py", tmp_path)
+    for line in commands.replace("\\\n", "").splitlines():
+        program, *words = shlex.split(line, comments=True)
+        with Command(tmp_path, *["-m", "qfleet"] * (program == "qfleet"), *words) as command:
+            assert command.finish() == 0, command.output
+            assert ("is better than the logger" in command.output) == (words[0] == "eval")
+    with Command(tmp_path, "-c", code) as command:
+        assert command.finish() == 0, command.output
+        assert command.output.split()[-3:] == ["coupon", "['coupon'", "'nothing']"]
 
 
 def test_the_agents_page_lists_every_agent():

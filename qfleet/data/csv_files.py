@@ -57,32 +57,40 @@ class CsvFile:
         return f"{self.path}, line {line}"
 
     def _blocks(self) -> Iterator[list[pa.Array]]:
+        """Arrow's own stream reads ahead on a thread, which can abort a process as it exits."""
+        with self._open() as file:
+            for _ in range(self._title_lines + self._header_lines):
+                file.readline()
+            while text := file.read(_BLOCK_BYTES) + file.readline():
+                parts, is_in_quotes = [text], text.count('"') % 2
+                while is_in_quotes and (line := file.readline()):
+                    parts.append(line)
+                    is_in_quotes ^= line.count('"') % 2
+                yield self._parsed("".join(parts).encode())
+
+    def _parsed(self, block: bytes) -> list[pa.Array]:
         def skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
             return "error" if row.text.strip(f'{self._delimiter} \t"') else "skip"
 
         keys = list(map(str, range(len(self.names))))
-        skipped = self._title_lines + self._header_lines
         try:
-            for batch in pyarrow.csv.open_csv(
-                self.path,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=_BLOCK_BYTES, skip_rows=skipped, column_names=keys
-                ),
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(_owned_by_arrow(block)),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=2**30, column_names=keys),
                 pyarrow.csv.ParseOptions(
                     delimiter=self._delimiter,
                     newlines_in_values=True,
                     invalid_row_handler=skip_if_blank,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
-            ):
-                cells = list(map(trimmed, batch.columns))
-                if all(x.null_count for x in cells):
-                    is_filled = pc.coalesce(*cells).is_valid()
-                    cells = [x.filter(is_filled) for x in cells]
-                yield cells
+            )
         except pa.ArrowInvalid as error:
-            if next(self._rows(), None):  # Or else there is only a header.
-                raise self._uneven(lambda row: len(row) != len(keys), error) from None
+            raise self._uneven(lambda row: len(row) != len(keys), error) from None
+        cells = [trimmed(column.combine_chunks()) for column in table.columns]
+        if not all(x.null_count for x in cells):
+            return cells
+        is_filled = pc.coalesce(*cells).is_valid()
+        return [x.filter(is_filled) for x in cells]
 
     def _uneven(self, is_odd: Callable[[list[str]], bool], cause: object = "") -> InputError:
         for line, row in (x for x in self._rows() if is_odd(x[1])):
@@ -101,6 +109,13 @@ class CsvFile:
 
     def _open(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig", newline="")
+
+
+def _owned_by_arrow(data: bytes) -> pa.Buffer:
+    """A thread that frees Python's own bytes would need the interpreter, which may have gone."""
+    buffer = pa.allocate_buffer(len(data))
+    pa.FixedSizeBufferWriter(buffer).write(data)
+    return buffer
 
 
 def _name(cell: str) -> str:

@@ -109,6 +109,7 @@ def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
         return None, codes
     places = np.full(len(labels) + 1, np.nan)
     places[kept] = np.arange(len(kept))
+    rows.warn_of_near_twins(name, cells := places[codes], texts)
     column = Column(
         name,
         has_gaps=bool(counts[kept].sum() < len(codes)),
@@ -116,4 +117,4 @@ def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
         levels=tuple(range(len(kept))),
         shares=tuple((counts[kept] / counts[kept].sum()).tolist()),
     )
-    return column, places[codes]
+    return column, cells

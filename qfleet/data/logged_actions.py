@@ -24,6 +24,7 @@ def distinct_actions(rows: Rows) -> tuple[np.ndarray, list[Any]]:
             raise rows.fault(name, is_missing, "is no action")
         if len(labels) * len(spellings) > _MOST_ACTIONS**2 or len(labels) > _MOST_ACTIONS:
             raise _too_many(rows, len(labels))
+        rows.warn_of_near_twins(name, codes, labels.to_pylist())
         values = _values(rows, name, codes, labels.to_pylist())
         indices = indices * len(values) + np.where(
             rows.is_step, codes, codes[rows.is_step.argmax()]

@@ -1,7 +1,8 @@
 """Sorts a table's rows into episodes, by the columns whose names have a meaning."""
 
+import unicodedata
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from qfleet.data.log import Log
 from qfleet.data.tables import Table
 from qfleet.envs.adapting import numbered
 from qfleet.envs.spec import Observation, Spec
-from qfleet.errors import InputError, unknown_name
+from qfleet.errors import InputError, notify, unknown_name
 from qfleet.settings.logs import IGNORE, ROLES
 
 
@@ -63,6 +64,16 @@ class Rows:
 
     def fault(self, name: str, is_bad: np.ndarray, fault: str) -> InputError:
         return self.table.fault(name, self.order[is_bad].min(), fault)
+
+    def warn_of_near_twins(self, name: str, codes: np.ndarray, labels: Sequence[str]) -> None:
+        """They may be one value that was typed in two ways, or truly two."""
+        first: dict[str, str] = {}
+        for code, label in enumerate(labels):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            if (twin := first.setdefault(plain, label)) != label:
+                fault = self.fault(name, codes == code, f"counts as another value than {twin!r}")
+                notify(f"{fault} If they are one, spell them alike.")
+                return
 
     def named(self, name: str, setting: str) -> str:
         if not (found := self.table.find(name)):

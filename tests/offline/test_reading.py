@@ -292,6 +292,21 @@ def test_a_column_that_may_leak_is_named_and_kept(tmp_path, capsys, cell_of, war
     assert bool(said) == bool(warning)
 
 
+def test_one_value_that_may_be_typed_in_two_ways_is_named(tmp_path, capsys):
+    of_text(tmp_path, CLEAN.replace(",5,call", ",5,Call").replace("2,gold", "2,gold."))
+    said = capsys.readouterr().err
+    assert "line 2: action is 'call', which counts as another value than 'Call'" in said
+    assert "line 3: plan is 'gold.', which counts as another value than 'gold'" in said
+
+
+def test_a_line_break_in_a_cell_may_fall_on_any_border_between_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("qfleet.data.csv_files._BLOCK_BYTES", 3)
+    text = with_column("note", '"a\n\nb"', *"xxxx").replace("\nb,1", "\n\n\nb,1")
+    assert_is_the_clean_log(of_text(tmp_path, text, columns={"ignore": "note"}))
+    with pytest.raises(qfleet.InputError, match="line 10: reward"):
+        of_text(tmp_path, text.replace(",7,", ",,"))
+
+
 def test_the_spaces_are_shown(tmp_path):
     assert describe(of_text(tmp_path, CLEAN)).splitlines() == [
         "The log has 5 steps in 2 episodes, of which 1 terminate and the rest are cut off.",
