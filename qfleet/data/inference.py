@@ -72,7 +72,7 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
 
 def _less_outcomes(rows: Rows, names: list[str]) -> list[str]:
     """Many tables hold the next observation beside each one."""
-    known = {name.lower() for name in names}
+    known = {name.lower() for name in rows.table.names}
     bare = {name: re.sub(r"^next[ _.]?|[ _.]next$", "", name.lower()) for name in names}
     if outcomes := [name for name in names if name.lower() != bare[name] in known]:
         notify(
@@ -105,6 +105,9 @@ def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
     kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LABELS])
     texts = labels.take(pa.array(kept)).to_pylist()
     is_identifier = len(labels) > max(20, counts.sum() / 2) or counts[kept].sum() < counts.sum() / 2
+    # One that names each episode says nothing of any other.
+    is_constant = (np.diff(codes) != 0).sum() < (episodes := len(rows.terminated))
+    is_identifier |= is_constant and len(labels) > max(20, episodes / 2)
     if is_identifier or all(map(_DATE.match, texts)):
         return None, codes
     places = np.full(len(labels) + 1, np.nan)

@@ -10,6 +10,7 @@ from qfleet.errors import InputError, notify
 _ROWS_TO_JUDGE_BY = 20_000
 _FEWEST_ROWS = 12  # Fewer may agree by chance.
 _SAME_CORRELATION = 0.9999
+_NAMES_OF_ENDS = ("done", "dones", "is_done", "terminal", "terminals", "is_terminal", "timeout")
 
 
 class LeakCheck:
@@ -20,6 +21,7 @@ class LeakCheck:
         starts = rows.starts[: 2 + np.searchsorted(rows.starts[1:], _ROWS_TO_JUDGE_BY)]
         self._end, lengths = starts[-1], np.diff(starts)
         self._actions, self._is_step = actions[: self._end], rows.is_step[: self._end]
+        self._goes_on = np.delete(np.arange(self._end), starts[1:] - 1)
         rewards = rows.rewards[: self._end]
         so_far = rewards.cumsum() - np.repeat((rewards.cumsum() - rewards)[starts[:-1]], lengths)
         totals = np.repeat(so_far[starts[1:] - 1], lengths)
@@ -38,6 +40,12 @@ class LeakCheck:
         places = (~np.isnan(cells) & self._is_step).nonzero()[0]
         if len(places) < _FEWEST_ROWS or not np.ptp(x := cells[places]):
             return
+        if name.lower() in _NAMES_OF_ENDS and len(np.unique(cells[self._goes_on])) <= 1:
+            raise InputError(
+                f"{self._rows.table.place(self._rows.order[places[x != x[0]]].min())}: the column "
+                f"{name} shows that an episode ends, which is not known before the action. Say "
+                f"what it is by --columns terminated={name}, truncated={name} or ignore={name}."
+            )
         if _correspond(x, self._actions[places]):
             self._say(name, places, "the action", is_sure=self._is_left_to_chance)
             return

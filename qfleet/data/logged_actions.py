@@ -1,5 +1,6 @@
 """The actions in a table."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from qfleet.data.rows import Rows
 from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import SpecError
 from qfleet.envs.spellings import index_of
 from qfleet.errors import InputError
 
@@ -49,11 +51,16 @@ def inferred_actions(spellings: list[Any]) -> Actions:
 
 def action_indices(rows: Rows, actions: Actions, allows_others: bool) -> np.ndarray:
     """In a space that is given. With `allows_others`, one that it lacks gets -1."""
-    places, spellings = distinct_actions(rows)
     if len(rows.actions) != (size := int(np.prod(actions.shape))):
         raise InputError(
             f"{rows.table.name} needs {size} columns for the action, and has {len(rows.actions)}."
         )
+    if not actions.labels:
+        with contextlib.suppress(InputError, SpecError):  # One by one, to find the culprit.
+            own = np.stack([rows.numbers(name, ~rows.is_step) for name in rows.actions], axis=1)
+            own[~rows.is_step] = own[rows.is_step.argmax()]
+            return actions.encode(own.reshape(-1, *actions.shape)).astype(np.int32)
+    places, spellings = distinct_actions(rows)
     indices = np.array([index_of(x, actions) for x in spellings], np.int32)
     is_other = (indices < 0).reshape(len(indices), -1).any(axis=1)
     if is_other.all() or (is_other.any() and not allows_others):

@@ -34,7 +34,7 @@ def matched_log(rows: Rows, spec: Spec, allows_other_actions: bool = False) -> L
         raise InputError(
             f"{rows.table.name} has no column {spec.mask_key}, which says what actions are allowed."
         )
-    if spec.mask_source and len(spec.actions.sizes) > 1:
+    if spec.mask_source and (spec.actions.shape or spec.actions.branched):
         flags = _matrix(rows, masks, (len(masks),))
         observations[MASK] = read_masks(spec.actions, flags, spec.mask_layout)
     elif spec.mask_source:

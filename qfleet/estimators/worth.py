@@ -75,7 +75,7 @@ def estimate_worth(log: Log, decisions: Decisions, logged: Score, seed: int = 0)
         [_draw(steps, importance, seed + i) for i in range(_FITS)]
     ).T
     low, high = bounds = possible_returns(steps)
-    if np.mean(~(abs(fitted - (low + high) / 2) <= 0.75 * (high - low))) > 0.25:
+    if np.mean(~(abs(fitted - (low + high) / 2) <= 0.75 * (high - low) + 1e-4 * abs(high))) > 0.25:
         return _declined(worth, "the fits disagree wildly, as the log is too far from the policy")
     fitted, robust = (
         np.nan_to_num(x, nan=low).clip(2 * low - high, 2 * high - low) for x in (fitted, robust)

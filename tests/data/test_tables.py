@@ -77,6 +77,13 @@ def test_a_dicts_fields_are_found_by_name(tmp_path):
     np.testing.assert_equal(episode[:2], (shown, [[1, 0]]))
 
 
+def test_any_number_of_different_actions_go_to_their_bins(tmp_path):
+    spec = make_spec(spaces.Box(-9, 9, (1,)), spaces.Box(0, 1, (1,)), {}, bins=2)
+    lines = "".join(f"0,{n / 1999},0,{int(n == 1999)}\n" for n in range(2000))
+    [episode] = read(tmp_path, f"x,action,reward,terminated\n{lines}", spec)
+    assert episode.actions.ravel().tolist() == [0] * 1000 + [1] * 1000
+
+
 def test_another_format_is_refused_with_the_list(tmp_path):
     with pytest.raises(qfleet.InputError, match=r"no format.*\.csv, \.tsv, \.npz"):
         read(tmp_path, "[{}]", name="shown.json")

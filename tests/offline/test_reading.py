@@ -292,6 +292,23 @@ def test_a_column_that_may_leak_is_named_and_kept(tmp_path, capsys, cell_of, war
     assert bool(said) == bool(warning)
 
 
+def test_a_column_named_done_is_no_observation(tmp_path):
+    rows = tabular.without(tabular.play(20), "terminated")
+    rows = [row | {"Done": row["step"] == 19} for row in rows]
+    with pytest.raises(qfleet.InputError, match=r"line 21: .* --columns terminated=Done"):
+        read(path := tabular.write(tmp_path / "log.csv", rows))
+    assert read(path, columns={"terminated": "done"}).terminated.all()
+
+
+def test_identifiers_and_what_came_next_are_left_out(tmp_path):
+    rows = tabular.play(30)
+    for index, row in enumerate(rows):
+        row |= {"serial": f"s{row['episode']}", "ticket": f"t{index}", "next_action": index % 2}
+    assert [x.name for x in read(tabular.write(tmp_path / "log.csv", rows)).spec.columns] == [
+        "wear"
+    ]
+
+
 def test_one_value_that_may_be_typed_in_two_ways_is_named(tmp_path, capsys):
     of_text(tmp_path, CLEAN.replace(",5,call", ",5,Call").replace("2,gold", "2,gold."))
     said = capsys.readouterr().err

@@ -11,12 +11,12 @@ _SHARE, _MOST_ROWS = 0.2, 200_000
 _SAME_LOG = 0.9  # A smaller overlap is chance: short episodes of another log may be just alike.
 
 
-def training_episodes(log: Log, holds_out: bool) -> np.ndarray:
+def training_episodes(log: Log) -> np.ndarray:
     """Chosen by their contents, so that neither the order of rows nor the seed changes them."""
     order = np.argsort(log.fingerprints, kind="stable")
     fitting = np.diff(log.starts)[order].cumsum().searchsorted(_MOST_ROWS)
     count = min(int(_SHARE * len(log)), int(fitting))
-    return np.sort(order[count if holds_out and count >= FEWEST_EPISODES else 0 :])
+    return np.sort(order[count if count >= FEWEST_EPISODES else 0 :])
 
 
 def note_training(directory: RunDirectory, log: Log, episodes: np.ndarray) -> None:

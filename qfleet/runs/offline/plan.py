@@ -113,7 +113,7 @@ def _read(config: Config, start: SavedPolicy | None) -> tuple[Log, Task | None]:
 def _checked(
     config: Config, directory: RunDirectory, log: Log, task: Task | None, start: SavedPolicy | None
 ) -> OfflinePlan:
-    training = training_episodes(log, holds_out=task is None)
+    training = training_episodes(log)
     if not log.transitions[training].any():
         raise InputError(
             "Each episode of the log stops after one step, so no step shows where it led. If an "
