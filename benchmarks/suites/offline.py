@@ -15,6 +15,8 @@ AGENTS = ("cql", "bcq", "bc")
 SIDES = ("qfleet", "d3rlpy")
 # Its defaults, made for millions of updates, copy the target once in these 10,000.
 TUNED = {"batch_size": 64, "learning_rate": 3e-4, "target_update_interval": 100}
+# The default flattens the odds of two actions until BCQ rules out neither, and it diverges.
+SHARPER_CLONING = {"beta": 0.01}
 
 
 def log_of(problem: str, kind: str, seed: int) -> tuple[Path, float]:
@@ -32,7 +34,10 @@ def measure(side: str, agent: str, problem: str, kind: str, seed: int) -> Figure
     if side == "qfleet":
         figures = harness.probe(harness.PYTHON, f"offline {agent} {problem} {path}", seed)
     else:
-        config = json.dumps({} if agent == "bc" else TUNED, separators=(",", ":"))
+        settings = {} if agent == "bc" else TUNED
+        if (agent, problem) == ("bcq", "cartpole") and kind != "random":
+            settings = TUNED | SHARPER_CLONING
+        config = json.dumps(settings, separators=(",", ":"))
         script = f"offline_d3rlpy {agent} {problem} {path} --config {config}"
         figures = harness.peer("d3rlpy", script, seed)
     return figures | {"logged": logged, "seconds": figures.pop("trained_at") - started}

@@ -23,8 +23,7 @@ class Decider:
 
     def decisions(self, params: Params, log: Log) -> Decisions:
         algorithm, choice = self._algorithm, self._choose(self._forward.place(params), log)
-        chosen = choice.scores.argmax(axis=-1)
-        agrees = (chosen == log.actions).reshape(len(chosen), -1).all(axis=1)
+        chosen, taken = choice.scores.argmax(axis=-1), log.actions
         parts = [_inputs(field, log.observations[field.name]) for field in log.spec.fields]
         if algorithm.state_shape or algorithm.frame_stack > 1 or log.spec.has_images:
             # The policy's values sum up what the observation alone does not plainly show.
@@ -34,8 +33,9 @@ class Decider:
         if algorithm.state_shape:
             parts.append(_standardized(_projected(choice.state, _PROJECTED // 2)))
         if chosen.ndim > 1:
-            chosen = np.unique(chosen, axis=0, return_inverse=True)[1].ravel()
-        return Decisions(np.hstack(parts, dtype=np.float32), chosen, agrees)
+            joint = np.unique(np.vstack([chosen, taken]), axis=0, return_inverse=True)[1]
+            chosen, taken = joint.reshape(2, -1)
+        return Decisions(np.hstack(parts, dtype=np.float32), chosen, taken)
 
     def _choose(self, params: Params, log: Log) -> Choice:
         """A memory is fed the logged actions and rewards, one time after another."""

@@ -1,7 +1,7 @@
 """Fitted Q evaluation (Le et al., 2019), by least squares on random features.
 
 Values are undiscounted, so they are fitted backwards from the last step of an episode. Each fit
-uses every step at which the logger did what the policy would have, whatever its time.
+uses every step, whatever its time.
 """
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from qfleet.estimators.features import random_features
 from qfleet.estimators.steps import Steps
 
-_RIDGE = 5.0
-_MATCHES_PER_UNIT, _FEWEST_UNITS = 20, 32
+_RIDGE = 2.0
+_STEPS_PER_UNIT, _FEWEST_UNITS = 20, 32
 _TRACE_DECAY = (0.5, 1.0)
 
 
@@ -21,14 +21,15 @@ class FittedQ:
 
     def __init__(self, steps: Steps, units: int, seed: int, resamples: bool = True) -> None:
         """It has that many random features, if the log is large enough to fit them."""
-        units = min(units, max(_FEWEST_UNITS, steps.is_matched.sum() // _MATCHES_PER_UNIT))
+        units = min(units, max(_FEWEST_UNITS, steps.is_relevant.sum() // _STEPS_PER_UNIT))
         self._steps, log = steps, steps.log
         sampling, fitting = (np.random.default_rng([seed, stream]) for stream in range(2))
         # The Bayesian bootstrap (Rubin, 1981), which never drops an episode whole.
         self.weights = sampling.exponential(size=len(log)) if resamples else np.ones(len(log))
-        self.features = features = random_features(steps, units, fitting)
-        self._rows = rows = steps.is_matched.nonzero()[0]
-        x, size = features[rows], features.shape[1]
+        features, logged = random_features(steps, units, fitting)
+        self._rows = rows = steps.is_relevant.nonzero()[0]
+        x, size = logged[rows], features.shape[1]
+        self.features, self._logged = features, x
         self._traces = traces = self._eligibility(x, fitting.uniform(*_TRACE_DECAY))
         self._ridge = np.diag(np.append(1e-6, np.full(size - 1, _RIDGE)))
         self._gram = traces.T @ x + self._ridge
@@ -64,8 +65,7 @@ class FittedQ:
 
     def is_unsupported(self) -> np.ndarray:
         """For each row: the log has less than one step like the policy's there, by leverage."""
-        x = self.features[self._rows]
-        inverse = np.linalg.inv(x.T @ x + self._ridge).astype(np.float32)
+        inverse = np.linalg.inv(self._logged.T @ self._logged + self._ridge).astype(np.float32)
         return np.einsum("ij,ij->i", self.features @ inverse, self.features) > 1
 
     def _first_features(self) -> np.ndarray:
@@ -92,6 +92,7 @@ class FittedQ:
         """
         rows, places = self._rows, np.arange(len(self._rows))
         begins = (np.diff(rows, prepend=-2) > 1) | (self._steps.times[rows] == 0)
+        begins |= ~self._steps.is_matched[rows]
         run = places - np.maximum.accumulate(places * begins)
         traces = x * self.weights[self._steps.episodes[rows], None].astype(np.float32)
         order = np.argsort(run, kind="stable")

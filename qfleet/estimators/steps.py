@@ -17,7 +17,7 @@ class Decisions(NamedTuple):
 
     inputs: np.ndarray  # Numbers of about unit size that describe the state.
     choices: np.ndarray  # The index of its action.
-    agrees: np.ndarray  # Whether that was the logged one.
+    taken: np.ndarray  # That of the logged action.
 
 
 class Steps:
@@ -27,12 +27,14 @@ class Steps:
     """
 
     def __init__(self, log: Log, decisions: Decisions) -> None:
-        self.log, (self.inputs, self.choices, agrees) = log, decisions
+        self.log, (self.inputs, self.choices, self.taken) = log, decisions
         self.times = log.times()
         self.episodes = np.repeat(np.arange(len(log)), np.diff(log.starts))
         self.is_step = self.times < log.steps[self.episodes]
         self.is_last = self.times == log.steps[self.episodes] - 1
-        self.is_matched = agrees & self.is_step
+        self.is_matched = (self.taken == self.choices) & self.is_step
+        # The steps with an action that the policy takes somewhere.
+        self.is_relevant = np.isin(self.taken, np.unique(self.choices)) & self.is_step
         longest = self.horizon = int(log.steps.max())
         self.stopped = ~log.terminated  # For each episode.
         if (is_longest := log.steps == longest).sum() >= _FEWEST_AT_A_LIMIT:
@@ -60,7 +62,7 @@ class Steps:
         return 1 - stopped / np.maximum(going_on + stopped, 1e-30)
 
     def _state_features(self) -> np.ndarray:
-        actions = self.log.actions.reshape(len(self.times), -1)[:, :1]
+        actions = self.taken[:, None]
         x = np.hstack([self.inputs[:, :100], actions == np.unique(actions)[:20]], dtype=np.float32)
         weights = np.random.default_rng(0).standard_normal((x.shape[1], 48), np.float32)
         return np.hstack([x, abs(x @ weights[:, :24]), np.tanh(x @ weights[:, 24:])])

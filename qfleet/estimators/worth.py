@@ -17,6 +17,8 @@ _FITS, _UNITS = 24, 256
 _UNITS_FOR_CHANCES = 48
 _MOST_UNSUPPORTED = 0.25
 _MOST_OUTLASTING = 0.05
+# Features that blur states pull every fit towards the logger's return, which no spread shows.
+_SHARED_BIAS = 0.1  # Of the distance from that.
 _DISAGREEMENT = 3.0  # Standard errors.
 
 
@@ -80,7 +82,9 @@ def estimate_worth(log: Log, decisions: Decisions, logged: Score, seed: int = 0)
     fitted, robust = (
         np.nan_to_num(x, nan=low).clip(2 * low - high, 2 * high - low) for x in (fitted, robust)
     )
-    first, second, third = (_estimate(x, len(log), bounds) for x in (fitted, robust, weighted))
+    bias = 0 if log.is_tabular else _SHARED_BIAS * abs(np.median(fitted) - log.returns.mean())
+    first, second = (_estimate(x, len(log), bounds, bias) for x in (fitted, robust))
+    third = _estimate(weighted, len(log), bounds)
     mean, interval = first.mean, first.interval
     if abs(np.median(robust - fitted)) > _DISAGREEMENT * _spread(robust - fitted):
         # The fit has missed something, such as a cause that the logger saw and the log lacks.
@@ -127,9 +131,11 @@ def _spread(draws: Sequence[float] | np.ndarray) -> float:
     return float((high - low) / (2 * ndtri(0.9)))
 
 
-def _estimate(draws: np.ndarray, episodes: int, bounds: tuple[float, float]) -> Estimate:
+def _estimate(
+    draws: np.ndarray, episodes: int, bounds: tuple[float, float], bias: float = 0
+) -> Estimate:
     mean = np.median(draws)
-    margin = stdtrit(min(episodes - 1, len(draws) // 2), 0.975) * _spread(draws)
+    margin = stdtrit(min(episodes - 1, len(draws) // 2), 0.975) * np.hypot(_spread(draws), bias)
     low, mean, high = np.clip([mean - margin, mean, mean + margin], *bounds).tolist()
     return Estimate(mean, [low, high])
 

@@ -14,7 +14,7 @@ from qfleet.runs.directory import RunDirectory
 from qfleet.runs.offline.held_out import unseen_episodes
 from qfleet.runs.policy_file import SavedPolicy
 
-_MOST_ROWS, _MOST_ROWS_OF_LONG_EPISODES = 100_000, 300_000
+_MOST_ROWS, _MOST_ROWS_OF_LONG_EPISODES = 60_000, 150_000
 _SETTINGS = {"data", "columns", "seed", "torso", "agent"}
 
 

@@ -120,7 +120,7 @@ def test_a_sequence_starts_with_an_episode_and_passes_over_held_out_ones():
 def test_importance_sampling_on_paper():
     log = log_of([2, 2, 1], [1, 10, 2, 20, 4], [True] * 3)
     ratios = np.array([2, 4, 2, 0, 4.0])
-    steps = Steps(log, Decisions(np.zeros((5, 1)), np.zeros(5, int), ratios > 0))
+    steps = Steps(log, Decisions(np.zeros((5, 1)), np.zeros(5, int), 1 * (ratios == 0)))
     importance, even = ImportanceWeights(steps, ratios), np.ones(3)
     # The weights are 2, 2, 4 and then 8, 0, 4: the short episode keeps its own.
     np.testing.assert_allclose(importance.effective_sizes, [64 / 24, 144 / 80])
@@ -135,9 +135,7 @@ def decided(tmp_path, rows, policy=tabular.BEST):
     log = tabular.read(tabular.write(tmp_path / "log.csv", rows))
     states = np.array([*map(tabular.STATES.index, log.spec.columns[0].labels)])
     states = states[log.observations["observation"][:, 0].astype(int)]
-    return log, Decisions(
-        np.eye(3, dtype="f4")[states], policy[states], policy[states] == log.actions
-    )
+    return log, Decisions(np.eye(3, dtype="f4")[states], policy[states], log.actions)
 
 
 def worth_of(tmp_path, rows):
@@ -194,7 +192,7 @@ def test_logged_probabilities_correct_for_a_cause_that_the_log_lacks():
     agrees = random.random(4000) < chances
     log = log_of([1] * 4000, 10.0 * is_keen, [True] * 4000)
     log = dataclasses.replace(log, probabilities=np.where(agrees, chances, 1 - chances))
-    decisions = Decisions(random.normal(size=(4000, 1)), np.ones(4000, int), agrees)
+    decisions = Decisions(random.normal(size=(4000, 1)), np.ones(4000, int), 1 * agrees)
     worth = estimate_worth(log, decisions, Score.of(log.returns))
     assert worth.estimators["fitted_q"].mean == pytest.approx(9, abs=0.3)
     assert worth.estimate == pytest.approx(5, abs=0.5)

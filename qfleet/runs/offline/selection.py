@@ -16,8 +16,8 @@ from qfleet.runs.offline.plan import OfflinePlan
 from qfleet.runs.selection import PolicySelection
 from qfleet.system import interrupts
 
-_ROWS_TO_CHOOSE_BY, _FITS, _UNITS = 10_000, 6, 64
-_ROWS_FOR_THE_VERDICT = 30_000
+_ROWS_TO_CHOOSE_BY, _FITS, _UNITS = 6000, 6, 64
+_ROWS_FOR_THE_VERDICT = 10_000
 _SURELY = 2.0  # Standard errors.
 
 
