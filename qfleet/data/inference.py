@@ -107,8 +107,8 @@ def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
     is_identifier = len(labels) > max(20, counts.sum() / 2) or counts[kept].sum() < counts.sum() / 2
     # One that names each episode says nothing of any other.
     is_constant = (np.diff(codes) != 0).sum() < (episodes := len(rows.terminated))
-    is_identifier |= is_constant and len(labels) > max(20, episodes / 2)
-    if is_identifier or all(map(_DATE.match, texts)):
+    names_episodes = is_constant and len(labels) > max(20, episodes / 2)
+    if is_identifier or names_episodes or all(map(_DATE.match, texts)):
         return None, codes
     places = np.full(len(labels) + 1, np.nan)
     places[kept] = np.arange(len(kept))

@@ -21,7 +21,7 @@ class FittedQ:
 
     def __init__(self, steps: Steps, units: int, seed: int, resamples: bool = True) -> None:
         """It has that many random features, if the log is large enough to fit them."""
-        units = min(units, max(_FEWEST_UNITS, steps.is_relevant.sum() // _STEPS_PER_UNIT))
+        units = min(units, max(_FEWEST_UNITS, int(steps.is_relevant.sum()) // _STEPS_PER_UNIT))
         self._steps, log = steps, steps.log
         sampling, fitting = (np.random.default_rng([seed, stream]) for stream in range(2))
         # The Bayesian bootstrap (Rubin, 1981), which never drops an episode whole.

@@ -62,6 +62,7 @@ def test_loss_vectors(case, precision):
 
 def test_loss_vectors_and_the_docs_cover_every_public_function():
     tested_apart = {"value_rescale_inverse", "hl_gauss"}
+    tested_apart |= {"bcq_selector", "cloning"}
     assert {case["loss"] for case in CASES} | tested_apart == set(losses.__all__)
     page = (ROOT / "docs/losses.md").read_text()
     for name in losses.__all__:
