@@ -60,6 +60,24 @@ def mean_of_worst(returns: Sequence[float], share: float) -> float:
     return math.fsum(x * min(1, max(0, count - i)) for i, x in enumerate(sorted(returns))) / count
 
 
+def write_kept(path: Path, about: dict[str, Any], snapshot: Snapshot, score: float | None) -> None:
+    about = about | {"eval_return": score, "learner_steps": snapshot.version}
+    write_tensors(path, {"params": snapshot.params}, about)
+
+
+def read_kept(path: Path, newest: Snapshot) -> tuple[Snapshot, float | None]:
+    """The kept policy and its score, or else the newest with none."""
+    if not path.exists():
+        return newest, None
+    try:
+        saved = read_tensors(path)
+    except DamagedFile as error:
+        notify(f"{error} The checkpoint's policy takes its place.")
+        return newest, None
+    params = saved.as_nest(newest.params, "params/")
+    return Snapshot(saved.about["learner_steps"], params), saved.about["eval_return"]
+
+
 class PolicySelection:
     """The best policy is that by the measure that it acts on: the mean, unless `cvar` is set.
 
@@ -84,7 +102,7 @@ class PolicySelection:
         self._purpose = _Purpose.TRAINING
         self._first_step = self._last_asked = env_steps
         self._spent_steps, self._effort = 0, 1
-        self._best, self._best_score = self._read_best(newest)
+        self._best, self._best_score = read_kept(path, newest)
         self._scores: dict[_Purpose, Score] = {}
         self._last: tuple[Snapshot, list[float], Sequence[float]]
         self.queue = EvaluationQueue()
@@ -193,8 +211,7 @@ class PolicySelection:
 
     def _keep(self, snapshot: Snapshot, returns: Sequence[float]) -> None:
         mean = statistics.fmean(returns) if returns else None
-        about = self._about | {"eval_return": mean, "learner_steps": snapshot.version}
-        write_tensors(self._path, {"params": snapshot.params}, about)
+        write_kept(self._path, self._about, snapshot, mean)
         self._best, self._best_score = snapshot, self._measure(returns) if returns else None
 
     def _measure(self, returns: Sequence[float]) -> float:
@@ -212,14 +229,3 @@ class PolicySelection:
         rival = self._best if self._is_self_play and is_challenger else None
         name = f"{purpose.name} {seed}"
         self.queue.ask(EvaluationJob(name, seed, snapshot, spare, is_random, rival))
-
-    def _read_best(self, newest: Snapshot) -> tuple[Snapshot, float | None]:
-        if not self._path.exists():
-            return newest, None
-        try:
-            saved = read_tensors(self._path)
-        except DamagedFile as error:
-            notify(f"{error} The checkpoint's policy takes its place.")
-            return newest, None
-        params = saved.as_nest(newest.params, "params/")
-        return Snapshot(saved.about["learner_steps"], params), saved.about["eval_return"]

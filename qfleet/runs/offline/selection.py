@@ -5,15 +5,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
-from qfleet.errors import notify
 from qfleet.estimators.decisions import Decider
 from qfleet.estimators.fitted_q import FittedQ
 from qfleet.estimators.steps import Steps
 from qfleet.estimators.worth import estimate_worth, possible_returns, too_few
 from qfleet.messages import Snapshot
 from qfleet.runs.offline.plan import OfflinePlan
-from qfleet.runs.selection import PolicySelection
+from qfleet.runs.selection import PolicySelection, read_kept, write_kept
 from qfleet.system import interrupts
 
 _ROWS_TO_CHOOSE_BY, _FITS, _UNITS = 6000, 6, 64
@@ -48,16 +46,10 @@ class ByEstimate:
         self._sample = plan.log.at_most(_ROWS_TO_CHOOSE_BY, self._held_out)
         self._decider = Decider(dataclasses.replace(plan.algorithm, is_greedy=True))
         self._best, self._draws = newest, None
-        if self._path.exists() and len(self._sample):
-            try:
-                saved = read_tensors(self._path)
-            except DamagedFile as error:
-                notify(f"{error} The checkpoint's policy takes its place.")
-                return
-            if saved.about["eval_return"] is not None:
-                params = saved.as_nest(newest.params, "params/")
-                self._best = Snapshot(saved.about["learner_steps"], params)
-                self._draws = self._estimates(self._best)
+        if len(self._sample):
+            kept, score = read_kept(self._path, newest)
+            if score is not None:
+                self._best, self._draws = kept, self._estimates(kept)
 
     def offer(self, newest: Snapshot) -> None:
         if self._draws is None:
@@ -94,8 +86,7 @@ class ByEstimate:
 
     def _keep(self, snapshot: Snapshot, draws: Any) -> None:
         score = None if draws is None else float(np.median(draws))
-        about = self._about | {"eval_return": score, "learner_steps": snapshot.version}
-        write_tensors(self._path, {"params": snapshot.params}, about)
+        write_kept(self._path, self._about, snapshot, score)
         self._best, self._draws = snapshot, draws
 
 
