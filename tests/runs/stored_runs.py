@@ -1,6 +1,6 @@
 """The small runs in tests/data/format-1, which later releases must open.
 
-A release writes its own, in a checkout of it with the launchpad and compiled extras:
+A release writes its own, in a checkout of it with the launchpad, compiled and data extras:
     PYTHONPATH=. python PATH/TO/stored_runs.py FOLDER [NAME...]
 """
 
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import qfleet
+from tests.offline import tabular
 from tests.support import flags, qfleet_command
 from tests.toy_envs import Mixed
 
@@ -59,13 +60,19 @@ RUNS = {
     "r2d2": _MEMORY | {"agent": "r2d2"},
     "compiled-lstm": _MEMORY | _COMPILED | {"memory": "lstm"},
     "reverb-gru": _MEMORY | {"memory": "gru", "replay": "reverb"},
+    "boot-dqn": {"agent": "boot-dqn", "ensemble_size": 2},
+    "novelty": {"novelty_bonus": 0.5},
 }
+_ON_A_LOG = {"steps": 20, "hidden_sizes": (4,), "activation": "tanh", "progress": False}
+RUNS_ON_A_LOG = {"cql": {}, "qr-cql": {"num_quantiles": 4}, "bcq": {}, "bc": {}}
+_MACHINES = [{"wear": "worn", "age": 2.5}, {"wear": "new", "age": None}]
 _OBSERVATIONS = {
     "bdq": np.array([1, 2]),
     "team": {"left": 1, "right": 2},
     "compressed": Mixed().show(1),
     **dict.fromkeys(["compiled", "compiled-lstm"], np.array([0.1, -0.5, 0.05, 0.7], np.float32)),
     "reverb-frames": np.arange(400).reshape(10, 10, 4) % 7 == 0,
+    **dict.fromkeys(RUNS_ON_A_LOG, _MACHINES),
 }
 
 
@@ -76,7 +83,7 @@ def values_of(name, run_dir):
     for last in (False, True):
         policy = qfleet.load(run_dir, last=last, **own)
         shown = _OBSERVATIONS.get(name, np.arange(5))
-        if "memory_size" in RUNS[name]:
+        if "memory_size" in RUNS.get(name, ()):
             policy(shown.copy())
         answer = policy.q_values(shown)
         values += np.ravel(list(answer.values()) if name == "team" else answer).tolist()
@@ -99,9 +106,21 @@ def _train_on_nodes(run_dir, **settings):
         log.unlink()
 
 
+def _train_on_a_log(run_dir, agent):
+    """From a frame, which the run keeps. It has text, and numbers with gaps."""
+    import pandas as pd
+
+    frame = pd.DataFrame(tabular.play(50, lengths=(4,)))
+    frame["age"] = (frame["step"] / 2).where(frame.index % 7 > 0)
+    qfleet.train(run_dir=run_dir, data=frame, agent=agent, **_ON_A_LOG | RUNS_ON_A_LOG[agent])
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).absolute()
-    for name in sys.argv[2:] or RUNS:
-        train = _train_on_nodes if "shards" in RUNS[name] else qfleet.train
-        train(run_dir=folder / name, **_SMALL | RUNS[name])
+    for name in sys.argv[2:] or RUNS | RUNS_ON_A_LOG:
+        if name in RUNS_ON_A_LOG:
+            _train_on_a_log(folder / name, name)
+        else:
+            train = _train_on_nodes if "shards" in RUNS[name] else qfleet.train
+            train(run_dir=folder / name, **_SMALL | RUNS[name])
         (folder / f"{name}.json").write_text(json.dumps(values_of(name, folder / name)) + "\n")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import qfleet
-from tests.runs.stored_runs import RUNS, TABLE_SIZE, values_of
-from tests.support import ROOT, TABLES, last_state, rows_of
+from tests.runs.stored_runs import RUNS, RUNS_ON_A_LOG, TABLE_SIZE, values_of
+from tests.support import ROOT, TABLES, in_full_only, last_state, rows_of
 from tests.toy_envs import Fork
 
 STORED = ROOT / "tests/data/format-1"
@@ -38,7 +38,7 @@ def test_a_trained_run_still_has_the_true_values_and_keeps_them_when_it_goes_on(
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This policy was trained with info")
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", RUNS | RUNS_ON_A_LOG)
 def test_a_policy_gives_the_values_that_its_release_gave(name):
     expected = json.loads((STORED / f"{name}.json").read_text())
     np.testing.assert_allclose(values_of(name, STORED / name), expected, rtol=1e-4, atol=1e-5)
@@ -56,6 +56,23 @@ def test_a_run_goes_on_with_its_rows_its_parameters_and_its_table(run_dir, name,
     assert rows_of(run_dir)[: len(rows)] == rows
     assert rows_of(run_dir)[len(rows)]["replay_size"] == TABLE_SIZE
     assert summary["learner_steps"] > rows[-1]["learner_steps"]
-    after = last_state(run_dir)
+    assert_weights_are_close(last_state(run_dir), before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x if x == "bcq" else in_full_only(x) for x in RUNS_ON_A_LOG])
+def test_a_run_on_a_log_goes_on_with_its_rows_its_parameters_and_its_data(run_dir, name):
+    shutil.copytree(STORED / name, run_dir)
+    rows, before = rows_of(run_dir), last_state(run_dir)
+    logged = json.loads((run_dir / "summary.json").read_text())["logged_return"]
+    steps = rows[-1]["learner_steps"] + 10
+    summary = qfleet.resume(run_dir, steps=steps, learning_rate=1e-6).summary
+    assert rows_of(run_dir)[: len(rows)] == rows
+    assert summary["learner_steps"] >= steps
+    assert summary["logged_return"] == pytest.approx(logged)
+    assert_weights_are_close(last_state(run_dir), before)
+
+
+def assert_weights_are_close(after, before):
     for weights in (key for key in before if key.startswith("params/") and key.endswith("/w")):
         np.testing.assert_allclose(after[weights], before[weights], atol=1e-3)
