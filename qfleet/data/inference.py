@@ -83,7 +83,7 @@ def _less_outcomes(rows: Rows, names: list[str]) -> list[str]:
 
 
 def _number_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
-    cells = rows.numbers(name, may_be_empty=True)
+    cells = rows.numbers(name)
     known = cells[~np.isnan(cells)]
     if not len(known):
         return None, cells
@@ -112,7 +112,7 @@ def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
         return None, codes
     places = np.full(len(labels) + 1, np.nan)
     places[kept] = np.arange(len(kept))
-    rows.warn_of_near_twins(name, cells := places[codes], texts)
+    rows.warn_of_misspellings(name, cells := places[codes], texts)
     column = Column(
         name,
         has_gaps=bool(counts[kept].sum() < len(codes)),

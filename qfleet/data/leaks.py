@@ -31,7 +31,7 @@ class LeakCheck:
             self._outcomes["the return up to and including this step"] = so_far
         if not np.ptp(totals):  # Then what is left follows from what has been paid.
             del self._outcomes["the return from this step on"]
-        chances = rows.probabilities()
+        chances = rows.probabilities
         self._is_left_to_chance = chances is not None and chances[: self._end].mean() < 0.95
 
     def check(self, name: str, cells: np.ndarray, is_text: bool) -> None:

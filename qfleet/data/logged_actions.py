@@ -26,7 +26,7 @@ def distinct_actions(rows: Rows) -> tuple[np.ndarray, list[Any]]:
             raise rows.fault(name, is_missing, "is no action")
         if len(labels) * len(spellings) > _MOST_ACTIONS**2 or len(labels) > _MOST_ACTIONS:
             raise _too_many(rows, len(labels))
-        rows.warn_of_near_twins(name, codes, labels.to_pylist())
+        rows.warn_of_misspellings(name, codes, labels.to_pylist())
         values = _values(rows, name, codes, labels.to_pylist())
         indices = indices * len(values) + np.where(
             rows.is_step, codes, codes[rows.is_step.argmax()]
@@ -57,9 +57,10 @@ def action_indices(rows: Rows, actions: Actions, allows_others: bool) -> np.ndar
         )
     if not actions.labels:
         with contextlib.suppress(InputError, SpecError):  # One by one, to find the culprit.
-            own = np.stack([rows.numbers(name, ~rows.is_step) for name in rows.actions], axis=1)
+            own = np.stack([rows.numbers(name) for name in rows.actions], axis=1)
             own[~rows.is_step] = own[rows.is_step.argmax()]
-            return actions.encode(own.reshape(-1, *actions.shape)).astype(np.int32)
+            if not np.isnan(own).any():
+                return actions.encode(own.reshape(-1, *actions.shape)).astype(np.int32)
     places, spellings = distinct_actions(rows)
     indices = np.array([index_of(x, actions) for x in spellings], np.int32)
     is_other = (indices < 0).reshape(len(indices), -1).any(axis=1)
@@ -81,7 +82,7 @@ def _values(rows: Rows, name: str, codes: np.ndarray, labels: list[str]) -> list
     if not all(re.fullmatch(r"[-+]?(0|[1-9]\d{0,14})([.,]\d+)?([eE][-+]?\d+)?", x) for x in labels):
         return labels
     values = np.zeros(len(labels) + 1)
-    values[codes] = rows.numbers(name, may_be_empty=True)
+    values[codes] = rows.numbers(name)
     return (values[:-1].astype(int) if (values[:-1] % 1 == 0).all() else values[:-1]).tolist()
 
 

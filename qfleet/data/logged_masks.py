@@ -45,11 +45,11 @@ def logged_masks(
 ) -> np.ndarray:
     """An empty cell allows every action."""
     if len(names) == actions.count > 1:
-        masks = np.stack([rows.numbers(name, may_be_empty=True) != 0 for name in names], axis=1)
+        masks = np.stack([rows.numbers(name) != 0 for name in names], axis=1)
     elif len(names) == 1:
         masks = _listed(rows, names[0], actions)
     else:  # An action that was never taken has no place in the policy.
-        lists = np.stack([rows.numbers(name, may_be_empty=True) for name in names], axis=1)
+        lists = np.stack([rows.numbers(name) for name in names], axis=1)
         own, is_flags = actions.table, np.isin(lists, (0, 1)).all()
         if is_flags and not (own.dtype.kind == "i" and 0 <= own.min() <= own.max() < len(names)):
             raise InputError(

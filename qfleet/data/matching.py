@@ -65,6 +65,6 @@ def _by_name(rows: Rows, field: Field) -> np.ndarray:
                 )
         else:
             offset = field.offset[index] if field.offset else 0
-            matrix[:, index] = rows.numbers(name, may_be_empty=True) - offset
+            matrix[:, index] = rows.numbers(name) - offset
         rows.table.release(name)
     return matrix

@@ -1,5 +1,6 @@
 """Sorts a table's rows into episodes, by the columns whose names have a meaning."""
 
+import functools
 import unicodedata
 import zlib
 from collections.abc import Mapping, Sequence
@@ -49,14 +50,12 @@ class Rows:
         taken |= {self.named(str(name).strip(), "columns") for name in ignored}
         self.others = [name for name in table.names if name not in taken]
         self._find_episodes()
-        self.rewards = self.numbers(self.roles["reward"], may_be_empty=~self.is_step)
+        if (is_missing := np.isnan(self.rewards) & self.is_step).any():
+            raise self.fault(self.roles["reward"], is_missing, "is not a number")
         self.rewards[~self.is_step] = 0
 
-    def numbers(self, name: str, may_be_empty: Any = False) -> np.ndarray:
-        if np.ndim(may_be_empty):
-            by_place, may_be_empty = may_be_empty, np.empty(len(self.order), bool)
-            may_be_empty[self.order] = by_place
-        return self.table.numbers(name, may_be_empty)[self.order]
+    def numbers(self, name: str) -> np.ndarray:
+        return self.table.numbers(name)[self.order]
 
     def text(self, name: str) -> tuple[np.ndarray, Any]:
         codes, labels = self.table.text(name)
@@ -65,13 +64,13 @@ class Rows:
     def fault(self, name: str, is_bad: np.ndarray, fault: str) -> InputError:
         return self.table.fault(name, self.order[is_bad].min(), fault)
 
-    def warn_of_near_twins(self, name: str, codes: np.ndarray, labels: Sequence[str]) -> None:
+    def warn_of_misspellings(self, name: str, codes: np.ndarray, labels: Sequence[str]) -> None:
         """They may be one value that was typed in two ways, or truly two."""
         first: dict[str, str] = {}
         for code, label in enumerate(labels):
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            if (twin := first.setdefault(plain, label)) != label:
-                fault = self.fault(name, codes == code, f"counts as another value than {twin!r}")
+            if (other := first.setdefault(plain, label)) != label:
+                fault = self.fault(name, codes == code, f"counts as another value than {other!r}")
                 notify(f"{fault} If they are one, spell them alike.")
                 return
 
@@ -83,14 +82,15 @@ class Rows:
     def as_log(self, spec: Spec, observations: Observation, actions: np.ndarray) -> Log:
         has_last = ~self.is_step[self.starts[1:] - 1]
         episodes = self.starts, self.terminated, has_last, self._ids
-        log = Log(spec, observations, actions, self.rewards, *episodes, self.probabilities())
+        log = Log(spec, observations, actions, self.rewards, *episodes, self.probabilities)
         return log if log.steps.all() else log.only(log.steps.nonzero()[0])
 
+    @functools.cached_property
     def probabilities(self) -> np.ndarray | None:
         """None unless every step has one."""
         if not (name := self.roles.get("action_probability")):
             return None
-        values = np.where(self.is_step, self.numbers(name, may_be_empty=True), 1)
+        values = np.where(self.is_step, self.numbers(name), 1)
         if (is_bad := (values <= 0) | (values > 1 + 1e-6)).any():
             raise self.fault(name, is_bad, "is no probability of an action that was taken")
         return None if np.isnan(values).any() else values.astype(np.float32)
@@ -112,8 +112,9 @@ class Rows:
             for role in ("terminated", "truncated")
         )
         is_last_of_name = np.append(episodes[1:] != episodes[:-1], True)
+        self.rewards = self.numbers(roles["reward"])
         # A row with neither action nor reward shows where the step before it led.
-        self.is_step = ~np.isnan(self.numbers(roles["reward"], may_be_empty=True))
+        self.is_step = ~np.isnan(self.rewards)
         if not self.is_step.all():
             is_end = is_last_of_name | terminated | truncated
             is_end[1:] |= (terminated | truncated)[:-1] & ~is_last_of_name[:-1]

@@ -70,14 +70,11 @@ class Table:
         shown = "" if cell is None else str(cell)[:80]
         return InputError(f"{self.place(row)}: {name} is {shown!r}, which {fault}.")
 
-    def numbers(self, name: str, may_be_empty: Any = False) -> np.ndarray:
-        """NaN stands for an empty cell, which is refused unless allowed, for all or by row."""
+    def numbers(self, name: str) -> np.ndarray:
+        """NaN stands for an empty cell."""
         values = self._parsed(name, cells.as_numbers)
-        is_bad = abs(values) > np.finfo(np.float32).max
-        is_bad |= np.isnan(values) & ~np.asarray(may_be_empty)
-        if is_bad.any():
-            row = int(is_bad.argmax())
-            raise self.fault(name, row, "is too large" if values[row] > 0 else "is not a number")
+        if (is_bad := abs(values) > np.finfo(np.float32).max).any():
+            raise self.fault(name, int(is_bad.argmax()), "is too large")
         return values
 
     def flags(self, name: str) -> np.ndarray:

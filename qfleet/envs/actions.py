@@ -24,9 +24,7 @@ class Actions:
     ends: tuple[float, ...] = ()  # Of a Box. Its bins are evenly spaced from start to end.
     branched: bool = False
     parts: tuple[Any, ...] = ()  # Of a nest: each leaf's path, shape and dtype. `shape` joins them.
-    labels: tuple[
-        Any, ...
-    ] = ()  # Of a log, each action as it is spelled, unless they form a range.
+    labels: tuple[Any, ...] = ()  # A log's actions as they are spelled, unless they form a range.
 
     @property
     def count(self) -> int:

@@ -7,6 +7,7 @@ from qfleet.estimators.steps import Steps
 _MOST_LINEAR, _MOST_PAIRS, _MOST_ACTIONS = 128, 200, 64
 _SHARPEST = 8.0  # Per standard deviation of a unit's input.
 _ROWS_TO_SCALE_BY = 2000
+_STEPS_PER_UNIT, _FEWEST_UNITS = 20, 32
 
 
 def random_features(
@@ -16,7 +17,9 @@ def random_features(
 
     They are a constant, the inputs, units that each bend at some logged state and, if there are
     few enough, each input again for each action. The last makes a small table exact.
+    A small log gets fewer `units`, as it could not fit them all.
     """
+    units = min(units, max(_FEWEST_UNITS, int(steps.is_relevant.sum()) // _STEPS_PER_UNIT))
     counts = np.bincount(steps.choices)
     used = np.argsort(-counts, kind="stable")[: min(_MOST_ACTIONS, np.count_nonzero(counts))]
     chosen = (steps.choices[:, None] == np.sort(used)).astype(np.float32)

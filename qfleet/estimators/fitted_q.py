@@ -10,7 +10,6 @@ from qfleet.estimators.features import random_features
 from qfleet.estimators.steps import Steps
 
 _RIDGE = 2.0
-_STEPS_PER_UNIT, _FEWEST_UNITS = 20, 32
 _TRACE_DECAY = (0.5, 1.0)
 
 
@@ -20,8 +19,6 @@ class FittedQ:
     """
 
     def __init__(self, steps: Steps, units: int, seed: int, resamples: bool = True) -> None:
-        """It has that many random features, if the log is large enough to fit them."""
-        units = min(units, max(_FEWEST_UNITS, int(steps.is_relevant.sum()) // _STEPS_PER_UNIT))
         self._steps, log = steps, steps.log
         sampling, fitting = (np.random.default_rng([seed, stream]) for stream in range(2))
         # The Bayesian bootstrap (Rubin, 1981), which never drops an episode whole.
@@ -29,7 +26,7 @@ class FittedQ:
         features, logged = random_features(steps, units, fitting)
         self._rows = rows = steps.is_relevant.nonzero()[0]
         x, size = logged[rows], features.shape[1]
-        self.features, self._logged = features, x
+        self._features, self._logged = features, x
         self._traces = traces = self._eligibility(x, fitting.uniform(*_TRACE_DECAY))
         self._ridge = np.diag(np.append(1e-6, np.full(size - 1, _RIDGE)))
         self._gram = traces.T @ x + self._ridge
@@ -42,18 +39,18 @@ class FittedQ:
         self._going_on = steps.chances_to_go_on(self.weights)
         self._prior = fitting.standard_normal(size) * np.sqrt(np.diag(self._ridge)) * resamples
 
-    def values(self, rewards: np.ndarray) -> np.ndarray:
-        """At each row, the policy's expected sum of such rewards from there on."""
-        steps, values = self._steps, np.zeros(len(rewards))
-        coefficients = self._coefficients(rewards)
+    def values(self) -> np.ndarray:
+        """At each row, the policy's expected sum of rewards from there on."""
+        steps, values = self._steps, np.zeros(len(self._features))
+        coefficients = self._coefficients()
         for rows in np.array_split(np.arange(len(values)), 1 + len(values) // 4096):
             values[rows] = np.einsum(
-                "ij,ij->i", self.features[rows], coefficients[steps.times[rows]]
+                "ij,ij->i", self._features[rows], coefficients[steps.times[rows]]
             )
         return values * steps.is_step
 
-    def first_value(self, rewards: np.ndarray) -> float:
-        return float(self._first_features() @ self._coefficients(rewards)[0])
+    def first_value(self) -> float:
+        return float(self._first_features() @ self._coefficients()[0])
 
     def share_outlasting(self) -> float:
         """Of the policy's episodes, those that go on beyond the horizon."""
@@ -66,12 +63,13 @@ class FittedQ:
     def is_unsupported(self) -> np.ndarray:
         """For each row: the log has less than one step like the policy's there, by leverage."""
         inverse = np.linalg.inv(self._logged.T @ self._logged + self._ridge).astype(np.float32)
-        return np.einsum("ij,ij->i", self.features @ inverse, self.features) > 1
+        return np.einsum("ij,ij->i", self._features @ inverse, self._features) > 1
 
     def _first_features(self) -> np.ndarray:
-        return self.weights @ self.features[self._steps.log.starts[:-1]] / self.weights.sum()
+        return self.weights @ self._features[self._steps.log.starts[:-1]] / self.weights.sum()
 
-    def _coefficients(self, rewards: np.ndarray) -> np.ndarray:
+    def _coefficients(self) -> np.ndarray:
+        rewards = self._steps.log.rewards
         paid = rewards[self._steps.is_step]
         mean, unit = paid.mean(), paid.std() or 1.0
         scaled = ((rewards[self._rows] - mean) / unit).astype(np.float32)

@@ -8,6 +8,7 @@ from scipy.special import ndtri, stdtrit
 
 from qfleet.actors.scores import Score
 from qfleet.data.log import Log
+from qfleet.estimators.features import random_features
 from qfleet.estimators.fitted_q import FittedQ
 from qfleet.estimators.importance import ImportanceWeights, fitted_chances
 from qfleet.estimators.steps import Decisions, Steps
@@ -57,7 +58,8 @@ def estimate_worth(log: Log, decisions: Decisions, logged: Score, seed: int = 0)
     steps = Steps(log, decisions)
     chances = log.probabilities
     if chances is None:
-        chances = fitted_chances(steps, FittedQ(steps, _UNITS_FOR_CHANCES, seed).features)
+        features, _ = random_features(steps, _UNITS_FOR_CHANCES, np.random.default_rng([seed, 1]))
+        chances = fitted_chances(steps, features)
     importance = ImportanceWeights(steps, steps.is_matched / chances.astype(np.float64))
     plain = FittedQ(steps, _UNITS, seed, resamples=False)
     worth = Worth(
@@ -111,7 +113,7 @@ def possible_returns(steps: Steps) -> tuple[float, float]:
 def _draw(steps: Steps, importance: ImportanceWeights, seed: int) -> list[float]:
     fit = FittedQ(steps, _UNITS, seed)
     with np.errstate(all="ignore"):
-        values = fit.values(steps.log.rewards)
+        values = fit.values()
         return [
             np.average(values[steps.log.starts[:-1]], weights=fit.weights),
             importance.doubly_robust(fit.weights, values, FEWEST_EPISODES),

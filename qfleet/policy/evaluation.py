@@ -27,9 +27,7 @@ def saved_with_task(
 ) -> tuple[SavedPolicy, Task]:
     """Refuses `changes` that give an environment in which the policy cannot act."""
     task = Task.of(make_config(override(directory.read_config(), changes)))
-    saved = SavedPolicy.read(directory.path, last)
-    saved.require_spec(task.spec)
-    return saved.playing_in(task.spec), task
+    return SavedPolicy.read(directory.path, last).playing_in(task.spec), task
 
 
 class SavedRun(NamedTuple):

@@ -37,6 +37,11 @@ class Layout:
     def observation_dtype(self) -> np.dtype[Any]:
         return np.dtype([(name, *array) for name, array in self.observation.items()])
 
+    @property
+    def sampled_bytes(self) -> int:
+        """Of the observations that one item brings to a batch."""
+        return sum(self.pointers.values()) * self.observation_dtype.itemsize
+
 
 class Block(NamedTuple):
     """Consecutive steps of one writer's environments.

@@ -118,9 +118,8 @@ def _learner_bytes(config: Config, spec: Spec, layout: Layout) -> dict[str, floa
 
 
 def _batch_bytes(items: int, layout: Layout, beside_frames: int = 32) -> dict[str, float]:
-    frames = sum(layout.pointers.values()) * layout.observation_dtype.itemsize
     remedy = "batches. Lower batch_size, frame_stack, updates_per_call or prefetch_size"
-    return {remedy: items * (frames + beside_frames)}
+    return {remedy: items * (layout.sampled_bytes + beside_frames)}
 
 
 def _acting_bytes(task: Task) -> dict[str, float]:

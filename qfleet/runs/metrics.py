@@ -14,6 +14,9 @@ from qfleet.runs.events import EventsFile
 from qfleet.system.files import writing
 from qfleet.version import FORMAT_VERSION
 
+FEWEST_ROWS = 100
+_SECONDS_BETWEEN_ROWS = 1.0
+
 Row = dict[str, float]
 _TAIL_BYTES = 2**18  # Holds several rows of any width.
 
@@ -27,6 +30,11 @@ def read_rows(path: Path) -> Iterator[Row]:
                     yield json.loads(line)
                 except ValueError:
                     notify(f"{path}, line {number}, is damaged, and is passed over.")
+
+
+def is_row_due(seconds: float, steps: int, budget: int) -> bool:
+    """After that many seconds and steps since the last row."""
+    return seconds >= _SECONDS_BETWEEN_ROWS or steps >= budget / FEWEST_ROWS
 
 
 class MetricsLog:

@@ -118,9 +118,7 @@ def starting_point(
         return file.as_nest(fresh), counters
     if config.init_from:
         params = fresh.params | SavedPolicy.read(config.init_from).params(algorithm)
-        return fresh._replace(
-            params=params, target_params=fresh.target_params and params
-        ), Counters()
+        fresh = fresh._replace(params=params, target_params=fresh.target_params and params)
     return fresh, Counters()
 
 
@@ -204,10 +202,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
 
 
 def _as_read_by(policy: SavedPolicy | None, task: Task) -> Task:
-    if not policy:
-        return task
-    policy.require_spec(task.spec)
-    return task.reading_as(policy.spec)
+    return task.reading_as(policy.playing_in(task.spec).spec) if policy else task
 
 
 def _warn_of_a_short_budget(task: Task) -> None:

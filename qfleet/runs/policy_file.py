@@ -143,15 +143,11 @@ class SavedPolicy(NamedTuple):
         return self.file._replace(arrays=arrays).as_nest(shapes, "params/")
 
     def playing_in(self, spec: Spec) -> "SavedPolicy":
-        """A policy from a log, made to take that environment's observations. Others already do."""
+        """Made to take that environment's observations. Refuses one in which it cannot act."""
         if not self.spec.columns:
+            if difference := spec.difference_from(self.spec):
+                path = self.file.path
+                raise InputError(f"The environment is not the one of {path}: {difference}.")
             return self
         fitted = dataclasses.asdict(in_environment(self.spec, spec))
         return SavedPolicy(self.file._replace(about=self.file.about | {"spec": fitted}))
-
-    def require_spec(self, spec: Spec) -> None:
-        """Refuses an environment that this policy cannot act in."""
-        if self.spec.columns:
-            in_environment(self.spec, spec)
-        elif difference := spec.difference_from(self.spec):
-            raise InputError(f"The environment is not the one of {self.file.path}: {difference}.")

@@ -19,16 +19,13 @@ from qfleet.runs.checkpoints import save_checkpoint
 from qfleet.runs.counters import Counters
 from qfleet.runs.diagnosis import Diagnosis
 from qfleet.runs.meter import Meter
-from qfleet.runs.metrics import MetricsLog, Row
+from qfleet.runs.metrics import MetricsLog, Row, is_row_due
 from qfleet.runs.plan import Plan
 from qfleet.runs.policy_file import describe_policy
 from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
 from qfleet.runs.selection import Outcome, PolicySelection
 from qfleet.settings.learning import importance_exponent
 from qfleet.system.malloc import release_freed_memory
-
-_SECONDS_BETWEEN_ROWS = 1.0
-FEWEST_ROWS = 100
 
 
 class Learning(Protocol):
@@ -139,12 +136,8 @@ class Records:
     def do_periodic_work(self) -> None:
         meter = self._meter
         self.selection.ask_if_due(self._learner.snapshot, meter.env_steps, meter.episode_length)
-        steps_since_row = meter.env_steps - self._log.last_env_steps
-        if (
-            "eval_return" in self._unlogged
-            or self._meter.seconds_since_row >= _SECONDS_BETWEEN_ROWS
-            or steps_since_row >= self._config.steps / FEWEST_ROWS
-        ):
+        since_row = meter.seconds_since_row, meter.env_steps - self._log.last_env_steps
+        if "eval_return" in self._unlogged or is_row_due(*since_row, self._config.steps):
             self._log_row()
             if self._directory.stop_request.exists():
                 self.end_early("on_metrics")

@@ -17,8 +17,9 @@ from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.update import annealed_at
 from qfleet.messages import EvaluationJob, EvaluationReport, Listener
 from qfleet.runs.counters import Counters
+from qfleet.runs.metrics import FEWEST_ROWS
 from qfleet.runs.plan import Plan
-from qfleet.runs.records import FEWEST_ROWS, checkpoint_if_due
+from qfleet.runs.records import checkpoint_if_due
 from qfleet.runs.saved_replay import saved_at_step
 from qfleet.settings.config import Config
 from qfleet.settings.stored import stored_form

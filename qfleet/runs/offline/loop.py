@@ -11,13 +11,12 @@ from qfleet.learners.learner import Learner
 from qfleet.messages import Listener
 from qfleet.runs.checkpoints import save_checkpoint
 from qfleet.runs.counters import Counters
-from qfleet.runs.metrics import MetricsLog, Row
+from qfleet.runs.metrics import MetricsLog, Row, is_row_due
 from qfleet.runs.offline.held_out import note_training
 from qfleet.runs.offline.plan import OfflinePlan
 from qfleet.runs.offline.selection import ByEstimate, ByPlay, Selection
 from qfleet.runs.plan import starting_point
 from qfleet.runs.policy_file import describe_policy
-from qfleet.runs.records import FEWEST_ROWS
 from qfleet.seeds import derive_seed, own_global_generators
 from qfleet.system import interrupts
 
@@ -38,7 +37,7 @@ class _Run:
     def __init__(self, plan: OfflinePlan, listener: Listener, stack: contextlib.ExitStack) -> None:
         self._plan, self._listener, config, algorithm = plan, listener, plan.config, plan.algorithm
         layout = make_layout(algorithm)
-        size = config.batch_size * sum(layout.pointers.values()) * layout.observation_dtype.itemsize
+        size = config.batch_size * layout.sampled_bytes
         most = max(1, min(_MOST_UPDATES_PER_CALL, _MOST_BYTES_PER_CALL // size, config.steps // 10))
         samples = (config.updates_per_call or most) * config.batch_size * layout.length
         batches = LogBatches(plan.log, plan.training, algorithm)
@@ -83,7 +82,7 @@ class _Run:
             if period and self._steps // period > before // period:
                 score = self._selection.judge(learner.snapshot)
             seconds, steps = time.monotonic() - self._last_row[0], self._steps - self._last_row[1]
-            if steps and (score is not None or seconds >= 1 or steps >= config.steps / FEWEST_ROWS):
+            if steps and (score is not None or is_row_due(seconds, steps, config.steps)):
                 self._log_row(score)
             if self._selection.has_reached_goal:
                 return "stop_at_return"

@@ -105,7 +105,6 @@ def _read(config: Config, start: SavedPolicy | None) -> tuple[Log, Task | None]:
     if not start:
         return load_new_log(config, task.spec if task else None), task
     if task:
-        start.require_spec(task.spec)
         start = start.playing_in(task.spec)
     return load_log_for(start.spec, config.data, config.columns), task
 

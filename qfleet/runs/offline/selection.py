@@ -81,7 +81,7 @@ class ByEstimate:
     def _estimates(self, snapshot: Snapshot) -> np.ndarray:
         """Each policy meets the same draws of the episodes."""
         steps = Steps(self._sample, self._decider.decisions(snapshot.params, self._sample))
-        draws = [FittedQ(steps, _UNITS, x).first_value(steps.log.rewards) for x in range(_FITS)]
+        draws = [FittedQ(steps, _UNITS, x).first_value() for x in range(_FITS)]
         return np.nan_to_num(draws).clip(*possible_returns(steps))
 
     def _keep(self, snapshot: Snapshot, draws: Any) -> None:
