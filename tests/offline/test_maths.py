@@ -19,6 +19,7 @@ from qfleet.estimators.importance import ImportanceWeights, fitted_chances
 from qfleet.estimators.steps import Decisions, Steps
 from qfleet.estimators.worth import estimate_worth
 from qfleet.replay.items import Transitions
+from qfleet.runs.offline.selection import is_surely_worse
 from tests.offline import tabular
 
 LOG_1_2_5 = np.log(np.float32([[1, 2, 5]]))
@@ -220,3 +221,18 @@ def test_nine_in_ten_intervals_hold_the_exact_return(tmp_path):
         return low <= tabular.exact_return(tabular.BEST, (10 + seed,)) <= high
 
     assert sum(map(holds, range(50))) >= 45
+
+
+@pytest.mark.parametrize(
+    ("is_tabular", "kept", "newest", "is_worse"),
+    [
+        (True, [99, 100, 101], [90, 90, 90], True),
+        (True, [90, 100, 110], [90, 90, 90], False),  # 10 apart, with a deviation of 10.
+        (False, [99, 100, 101], [40, 40, 40], False),  # Twice a third of the lead is 67.
+        (False, [99, 100, 101], [30, 30, 30], True),
+        (False, [-11, -10, -9], [-15, -15, -15], True),  # With no lead, only the spread counts.
+    ],
+)
+def test_a_newer_policy_is_passed_over_only_beyond_the_error(is_tabular, kept, newest, is_worse):
+    log = SimpleNamespace(is_tabular=is_tabular, returns=np.array([-5, 5]))
+    assert is_surely_worse(np.array(newest), np.array(kept), log) == is_worse

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from qfleet.data.log import Log
 from qfleet.estimators.decisions import Decider
 from qfleet.estimators.fitted_q import FittedQ
 from qfleet.estimators.steps import Steps
@@ -17,6 +18,8 @@ from qfleet.system import interrupts
 _ROWS_TO_CHOOSE_BY, _FITS, _UNITS = 6000, 6, 64
 _ROWS_FOR_THE_VERDICT = 10_000
 _SURELY = 2.0  # Standard errors.
+# All fits may overrate a half-trained policy alike, where it leaves the log's states.
+_SHARED_ERROR = 1 / 3  # Of its estimated lead over the logger.
 
 
 class Selection(Protocol):
@@ -33,6 +36,13 @@ class Selection(Protocol):
         """The last policy's score, and the summary's entries for the kept one."""
 
     def close(self) -> None: ...
+
+
+def is_surely_worse(newest: np.ndarray, kept: np.ndarray, log: Log) -> bool:
+    """By two policies' estimates, from the same draws of the log's episodes."""
+    lead = 0 if log.is_tabular else max(0, np.median(kept) - log.returns.mean())
+    error = np.hypot(np.std(kept - newest, ddof=1), _SHARED_ERROR * lead)
+    return bool(np.mean(kept - newest) > _SURELY * error)
 
 
 class ByEstimate:
@@ -60,8 +70,7 @@ class ByEstimate:
             self.offer(newest)
             return None
         draws = self._estimates(newest)
-        lead = np.zeros(_FITS) if self._draws is None else draws - self._draws
-        if lead.mean() + _SURELY * lead.std(ddof=1) >= 0:
+        if self._draws is None or not is_surely_worse(draws, self._draws, self._log):
             self._keep(newest, draws)
         return float(np.median(draws))
 
