@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import pickle
+import random
 import signal
 import socket
 import statistics
@@ -12,12 +13,14 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import SyncEnvs
+from qfleet.envs.global_generators import OwnGenerators
 from qfleet.envs.sharing import share_a_simulator
 from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError
@@ -83,17 +86,22 @@ class _Worker:
     def time_steps(self, most: int = _MOST_TRIAL_STEPS) -> tuple[float, float]:
         """A step's seconds by the clock and on the CPU, from random play in one further copy."""
         seed_global_generators(derive_seed(self._seed, "trial"))
-        random = np.random.default_rng(self._seed)
+        rng = np.random.default_rng(self._seed)
         costs: list[tuple[float, float]] = []
         with closing(SyncEnvs([self._make(self._seed)], self._spec)) as envs:
             observation, end = envs.reset(self._seed), time.perf_counter() + _TRIAL_SECONDS
             while not costs or (len(costs) < most and time.perf_counter() < end):
-                actions = self._spec.random_actions(observation, random)
+                actions = self._spec.random_actions(observation, rng)
                 clock, cpu = time.perf_counter(), time.process_time()
                 observation = envs.step(actions).observation
                 costs.append((time.perf_counter() - clock, time.process_time() - cpu))
         clock, cpu = map(statistics.median, zip(*costs, strict=True))
         return clock, cpu
+
+    def trial_used_global_generators(self) -> bool:
+        following = np.random.random(), random.random()
+        seed_global_generators(derive_seed(self._seed, "trial"))
+        return following != (np.random.random(), random.random())
 
     def imports_jax(self) -> bool:
         self.time_steps(_STEPS_TO_IMPORT)
@@ -103,10 +111,11 @@ class _Worker:
         with closing(self._make(0)) as watched, closing(self._make(0)) as other:
             return share_a_simulator(watched, other, self._spec)
 
-    def open(self, shares: dict[int, range]) -> None:
+    def open(self, shares: dict[int, range], own_generators: bool) -> None:
         seed_global_generators(derive_seed(self._seed, "worker", *(x[0] for x in shares.values())))
+        make: Any = partial(OwnGenerators, self._make) if own_generators else self._make
         for group, numbers in shares.items():
-            envs = [self._make(derive_seed(self._seed, "make", number)) for number in numbers]
+            envs = [make(derive_seed(self._seed, "make", number)) for number in numbers]
             rows = Rows.of(self._records[numbers.start : numbers.stop : numbers.step])
             self._groups[group] = rows, SyncEnvs(envs, self._spec, numbers=numbers)
 

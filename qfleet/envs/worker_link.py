@@ -42,6 +42,7 @@ class WorkerLink:
         self._index, self._job, self._file = index, job, file
         self._limits, self._policy = limits, policy
         self.shares: dict[int, range] = {}  # Its environments' numbers in each group.
+        self._own_generators = False
         self._seeds: dict[int, int] = {}
         self._start()
 
@@ -51,9 +52,9 @@ class WorkerLink:
             self._send(question)
         return answers[-1]
 
-    def open(self, shares: dict[int, range]) -> None:
-        self.shares = shares
-        self._send("open", shares)
+    def open(self, shares: dict[int, range], own_generators: bool) -> None:
+        self.shares, self._own_generators = shares, own_generators
+        self._send("open", shares, own_generators)
 
     def reset(self, group: int, seed: int) -> None:
         self._seeds[group] = seed
@@ -113,7 +114,7 @@ class WorkerLink:
         cause = str(crash) or cause_of_exit(self._process.returncode)
         self._policy.allow(self._name, self._limits.max_restarts, Crash(cause))
         self._start()
-        self.open(self.shares)
+        self.open(self.shares, self._own_generators)
         for group, seed in self._seeds.items():  # The parent may have reset one group already.
             self.reset(group, seed)
 

@@ -53,12 +53,14 @@ class WorkerEnvs:
             self._workers.append(first := WorkerLink(0, job, file, limits, policy))
             cores = usable_cores() / limits.actors
             workers = count if one_each else worker_count(count, cores, *first.ask("time_steps"))
+            # Or what a copy draws would depend on which others share its worker.
+            own_generators = not one_each and first.ask("trial_used_global_generators")
             for index in range(1, workers):
                 self._workers.append(WorkerLink(index, job, file, limits, policy))
             halves = [x for x in (range(count // 2), range(count // 2, count)) if x]
             for index, worker in enumerate(self._workers):
                 shares = {x.start: x[(index - x.start) % workers :: workers] for x in halves}
-                worker.open({group: numbers for group, numbers in shares.items() if numbers})
+                worker.open({group: x for group, x in shares.items() if x}, own_generators)
             self.groups = [Group(slice(x.start, x.stop), records, self._workers) for x in halves]
             self._resources = stack.pop_all()
 

@@ -93,6 +93,24 @@ def test_workers_give_what_one_process_does(monkeypatch, env, copies, processes)
     )
 
 
+def test_draws_from_global_generators_do_not_depend_on_the_number_of_workers(monkeypatch, tmp_path):
+    def draws(processes):
+        monkeypatch.setattr(workers, "worker_count", lambda *_: processes)
+        log = tmp_path / f"{processes}.txt"
+        settings = {"env": "tests.envs.quirky:GlobalRandom", "env_kwargs": {"log": str(log)}}
+        task = Task.of(new_config(None, settings))
+        with contextlib.closing(task.source.make_batched(task.spec, 3, "workers", 1)) as envs:
+            log.write_text("")
+            envs.reset(2)
+            for _ in range(20):
+                envs.step(np.zeros(3, int))
+        return sorted(log.read_text().split())
+
+    alone = draws(1)
+    assert len(set(alone)) == 12  # Three copies, two episodes and two generators.
+    assert draws(2) == alone
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"discounts": (0.5, 0.9, 0.99)}, in_full_only({"agent": "r2d2", "sequence_length": 4})],
