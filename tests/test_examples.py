@@ -11,10 +11,12 @@ import pytest
 
 from qfleet.agents.registry import AGENTS
 from scripts.settings_page import render
-from tests.support import ROOT, Command
+from tests.support import ROOT, Command, in_full_only
 
 pytestmark = pytest.mark.slow
 
+EXAMPLES = sorted(path.name for path in ROOT.glob("examples/own_*.py"))
+IN_EVERY_RUN = {"own_agent.py", "own_loop.py"}
 CHECKS = {
     "own_agent.py": lambda output: float(output.split()[-1]) > 100,
     "own_ensemble.py": lambda output: float(output.split()[-1]) > 100,
@@ -23,7 +25,9 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/own_*.py")))
+@pytest.mark.parametrize(
+    "name", [name if name in IN_EVERY_RUN else in_full_only(name) for name in EXAMPLES]
+)
 def test_example(tmp_path, name):
     with Command(tmp_path, ROOT / "examples" / name) as command:
         assert command.finish() == 0, command.output

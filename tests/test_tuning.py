@@ -23,6 +23,7 @@ def trials_in(folder):
     return optuna.load_study(study_name="qfleet", storage=storage).trials
 
 
+@pytest.mark.full
 def test_a_killed_search_goes_on_and_its_winner_trains(tmp_path, capsys):
     folder = tmp_path / "search"
     with qfleet_command(tmp_path, "tune", **SETTINGS, trials=7, run_dir=folder) as command:

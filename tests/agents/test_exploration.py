@@ -57,7 +57,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(RAY), in_full_only(LAUNCHPAD)])
-@pytest.mark.parametrize("way", ["boot-dqn", "novelty", in_full_only("novelty-r2d2")])
+@pytest.mark.parametrize("way", ["novelty", *map(in_full_only, ["boot-dqn", "novelty-r2d2"])])
 def test_a_lock_is_opened_across_a_resume(run_dir, way, pairing):
     learn(run_dir, LOCK, **WAYS[way] | pairing, steps=1000, learning_rate_schedule="constant")
     result = qfleet.resume(run_dir, steps=12_000, eval_every=1000, stop_at_return=1)

@@ -48,10 +48,8 @@ def test_broken_and_missing_packages_are_told_apart(site, monkeypatch):
     assert lines["video"].startswith("missing")
 
 
-@pytest.mark.parametrize(
-    ("exit_status", "cuda"),
-    [(0, "broken"), pytest.param(9, "present, but", marks=pytest.mark.full)],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("exit_status", "cuda"), [(0, "broken"), (9, "present, but")])
 def test_a_gpu_that_jax_does_not_see(site, monkeypatch, exit_status, cuda):
     (site / "nvidia-smi").write_text(f"#!/bin/sh\necho NVIDIA T4\nexit {exit_status}\n")
     (site / "nvidia-smi").chmod(0o755)

@@ -32,7 +32,7 @@ def learned(run_dir, name, env_kwargs=None, **settings):
     [
         ("kind", {}),
         ("image", {}),
-        pytest.param("position", {"vectorization": "subprocess"}),
+        in_full_only(pytest.param("position", {"vectorization": "subprocess"})),
         pytest.param("parts", {"replay": "reverb"}, marks=pytest.mark.launchpad),
         pytest.param(
             "image", {"launch": "launchpad"}, marks=[pytest.mark.launchpad, pytest.mark.full]
@@ -53,7 +53,7 @@ def taxi():
     return max(name for name in gymnasium.registry if name.startswith("Taxi"))
 
 
-@pytest.mark.parametrize("name", ["FrozenLake-v1", taxi(), "Blackjack-v1"])
+@pytest.mark.parametrize("name", [in_full_only("FrozenLake-v1"), taxi(), "Blackjack-v1"])
 def test_toy_text_needs_no_wrapper(run_dir, name):
     train_tiny(run_dir, name)
     env = gymnasium.make(name)

@@ -100,12 +100,13 @@ def test_jumanji_steps_as_it_does_alone():
     assert not now.observation["packed_items"].any()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("env", "agent", "launch"),
     [
         ("pgx:2048", "pqn", "compiled"),
-        in_full_only(pytest.param("pgx:2048", "dqn", "local")),
-        in_full_only(pytest.param("jumanji:Game2048-v1", "dqn", "compiled")),
+        ("pgx:2048", "dqn", "local"),
+        ("jumanji:Game2048-v1", "dqn", "compiled"),
     ],
 )
 def test_2048_is_played_by_its_rules(run_dir, env, agent, launch):

@@ -60,7 +60,7 @@ def test_rainbow_learns_them_too(run_dir, pairing):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), in_full_only(LAUNCHPAD)])
-@pytest.mark.parametrize("agent", ["dqn", "c51"])
+@pytest.mark.parametrize("agent", ["dqn", in_full_only("c51")])
 def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, agent, pairing):
     settings = SETTINGS | {"epsilon": 1, "n_step": 1, "discount": 0.5, "v_max": 1}
     check_values(train_tiny(run_dir, toy("Chain"), agent=agent, **settings, **pairing), Chain, 0.04)

@@ -43,6 +43,7 @@ def torso(observation):
 """
 
 
+@pytest.mark.full
 @pytest.mark.ray
 def test_the_learner_alone_gets_the_gpu_and_the_users_module_reaches_all(tmp_path, run_dir):
     code = WITNESS.format(folder=str(tmp_path), batch_size=TINY["batch_size"])

@@ -17,7 +17,6 @@ from tests.support import (
     RAY,
     TINY,
     checkpoints_of,
-    in_full_only,
     is_learning,
     qfleet_command,
     rows_of,
@@ -25,7 +24,8 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), RAY])
+@pytest.mark.full
+@pytest.mark.parametrize("pairing", [LAUNCHPAD, RAY])
 def test_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, monkeypatch, pairing):
     monkeypatch.setenv("QFLEET_TESTS_PID", str(os.getpid()))
     settings = fragile_run(tmp_path) | pairing | {"step_timeout": 4}

@@ -40,12 +40,12 @@ assert seen == {(4, 4)}, seen
 SAME_DATA = TINY | {"epsilon": 1, "priority_exponent": 0, "target_update_period": 5}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
     [
         {"env": "CartPole-v1", "agent": "qr-rainbow", "normalize_observations": True},
-        pytest.param({"env": "MinAtar/Breakout-v0", "torso": "impala"}, marks=pytest.mark.full),
+        {"env": "MinAtar/Breakout-v0", "torso": "impala"},
     ],
     ids=["fused", "looped"],
 )

@@ -21,6 +21,7 @@ from qfleet.estimators.worth import estimate_worth
 from qfleet.replay.items import Transitions
 from qfleet.runs.offline.selection import is_surely_worse
 from tests.offline import tabular
+from tests.support import in_full_only
 
 LOG_1_2_5 = np.log(np.float32([[1, 2, 5]]))
 
@@ -144,13 +145,14 @@ def worth_of(tmp_path, rows):
     return estimate_worth(log, decisions, Score.of(log.returns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lengths", "ending"),
     [
-        ((20,), {}),
-        ((20,), {"terminated": True}),
+        in_full_only(pytest.param((20,), {})),
+        in_full_only(pytest.param((20,), {"terminated": True})),
         (range(5, 30), {}),
-        (range(5, 30), {"terminated": True}),
+        in_full_only(pytest.param(range(5, 30), {"terminated": True})),
         ((15,), {"survival": 0.9}),
         ((200,), {"survival": 0.8}),
     ],
@@ -171,6 +173,7 @@ def test_a_reward_at_the_last_step_counts(tmp_path):
     assert worth_of(tmp_path, rows).estimate == pytest.approx(exact, rel=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropped", [(), ("action_probability",)])
 def test_every_estimator_finds_the_exact_return_of_short_episodes(tmp_path, dropped):
     worth = worth_of(tmp_path, tabular.without(tabular.play(2000, (3,)), *dropped))

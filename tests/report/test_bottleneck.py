@@ -31,6 +31,7 @@ def test_a_slow_environment(run_dir, pairing):
     assert "the actors" in line_of(run_dir, "tests.report.test_bottleneck:Sleepy", **pairing)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("pairing", FLEETS)
 def test_a_large_network(run_dir, pairing):
     settings = {"hidden_sizes": (512, 512), "samples_per_insert": 32, "batch_size": 64}

@@ -22,6 +22,7 @@ def run(tmp_path_factory):
     return result, seen
 
 
+@pytest.mark.slow
 def test_the_config_file_repeats_the_run_exactly_in_another_process(run, tmp_path):
     arguments = ["train", run[0].run_dir / "config.toml", "--checkpoint-every", "0.01"]
     with Command(tmp_path, "-m", "qfleet", *arguments) as command:

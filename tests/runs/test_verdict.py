@@ -124,7 +124,7 @@ def test_stop_at_return(run_dir, pairing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pairing", [LOCAL, RAY, *map(in_full_only, (COMPILED, LAUNCHPAD))])
+@pytest.mark.parametrize("pairing", [LOCAL, *map(in_full_only, (RAY, COMPILED, LAUNCHPAD))])
 def test_on_metrics_can_end_a_run_which_a_resume_continues(run_dir, pairing):
     def stop(row):
         if row["learner_steps"]:
