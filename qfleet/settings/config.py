@@ -29,9 +29,14 @@ class RunSettings(Settings):
     """Run"""
 
     env: str | Callable[..., Any] | None = setting(
-        None, "A Gymnasium id, or module:callable that returns an environment."
+        None,
+        "A Gymnasium id, or module:callable that returns an environment.",
+        in_task=True,
+        in_score=True,
     )
-    env_kwargs: dict[str, Any] = setting({}, "Keywords for the environment: key=value ...")
+    env_kwargs: dict[str, Any] = setting(
+        {}, "Keywords for the environment: key=value ...", in_task=True, in_score=True
+    )
     agent: str | Callable[..., Any] = setting(
         "dqn", "A name from `qfleet list`, or module:class for an agent of your own.", fixed=True
     )
@@ -66,10 +71,10 @@ class RunSettings(Settings):
         at_most=10**7,
     )
     eval_epsilon: float = setting(
-        0.0, "The chance of a random action in evaluation.", at_least=0, at_most=1
+        0.0, "The chance of a random action in evaluation.", at_least=0, at_most=1, in_score=True
     )
     eval_max_steps: int = setting(
-        10_000, "Steps after which an evaluation episode is cut off.", at_least=1
+        10_000, "Steps after which an evaluation episode is cut off.", at_least=1, in_score=True
     )
     checkpoint_every: float = setting(
         60.0, "Seconds between checkpoints; 0 is only at the start and the end.", at_least=0
@@ -308,3 +313,7 @@ class Config(
         }
         for what in filter(refusals.get, refusals):
             raise InputError(f"launch=compiled cannot have {what}. Or use launch=local.")
+
+
+TASK_SETTINGS = tuple(name for name, x in declarations(Config).items() if x.in_task)
+SCORE_SETTINGS = tuple(name for name, x in declarations(Config).items() if x.in_score)

@@ -27,6 +27,8 @@ class Declaration(NamedTuple):
     at_most: float | None = None
     fixed: bool = False  # Stored networks or transitions depend on it, so a resume keeps it.
     in_policy: bool = False  # An agent's setting that changes how its saved policy acts.
+    in_task: bool = False  # It changes what the environment does, so earlier replay is stale.
+    in_score: bool = False  # With another value, the same policy gets another score.
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
