@@ -1,10 +1,16 @@
-"""How qfleet tells the user that something is wrong."""
+"""How qfleet tells the user that something is wrong, without escapes or secrets in the text."""
 
+import contextlib
 import difflib
 import importlib
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+# Control characters, line breaks, marks that reorder text, and the bytes of a name in no encoding.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_stand_ins: dict[str, str] = {}  # For each secret that this process has handed to an environment.
 
 
 class InputError(ValueError):
@@ -45,6 +51,59 @@ def import_extra(module: str, extra: str) -> Any:
         ) from None
 
 
-def notify(text: str) -> None:
-    """Says one line that the user should see but that stops nothing."""
-    print(f"qfleet: {text}", file=sys.stderr, flush=True)
+def notify(text: str, details: str = "") -> None:
+    """Says one line that the user should see but that stops nothing.
+
+    `details` are further lines, such as a traceback.
+    """
+    lines = [f"qfleet: {text}"]
+    if details:
+        lines += concealed(details).rstrip("\n").split("\n")
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
+def printable(text: object) -> str:
+    """One line that a terminal shows and does not obey: a line break or an escape is spelled."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def conceal(secret: str, stand_in: str) -> None:
+    """From now on, `concealed` and `concealing_errors` replace that text."""
+    _stand_ins[secret] = stand_in
+
+
+def concealed(text: str) -> str:
+    """Text that other code wrote, such as an environment's error, less any secret in it."""
+    for secret in sorted(_stand_ins, key=len, reverse=True):  # One may be a part of another.
+        text = text.replace(secret, _stand_ins[secret])
+    return text
+
+
+@contextlib.contextmanager
+def concealing_errors() -> Iterator[None]:
+    """Takes secrets out of an exception and its causes, since a traceback will print them."""
+    try:
+        yield
+    except Exception as error:
+        _conceal_in(error, set())
+        raise
+
+
+def _conceal_in(error: BaseException | None, seen: set[int]) -> None:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    if concealed(str(error)) != str(error):
+        error.args = tuple(map(_without_secrets, error.args))
+        # Some make their text from attributes, as a failed subprocess does from its command.
+        for name in (*vars(error), "filename", "filename2", "strerror"):
+            value = getattr(error, name, None)
+            if (safe := _without_secrets(value)) is not value:
+                setattr(error, name, safe)
+    _conceal_in(error.__cause__, seen)
+    _conceal_in(error.__context__, seen)
+
+
+def _without_secrets(value: Any) -> Any:
+    text = concealed(str(value))
+    return value if text == str(value) else text

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from qfleet.cli.parser import parse
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, concealing_errors, notify
 from qfleet.system.output import outliving_readers
 
 
@@ -20,10 +20,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else argv)
-        command(**arguments)
-    except (InputError, RunError) as error:
-        print(f"qfleet: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        with concealing_errors():
+            command(**arguments)
+    except InputError as error:
+        notify(f"error: {error}")
+        return 2
+    except RunError as error:
+        cause, _, traceback = str(error).partition("\n")
+        notify(f"error: {cause}", traceback)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -1,11 +1,23 @@
-"""Settings as plain values, which TOML and JSON can hold."""
+"""Settings as plain values, which TOML and JSON can hold, and as text that may be shown."""
 
-from collections.abc import Mapping
+import datetime
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qfleet.errors import InputError
+from qfleet.errors import InputError, conceal
 from qfleet.settings.config import Config
 from qfleet.settings.references import GIVEN_IN_PYTHON, name_of
+
+HIDDEN = "<hidden>"
+_MOST_DIGITS_SHOWN = 4  # Of a whole number, less its last zeros. More may be a PIN or an account.
+_TIMES: dict[str, Any] = {
+    "<date>": datetime.date,
+    "<datetime>": datetime.datetime,
+    "<time>": datetime.time,
+}
+# Replacing these wherever they occur would garble messages, and no generated token is one.
+_ORDINARY_TEXT = re.compile(r".{0,5}|[a-z_]{0,15}|[1-9][0-9]{0,3}0*")
 
 
 def stored_form(config: Config) -> dict[str, Any]:
@@ -23,12 +35,42 @@ def stored_form(config: Config) -> dict[str, Any]:
 
 
 def restored_keywords(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """An environment's keywords as it should get them."""
-    return {key: _decoded(value, key) for key, value in env_kwargs.items()}
+    """An environment's keywords as it should get them. Its errors will not repeat a secret."""
+    keywords = {key: _decoded(value, key) for key, value in env_kwargs.items()}
+    for key, value in keywords.items():
+        for secret in secrets_in(value):
+            if not _ORDINARY_TEXT.fullmatch(secret):
+                conceal(secret, f"<env_kwargs.{key}>")
+                conceal(repr(secret)[1:-1], f"<env_kwargs.{key}>")
+        if any(secrets_in(value)):  # As Gymnasium lists the keywords of a call that failed.
+            conceal(f"{key!r}: {value!r}", f"{key!r}: {HIDDEN}")
+    return keywords
+
+
+def secrets_in(value: Any) -> Iterator[str]:
+    """The parts of a keyword's value that may be a token: any text, and long whole numbers."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from secrets_in(item)
+    elif isinstance(value, str):
+        if value not in ("<None>", GIVEN_IN_PYTHON):
+            yield value
+    elif isinstance(value, int) and len(str(int(abs(value))).rstrip("0")) > _MOST_DIGITS_SHOWN:
+        yield str(value)
+
+
+def shown_setting(name: str, value: Any) -> str:
+    """`name=value` for a message. Any key of `env_kwargs` may hold a token, whatever its name."""
+    if name == "env_kwargs":
+        pairs = (f"{key}={HIDDEN if any(secrets_in(x)) else x}" for key, x in value.items())
+        value = f"{{{', '.join(pairs)}}}"
+    return f"{name}={value}"
 
 
 def _encoded(value: Any) -> Any:
-    """TOML has no None and no tuples, so marks stand in for them."""
+    """TOML has no None and no tuples, and JSON no dates, so marks stand in for them."""
     if value is None:
         return "<None>"
     if type(value) in (list, tuple):
@@ -36,6 +78,10 @@ def _encoded(value: Any) -> Any:
         return items if isinstance(value, list) else {"<tuple>": items}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {key: _encoded(item) for key, item in value.items()}
+    if type(value) in _TIMES.values():
+        zone = getattr(value, "tzinfo", None)  # A named one has rules that its offset lacks.
+        if zone is None or isinstance(zone, datetime.timezone):
+            return {f"<{type(value).__name__}>": value.isoformat()}
     return value if type(value) in (bool, int, float, str) else GIVEN_IN_PYTHON
 
 
@@ -43,10 +89,25 @@ def _decoded(value: Any, key: str) -> Any:
     if type(value) is list:
         return [_decoded(item, key) for item in value]
     if type(value) is dict:
-        table = {name: _decoded(item, key) for name, item in value.items()}
-        return tuple(table["<tuple>"]) if list(table) == ["<tuple>"] else table
+        return _unmarked({name: _decoded(item, key) for name, item in value.items()}, key)
     if isinstance(value, str) and value == GIVEN_IN_PYTHON:
         raise InputError(
             f"env_kwargs[{key!r}] held a Python object that a config file cannot. Pass it again."
         )
     return None if isinstance(value, str) and value == "<None>" else value
+
+
+def _unmarked(table: dict[str, Any], key: str) -> Any:
+    if len(table) != 1:
+        return table
+    [(mark, value)] = table.items()
+    try:
+        if mark == "<tuple>":
+            return tuple(value)
+        if mark in _TIMES:
+            return _TIMES[mark].fromisoformat(value)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"env_kwargs[{key!r}] holds a {mark} that is none. Pass it again."
+        ) from None
+    return table

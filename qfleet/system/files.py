@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, printable
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -36,20 +36,26 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        name = printable(path)
         if not path.parent.is_dir():
-            raise RunError(f"Cannot write {path}: its folder has been deleted or moved.") from None
+            raise RunError(f"Cannot write {name}: its folder has been deleted or moved.") from None
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = "the disk is full" if is_full else error.strerror or error
         raise RunError(
-            f"Cannot write {path}: {cause}. What was saved before is whole; mend that and go on."
+            f"Cannot write {name}: {cause}. What was saved before is whole; mend that and go on."
         ) from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader finds the old file or the new one, even after a power cut."""
+def write_atomically(path: Path, data: bytes, is_private: bool = False) -> None:
+    """A reader finds the old file or the new one, even after a power cut.
+
+    A private file is its owner's alone from its first byte.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
+            partial.unlink(missing_ok=True)  # One that was left keeps its mode, or may be a link.
+            partial.touch(0o600 if is_private else 0o666, exist_ok=False)
             partial.write_bytes(data)
             flush_to_disk(partial)
             partial.replace(path)
