@@ -1,9 +1,11 @@
 """Independent random streams, all drawn from a run's one seed."""
 
 import contextlib
+import pickle
 import random
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +28,23 @@ def seed_global_generators(seed: int) -> None:
 @contextlib.contextmanager
 def own_global_generators(seed: int) -> Iterator[None]:
     """Afterwards they go on as if nothing had been drawn."""
-    states = np.random.get_state(legacy=False), random.getstate()
+    states = _global_states()
     seed_global_generators(seed)
     try:
         yield
     finally:
         np.random.set_state(states[0])
         random.setstate(states[1])
+
+
+@contextlib.contextmanager
+def reseeding_global_generators(seed: int) -> Iterator[None]:
+    """Afterwards, if they were touched: a constructor may have seeded them with a constant."""
+    before = pickle.dumps(_global_states())
+    yield
+    if pickle.dumps(_global_states()) != before:
+        seed_global_generators(seed)
+
+
+def _global_states() -> tuple[Any, Any]:
+    return np.random.get_state(legacy=False), random.getstate()

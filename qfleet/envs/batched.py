@@ -84,7 +84,7 @@ class SyncEnvs:
                 _put(
                     observation,
                     finished,
-                    self.stack_resets([self._envs[i].reset() for i in finished.tolist()]),
+                    self.stack_resets([self._envs[i].reset(seed=None) for i in finished.tolist()]),
                 )
         if DISCOUNT in infos[0]:
             discount = np.array([info[DISCOUNT] for info in infos], np.float64)

@@ -16,6 +16,8 @@ from qfleet.errors import InputError
 
 # Carries dm-env's discount, which may lie between 0 and 1, through Gymnasium's info.
 DISCOUNT = "qfleet_discount"
+# In the info of a game that was over before the seat's first turn. Its one step ignores the action.
+NO_TURN = "qfleet_no_turn"
 
 
 class EnvironmentSpec(NamedTuple):

@@ -13,6 +13,7 @@ from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.mask_sources import find_mask, with_mask_in_info
 from qfleet.envs.masks import could_mean_either, read_masks, rows_of
+from qfleet.envs.seeding import Reseeding, reseeding_for
 from qfleet.envs.spaces import actions_of, left_out, make_spec
 from qfleet.envs.spec import Spec
 from qfleet.envs.team import Team
@@ -30,13 +31,18 @@ class Inspection(NamedTuple):
     needs_mask_wrapper: bool
     is_mask_ambiguous: bool
     left_out: list[str]  # Fields that are not numbers.
+    reseeding: Reseeding
 
 
-def inspect_env(env: Any, config: Config, is_jax: bool, **choosing: Any) -> Inspection:
+def inspect_env(
+    env: Any, config: Config, is_jax: bool, is_seeded: bool, **choosing: Any
+) -> Inspection:
+    """`is_seeded` says that its copies are known to follow the seeds that they are given."""
     is_vector, is_team = isinstance(env, VectorEnv), isinstance(env, Team)
     prefix = "single_" if is_vector else "member_" if is_team else ""
     space, action_space = (_space(env, f"{prefix}{x}_space") for x in ("observation", "action"))
     actions = actions_of(action_space, **choosing)  # Refuses a space before anything is stepped.
+    reseeding = Reseeding.NONE if is_seeded else reseeding_for(env, lambda: _first_reset(env))
     observation, info = _first_reset(env)
     players = env.players if is_jax or isinstance(env, SelfPlay) else ()
 
@@ -74,9 +80,8 @@ def inspect_env(env: Any, config: Config, is_jax: bool, **choosing: Any) -> Insp
                 first = copy.deepcopy(observation)
                 spec = fitting.with_offsets(spec, first, lambda: _play(env, spec, first, info))
         spec = spec if is_jax else fitting.packed(spec)
-    return Inspection(
-        spec, name, needs_wrapper, is_ambiguous, left_out(space, config.observation_keys)
-    )
+    not_numbers = left_out(space, config.observation_keys)
+    return Inspection(spec, name, needs_wrapper, is_ambiguous, not_numbers, reseeding)
 
 
 def _space(env: Any, name: str) -> Any:

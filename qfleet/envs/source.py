@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,7 @@ from qfleet.envs.dm import DmAsGymnasium
 from qfleet.envs.inspection import Inspection, inspect_env
 from qfleet.envs.mask_sources import with_mask_in_info
 from qfleet.envs.opponents import opponent_rule
+from qfleet.envs.seeding import Reseeding, with_reseeding
 from qfleet.envs.sharing import are_one_object, share_a_simulator
 from qfleet.envs.spec import Spec
 from qfleet.envs.subprocesses import SubprocessEnvs
@@ -25,7 +26,7 @@ from qfleet.envs.turns import OneSeat, SelfPlay
 from qfleet.envs.worker_link import Limits
 from qfleet.envs.workers import WorkerEnvs, holds_in_a_worker
 from qfleet.errors import InputError, RunError
-from qfleet.seeds import derive_seed
+from qfleet.seeds import derive_seed, own_global_generators, reseeding_global_generators
 from qfleet.settings import references
 from qfleet.settings.config import Config
 from qfleet.settings.stored import restored_keywords
@@ -55,6 +56,7 @@ class EnvSource:
         self.fixed_count: int | None = None  # Of a vector that the callable returns.
         self.is_jax = self._cannot_fork = False
         self._mask_names: tuple[str | None, ...] = ()
+        self._reseeding = Reseeding.NONE
 
     @property
     def is_single(self) -> bool:
@@ -67,19 +69,24 @@ class EnvSource:
 
     def make(self, seed: int, **extra: Any) -> Any:
         """One Gymnasium environment, or the vector environment that the callable returns."""
-        env = self._call(seed, self._kwargs | extra)
-        for wrapper in self._wrappers:
-            if (env := wrapper(env)) is None:
-                raise InputError(f"In wrappers, {wrapper} must return the wrapped environment.")
+        return with_reseeding(self._make_as_written(seed, **extra), self._reseeding)
+
+    def _make_as_written(self, seed: int, **extra: Any) -> Any:
+        with reseeding_global_generators(derive_seed(seed, "made")):
+            env = self._call(seed, self._kwargs | extra)
+            for wrapper in self._wrappers:
+                if (env := wrapper(env)) is None:
+                    raise InputError(f"In wrappers, {wrapper} must return the wrapped environment.")
         env = _as_gymnasium(env) if self._seat is None else _seated(env, self._seat, self._opponent)
         return with_mask_in_info(env, *self._mask_names) if self._mask_names else env
 
     def inspect(self, config: Config, **choosing: Any) -> Inspection:
         """Makes one environment, and closes it. `choosing` is for `actions_of`."""
-        with contextlib.closing(self.make(0)) as env:
+        with own_global_generators(0), contextlib.closing(self._make_as_written(0)) as env:
             self.fixed_count = env.num_envs if isinstance(env, VectorEnv) else None
             self.is_jax = in_jax.is_jax(env)
-            found = inspect_env(env, config, self.is_jax, **choosing)
+            found = inspect_env(env, config, self.is_jax, self._is_seeded(env), **choosing)
+        self._reseeding = found.reseeding
         self._mask_names = (found.action_mask,) * found.needs_mask_wrapper
         if config.vectorization == "subprocess" and self.is_single:
             self._cannot_fork = holds_in_a_worker(
@@ -91,9 +98,12 @@ class EnvSource:
         """For a run that has several in one process."""
         if self.is_jax or self._makers.is_trusted:
             return
-        with contextlib.ExitStack() as stack:
+        # Reseeded, a generator that the copies share would pass for a shared simulator.
+        make = self._make_as_written
+        with own_global_generators(0), contextlib.ExitStack() as stack:
             try:
-                envs = [stack.enter_context(contextlib.closing(self._make_more(0))) for _ in "12"]
+                with _naming_max_copies():
+                    envs = [stack.enter_context(contextlib.closing(make(0))) for _ in "12"]
             except RunError as error:
                 raise InputError(str(error)) from error.__cause__
             if are_one_object(envs):
@@ -107,7 +117,7 @@ class EnvSource:
                 self.is_single and not has_workers and share_a_simulator(envs[0], envs[1], spec)
             )
         if has_workers:
-            shares = holds_in_a_worker("shares_a_simulator", self.make, spec, self._limits)
+            shares = holds_in_a_worker("shares_a_simulator", make, spec, self._limits)
         if shares:
             raise InputError(
                 "Copies of the environment share a simulator: stepping one changes another. "
@@ -124,6 +134,7 @@ class EnvSource:
             timeout = None if self._is_supervised else self._limits.step_timeout
             return SubprocessEnvs(self._make_more, seeds, spec, timeout)
         is_plain = vectorization == "auto" and not (self._wrappers or self._mask_names)
+        is_plain &= self._reseeding is Reseeding.NONE
         make_native = self._makers.vector if is_plain else None
         if make_native and (native := make_native(count, **self._kwargs)):
             return GymnasiumVectorEnvs(native, spec)
@@ -141,22 +152,23 @@ class EnvSource:
         return batch
 
     def _make_more(self, seed: int) -> Any:
-        try:
+        with _naming_max_copies():
             return self.make(seed)
-        except (InputError, RunError):
-            raise
-        except Exception as error:
-            cause = (
-                f"One copy of the environment could be made, but a further one raised {error!r}."
-            )
-            raise RunError(f"{cause} {_FEWER_COPIES}") from error
+
+    def _is_seeded(self, env: Any) -> bool:
+        """Whether its copies are known to follow the seeds that they are given."""
+        if isinstance(env, DmAsGymnasium):  # It has no other seed than its constructor's.
+            return self._takes_seed() and "seed" not in self._kwargs
+        return self.is_jax or (self._makers.is_trusted and not self._wrappers)
+
+    def _takes_seed(self) -> bool:
+        signature = _signature(self._makers.single) if self._makers.is_users else None
+        return signature is not None and "seed" in signature.parameters
 
     def _call(self, seed: int, kwargs: dict[str, Any]) -> Any:
-        if self._makers.is_users:
-            signature = _signature(self._makers.single)
-            if signature and "seed" in signature.parameters:  # dm-env has no other way to seed.
-                # One JAX environment serves every copy and every seed, which differ by their keys.
-                kwargs = {"seed": 0 if self.is_jax else seed} | kwargs
+        if self._takes_seed():
+            # One JAX environment serves every copy and every seed, which differ by their keys.
+            kwargs = {"seed": 0 if self.is_jax else seed} | kwargs
         try:
             return self._makers.single(**kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
@@ -171,6 +183,17 @@ class EnvSource:
                     "--env-kwargs name=value, or name a function that passes it."
                 ) from None
             raise
+
+
+@contextlib.contextmanager
+def _naming_max_copies() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        cause = f"One copy of the environment could be made, but a further one raised {error!r}."
+        raise RunError(f"{cause} {_FEWER_COPIES}") from error
 
 
 def _as_gymnasium(env: Any) -> Any:

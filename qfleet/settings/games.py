@@ -10,7 +10,13 @@ class GameSettings(Settings):
     """Atari"""
 
     frame_skip: int = setting(
-        4, "Frames for which an action is held.", at_least=1, at_most=10**4, fixed=True
+        4,
+        "Frames for which an action is held.",
+        at_least=1,
+        at_most=10**4,
+        fixed=True,
+        in_task=True,
+        in_score=True,
     )
     max_pool: bool = setting(
         True, "Shows the brighter of a step's last two frames, against flicker.", fixed=True
@@ -23,6 +29,8 @@ class GameSettings(Settings):
         "A game begins with fewer than this many frames of no action.",
         at_least=0,
         at_most=10**4,
+        in_task=True,
+        in_score=True,
     )
     sticky_actions: float | None = setting(
         None,
@@ -30,12 +38,16 @@ class GameSettings(Settings):
         "and 0.1 in MinAtar.",
         at_least=0,
         at_most=1,
+        in_task=True,
+        in_score=True,
     )
     full_action_space: bool = setting(
         False, "Offers all 18 actions, not only those that the game uses.", fixed=True
     )
     terminal_on_life_loss: bool = setting(
-        False, "A lost life ends the return that is learned. The game and its score go on."
+        False,
+        "A lost life ends the return that is learned. The game and its score go on.",
+        in_task=True,
     )
 
 

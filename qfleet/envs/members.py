@@ -1,0 +1,73 @@
+"""Finds the objects that a simulator holds, however deep and under whatever names."""
+
+import collections
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_MOST_OBJECTS = 50_000
+_LONGEST = 1000  # A longer container holds data, and only its beginning is looked at.
+_HOLD_NOTHING = (str, bytes, int, float, type(None), np.generic, types.CodeType, types.ModuleType)
+_FRAMEWORKS = ("builtins", "abc", "typing", "collections", "logging", "numpy", "gymnasium")
+
+
+def members(root: Any) -> Iterator[Any]:
+    """`root` and what it refers to, nearest first, in an order that is the same in every copy.
+
+    That includes what its classes hold, and the variables of a module that their methods name.
+    """
+    waiting, seen = collections.deque([root]), {id(root): root}
+    while waiting:
+        yield (holder := waiting.popleft())
+        if len(seen) >= _MOST_OBJECTS:
+            continue
+        for member in _held_by(holder)[:_LONGEST]:
+            if id(member) not in seen and not issubclass(type(member), _HOLD_NOTHING):
+                seen[id(member)] = member
+                waiting.append(member)
+
+
+def _held_by(holder: Any) -> list[Any]:
+    kind = type(holder)  # `isinstance` would ask a proxy, which may be that of another process.
+    if issubclass(kind, type):
+        own = [x for x in holder.__mro__ if _package(x) not in _FRAMEWORKS]
+        return [member for each in own for member in vars(each).values()]
+    if kind is types.FunctionType:
+        return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *_named_by(holder)]
+    if kind is dict:
+        is_module = "__builtins__" in holder
+        return [] if is_module else list(holder.values())
+    if kind is list or kind is tuple:
+        return list(holder)
+    if kind is np.ndarray:
+        return list(holder.flat) if holder.dtype == object else []
+    if _package(kind) == "logging":  # Loggers lead to all that is in the process.
+        return []
+    try:
+        # Python keeps attributes apart until their dict is asked for, which would alter the order.
+        attributes = list(object.__getattribute__(holder, "__dict__").values())
+    except (AttributeError, TypeError):
+        attributes = []
+    return attributes + gc.get_referents(holder)
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    """The global variables that it uses, less the functions and classes of other packages."""
+    variables, package = function.__globals__, _package(function)
+    named = [variables[name] for name in _names_in(function.__code__) if name in variables]
+    is_code = (type, types.FunctionType)
+    return [x for x in named if not issubclass(type(x), is_code) or _package(x) == package]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _package(definition: Any) -> str:
+    return str(getattr(definition, "__module__", "")).partition(".")[0]
