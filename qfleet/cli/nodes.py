@@ -43,12 +43,13 @@ def learner(
     directory = RunDirectory(run_dir)
     most = _config(directory, preset, settings).max_restarts
     address, count, seconds = f":{_port(port)}", _count(shards, "--shards", 1), _seconds(patience)
+    secret = _secret_path(secret_file)
     from qfleet.launch.launchpad.learner import learn
 
     plan = functools.partial(_plan, directory, preset, settings)
     role = functools.partial(learn, make_plan=plan, shards=count)
     keep_compilations()
-    _supervise("learner", role, address, seconds, health_file, secret_file, most)
+    _supervise("learner", role, address, seconds, health_file, secret, most)
 
 
 def replay(
@@ -58,16 +59,18 @@ def replay(
     run_dir: str | None,
     learner: str,
     patience: str,
-    **files: Any,
+    health_file: str | None,
+    secret_file: str | None,
 ) -> None:
     """Hold the table, or one shard of it, on a Reverb server."""
     index = _count(shard, "--shard", least=0)
     address = f"{advertise or ''}:{_port(port or REPLAY_PORT + index)}"
     learner, seconds = _learner_address(learner), _seconds(patience)
+    secret = _secret_path(secret_file)
     from qfleet.launch.launchpad.replay import serve
 
     role = functools.partial(serve, index=index, address=address, run_dir=run_dir)
-    _supervise("replay node", role, learner, seconds, **files)
+    _supervise("replay node", role, learner, seconds, health_file, secret)
 
 
 def actor(**arguments: Any) -> None:
@@ -81,16 +84,22 @@ def evaluator(**arguments: Any) -> None:
 
 
 def _play(
-    name: str, learner: str, patience: str, health_file: str, secret_file: str, **own: Any
+    name: str,
+    learner: str,
+    patience: str,
+    health_file: str | None,
+    secret_file: str | None,
+    **own: Any,
 ) -> None:
     own, learner, seconds = checked_settings(own), _learner_address(learner), _seconds(patience)
+    secret = _secret_path(secret_file)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["JAX_PLATFORMS"] = "cpu"
     from qfleet.launch.launchpad.acting import play, task_from_info
 
     role = functools.partial(play, role=name, make_task=functools.partial(task_from_info, own))
     keep_compilations()
-    _supervise(name, role, learner, seconds, health_file, secret_file)
+    _supervise(name, role, learner, seconds, health_file, secret)
 
 
 def _supervise(
@@ -99,7 +108,7 @@ def _supervise(
     learner: str,
     patience: float,
     health_file: str | None,
-    secret_file: str | None,
+    secret_file: Path,
     max_restarts: int = Config.max_restarts,
 ) -> None:
     from qfleet.launch.launchpad.protocol import Node
@@ -121,16 +130,19 @@ def _supervise(
         supervise([Process(name, work, __name__, max_restarts, saves)], interrupts.is_pending)
 
 
-def _secret(file: str | None, makes_it: bool, patience: float) -> bytes | None:
+def _secret_path(file: str | None) -> Path:
+    if not file:
+        raise InputError(
+            "A node needs --secret-file FILE, or whoever reached the run's ports could run code as "
+            "you. The learner makes the file if it is missing; copy it to the other nodes' hosts."
+        )
+    return Path(file).expanduser()
+
+
+def _secret(path: Path, makes_it: bool, patience: float) -> bytes:
     from qfleet.transport.secret import make_secret_file, read_secret
 
-    if file is None:
-        notify(
-            "Without --secret-file the run's ports have no authentication and listen on every "
-            "interface: whoever reaches them can run code as you."
-        )
-        return None
-    path, deadline = Path(file).expanduser(), time.monotonic() + patience
+    deadline = time.monotonic() + patience
     if not os.path.lexists(path):
         if makes_it:
             make_secret_file(path)

@@ -91,7 +91,7 @@ class ReverbTable:
 
     def _serve_privately(self, start: Callable[[int], Any]) -> tuple[Any, str]:
         address = f"{unix.SCHEME}{self._scratch.enter_context(unix.private_folder())}/reverb"
-        return unix.serve_privately(start, address), address
+        return unix.serve_privately(start, address, shares_port=True), address
 
 
 def _table(capacity: int, exponent: float) -> Any:

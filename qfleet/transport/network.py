@@ -1,10 +1,7 @@
 """Places a node's servers, and reaches those of other nodes.
 
-With a secret, a server moves to a Unix socket, and its port forwards there only the connections
-that have proved the secret. A client in turn connects to a Unix socket that gives the proof.
-
-It does so without a secret too: gRPC would wait for ever for an answer that a partition has lost,
-and our own connection finds out.
+A server always listens on a Unix socket. Between hosts, its port forwards there only those
+connections that have proved the run's secret. A client connects to a Unix socket that proves it.
 """
 
 import contextlib
@@ -20,39 +17,57 @@ from typing import NamedTuple, TypeVar
 
 from qfleet.errors import InputError
 from qfleet.transport import unix
-from qfleet.transport.secret import asks_for_secret, authenticate
+from qfleet.transport.secret import authenticate
 
 T = TypeVar("T")
 
-_UNIX = f"{unix.SCHEME}/"  # A host may be called unix.
 _SECONDS_TO_CONNECT = 2
 _SECONDS_OF_SILENCE = 60  # Then the peer has gone or moved, and gRPC should connect anew.
 
 
-class Network(NamedTuple):
-    """An address is `host:port` or `unix:/path`."""
+class OneHost(NamedTuple):
+    """The nodes of one machine, which need no port. An address is `unix:/path`."""
 
     folder: str  # Only this user may open it.
-    secret: bytes | None = None
 
     def require_free(self, address: str) -> None:
-        """gRPC would share a busy port without a word."""
-        if not address.startswith(_UNIX):
-            _listen(_split(address)[1]).close()
+        """Nothing else listens in the folder."""
 
-    def serve(self, start: Callable[[int], T], address: str) -> tuple[T, str]:
+    def serve(
+        self, start: Callable[[int], T], address: str, shares_port: bool = False
+    ) -> tuple[T, str]:
+        return unix.serve_privately(start, address, shares_port), address
+
+    def reach(self, address: str) -> str:
+        return address
+
+    def connect(self, address: str) -> socket.socket:
+        return unix.connect(address)
+
+    def public_address(self, address: str, peer: str) -> str:
+        return address
+
+
+class Network(NamedTuple):
+    """Nodes that share a secret. An address is `host:port`."""
+
+    folder: str  # Only this user may open it.
+    secret: bytes
+
+    def require_free(self, address: str) -> None:
+        """Refuses a busy port before anything slow has begun."""
+        _listen(_split(address)[1]).close()
+
+    def serve(
+        self, start: Callable[[int], T], address: str, shares_port: bool = False
+    ) -> tuple[T, str]:
         """`start` starts a server on a port. Returns it, and its address for this process."""
-        if address.startswith(_UNIX):
-            return unix.serve_privately(start, address), address
-        port, secret = _split(address)[1], self.secret
-        if secret is None:
-            return start(port), f"localhost:{port}"
-        inner, listener = f"{unix.SCHEME}{self.folder}/server", _listen(port)
-        server = unix.serve_privately(start, inner)
+        inner, listener = f"{unix.SCHEME}{self.folder}/server", _listen(_split(address)[1])
+        server = unix.serve_privately(start, inner, shares_port)
 
         def admit(client: socket.socket) -> socket.socket:
-            authenticate(_tuned(client), secret, as_server=True)
-            return _connect(inner)
+            authenticate(_tuned(client), self.secret, as_server=True)
+            return unix.connect(inner)
 
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # A client now takes three.
@@ -61,8 +76,6 @@ class Network(NamedTuple):
 
     def reach(self, address: str) -> str:
         """The address to give a client in this process."""
-        if self.secret is None and address.startswith(_UNIX):
-            return address
         near = f"{unix.SCHEME}{self.folder}/{secrets.token_hex(4)}"
         _in_background(_forward, unix.listen(near), lambda _: self.connect(address))
         return near
@@ -70,16 +83,10 @@ class Network(NamedTuple):
     def connect(self, address: str) -> socket.socket:
         """Raises `OSError` if nobody answers, and `InputError` if the secrets do not agree."""
         with contextlib.ExitStack() as on_failure:
-            server = on_failure.enter_context(_connect(address))
-            if asks_for_secret(server) != bool(self.secret):
-                raise InputError(
-                    f"The node at {address} has no secret. Give it the same --secret-file."
-                    if self.secret
-                    else f"The node at {address} asks for the run's secret. Give --secret-file."
-                )
+            server = socket.create_connection(_split(address), _SECONDS_TO_CONNECT)
+            on_failure.enter_context(server)
             try:
-                if self.secret:
-                    authenticate(server, self.secret, as_server=False)
+                authenticate(_tuned(server), self.secret, as_server=False)
             except AuthenticationError:
                 raise InputError(
                     f"The node at {address} has another secret. Copy the learner's --secret-file."
@@ -87,13 +94,15 @@ class Network(NamedTuple):
             on_failure.pop_all()
             return server
 
-    def own_host(self, peer: str) -> str:
-        """The address from which this machine reaches a peer. No packet is sent."""
-        family, kind, _, _, address = socket.getaddrinfo(*_split(peer), type=socket.SOCK_DGRAM)[0]
+    def public_address(self, address: str, peer: str) -> str:
+        """Fills in a missing host: the one from which this machine reaches a peer."""
+        if not address.startswith(":"):
+            return address
+        family, kind, _, _, remote = socket.getaddrinfo(*_split(peer), type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(address)
+            probe.connect(remote)  # It sends no packet.
             host = probe.getsockname()[0]
-        return f"[{host}]" if ":" in host else host
+        return f"[{host}]{address}" if ":" in host else f"{host}{address}"
 
 
 def _split(address: str) -> tuple[str, int]:
@@ -111,14 +120,6 @@ def _listen(port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise InputError(f"Cannot listen on port {port}: {cause}. Choose another --port.") from None
-
-
-def _connect(address: str) -> socket.socket:
-    if not address.startswith(_UNIX):
-        return _tuned(socket.create_connection(_split(address), _SECONDS_TO_CONNECT))
-    with socket.socket(socket.AF_UNIX) as server:
-        server.connect(address.removeprefix(unix.SCHEME))
-        return server.dup()
 
 
 def _tuned(peer: socket.socket) -> socket.socket:

@@ -13,7 +13,6 @@ from qfleet.errors import InputError, notify
 
 _SHORTEST, _LONGEST = 16, 4096  # Bytes. Whoever overhears a proof can try guesses at leisure.
 _SECONDS_TO_ANSWER = 10
-_CHALLENGE = b"#CHALLENGE#"  # How `multiprocessing` opens, after four bytes of length.
 
 
 def make_secret_file(path: Path) -> None:
@@ -40,16 +39,6 @@ def read_secret(path: Path) -> bytes:
             "The learner makes such a file if there is none."
         )
     return secret
-
-
-def asks_for_secret(server: socket.socket) -> bool:
-    """From the server's first bytes, which are left unread. A bare gRPC server speaks first too."""
-    _limit_waiting(server, _SECONDS_TO_ANSWER)
-    opening = server.recv(4 + len(_CHALLENGE), socket.MSG_PEEK | socket.MSG_WAITALL)
-    _limit_waiting(server, 0)
-    if len(opening) < 4 + len(_CHALLENGE):
-        raise ConnectionError("The server did not say anything.")
-    return opening.endswith(_CHALLENGE)
 
 
 def authenticate(peer: socket.socket, secret: bytes, as_server: bool) -> None:

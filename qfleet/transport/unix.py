@@ -11,7 +11,7 @@ import re
 import socket
 import struct
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 SCHEME = "unix:"
 _EPOLL_CTL_ADD = 1
+_SO_ATTACH_REUSEPORT_CBPF = 51
+_BPF_RETURN = 6
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -41,22 +43,53 @@ def listen(address: str) -> socket.socket:
     return listener
 
 
-def serve_privately(start: Callable[[int], T], address: str) -> T:
+def connect(address: str) -> socket.socket:
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(address.removeprefix(SCHEME))
+        return server.dup()
+
+
+def serve_privately(start: Callable[[int], T], address: str, shares_port: bool = False) -> T:
     """Calls `start` with a free port, and moves the server that it starts there to `address`.
 
-    The port is open for some milliseconds, and whoever connects in that time is cut off.
+    A server that `shares_port`, as Reverb does, gets no connection there. Any other gets them for
+    some milliseconds, until they are cut off, and so must have no method yet.
     """
-    with socket.create_server(("", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = start(port)
-    with listen(address) as listener:
-        listener.setblocking(False)
-        for descriptor in _sockets_at(port, listening=True):
-            _replace(descriptor, listener)
+    with _decoy() as decoy:
+        port = decoy.getsockname()[1]
+        if not shares_port:
+            decoy.close()
+        server = start(port)
+        with listen(address) as listener:
+            listener.setblocking(False)
+            for descriptor in _sockets_at(port, listening=True):
+                if descriptor != decoy.fileno():
+                    _replace(descriptor, listener)
     for descriptor in _sockets_at(port, listening=False):
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as early:
             early.shutdown(socket.SHUT_RDWR)
     return server
+
+
+@contextlib.contextmanager
+def _decoy() -> Iterator[socket.socket]:
+    """A socket on a free port, which is given every connection to that port and accepts none.
+
+    Among sockets that share a port by SO_REUSEPORT, a BPF program tells Linux which gets a
+    connection. Ours always names the first.
+    """
+    has_both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if has_both else socket.AF_INET) as decoy:
+        if has_both:
+            decoy.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        decoy.bind(("", 0))
+        decoy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # Only now, so that it is free.
+        decoy.listen()
+        return_zero = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, 0))
+        program = struct.pack("HP", 1, ctypes.addressof(return_zero))
+        with contextlib.suppress(OSError):  # A sandbox that imitates Linux may lack it.
+            decoy.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, program)
+        yield decoy
 
 
 def _sockets_at(port: int, listening: bool) -> list[int]:

@@ -9,10 +9,10 @@ from tests.support import Command, flags, wait_for
 
 
 class Fleet:
-    """A host's role is its name, less any number. The hosts share a secret, unless told not to."""
+    """A host's role is its name, less any number. The hosts share a secret."""
 
-    def __init__(self, folder, hosts, has_secret=True):
-        self._secret = {"secret_file": folder / "secret"} if has_secret else {}
+    def __init__(self, folder, hosts):
+        self._secret = {"secret_file": folder / "secret"}
         self.network = Network(hosts)
         self.nodes = {}
         self._folder = folder

@@ -11,7 +11,8 @@ from qfleet.cli import main
 from qfleet.configs.layers import new_config
 from qfleet.messages import Disconnected
 from qfleet.transport import unix
-from qfleet.transport.network import Network
+from qfleet.transport.network import OneHost
+from qfleet.transport.secret import make_secret_file
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
 from tests.support import TINY, is_learning, rows_of, summary_of, toy
@@ -53,7 +54,6 @@ def test_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, run_
         assert fleet.finish() == {0}
         assert "Actor 0 has left" in fleet.nodes["learner"].output
         assert "Traceback" not in late.output
-        assert not any("no authentication" in node.output for node in fleet.nodes.values())
     summary = summary_of(run_dir)
     assert (summary["actor_restarts"], summary["eval_return"]) == (0, 5)
     assert len(list(run_dir.glob("checkpoints/shard-*-of-2/replay-*"))) == 2
@@ -67,15 +67,14 @@ def test_nodes_start_in_any_order_come_and_go_and_exit_at_the_end(tmp_path, run_
 
 
 @pytest.mark.launchpad
-def test_nodes_with_no_secret_warn_and_show_health_until_a_role_hangs(tmp_path, run_dir):
+def test_nodes_show_health_until_a_role_hangs(tmp_path, run_dir):
     hosts = ["learner", "replay", "evaluator", "actor"]
-    with Fleet(tmp_path, hosts, has_secret=False) as fleet:
+    with Fleet(tmp_path, hosts) as fleet:
         settings = fragile_run(tmp_path) | {"actors": 1, "step_timeout": "none"}
         for host in hosts:
             own = {"learner": settings | {"run_dir": run_dir}}.get(host, {})
             fleet.start(host, health_file=tmp_path / host, **own)
         fleet.wait_until(lambda: is_learning(run_dir))
-        assert all("no authentication" in node.output for node in fleet.nodes.values())
         order(tmp_path, "hang")
         fleet.wait_until(lambda: any(tmp_path.glob("order-for-*")))
         for _ in range(3):  # Each time, the others show that a second has passed.
@@ -119,9 +118,8 @@ def test_every_role_comes_back_and_no_transition_is_doubled_or_spliced(tmp_path,
 
 @pytest.mark.launchpad
 @pytest.mark.full
-@pytest.mark.parametrize("has_secret", [True, False])
-def test_a_partition_that_loses_only_the_answers_ends_no_run(tmp_path, run_dir, has_secret):
-    with Fleet(tmp_path, HOSTS, has_secret) as fleet:
+def test_a_partition_that_loses_only_the_answers_ends_no_run(tmp_path, run_dir):
+    with Fleet(tmp_path, HOSTS) as fleet:
         start_all(fleet, run_dir, **fragile_run(tmp_path))
         [server] = psutil.Process(fleet.nodes["replay"].process.pid).children()
         server.suspend()  # Its host still takes the calls in.
@@ -192,7 +190,8 @@ def test_a_shard_beside_the_learner_is_found_from_other_hosts(shard, seen):
 @pytest.mark.launchpad
 @pytest.mark.full
 def test_a_node_gives_up_on_a_learner_that_never_answers(tmp_path):
-    with Fleet(tmp_path, ["learner", "actor"], has_secret=False) as fleet:
+    with Fleet(tmp_path, ["learner", "actor"]) as fleet:
+        make_secret_file(tmp_path / "secret")
         actor = fleet.start("actor", patience=8)
         assert actor.finish() == 1
         assert "Waiting for the learner at learner:7700" in actor.output
@@ -209,6 +208,11 @@ def test_a_node_gives_up_on_a_learner_that_never_answers(tmp_path):
         ("replay --learner localhost --shard first", "--shard must be a whole number"),
         ("actor --learner http://localhost", "--learner takes HOST or HOST:PORT"),
         ("evaluator --learner localhost --patience soon", "--patience must be seconds"),
+        ("learner cartpole --run-dir run", "needs --secret-file"),
+        ("learner cartpole --run-dir run --secret-file=", "needs --secret-file"),
+        ("replay --learner localhost", "needs --secret-file"),
+        ("actor --learner localhost", "needs --secret-file"),
+        ("evaluator --learner localhost", "needs --secret-file"),
     ],
 )
 def test_bad_arguments_are_named(tmp_path, monkeypatch, capsys, arguments, message):
@@ -227,7 +231,7 @@ def test_an_actor_that_the_learner_turns_away_hears_why_and_no_traceback_is_prin
 
     with unix.private_folder() as folder:
         address = f"{unix.SCHEME}{folder}/learner"
-        node = learner._LearnerNode(protocol.Node("0", address, Network(folder)), None, shards=1)
+        node = learner._LearnerNode(protocol.Node("0", address, OneHost(folder)), None, shards=1)
         node._serve()
         node._bind(report_block)
         with pytest.raises(Disconnected, match=r"^Actor 3 has lost its slot"):

@@ -178,8 +178,10 @@ def held_out_of(name, run_dir):
 
 
 def _train_on_nodes(run_dir, **settings):
+    secret = run_dir.parent / "secret"
+
     def node(*words):
-        return qfleet_command(run_dir.parent, "node", *words)
+        return qfleet_command(run_dir.parent, "node", *words, secret_file=secret)
 
     peer = ("--learner", "localhost")
     nodes = [node("learner", *flags(run_dir=run_dir, **settings))]
@@ -189,6 +191,7 @@ def _train_on_nodes(run_dir, **settings):
     for each in nodes:
         with each:
             assert each.finish() == 0
+    secret.unlink()
     for log in run_dir.parent.glob("output-*.txt"):
         log.unlink()
 

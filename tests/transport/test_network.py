@@ -8,9 +8,11 @@ import psutil
 import pytest
 
 from qfleet.errors import InputError
+from qfleet.replay.reverb import ReverbTable
 from qfleet.system.launchpad_extra import import_launchpad_module
 from qfleet.transport import unix
-from qfleet.transport.network import Network
+from qfleet.transport.network import Network, OneHost
+from tests.replay.test_tables import LAYOUT
 from tests.support import wait_for
 
 pytestmark = pytest.mark.launchpad
@@ -79,6 +81,25 @@ def test_a_private_server_has_no_port_and_drops_whoever_came_early(courier, fold
         socket.create_connection(("127.0.0.1", server.port))
 
 
+def test_reverb_answers_nobody_on_the_port_that_it_starts_on(folder):
+    """A gRPC server speaks first, so silence shows that it never had the connection."""
+    address, early = f"unix:{folder}/server", []
+
+    def serve(start):
+        def start_and_be_reached(port):
+            server = start(port)
+            early.extend(socket.create_connection(("127.0.0.1", port), 60) for _ in range(20))
+            return server
+
+        return OneHost(folder).serve(start_and_be_reached, address, shares_port=True)
+
+    with contextlib.closing(ReverbTable(LAYOUT, 10, 0, serve=serve)) as table:
+        assert len(table) == 0
+        for client in early:
+            with client, pytest.raises(ConnectionResetError):
+                client.recv(1)
+
+
 def test_only_a_peer_with_the_secret_has_anything_unpickled(tmp_path, courier, folder, start):
     network = Network(folder, SECRET)
     address = serve_echo(network, start)
@@ -104,16 +125,8 @@ def test_a_silent_client_holds_nobody_up_and_a_closed_one_leaves_nothing(courier
     wait_for(lambda: sum(c.laddr.port == port for c in psutil.Process().net_connections()) <= 2)
 
 
-@pytest.mark.parametrize(
-    ("servers", "clients", "message"),
-    [
-        (SECRET, None, "asks for the run's secret"),
-        (SECRET, SECRET.upper(), "has another secret"),
-        (None, SECRET, "has no secret"),
-    ],
-)
-def test_secrets_that_do_not_agree_are_named(folder, start, servers, clients, message):
-    address = serve_echo(Network(folder, servers), start)
-    with pytest.raises(InputError, match=message):
-        Network(folder, clients).connect(address)
-    Network(folder, servers).connect(address).close()
+def test_secrets_that_do_not_agree_are_named(folder, start):
+    address = serve_echo(Network(folder, SECRET), start)
+    with pytest.raises(InputError, match="has another secret"):
+        Network(folder, SECRET.upper()).connect(address)
+    Network(folder, SECRET).connect(address).close()

@@ -15,7 +15,7 @@ from qfleet.launch.supervisor import supervise
 from qfleet.launch.workers import Parent, Process, Thread
 from qfleet.system import interrupts
 from qfleet.system.launchpad_extra import import_launchpad_module
-from qfleet.transport.network import Network
+from qfleet.transport.network import OneHost
 from qfleet.transport.unix import SCHEME
 
 lp = import_launchpad_module("launchpad")
@@ -26,7 +26,7 @@ def build_program(job: Job, folder: str, replay_kind: type, listener: Any = None
     program, learner = lp.Program("qfleet"), f"{SCHEME}{folder}/learner"
 
     def add(kind: type, name: str, role: Callable[..., None], address: str, *given: Any) -> None:
-        node = Node(secrets.token_hex(8), learner, Network(folder), is_quiet=True)
+        node = Node(secrets.token_hex(8), learner, OneHost(folder), is_quiet=True)
         module = f"{__package__}.{'replay' if role is _replay else 'acting'}"
         worker = name, functools.partial(role, node, *given), module, job.max_restarts
         made = type(kind.__name__, (_Supervised, kind), {})((*worker, role is not _play), address)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from qfleet.agents.registry import make_config
 from qfleet.errors import InputError, notify
 from qfleet.settings.config import Config
-from qfleet.transport.network import Network
+from qfleet.transport.network import Network, OneHost
 
 
 @dataclasses.dataclass
 class Node:
     id: str  # The same for each of its workers in turn.
     learner: str  # Its address.
-    network: Network
+    network: Network | OneHost
     patience: float = math.inf
     health_file: Path | None = None
     is_quiet: bool = False  # In a program, which node joins when is of no interest.

@@ -47,10 +47,9 @@ def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | N
             config.priority_exponent,
             staging=(root or Path(node.network.folder)) / ".reverb.partial",
             saved=usable_replay(root, config, run_id, node.say) if root and has_save else None,
-            serve=lambda start: node.network.serve(start, address),
+            serve=lambda start: node.network.serve(start, address, shares_port=True),
         )
-        if address.startswith(":"):
-            address = node.network.own_host(node.learner) + address
+        address = node.network.public_address(address, node.learner)
         heartbeat.shard = Shard(index, address, secrets.token_hex(8), run_id)
         node.say(f"Shard {index} is at {address}, with {len(table) * layout.period:,} transitions.")
         saver = ReplaySaver(root, config, table, run_id) if root else None
