@@ -14,7 +14,7 @@ from qfleet.agents.registry import checked_settings
 from qfleet.configs.layers import new_config, resumed_config
 from qfleet.envs.given import with_any_vector
 from qfleet.envs.stalls import reporting_stalls
-from qfleet.errors import InputError, import_extra, notify
+from qfleet.errors import InputError, concealing_errors, import_extra, notify
 from qfleet.launch import caller, compiled, local
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.private_network import require_private_network
@@ -26,7 +26,9 @@ from qfleet.runs import plan as online
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
 from qfleet.runs.offline import loop as offline_loop
 from qfleet.runs.offline import plan as offline
+from qfleet.settings import trust
 from qfleet.settings.config import Config
+from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, has_opened_accelerator, start_without_async_dispatch
 from qfleet.system.launchpad_extra import (
@@ -92,10 +94,17 @@ def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
 
 def resume_all(directories: list[RunDirectory], settings: dict[str, Any]) -> list[Result]:
     """Compiled runs go on together if only their seeds differ. Finished ones are listed first."""
+    with contextlib.ExitStack() as stack:
+        for directory in directories:
+            directory.read_config()  # Refuses a folder that holds no run, before it is touched.
+            stack.enter_context(directory.reserved())
+        return _resume_reserved(directories, settings)
+
+
+def _resume_reserved(directories: list[RunDirectory], settings: dict[str, Any]) -> list[Result]:
     results, unfinished = [], []
     for directory in directories:
-        config = resumed_config(directory.read_config(), settings)
-        directory.require_unlocked()
+        config = resumed_config(directory.agreed_config(settings), settings)
         summary = directory.finished_summary(config.steps)
         was_paused = summary and summary.get("stopped_by") == "on_metrics"
         if summary and not (was_paused or has_higher_goal(summary, config)):
@@ -120,7 +129,7 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     from qfleet.launch.launchpad.program import build_program, lp
 
     start_without_async_dispatch()
-    with cpu_only():
+    with concealing_errors(), cpu_only():
         plan = online.plan_new(preset, settings).with_table()
     export_libpython()
     sockets = private_folder()
@@ -161,17 +170,27 @@ def _run(config: Config, make_plans: Callable[[], list[Any]]) -> list[Result]:
     started = time.time()
     results: list[Result] = []
     is_table_here = not (config.launch == "ray" and cluster_address(config))
-    with outliving_readers(), interrupts.held(), _devices_for(config):
+    with (
+        outliving_readers(),
+        concealing_errors(),
+        interrupts.held(),
+        _devices_for(config),
+        contextlib.ExitStack() as reservations,
+    ):
         with interrupts.allowed(), reporting_stalls(config.step_timeout):
             plans = make_plans()
             if config.data is None:
                 plans = [plan.with_table(is_table_here) for plan in plans]
+        for plan in plans:
+            if not plan.is_resumed:  # A new run's plan rests on nothing in its directory.
+                reservations.enter_context(plan.directory.reserved())
+            trust.remember(stored_form(plan.config))  # The learner may be on another machine.
         groups = [[plan] for plan in plans]
         if compiled.can_run_together(plans):
             check_memory(plans[0].config, plans[0].task.layout, len(plans))
             groups = [plans]
         else:
-            groups[1:] = [[_reserved(plan)] for plan in plans[1:]]
+            groups[1:] = [[_queued(plan)] for plan in plans[1:]]
         try:
             for group in groups:
                 _launch([dataclasses.replace(plan, started=started) for plan in group])
@@ -184,7 +203,7 @@ def _run(config: Config, make_plans: Callable[[], list[Any]]) -> list[Result]:
     return results
 
 
-def _reserved(plan: AnyPlan) -> AnyPlan:
+def _queued(plan: AnyPlan) -> AnyPlan:
     """Stores the config of a run that waits its turn, so that a resume does not miss it."""
     if not plan.is_resumed:
         with plan.directory.claimed(plan.config_toml, is_resumed=False):

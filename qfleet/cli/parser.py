@@ -12,9 +12,12 @@ from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
 from qfleet.configs.presets import PRESETS
 from qfleet.errors import InputError, unknown_name
+from qfleet.settings import trust
+from qfleet.settings.config import SCORE_SETTINGS
 from qfleet.settings.declare import Declaration, checked
 
 Command = Callable[..., None]
+_OF_PLAY = list(dict.fromkeys([*SCORE_SETTINGS, *trust.OF_PLAY]))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,10 +113,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         help="A log from which to estimate the policy's return, with no environment.",
     )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(
-        overrides, ["seed", "env", "env_kwargs", "wrappers", "torso", "agent", "sticky_actions"]
-    )
-    add_settings(overrides, ["eval_max_steps", "eval_epsilon", "seat", "opponent", "columns"])
+    add_settings(overrides, ["seed", *_OF_PLAY, "columns"])
 
     compare = add("compare", commands.compare)
     compare.add_argument(
@@ -137,10 +137,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     compare.add_argument("--plot", metavar="FILE", help="Draws the intervals: .png, .svg or .pdf.")
     compare.add_argument("--last", action="store_true", help="Last policies, not the best.")
     overrides = compare.add_argument_group("In place of the runs' own settings")
-    add_settings(overrides, ["env", "env_kwargs", "wrappers", "torso", "agent", "action_bins"])
-    add_settings(
-        overrides, ["sticky_actions", "eval_max_steps", "eval_epsilon", "seat", "opponent"]
-    )
+    add_settings(overrides, [*_OF_PLAY, "action_bins"])
 
     tune = add(
         "tune", commands.tune, "%(prog)s [PRESET | FILE.toml] [--trials N] [--setting value ...]"
@@ -181,7 +178,8 @@ def _add_roles(node: _Parser) -> None:
         role.add_argument(
             "--secret-file",
             metavar="FILE",
-            help="The run's secret, the same on every node. The learner makes a missing one.",
+            help="Required. The run's secret, the same on every node. The learner makes a "
+            "missing one.",
         )
         if command is not nodes.learner:
             role.add_argument("--learner", metavar="HOST[:PORT]", required=True)
@@ -194,7 +192,9 @@ def _add_roles(node: _Parser) -> None:
         node.roles[name] = role
 
     learner = node.roles["learner"]
-    learner.usage = "%(prog)s [PRESET | FILE.toml] --run-dir DIR [--setting value ...]"
+    learner.usage = (
+        "%(prog)s [PRESET | FILE.toml] --run-dir DIR --secret-file FILE [--setting value ...]"
+    )
     learner.add_argument("preset", nargs="?", help=f"{', '.join(PRESETS)}, or a config file.")
     learner.add_argument("--port", metavar="N", default=str(LEARNER_PORT), help="[%(default)s]")
     learner.add_argument("--shards", metavar="N", default="1", help="Replay nodes to expect. [1]")

@@ -1,6 +1,7 @@
 """Checkpoints of the learner: numbered files, of which the last two are kept."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,9 @@ def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:
         except DamagedFile as error:
             faults.append(str(error))
             continue
+        if "counters" not in checkpoint.about:
+            faults.append(f"{path} is no checkpoint.")
+            continue
         if faults:
             notify(f"{' '.join(faults)} Using the older checkpoint {path.name}.")
         return checkpoint
@@ -47,7 +51,9 @@ def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:
 
 
 def _oldest_first(directory: RunDirectory) -> list[Path]:
-    return sorted(directory.checkpoints.glob("learner-[0-9]*[0-9].safetensors"), key=_number)
+    """Less the copies that a file manager or a cloud drive makes, under longer names."""
+    paths = directory.checkpoints.glob("learner-*.safetensors")
+    return sorted((x for x in paths if re.fullmatch(r"learner-[0-9]+", x.stem)), key=_number)
 
 
 def _number(path: Path) -> int:

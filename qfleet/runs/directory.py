@@ -8,16 +8,23 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from qfleet.configs.files import read_config
 from qfleet.errors import InputError
+from qfleet.settings import trust
 from qfleet.settings.config import Config
 from qfleet.system.files import write_atomically, writing
 from qfleet.version import FORMAT_VERSION, check_format_version
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 
 class RunDirectory:
@@ -35,6 +42,7 @@ class RunDirectory:
         self.reverb_staging = self.path / ".reverb.partial"
         self.stop_request = self.path / ".stop"  # `on_metrics` may run far from the learner.
         self._lock_file = self.path / ".lock"
+        self._reservation = self.path / ".reserved"
 
     @classmethod
     def of_config(cls, config: Config) -> "RunDirectory":
@@ -52,13 +60,26 @@ class RunDirectory:
     def seeds(self) -> list["RunDirectory"]:
         """The runs within, if this is not a run but a folder of seeds."""
         configs = [] if self.config.exists() else sorted(self.path.glob("seed-*/config.toml"))
-        return [RunDirectory(config.parent) for config in configs]
+        # A file manager's copy, such as `seed-0 2`, is no further seed.
+        return [RunDirectory(x.parent) for x in configs if re.fullmatch(r"seed-\d+", x.parent.name)]
 
     def require_unused(self) -> None:
         self.require_unlocked()
         self._require_no_files()
 
+    def agreed_config(
+        self, given: Mapping[str, Any], used: Collection[str] = trust.OF_TRAINING
+    ) -> dict[str, Any]:
+        """The stored settings, to act on. Refuses code in the `used` ones that may be a stranger's.
+
+        The caller must lay `given`, the user's own settings, over them.
+        """
+        stored = self.read_config()
+        trust.require_agreement(self.config, stored, given, used, self.path)
+        return stored
+
     def read_config(self) -> dict[str, Any]:
+        """The stored settings, to look at. What imports or calls them needs `agreed_config`."""
         if not self.config.is_file():
             raise InputError(f"{self.path} holds no run: there is no {self.config.name} in it.")
         settings = read_config(self.config)
@@ -70,13 +91,19 @@ class RunDirectory:
         return settings
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None until the run has finished."""
+        """None until the run has finished. A damaged one is as none: a resume writes it again."""
         try:
             summary = json.loads(self.summary.read_bytes())
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, RecursionError):
+            return None
+        except OSError as error:
+            raise InputError(f"Cannot read {self.summary}: {error.strerror}.") from None
+        if not isinstance(summary, dict) or "format_version" not in summary:
             return None
         check_format_version(summary.pop("format_version"), self.summary)
-        return summary
+        has_steps = isinstance(summary.get("env_steps"), int)
+        has_score = isinstance(summary.get("eval_return", ""), int | float | None)
+        return summary if has_steps and has_score else None
 
     def finished_summary(self, steps: int) -> dict[str, Any] | None:
         """The summary, if the run has ended and a budget of `steps` gives it no more to do."""
@@ -103,15 +130,29 @@ class RunDirectory:
             raise self._in_use()
 
     @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Keeps other commands out, from before a run is planned until it has ended.
+
+        The learner's own lock cannot do that: it may be another process, which starts later and
+        may be restarted. Folders that were made for a run that never began are removed.
+        """
+        new_folders = [path for path in (self.path, *self.path.parents) if not os.path.exists(path)]
+        with contextlib.ExitStack() as stack:
+            for folder in reversed(new_folders):
+                stack.callback(_remove_if_able, folder.rmdir)
+            self._make()
+            with contextlib.suppress(OSError):  # It is read-only, or has no locks.
+                file = stack.enter_context(self._reservation.open("ab"))
+                if not _lock_in_place(file, self._reservation):
+                    raise self._in_use()
+                stack.callback(_remove_if_able, self._reservation.unlink)
+            self.require_unlocked()  # A learner may outlive its command, to take a checkpoint.
+            yield
+
+    @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Makes the directory, and makes it this process's alone."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"Cannot make the run directory {self.path}: {error.strerror}. "
-                "Choose another run_dir."
-            ) from None
+        self._make()
         with self._lock(fcntl.LOCK_EX) as is_held:
             if not is_held:
                 raise self._in_use()
@@ -126,7 +167,7 @@ class RunDirectory:
             with writing(self.summary):
                 self.summary.unlink(missing_ok=True)
                 self.stop_request.unlink(missing_ok=True)
-            write_atomically(self.config, config_toml.encode())
+            write_config(self.config, config_toml)
             try:
                 yield
             finally:
@@ -152,12 +193,17 @@ class RunDirectory:
                 except OSError:  # There is no such file, or the file system has no such lock.
                     pass
             if is_claim and is_held and self._lock_file.exists():
-                stack.callback(self._remove_lock_file)
+                stack.callback(_remove_if_able, self._lock_file.unlink)
             yield is_held
 
-    def _remove_lock_file(self) -> None:
-        with contextlib.suppress(OSError):  # One that is left behind does no harm.
-            self._lock_file.unlink()
+    def _make(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot make the run directory {self.path}: {error.strerror}. "
+                "Choose another run_dir."
+            ) from None
 
     def _in_use(self) -> InputError:
         return InputError(
@@ -171,6 +217,27 @@ class RunDirectory:
                     f"{self.path} already holds a run ({file.name} is there). Go on with it by "
                     "`qfleet resume`, or choose another run_dir."
                 )
+
+
+def write_config(path: Path, config_toml: str) -> None:
+    """Stores settings that the user has agreed to. Keywords may hold a token."""
+    has_keywords = bool(tomllib.loads(config_toml).get("env_kwargs"))
+    write_atomically(path, config_toml.encode(), is_private=has_keywords)
+    trust.remember(read_config(path))
+
+
+def _lock_in_place(file: BinaryIO, path: Path) -> bool:
+    """Whether the lock is now ours, on a file that its last holder has not removed meanwhile."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False
+
+
+def _remove_if_able(remove: Callable[[], None]) -> None:
+    with contextlib.suppress(OSError):  # What is left behind does no harm.
+        remove()
 
 
 def why_finished(summary: dict[str, Any], config: Config) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -16,8 +17,6 @@ GIVEN_IN_PYTHON = "<given in Python>"
 
 def import_module(name: str) -> ModuleType:
     """Imports from the working directory too. A fault inside the module keeps its traceback."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     importlib.invalidate_caches()
     missing = InputError(
         f"No module named {name!r} is installed or in the working directory. "
@@ -25,12 +24,23 @@ def import_module(name: str) -> ModuleType:
     )
     if not all(name.split(".")):
         raise missing
+    # Only if need be: from then on, any library's optional import may find a file there.
+    if os.getcwd() not in sys.path and not _is_installed(name.partition(".")[0]):
+        sys.path.append(os.getcwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
             raise missing from None
         raise
+
+
+def _is_installed(package: str) -> bool:
+    """A bare folder of that name does not count."""
+    if package in sys.modules:
+        return True
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
 def resolve(reference: Any, setting: str) -> Callable[..., Any]:
