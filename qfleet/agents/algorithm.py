@@ -163,7 +163,10 @@ class Algorithm:
             metrics = {**metrics, "value": metrics["value"] * reward_size}
         return LossOutput(loss, priority, dict(metrics))
 
-    def after_update(self, params: Params, key: jax.Array, step: jax.Array) -> Params:
+    def after_update(
+        self, params: Params, metrics: Mapping[str, Any], key: jax.Array, step: jax.Array
+    ) -> Params:
+        params = self.agent._after_loss(params, metrics)
         return self.agent.after_update(params, _fork(key, 2), step)
 
     @functools.cached_property

@@ -129,9 +129,6 @@ def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Age
         raise InputError(f"hl_gauss needs num_atoms of {FEWEST_BINS} or more.")
     if has_bins and not issubclass(kind, ScalarHead):
         raise InputError("hl_gauss is for built-in agents. A head can call losses.hl_gauss.")
-    if (has_atoms or has_bins) and None in (settings.v_min, settings.v_max):
-        loss = "C51" if has_atoms else "hl_gauss"
-        raise InputError(f"{loss} needs v_min and v_max, the lowest and highest discounted return.")
     kind = Categorical if has_atoms else kind
     if settings.value_rescale and not kind.rescales:
         raise InputError(

@@ -11,6 +11,7 @@ import optax
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
 from qfleet.losses.rescaling import rescaled, unscaled
+from qfleet.messages import Params
 from qfleet.networks.heads import streams, trunk
 from qfleet.settings.declare import declarations
 
@@ -58,6 +59,10 @@ class AgentBase:
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         """An actor's guess at `LossOutput.priority`, from its own n-step targets, in NumPy."""
         return np.abs(rescaled(targets, self._rescale_eps) - rescaled(values, self._rescale_eps))
+
+    def _after_loss(self, params: Params, metrics: Mapping[str, Any]) -> Params:
+        """For parameters that follow the metrics of the loss, and not its gradient."""
+        return params
 
     @property
     def td_options(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class HeadAgent(Agent):
     def __init__(self, head: Head) -> None:
         super().__init__(head.settings, head._actions)
         self.head = head
-        for name in (*_DELEGATED, "_scores_at"):
+        for name in (*_DELEGATED, "_scores_at", "_after_loss"):
             setattr(self, name, getattr(head, name))
 
     def loss(

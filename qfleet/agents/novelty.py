@@ -41,7 +41,7 @@ class WithNovelty(Agent):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent.settings, agent._actions)
         self._agent = agent
-        for name in (*_DELEGATED, "items", "_least_reward_size"):
+        for name in (*_DELEGATED, "items", "_least_reward_size", "_after_loss"):
             setattr(self, name, getattr(agent, name))
 
     def optimizers(self) -> Mapping[str, optax.GradientTransformation]:

@@ -48,7 +48,10 @@ class Objective(Protocol):
         self, params: Params, target: Params, batch: Any, key: Any, step: Any
     ) -> LossOutput: ...
 
-    def after_update(self, params: Params, key: jax.Array, step: jax.Array) -> Params: ...
+    def after_update(
+        self, params: Params, metrics: Mapping[str, Any], key: jax.Array, step: jax.Array
+    ) -> Params:
+        """`metrics` are those of the step's loss."""
 
 
 class LearnerState(NamedTuple):
@@ -134,7 +137,8 @@ class Update:
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         changes = jax.tree.map(lambda x: (factor * x).astype(x.dtype), changes)
         steps = state.steps + 1
-        params = self.objective.after_update(optax.apply_updates(state.params, changes), key, steps)
+        params = optax.apply_updates(state.params, changes)
+        params = self.objective.after_update(params, output.metrics, key, steps)
         target_params = self._next_target(params, state.target_params, steps)
         return LearnerState(params, target_params, optimizer, steps, state.key), output
 

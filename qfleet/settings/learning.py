@@ -158,7 +158,7 @@ class NetworkSettings(Settings):
     )
     v_min: float | None = setting(
         None,
-        "That support's lowest return; none fits it to the rewards of random play.",
+        "That support's lowest return; none follows the returns as training finds larger ones.",
         fixed=True,
     )
     v_max: float | None = setting(None, "Its highest; likewise.", fixed=True)

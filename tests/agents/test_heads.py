@@ -13,6 +13,7 @@ from qfleet.agents.assemble import agent_class, make_agent
 from qfleet.agents.quantile.heads import Drawn, Proposed
 from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.agents.soft.heads import Parts
+from qfleet.agents.support import Histograms
 from qfleet.configs.layers import new_config
 from qfleet.envs.spaces import actions_of
 from qfleet.replay.items import Steps, Transitions
@@ -34,7 +35,7 @@ def outputs_for(agent, values, at_edges=False, **_):
     )
     match agent:
         case "c51":
-            return -2 * (ATOMS - values[..., None]) ** 2
+            return Histograms(-2 * (ATOMS - values[..., None]) ** 2)
         case "qr-dqn":
             return quantiles
         case "iqn" | "m-iqn":

@@ -33,7 +33,7 @@ class Slope:
     def observe(self, params, batches):
         return params
 
-    def after_update(self, params, key, step):
+    def after_update(self, params, metrics, key, step):
         return params
 
     def loss(self, params, target_params, batch, key, step):
