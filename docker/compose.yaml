@@ -7,6 +7,7 @@ x-code: &code ${QFLEET_CODE:-../examples}:/code:ro
 x-node: &node
   image: ${COMPOSE_PROJECT_NAME}-node  # Built once, by replay.
   pull_policy: never
+  platform: linux/amd64  # Launchpad and Reverb have no wheels for ARM.
   init: true
   restart: on-failure:5
   logging: {driver: local}  # The default never drops old lines.

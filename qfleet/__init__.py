@@ -5,6 +5,14 @@ The public interface is what this module, `qfleet.agents` and `qfleet.losses` li
 
 from typing import TYPE_CHECKING
 
+try:
+    import fcntl  # noqa: F401
+except ImportError:
+    raise ImportError(
+        "qfleet does not run on Windows itself. Install it in WSL, Windows' own Linux: "
+        "`wsl --install` sets that up."
+    ) from None
+
 from qfleet.errors import InputError, RunError, StopTraining
 from qfleet.system.lazy import lazy_attributes
 from qfleet.version import VERSION

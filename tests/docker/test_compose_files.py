@@ -45,6 +45,12 @@ def test_nothing_can_be_reached_from_outside(files):
 
 
 @every_combination
+def test_launchpad_is_built_for_the_one_platform_of_its_wheels_and_ray_for_the_hosts(files):
+    platforms = {service.get("platform") for service in config_of(*files)["services"].values()}
+    assert platforms == {"linux/amd64" if files in (NODES, NODES_GPU) else None}
+
+
+@every_combination
 def test_services_are_watched_and_restart_a_bounded_number_of_times_on_failure_only(files):
     for service in config_of(*files)["services"].values():
         assert re.fullmatch(r"on-failure:\d+", service["restart"])

@@ -17,6 +17,7 @@ spec:
         app.kubernetes.io/part-of: qfleet-nodes
     spec:
       restartPolicy: Never
+      nodeSelector: {kubernetes.io/arch: amd64}  # Launchpad and Reverb have no wheels for ARM.
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
