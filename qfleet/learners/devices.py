@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from qfleet.errors import InputError, notify
 from qfleet.settings.learning import LearningSettings
-from qfleet.system.backends import cpu_only, host_cpu, start_without_async_dispatch
+from qfleet.system.backends import cpu_only, host_cpu, without_async_dispatch
 from qfleet.system.hardware import nvidia_gpus, remedy_for_unseen
 
 
@@ -60,9 +60,9 @@ class Devices:
 @contextlib.contextmanager
 def opened(settings: LearningSettings) -> Iterator[None]:
     """Starts JAX in the learner's process. With learner_device=cpu no accelerator is opened."""
-    start_without_async_dispatch()
     with cpu_only() if settings.learner_device == "cpu" else contextlib.nullcontext():
-        Devices(settings)
+        with without_async_dispatch():
+            Devices(settings)
         yield
 
 

@@ -16,8 +16,9 @@ SHARE_OF_MEMORY = 0.6  # The rest is for the updates.
 
 
 def fits_device(layout: Layout, slots: int, device: Any) -> bool:
+    """Some allocators do not tell what is free, and then no room is counted on."""
     frame_bytes, memory = layout.observation_dtype.itemsize, device.memory_stats() or {}
-    free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
+    free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
     return frame_bytes >= _SMALLEST_FRAME_BYTES and slots * frame_bytes <= SHARE_OF_MEMORY * free
 
 

@@ -1,60 +1,65 @@
 """Keeps all but the learner off the accelerator.
 
-JAX opens every device at its first computation, and then claims most of a GPU's memory.
+JAX opens every device at its first computation, and then claims most of a GPU's memory. It has no
+public way to start with the CPU and to add the rest later, so that takes private names. They are
+used only where an accelerator's plugin is installed.
 """
 
 import contextlib
+import functools
+import importlib.metadata
+import importlib.util
 import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import xla_bridge  # The public way to stop JAX also drops all that it compiled.
 
-_holding = threading.Lock()
-_holders = 0
-_usual_platforms: str | None = None
+_PRIVATE_NAMES = (
+    "backends_are_initialized",
+    "_clear_backends",
+    "_discover_and_register_pjrt_plugins",
+)
+
+_lock = threading.Lock()
+_holders = 0  # Of `cpu_only`, in all threads. The first begins the hold, and the last ends it.
+_hold = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def cpu_only() -> Iterator[None]:
-    """Computes on the CPU and opens nothing else. Afterwards JAX is as free to start as before."""
-    global _holders, _usual_platforms
-    with _holding:
-        if is_holding := bool(_holders) or not xla_bridge.backends_are_initialized():
-            if not _holders:
-                _usual_platforms = jax.config.values["jax_platforms"]
-                jax.config.update("jax_platforms", "cpu")
-            _holders += 1
+    """Computes on the CPU and opens nothing else. Afterwards JAX may still open an accelerator."""
+    global _holders
+    with _lock:
+        if not _holders:
+            _hold.enter_context(_accelerators_closed())
+        _holders += 1
     try:
         with jax.default_device("cpu"):
             yield
     finally:
-        with _holding:
-            _holders -= is_holding
-            if is_holding and not _holders:
-                _forget_backends()
-                jax.config.update("jax_platforms", _usual_platforms)
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _hold.close()
 
 
 def has_opened_accelerator() -> bool:
-    return xla_bridge.backends_are_initialized() and set(xla_bridge.backends()) != {"cpu"}
+    if not _has_plugin() or not (bridge := _bridge()):
+        return False
+    return bridge.backends_are_initialized() and set(bridge.backends()) != {"cpu"}
+
+
+def without_async_dispatch() -> contextlib.AbstractContextManager[None]:
+    """If JAX starts meanwhile, CPU computations will run in the thread that asks for them."""
+    return _configured("jax_cpu_enable_async_dispatch", False)
 
 
 def start_without_async_dispatch() -> None:
-    """Makes CPU computations run in the thread that asks for them.
-
-    JAX reads this setting when it first computes, so this does nothing if it already has.
-    """
-    name = "jax_cpu_enable_async_dispatch"
-    original = jax.config.values[name]
-    jax.config.update(name, False)
-    try:
-        with cpu_only():
-            jax.devices()
-    finally:
-        jax.config.update(name, original)
+    """Starts JAX on the CPU, unless it has started already."""
+    with without_async_dispatch(), cpu_only():
+        jax.devices()
 
 
 def start_on_one_cpu_thread() -> None:
@@ -68,11 +73,71 @@ def host_cpu() -> Any:
     return jax.local_devices(backend="cpu")[0]
 
 
-def _forget_backends() -> None:
-    """The CPU's client is kept for the next start, so that its arrays and programs stay valid."""
-    if xla_bridge.backends_are_initialized():
-        client = xla_bridge.get_backend("cpu")
-        xla_bridge._clear_backends()
-        xla_bridge.register_backend_factory("cpu", lambda: client)
-        for cached in (xla_bridge.get_backend, xla_bridge.local_devices):
-            cached.cache_clear()  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def _accelerators_closed() -> Iterator[None]:
+    if not _has_plugin():
+        with _configured("jax_platforms", "cpu"):
+            yield
+    elif (bridge := _bridge()) and not bridge.backends_are_initialized():
+        with _configured("jax_platforms", "cpu"), _provisional_start(bridge):
+            yield
+    else:  # It is too late, or a start with the CPU alone could not be undone.
+        yield
+
+
+@contextlib.contextmanager
+def _provisional_start(bridge: Any) -> Iterator[None]:
+    """If JAX starts meanwhile it meets no plugin, and afterwards it starts afresh.
+
+    JAX initialises each plugin just once, and CUDA's checks its libraries only if `cuda` is among
+    the platforms then. So that must wait for the start that opens the device.
+    """
+    discover = bridge._discover_and_register_pjrt_plugins
+    bridge._discover_and_register_pjrt_plugins = lambda: None
+    try:
+        yield
+    finally:
+        client = bridge.get_backend("cpu") if bridge.backends_are_initialized() else None
+        bridge._discover_and_register_pjrt_plugins = discover
+        if client is not None:
+            # The public `clear_backends` would also drop all that was compiled. The CPU's client
+            # is kept for the next start, so that its arrays and programs stay valid.
+            bridge._clear_backends()
+            bridge.register_backend_factory("cpu", lambda: client)
+            bridge.get_backend.cache_clear()
+            bridge.local_devices.cache_clear()
+
+
+@contextlib.contextmanager
+def _configured(name: str, value: Any) -> Iterator[None]:
+    original = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, original)
+
+
+@functools.cache
+def _has_plugin() -> bool:
+    """Whether JAX would find an accelerator's plugin, in any of the places where it looks."""
+    return bool(
+        importlib.util.find_spec("jax_plugins")
+        or importlib.util.find_spec("libtpu")
+        or importlib.metadata.entry_points(group="jax_plugins")
+        or os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS")
+        or os.environ.get("TPU_LIBRARY_PATH")
+    )
+
+
+@functools.cache
+def _bridge() -> Any:
+    """JAX's private module of backends, or None in a version of JAX that has changed it."""
+    try:
+        from jax._src import xla_bridge
+
+        caches = xla_bridge.get_backend, xla_bridge.local_devices
+    except (ImportError, AttributeError):
+        return None
+    has_names = all(hasattr(xla_bridge, name) for name in _PRIVATE_NAMES)
+    return xla_bridge if has_names and all(hasattr(x, "cache_clear") for x in caches) else None

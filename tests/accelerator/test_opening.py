@@ -2,12 +2,13 @@
 
 import json
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 import qfleet
 from tests.accelerator.support import run_with_plugin
-from tests.support import TINY, flags, in_full_only, summary_of, train_tiny
+from tests.support import ROOT, TINY, Command, flags, in_full_only, summary_of, train_tiny
 
 pytestmark = [
     pytest.mark.slow,
@@ -76,6 +77,36 @@ assert (policy.q_values(batch) == values).all() and policy(batch[:2]).shape == (
 def test_eval_export_and_load_open_nothing_and_leave_the_device_to_be_opened(tmp_path, run_dir):
     train_tiny(run_dir, memory="gru", sequence_length=4)
     assert run_with_plugin(tmp_path, "-c", PLAYING, json.dumps(TINY))[1] == ["caller"]
+
+
+LOADING = f"""
+import os, jax, qfleet
+from jax._src import xla_bridge
+{{}}
+assert qfleet.load("{ROOT}/tests/data/format-1/dqn").q_values(0).shape == (2,)
+{{}}
+"""
+HAS_THE_DEVICE = "assert jax.numpy.ones(1).device.client is not jax.devices('cpu')[0].client"
+# Without it JAX itself still computes, and only fails to clear up as Python exits.
+WITHOUT_A_PRIVATE_NAME = "clear = xla_bridge._clear_backends; del xla_bridge._clear_backends"
+RESTORED = "xla_bridge._clear_backends = clear"
+
+
+def test_a_plugin_checks_itself_when_its_device_is_opened_after_a_load(tmp_path):
+    code = LOADING.format("", f"assert not open(os.environ['NOTING_LOG']).read()\n{HAS_THE_DEVICE}")
+    assert run_with_plugin(tmp_path, "-c", code)[1] == ["caller"]
+
+
+def test_a_jax_whose_private_names_have_changed_still_loads_and_has_its_device(tmp_path):
+    code = LOADING.format(WITHOUT_A_PRIVATE_NAME, f"{HAS_THE_DEVICE}\n{RESTORED}")
+    assert run_with_plugin(tmp_path, "-c", code)[1] == ["caller"]
+
+
+@pytest.mark.skipif(find_spec("jax_plugins") is not None, reason="a plugin is installed")
+def test_with_no_plugin_jax_is_started_once_and_left_alone(tmp_path):
+    code = LOADING.format("", "assert xla_bridge.backends_are_initialized()")
+    with Command(tmp_path, "-c", code) as command:
+        assert command.finish() == 0, command.output
 
 
 @pytest.mark.parametrize("kind", ["gpu", "tpu"])

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import threading
+import types
 
 import jax
 import numpy as np
@@ -104,13 +105,15 @@ def test_frames_on_a_device_are_drawn_and_saved(tmp_path, slots, compressed):
 
 
 def test_frames_go_to_a_device_only_if_they_leave_room_for_the_updates():
-    class Card:
-        def memory_stats(self):
-            return {"bytes_limit": 12 * 10**9, "bytes_in_use": 2 * 10**9}
+    def card(stats):
+        return types.SimpleNamespace(memory_stats=lambda: stats)
 
-    assert fits_device(LAYOUTS[0], 600_000, Card())  # 5.5 GB
-    assert not fits_device(LAYOUTS[0], 700_000, Card())
-    assert not fits_device(Layout({"x": ("float32", (4,))}, {"s": 1}, {}), 10, Card())
+    roomy = card({"bytes_limit": 12 * 10**9, "bytes_in_use": 2 * 10**9})
+    assert fits_device(LAYOUTS[0], 600_000, roomy)  # 5.5 GB
+    assert not fits_device(LAYOUTS[0], 700_000, roomy)
+    assert not fits_device(Layout({"x": ("float32", (4,))}, {"s": 1}, {}), 10, roomy)
+    for unknown in (None, {}, {"bytes_in_use": 0}):
+        assert not fits_device(LAYOUTS[0], 10, card(unknown))
 
 
 @pytest.mark.slow
