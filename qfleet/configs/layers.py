@@ -19,6 +19,7 @@ from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH
 from qfleet.configs.presets.offline import defaults_on_a_log
 from qfleet.configs.presets.untuned import UNTUNED, defaults_for
 from qfleet.errors import InputError, unknown_name
+from qfleet.settings import trust
 from qfleet.settings.config import TABLES, Config
 from qfleet.settings.declare import Declaration, checked, declarations
 
@@ -48,7 +49,7 @@ def new_config(
     observation with these `fields`, the preset's changes for several actors, the agent's parts, the
     preset's changes for it, the settings `inherited` from a starting policy, a file, and `given`.
     """
-    stored = file_settings(base, given.get("agent"))
+    stored = agreed_settings(base, given)
     is_stored, given = _is_runs_own(stored), _over_file(stored, given)
     given = _with_inherited(given, inherited) if inherited else given
     preset = PRESETS.get(str(base), Preset({}, {}))
@@ -126,7 +127,7 @@ def repeated_config(
 ) -> Config:
     """A stored run's settings, for a command that may have started it and is now run again."""
     agent = stored.get("agent")
-    given = _over_file(file_settings(base, given.get("agent", agent)), given, agent)
+    given = _over_file(agreed_settings(base, given, agent), given, agent)
     if base in PRESETS:
         env = given.get("env", PRESETS[str(base)].settings["env"])
         if env != stored["env"]:
@@ -170,6 +171,15 @@ def _over_file(
     """`given`, checked, over a file's settings, if there are any."""
     given = checked_settings(given, stored.get("agent"), agent)
     return override(stored, given) if stored else given
+
+
+def agreed_settings(base: Any, given: Mapping[str, Any], agent: Any = None) -> dict[str, Any]:
+    """A file's settings, to act on. A run's file may be a stranger's, and name any code."""
+    stored = file_settings(base, given.get("agent", agent))
+    if stored:
+        given = checked_settings(given, stored.get("agent"), agent)
+        trust.require_agreed_file(Path(base), stored, given, _is_runs_own(stored))
+    return stored
 
 
 def file_settings(base: Any, agent: Any) -> dict[str, Any]:
