@@ -1,6 +1,6 @@
 """Config files: reads TOML as people save it, and writes a run's settings in full."""
 
-import codecs
+import io
 import re
 import sys
 from pathlib import Path
@@ -13,6 +13,7 @@ from qfleet.errors import InputError
 from qfleet.settings.config import Config
 from qfleet.settings.declare import DEEPEST_NEST
 from qfleet.settings.stored import stored_form
+from qfleet.system.text import open_text
 from qfleet.version import FORMAT_VERSION, check_format_version
 
 if sys.version_info >= (3, 11):
@@ -75,13 +76,10 @@ def _read_text(path: Path) -> str:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if len(data) > _LARGEST_FILE:
         raise InputError(f"{path} is over {_LARGEST_FILE >> 20} MB, so it is no config file.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return open_text(lambda: io.BytesIO(data), path).read()
+    except UnicodeError:
+        raise InputError(f"{path} is not in one encoding. Save it as UTF-8.") from None
 
 
 def _line_of(key: str, text: str) -> int:

@@ -1,20 +1,43 @@
-"""Reads a column of cells as numbers, text or times. Each function takes an Arrow array."""
+"""Reads a whole column of cells as numbers, text or times.
+
+`envs/cell_values.py` says what a cell means. Here Arrow takes the plain numbers in bulk, and each
+different cell that is left is read there once.
+"""
 
 import contextlib
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_NO_NUMBER = pa.array(["na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?"])
-_TRUTH = {"true": "1", "false": "0"}
-_NUMBER = r"^[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity)$"
-# With a currency, a percent sign or marks for thousands too: meant as a number, but not read.
-_LIKE_A_NUMBER = r"^[-+(]?[$€£]? ?[-+]?\d+([ ,.'\x{a0}\x{202f}]\d{3})*([.,]\d+)?\pZ?[%$€£)]?$"
-_THOUSANDS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
-_DAYS = ("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d", "%Y-%m-%d")
-_DAYS += ("%d %b %Y", "%d-%b-%Y", "%b %d, %Y")  # type: ignore[assignment]
+from qfleet.envs.cell_values import NO_NUMBER, NotANumber, amount_in, marks_shown, sole_mark
+
+Chunks = Sequence[pa.Array]  # A column. Its chunks may differ in type, as its files do.
+
+_CELLS_TO_JUDGE_BY, _MARKED_CELLS_TO_JUDGE_BY = 20_000, 1000
+_MOST_LABELS_WITH_UNITS = 20  # Such as "30 min" and "2 h", which are then categories.
+_NO_NUMBER = pa.array(sorted(NO_NUMBER))
+_PLAIN = r"^[-+]?\d+({mark}\d+)?([eE][-+]?\d+)?$"
+_MAY_BE_THOUSANDS = r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$"
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DATE = re.compile(
+    r"([a-z]{3,9},? )?("  # A weekday may come first.
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
+    r"|[0-3]?\d[-/][0-3]?\d[-/]\d\d|[0-3]\d\.[01]\d\.\d\d|(19|20)\d\d[01]\d[0-3]\dt\d+"
+    rf"|\d\d?(st|nd|rd|th|\.)?[- /]?{_MONTH}[- /,]*\d\d(\d\d)?"
+    rf"|{_MONTH}[- ]\d\d?(st|nd|rd|th)?,?[- ]\d\d(\d\d)?"
+    r")(?![\d/])",
+    re.IGNORECASE,
+)
+_DAYS = (
+    *("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d"),
+    *("%d %b %Y", "%d-%b-%Y", "%d%b%Y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%a, %b %d, %Y"),
+)
 _HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 
@@ -28,60 +51,93 @@ class Text(NamedTuple):
     labels: pa.Array  # Sorted, so that the order of rows changes nothing.
 
 
+class Dialect(NamedTuple):
+    """What a file shows of how it writes numbers."""
+
+    delimiter: str = ""  # Of a CSV file.
+    mark: str = ""  # The decimal mark, if its first lines show one and only one.
+    is_mark_given: bool = False  # By the user, so that no column can overrule it.
+
+    @property
+    def trusts_points(self) -> bool:
+        """Whether 1.195 is a fraction. Countries that write it for 1195 use other delimiters."""
+        return self.delimiter in ("", ",")
+
+    @property
+    def likely_mark(self) -> str:
+        return self.mark or ("." if self.trusts_points else "")
+
+
+class Numbers(NamedTuple):
+    values: np.ndarray  # NaN stands for an empty cell.
+    mark: str  # The decimal mark that they were read with, if the cells or the file show it.
+    unit: str
+
+
 def trimmed(cells: pa.Array) -> pa.Array:
     """With null for an empty cell."""
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
+def has(cells: pa.Array, text: str) -> bool:
+    return bool(pc.any(pc.match_substring(cells, text)).as_py())
+
+
 def plain_numbers(cells: pa.Array, mark: str) -> pa.Array | None:
-    """The quick way, if each cell is a number with the file's decimal `mark`."""
-    if mark != "." and pa.types.is_string(cells.type):
-        if pc.any(pc.match_substring(cells, ".")).as_py():
-            return None
-        cells = pc.replace_substring(cells, ",", ".")
-    with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return cells.slice(0, 100).cast(pa.float64(), False) and cells.cast(pa.float64(), False)
-    return None
-
-
-def as_numbers(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
-    """With NaN for an empty cell. `mark` is the file's decimal mark, or "" if that is unclear."""
-    if (plain := plain_numbers(cells, mark)) is not None and (mark or not _has(cells, ",")):
-        return plain.to_numpy()
-    spelled = _spelled_plainly(cells)
-    is_number = pc.match_substring_regex(spelled, _NUMBER)
-    is_like = pc.match_substring_regex(spelled, _LIKE_A_NUMBER)
-    if (row := pc.index(is_number, False).as_py()) >= 0:
-        is_grouped = is_like[row].as_py() and spelled[row].as_py()[-1].isdigit()
-        is_grouped = is_grouped and spelled[row].as_py().lstrip("+-")[0].isdigit()
-        raise BadCell(row, "may hold a mark for thousands" if is_grouped else "is not a number")
-    for other in ".,".replace(mark, "") if mark else ".":
-        has_other = pc.match_substring(spelled, other)
-        is_grouped = pc.and_(has_other, pc.match_substring_regex(spelled, _THOUSANDS))
-        is_only_mark = not _has(spelled, ".,".replace(other, ""))
-        is_decimal = is_only_mark and pc.sum(has_other).as_py() != pc.sum(is_grouped).as_py()
-        if (row := pc.index(is_grouped, True).as_py()) >= 0 and not is_decimal:
-            raise BadCell(row, "may hold a mark for thousands")
-    return pc.replace_substring(spelled, ",", ".").cast(pa.float64()).to_numpy()
-
-
-def is_meant_as_numbers(cells: pa.ChunkedArray, mark: str) -> bool:
-    """Also with a few words among them, which are then faults and not categories."""
-    if plain_numbers(cells, mark) is not None:
-        return True
+    """The quick way, if each cell is empty or a bare number with no other mark than `mark`."""
     if not pa.types.is_string(cells.type):
+        return None if pa.types.is_temporal(cells.type) else cells.cast(pa.float64(), safe=False)
+    if mark != "." and has(cells, "."):
+        return None
+    if mark == ",":
+        cells = pc.replace_substring(cells, ",", ".")
+    if (numbers := _cast(cells)) is not None:
+        return numbers
+    return _cast(pc.if_else(pc.is_in(pc.ascii_lower(cells), _NO_NUMBER), None, cells))
+
+
+def as_numbers(chunks: Chunks, dialect: Dialect, unit: str = "") -> Numbers:
+    """All amounts must be in one unit, which is `unit` if that is given."""
+    plain = [plain_numbers(chunk, dialect.likely_mark) for chunk in chunks]
+    if all(numbers is not None for numbers in plain):
+        return Numbers(pa.chunked_array(plain, pa.float64()).to_numpy(), dialect.mark, unit)
+    del plain
+    mark = _column_mark(chunks, dialect)
+    values, start = np.empty(sum(map(len, chunks))), 0
+    for chunk in chunks:
+        try:
+            values[start : start + len(chunk)], unit = _spelled_numbers(chunk, mark, unit)
+        except BadCell as error:
+            raise BadCell(start + error.row, error.fault) from None
+        start += len(chunk)
+    return Numbers(values, mark, unit)
+
+
+def is_meant_as_numbers(chunks: Chunks) -> bool:
+    """Also with a few words among them, which are then faults and not categories."""
+    if all(plain_numbers(chunk, ".") is not None for chunk in chunks):
+        return True
+    numbers, words, units = [], 0, set()
+    for text, count in _sample(chunks):
+        if not (amount := amount_in(text)):
+            words += count
+        elif not np.isnan(amount.value(".")):
+            numbers.append(count)
+            units.add(amount.unit)
+    if len(units - {""}) > 1 and len(numbers) <= _MOST_LABELS_WITH_UNITS:
         return False
-    counted = pc.value_counts(cells)
-    spelled, counts = _spelled_plainly(counted.field("values")), counted.field("counts").to_numpy()
-    is_like = pc.match_substring_regex(spelled, f"{_NUMBER}|{_LIKE_A_NUMBER}")
-    numbers, words = (counts[_flags(x)] for x in (is_like, pc.invert(is_like)))
-    is_stray = words.sum() <= numbers.sum() * (0.5 if len(numbers) > 10 else 0.01)
-    return bool(len(numbers) and is_stray)
+    return bool(numbers) and words <= sum(numbers) * (0.5 if len(numbers) > 10 else 0.01)
 
 
-def as_text(cells: pa.ChunkedArray) -> Text:
-    encoded = pc.dictionary_encode(cells).combine_chunks()
+def is_date(chunks: Chunks) -> bool:
+    """Whether most cells are dates, with or without a time of day."""
+    counts = [(count, bool(_DATE.match(text))) for text, count in _sample(chunks)]
+    return 2 * sum(count for count, is_one in counts if is_one) > sum(x[0] for x in counts)
+
+
+def as_text(chunks: Chunks) -> Text:
+    encoded = pc.dictionary_encode(_of_one_type(chunks)).combine_chunks()
     labels = encoded.dictionary.cast(pa.string())
     order = pc.sort_indices(labels).to_numpy()
     ranks = np.full(len(order) + 1, -1, np.int32)
@@ -89,27 +145,34 @@ def as_text(cells: pa.ChunkedArray) -> Text:
     return Text(ranks[encoded.indices.fill_null(-1).to_numpy()], labels.take(order))
 
 
-def as_order(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
-    """Numbers that sort as the cells do, which are numbers or times. None may be empty."""
+def exact_order(chunks: Chunks) -> np.ndarray | None:
+    """Integers that sort as the cells do, if those are integers or times in ISO 8601."""
+    if any(pa.types.is_floating(chunk.type) for chunk in chunks):
+        return None
+    cells = _of_one_type(chunks)
     if pa.types.is_temporal(cells.type):
         return cells.cast(pa.int32() if cells.type.bit_width == 32 else pa.int64()).to_numpy()
     kinds = [pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
     for kind in kinds if pa.types.is_string(cells.type) else kinds[:1]:
         with contextlib.suppress(pa.ArrowInvalid):
             return cells.cast(kind).cast(pa.int64()).to_numpy()
-    if is_meant_as_numbers(cells, mark):
-        return as_numbers(cells, mark)
-    codes, labels = as_text(cells)
-    return _local_times(labels, codes)[codes]
+    return None
 
 
-def _local_times(labels: pa.Array, codes: np.ndarray) -> np.ndarray:
-    """Refuses dates whose order depends on whether the day or the month comes first."""
+def local_times(chunks: Chunks) -> np.ndarray:
+    """Seconds, from dates as people write them.
+
+    Refuses those whose order depends on whether the day or the month comes first.
+    """
+    codes, labels = as_text(chunks)
     readings, most_read = [], np.zeros(len(labels), bool)
-    for day in (*_DAYS, *(x.replace("%Y", "%y") for x in _DAYS if x[:2] != "%Y"), ""):
+    short_years = [day.replace("%Y", "%y") for day in _DAYS if not day.startswith("%Y")]
+    for day in (*short_years, *_DAYS, ""):
         formats = [(day + hour).strip() for hour in _HOURS if day + hour]
         if all(pc.strptime(labels[:1], x, "s", error_is_null=True).null_count for x in formats):
             continue
+        if day.startswith("%Y") and not re.match(r"\d{4}", labels[0].as_py()):
+            continue  # strptime would take 01/06/25 for the year 1.
         times = pc.coalesce(*(pc.strptime(labels, x, "s", error_is_null=True) for x in formats))
         most_read = max(most_read, _flags(times.is_valid()), key=np.sum)
         if not times.null_count:
@@ -120,18 +183,68 @@ def _local_times(labels: pa.Array, codes: np.ndarray) -> np.ndarray:
         if (differs := readings[0].argsort() != other.argsort()).any():
             row = int((codes == readings[0].argsort()[differs.argmax()]).argmax())
             raise BadCell(row, "may have the day or the month first. Write it as 2024-12-31")
-    return readings[0]
+    return readings[0][codes]
 
 
-def _spelled_plainly(cells: pa.Array) -> pa.Array:
-    cells = pc.replace_substring(pc.utf8_lower(cells.cast(pa.string())), "\N{MINUS SIGN}", "-")
-    for word, digit in _TRUTH.items():
-        cells = pc.if_else(pc.equal(cells, word), digit, cells)
-    return pc.if_else(pc.is_in(cells, _NO_NUMBER), None, cells)
+def _cast(cells: pa.Array) -> pa.Array | None:
+    try:
+        cells[:100].cast(pa.float64())  # Arrow goes through every cell before it fails.
+        return cells.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
 
 
-def _has(cells: pa.Array, mark: str) -> bool:
-    return pa.types.is_string(cells.type) and bool(pc.any(pc.match_substring(cells, mark)).as_py())
+def _column_mark(chunks: Chunks, dialect: Dialect) -> str:
+    """The decimal mark on which the column and its file agree, or "" if they do not show one."""
+    marks = {dialect.mark}
+    for chunk in chunks:
+        if dialect.is_mark_given or not pa.types.is_string(chunk.type):
+            continue
+        for mark in ".,":
+            marked = pc.unique(chunk.filter(pc.match_substring(chunk, mark)))
+            is_unsure = pc.match_substring_regex(marked, _MAY_BE_THOUSANDS)
+            sure = marked.filter(pc.invert(is_unsure))[:_MARKED_CELLS_TO_JUDGE_BY]
+            texts = sure.to_pylist() + marked.filter(is_unsure)[:1].to_pylist()
+            marks |= marks_shown(texts, dialect.trusts_points)
+    return sole_mark(marks)
+
+
+def _spelled_numbers(cells: pa.Array, mark: str, unit: str) -> tuple[np.ndarray, str]:
+    """The numbers of one chunk, and the unit that its column has shown so far."""
+    if (plain := plain_numbers(cells, mark)) is not None:
+        return plain.to_numpy(zero_copy_only=False), unit
+    codes, labels = as_text([cells])
+    is_plain = pc.match_substring_regex(labels, _PLAIN.format(mark=re.escape(mark)))
+    bare = pc.replace_substring(pc.if_else(is_plain, labels, None), ",", ".")
+    values = np.append(bare.cast(pa.float64()).to_numpy(zero_copy_only=False), np.nan)
+    others = np.flatnonzero(~_flags(is_plain))
+    first_rows = np.full(len(labels) + 1, len(codes))
+    np.minimum.at(first_rows, codes, np.arange(len(codes)))
+    others = others[first_rows[others].argsort()]  # So that the first fault is the one named.
+    for code, text in zip(others, labels.take(others).to_pylist(), strict=True):
+        row = int(first_rows[code])
+        if not (amount := amount_in(text)):
+            raise BadCell(row, "is not a number")
+        try:
+            values[code] = amount.value(mark, unit)
+        except NotANumber as error:
+            raise BadCell(row, str(error)) from None
+        unit = unit or amount.unit
+    return values[codes], unit
+
+
+def _sample(chunks: Chunks) -> list[tuple[str, int]]:
+    """The different texts among filled cells from all over the column, each with its count."""
+    stride = 1 + sum(len(chunk) - chunk.null_count for chunk in chunks) // _CELLS_TO_JUDGE_BY
+    parts = [chunk.drop_null()[::stride].cast(pa.string()) for chunk in chunks]
+    counted = pc.value_counts(pa.chunked_array(parts, pa.string()))
+    return [(x["values"], x["counts"]) for x in counted.to_pylist()]
+
+
+def _of_one_type(chunks: Chunks) -> pa.ChunkedArray:
+    if len({chunk.type for chunk in chunks}) == 1:
+        return pa.chunked_array(chunks)
+    return pa.chunked_array([chunk.cast(pa.string()) for chunk in chunks], pa.string())
 
 
 def _flags(booleans: pa.Array) -> np.ndarray:

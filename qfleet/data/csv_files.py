@@ -2,59 +2,76 @@
 
 import collections
 import csv
-import io
 import itertools
-import re
-from collections.abc import Callable, Container, Iterator
-from pathlib import Path
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from qfleet.data.cells import plain_numbers, trimmed
+from qfleet.data.cells import Dialect, has, plain_numbers, trimmed
+from qfleet.envs.cell_values import marks_shown, name_key, sole_mark
 from qfleet.errors import InputError
 
+MOST_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES, _LINES_TO_JUDGE_BY = 20, 1000
+_LINES_TO_JUDGE_BY, _CELLS_TO_JUDGE_BY = 1000, 20_000
+_MOST_HEADER_LINES = 200  # A header's cells may be wrapped.
 _BLOCK_BYTES = 2**22
 
 
 class CsvFile:
-    """`landmark` is the name of a column, by which the header is told from a title."""
+    """A file of delimited text, whose header has been found.
 
-    def __init__(self, path: Path, landmark: str) -> None:
-        self.path = path
+    `landmark` is the name of a column, by which the header is told from a title. `mark` is the
+    decimal mark, if the user has given it.
+    """
+
+    def __init__(
+        self, name: str, open_text: Callable[[], IO[str]], landmark: str, mark: str
+    ) -> None:
+        self._name, self._open = name, open_text
         with self._open() as file:
             lines = list(itertools.islice(file, _LINES_TO_JUDGE_BY))
-        self._title_lines, self._delimiter = _find_header(lines, landmark, path)
-        reader = csv.reader(lines[self._title_lines :], delimiter=self._delimiter)
-        header, self._header_lines = next(reader), reader.line_num
+        self._title_lines, self._delimiter = _find_header(lines, landmark)
+        reader = self._reader(iter(lines[self._title_lines :]))
+        header, self._header_lines = next(reader, []), reader.line_num
         rows = [row for row in reader if "".join(row).strip()]
         # Every row may end in a delimiter that the header lacks, or the other way round.
         [(width, _)] = collections.Counter(map(len, rows or [header])).most_common(1)
-        names = [_name(cell) for cell in header]
+        names = [header_name(cell) for cell in header]
         self.names = names if any(names[width:]) else (names + [""] * width)[:width]
         self._named = len(header)
-        self.mark = _decimal_mark([x.strip() for row in rows for x in row], self._delimiter)
+        self.dialect = Dialect(self._delimiter, mark, is_mark_given=bool(mark))
+        if not mark:
+            marked = {cell: None for row in rows for cell in row if "." in cell or "," in cell}
+            sample = itertools.islice(marked, _CELLS_TO_JUDGE_BY)
+            mark = sole_mark(marks_shown(sample, self.dialect.trusts_points))
+            self.dialect = Dialect(self._delimiter, mark)
 
     def columns(self, as_text: Container[str]) -> list[list[pa.Array]]:
-        """Each in chunks. Long numbers are read at once to save memory, unless `as_text`."""
+        """Each in chunks. Long fractions are read at once to save memory, unless `as_text`."""
         columns: list[list[pa.Array]] = [[] for _ in self.names]
         for cells in self._blocks():
             if any(x.null_count < len(x) for x in cells[self._named :]):
                 raise self._uneven(lambda row: any(map(str.strip, row[self._named :])))
             for name, chunks, chunk in zip(self.names, columns, cells, strict=True):
-                is_long = self.mark and chunk.nbytes > 10 * len(chunk)
-                numbers = (
-                    is_long and name.lower() not in as_text and plain_numbers(chunk, self.mark)
-                )
-                chunks.append(numbers or chunk)
+                chunks.append(chunk if name_key(name) in as_text else self._compact(chunk))
         return columns
 
     def place(self, row: int) -> str:
-        line, _ = next(itertools.islice(self._rows(), row, None))
-        return f"{self.path}, line {line}"
+        for line, _ in itertools.islice(self._rows(), row, None):
+            return f"{self._name}, line {line}"
+        return f"{self._name}, row {row + 1}"
+
+    def _compact(self, cells: pa.Array) -> pa.Array:
+        """Whole numbers stay text, since they may be identifiers that a float would round."""
+        mark = self.dialect.likely_mark
+        if not mark or cells.nbytes <= 10 * len(cells) or not has(cells[:100], mark):
+            return cells
+        numbers = plain_numbers(cells, mark)
+        return cells if numbers is None else numbers
 
     def _blocks(self) -> Iterator[list[pa.Array]]:
         """Arrow's own stream reads ahead on a thread, which can abort a process as it exits."""
@@ -66,7 +83,12 @@ class CsvFile:
                 while is_in_quotes and (line := file.readline()):
                     parts.append(line)
                     is_in_quotes ^= line.count('"') % 2
-                yield self._parsed("".join(parts).encode())
+                block = "".join(parts).encode()
+                cells = self._parsed(block)
+                has_breaks_in_cells = len(cells[0]) < block.rstrip().count(b"\n") + 1
+                if b'"' in block and has_breaks_in_cells:
+                    self._refuse_swallowed_rows(cells)
+                yield cells
 
     def _parsed(self, block: bytes) -> list[pa.Array]:
         def skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
@@ -84,31 +106,84 @@ class CsvFile:
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
             )
-        except pa.ArrowInvalid as error:
-            raise self._uneven(lambda row: len(row) != len(keys), error) from None
+        except pa.ArrowInvalid:
+            raise self._uneven(lambda row: len(row) != len(keys)) from None
         cells = [trimmed(column.combine_chunks()) for column in table.columns]
         if not all(x.null_count for x in cells):
             return cells
         is_filled = pc.coalesce(*cells).is_valid()
         return [x.filter(is_filled) for x in cells]
 
-    def _uneven(self, is_odd: Callable[[list[str]], bool], cause: object = "") -> InputError:
-        for line, row in (x for x in self._rows() if is_odd(x[1])):
-            more = "more" if len(row) > self._named else "fewer"
-            return InputError(f"{self.path}, line {line}, has {more} cells than the header.")
-        return InputError(f"Cannot read {self.path}: {cause}.")
+    def _refuse_swallowed_rows(self, cells: list[pa.Array]) -> None:
+        """A stray quote makes one cell of all the rows up to the next."""
+        for index, column in enumerate(cells):
+            for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
+                if self._holds_rows(cell, index):
+                    raise self._uneven(lambda row: False)
+
+    def _holds_rows(self, cell: str, index: int) -> bool:
+        """Whether the lines of a cell would be rows, were they not in quotes."""
+        counts = [line.count(self._delimiter) for line in cell.split("\n") if line.strip()]
+        if len(counts) < 2:
+            return False
+        first, *middle, last = counts
+        in_a_row = len(self.names) - 1
+        return first >= in_a_row - index and all(x >= in_a_row for x in middle) and last >= index
+
+    def _uneven(self, is_odd: Callable[[list[str]], bool]) -> InputError:
+        """The error for the first row that is odd, or that has swallowed others."""
+        for line, row in self._rows():
+            has_break = any("\n" in cell for cell in row)
+            if any(map(self._holds_rows, row, itertools.count())) or (has_break and is_odd(row)):
+                return InputError(
+                    f"{self._name}, line {line}, opens a quote that takes in the rows after it. "
+                    'Remove it, or write the cell as "a ""quoted"" word".'
+                )
+            if is_odd(row):
+                more = "more" if len(row) > self._named else "fewer"
+                return InputError(f"{self._name}, line {line}, has {more} cells than the header.")
+        return InputError(f"Cannot read {self._name} as CSV: its quotes or cells are uneven.")
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """With their lines, which Arrow does not tell. It is slow, and only for messages."""
+        """With their first lines, which Arrow does not tell. It is slow, and only for messages."""
+        skipped = self._title_lines + self._header_lines
         with self._open() as file:
-            lines = itertools.islice(file, self._title_lines, None)
-            reader = csv.reader(lines, delimiter=self._delimiter)
-            for row in itertools.islice(reader, 1, None):
-                if "".join(row).strip():
-                    yield self._title_lines + reader.line_num, row
+            reader, line = self._reader(itertools.islice(file, skipped, None)), skipped + 1
+            try:
+                for row in reader:
+                    if "".join(row).strip():
+                        yield line, row
+                    line = skipped + reader.line_num + 1
+            except csv.Error:  # A cell that is longer than this reader allows.
+                return
 
-    def _open(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig", newline="")
+    def _reader(self, lines: Iterator[str]) -> Any:
+        return csv.reader(lines, delimiter=self._delimiter)
+
+
+def header_name(cell: str) -> str:
+    """The name in a header's cell, on one line."""
+    return " ".join(line.strip() for line in cell.strip().strip('"').strip().splitlines())
+
+
+def header_merit(cells: Sequence[str], landmark: str) -> tuple[bool, int]:
+    """Of the first rows, the header is the widest that has the landmark, or else of any."""
+    names = [name_key(name) for name in map(header_name, cells) if name]
+    return name_key(landmark) in names and len(names) > 1, len(names)
+
+
+def _find_header(lines: list[str], landmark: str) -> tuple[int, str]:
+    """The number of lines before the header, and the delimiter."""
+
+    def merit(choice: tuple[int, str]) -> tuple[bool, int]:
+        start, delimiter = choice
+        reader = csv.reader(lines[start : start + _MOST_HEADER_LINES], delimiter=delimiter)
+        try:
+            return header_merit(next(reader, []), landmark)
+        except csv.Error:  # With the wrong delimiter, a wide header is one overlong cell.
+            return False, 0
+
+    return max(itertools.product(range(MOST_TITLE_LINES), _DELIMITERS), key=merit)
 
 
 def _owned_by_arrow(data: bytes) -> pa.Buffer:
@@ -116,30 +191,3 @@ def _owned_by_arrow(data: bytes) -> pa.Buffer:
     buffer = pa.allocate_buffer(len(data))
     pa.FixedSizeBufferWriter(buffer).write(data)
     return buffer
-
-
-def _name(cell: str) -> str:
-    return cell.strip().strip('"').strip()
-
-
-def _find_header(lines: list[str], landmark: str, path: Path) -> tuple[int, str]:
-    """The widest of the first lines that have the landmark, or else of any."""
-
-    def merit(choice: tuple[int, str]) -> tuple[bool, int]:
-        cells = next(csv.reader([lines[choice[0]]], delimiter=choice[1]))
-        names = [name.lower() for name in map(_name, cells) if name]
-        return landmark.lower() in names and len(names) > 1, len(names)
-
-    if not "".join(lines).strip():
-        raise InputError(f"{path} is empty.")
-    starts = range(min(len(lines), _MOST_TITLE_LINES))
-    return max(itertools.product(starts, _DELIMITERS), key=merit)
-
-
-def _decimal_mark(cells: list[str], delimiter: str) -> str:
-    """From a number that cannot be one with thousands. "" if semicolons leave it unclear."""
-    for mark in "." if delimiter == "," else ",.":
-        sure = re.compile(rf"[-+]?(0[{mark}]\d+|\d+[{mark}](\d\d?|\d{{4,}}))([eE][-+]?\d+)?")
-        if any(map(sure.fullmatch, cells)):
-            return mark
-    return "" if delimiter == ";" else "."

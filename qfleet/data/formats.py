@@ -1,12 +1,16 @@
-"""Tells which sources are tables, without importing the library that reads them."""
+"""Tells which sources are tables, without importing the libraries that read them."""
 
 from pathlib import Path
 from typing import Any
 
-from qfleet.errors import InputError
-
-PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", *PARQUET_SUFFIXES)
+CSV, PARQUET, WORKBOOK, JSON_LINES = "CSV", "Parquet", "Excel", "JSON Lines"
+_FORMATS = (
+    dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], CSV)
+    | dict.fromkeys([".parquet", ".pq"], PARQUET)
+    | dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], WORKBOOK)
+    | dict.fromkeys([".jsonl", ".ndjson", ".json"], JSON_LINES)
+)
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
 def is_frame(source: Any) -> bool:
@@ -14,20 +18,28 @@ def is_frame(source: Any) -> bool:
     return hasattr(type(source), "columns")
 
 
+def uncompressed(path: Path) -> Path:
+    """The path without the suffix of any compression."""
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
+
+
+def format_of(path: Path) -> str | None:
+    """The format that a file's name shows. None if it is no table's."""
+    return _FORMATS.get(uncompressed(path).suffix.lower())
+
+
 def is_table_file(path: Path) -> bool:
-    return path.name.lower().endswith(TABLE_SUFFIXES)
+    return format_of(path) is not None
 
 
-def table_files(path: Path) -> list[Path]:
-    """Those in a folder and below it, less hidden ones, notes, and the markers of Spark."""
-    if not path.is_dir():
-        return [path]
-    files = [
+def visible_files(folder: Path) -> list[Path]:
+    """The files in a folder and below it, less hidden ones and those of Spark and Excel."""
+
+    def is_hidden(name: str) -> bool:
+        return name.startswith((".", "~", "_")) and "=" not in name
+
+    return [
         file
-        for file in sorted(filter(is_table_file, path.rglob("*")))
-        if file.is_file() and file.suffix.lower() != ".txt"
-        if not any(part.startswith((".", "_", "~")) for part in file.relative_to(path).parts)
+        for file in sorted(folder.rglob("*"))
+        if file.is_file() and not any(map(is_hidden, file.relative_to(folder).parts))
     ]
-    if not files:
-        raise InputError(f"{path} holds no CSV or Parquet file.")
-    return files

@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
-from qfleet.data import logged_actions
+from qfleet.data import identifiers, logged_actions
 from qfleet.data.leaks import LeakCheck
 from qfleet.data.log import Log
 from qfleet.data.logged_masks import find_masks, logged_masks
 from qfleet.data.rows import Rows
 from qfleet.envs.adapting import numbered
 from qfleet.envs.arrays import MASK
+from qfleet.envs.cell_values import EMAIL_ADDRESS
 from qfleet.envs.columns import Column
 from qfleet.envs.fields import Field
 from qfleet.envs.spec import Spec
@@ -22,7 +22,6 @@ from qfleet.errors import InputError, notify
 _MOST_LABELS = 256  # Rarer ones count as empty.
 _MOST_LEVELS, _ROWS_PER_LEVEL = 64, 10  # Integers as few as this may be codes, and not amounts.
 _FAR_FROM_ZERO = 2**10  # Deviations. Beyond that, float32 would lose too much of a change.
-_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?\b|\d\d?[-/.]\d\d?[-/.]\d{4}\b")
 
 
 def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Log:
@@ -47,7 +46,7 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
     offsets, left_out, arrays = [], [], []
     for name in dict.fromkeys(names):
         read = _number_column if rows.table.is_numeric(name) else _text_column
-        column, cells = read(rows, name)
+        column, cells = read(rows, name, is_named=bool(keys))
         if column:
             if leaks:
                 leaks.check(name, cells, bool(column.labels))
@@ -58,6 +57,7 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
         else:
             left_out.append(name)
         rows.table.release(name)
+    rows.table.left_out += left_out
     if left_out:
         notify(f"Left out, for being empty, dates or identifiers: {', '.join(left_out)}.")
     if not columns:
@@ -82,15 +82,22 @@ def _less_outcomes(rows: Rows, names: list[str]) -> list[str]:
     return [name for name in names if name not in outcomes]
 
 
-def _number_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
+def _number_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None, np.ndarray]:
+    """No column if it is empty, or, unless the user named it, if it holds identifiers or dates."""
     cells = rows.numbers(name)
     known = cells[~np.isnan(cells)]
     if not len(known):
         return None, cells
-    deviation = float(known.std()) if np.ptp(known) else 0.0
-    column = Column(name, float(known.mean()), deviation, has_gaps=len(known) < len(cells))
+    mark, unit = rows.table.notation(name)
     sample = np.unique(known[:: 1 + len(known) // 10_000])
-    if len(sample) <= _MOST_LEVELS and not (sample % 1).any():
+    is_whole = not (sample % 1).any()
+    may_be_no_amount = is_whole and not unit and not is_named
+    if may_be_no_amount and (_are_dates(sample) or identifiers.are_identifiers(rows, name, cells)):
+        return None, cells
+    deviation = float(known.std()) if np.ptp(known) else 0.0
+    has_gaps = len(known) < len(cells)
+    column = Column(name, float(known.mean()), deviation, has_gaps, decimal_mark=mark, unit=unit)
+    if is_whole and len(sample) <= _MOST_LEVELS:
         levels, counts = np.unique(known, return_counts=True)
         is_near = abs(column.mean) <= _FAR_FROM_ZERO * deviation
         if is_near and 2 < len(levels) <= min(_MOST_LEVELS, len(known) / _ROWS_PER_LEVEL):
@@ -99,17 +106,28 @@ def _number_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
     return column, cells
 
 
-def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
+def _are_dates(numbers: np.ndarray) -> bool:
+    """Whether each is written as 20250106 is."""
+    years, months, days = numbers // 10_000, numbers // 100 % 100, numbers % 100
+    is_day = (months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)
+    return bool((is_day & (years >= 1900) & (years < 2100)).all())
+
+
+def _text_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None, np.ndarray]:
+    """No column if it is empty, or holds dates or identifiers. Rare labels count as empty."""
     codes, labels = rows.text(name)
     counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
-    kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LABELS])
-    texts = labels.take(pa.array(kept)).to_pylist()
-    is_identifier = len(labels) > max(20, counts.sum() / 2) or counts[kept].sum() < counts.sum() / 2
-    # One that names each episode says nothing of any other.
-    is_constant = (np.diff(codes) != 0).sum() < (episodes := len(rows.terminated))
-    names_episodes = is_constant and len(labels) > max(20, episodes / 2)
-    if is_identifier or names_episodes or all(map(_DATE.match, texts)):
+    is_nearly_unique = len(labels) > max(20, counts.sum() / 2)
+    if is_nearly_unique or rows.table.is_date(name):
         return None, codes
+    usable = counts.copy()
+    if not is_named:
+        usable[identifiers.rare_values(rows, codes, len(labels))] = 0
+    commonest = np.sort(np.argsort(-usable, kind="stable")[:_MOST_LABELS]).tolist()
+    kept = [x for x in commonest if usable[x] and not EMAIL_ADDRESS.search(labels[x].as_py())]
+    if not kept or counts[kept].sum() < counts.sum() / 2:
+        return None, codes
+    texts = labels.take(kept).to_pylist()
     places = np.full(len(labels) + 1, np.nan)
     places[kept] = np.arange(len(kept))
     rows.warn_of_misspellings(name, cells := places[codes], texts)
@@ -119,5 +137,8 @@ def _text_column(rows: Rows, name: str) -> tuple[Column | None, np.ndarray]:
         labels=tuple(texts),
         levels=tuple(range(len(kept))),
         shares=tuple((counts[kept] / counts[kept].sum()).tolist()),
+        has_rare_labels=bool(counts[kept].sum() < counts.sum()),
     )
+    if column.has_rare_labels:
+        notify(f"In {name}, {len(labels) - len(kept):,} rare or personal labels count as empty.")
     return column, cells

@@ -75,15 +75,17 @@ def _values(rows: Rows, name: str, codes: np.ndarray, labels: list[str]) -> list
     kind = rows.table.type_of(name)
     if pa.types.is_boolean(kind):
         return [label == "true" for label in labels]
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", x) for x in labels) and not pa.types.is_floating(
-        kind
-    ):
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", x) for x in labels):
         return list(map(int, labels))
     if not all(re.fullmatch(r"[-+]?(0|[1-9]\d{0,14})([.,]\d+)?([eE][-+]?\d+)?", x) for x in labels):
         return labels
-    values = np.zeros(len(labels) + 1)
-    values[codes] = rows.numbers(name)
-    return (values[:-1].astype(int) if (values[:-1] % 1 == 0).all() else values[:-1]).tolist()
+    if pa.types.is_float32(kind):  # By its digits, so that 19.99 is not 19.989999771118164.
+        values = np.array(labels, float)
+    else:
+        values = np.zeros(len(labels))
+        values[codes[codes >= 0]] = rows.numbers(name)[codes >= 0]
+    is_whole = (values % 1 == 0).all() and (abs(values) < 2**63).all()
+    return (values.astype(int) if is_whole else values).tolist()
 
 
 def _too_many(rows: Rows, count: int) -> InputError:

@@ -9,6 +9,7 @@ from qfleet.data.rows import Rows
 from qfleet.envs.actions import Actions
 from qfleet.envs.adapting import numbered
 from qfleet.envs.arrays import MASK
+from qfleet.envs.cell_values import flag_of
 from qfleet.envs.spellings import allowed_by, are_flags, index_of, items_in
 from qfleet.errors import InputError
 
@@ -45,7 +46,7 @@ def logged_masks(
 ) -> np.ndarray:
     """An empty cell allows every action."""
     if len(names) == actions.count > 1:
-        masks = np.stack([rows.numbers(name) != 0 for name in names], axis=1)
+        masks = np.stack([_flags(rows, name) for name in names], axis=1)
     elif len(names) == 1:
         masks = _listed(rows, names[0], actions)
     else:  # An action that was never taken has no place in the policy.
@@ -61,6 +62,14 @@ def logged_masks(
     if is_forbidden.any():
         raise rows.fault(rows.actions[0], is_forbidden, f"its {names[0]} forbids")
     return masks
+
+
+def _flags(rows: Rows, name: str) -> np.ndarray:
+    codes, labels = rows.text(name)
+    flags = [flag_of(label, if_empty=True) for label in labels.to_pylist()]
+    if None in flags:
+        raise rows.fault(name, codes == flags.index(None), "is neither true nor false")
+    return np.array([*flags, True])[codes]
 
 
 def _listed(rows: Rows, name: str, actions: Actions) -> np.ndarray:

@@ -56,15 +56,20 @@ def _by_name(rows: Rows, field: Field) -> np.ndarray:
             )
         if column.labels:
             codes, labels = rows.text(name)
-            known = {label: place for place, label in enumerate(column.labels)}
-            places = np.array([*(known.get(x, np.nan) for x in labels.to_pylist()), np.nan])
+            places = np.array([*map(column.index_of, labels.to_pylist()), np.nan])
             matrix[:, index] = places[codes]
-            if (is_new := np.isnan(matrix[:, index]) & (codes >= 0)).any():
+            is_new = np.isnan(matrix[:, index]) & (codes >= 0)
+            if is_new.any() and not column.has_rare_labels:
                 notify(
                     f"{rows.fault(name, is_new, 'the policy does not know')} It counts as empty."
                 )
         else:
             offset = field.offset[index] if field.offset else 0
             matrix[:, index] = rows.numbers(name) - offset
+            _, unit = rows.table.notation(name)
+            if unit and column.unit and unit != column.unit:
+                raise InputError(
+                    f"{rows.table.name} has {name} in {unit}, and the policy's is in {column.unit}."
+                )
         rows.table.release(name)
     return matrix

@@ -1,10 +1,11 @@
-"""Named columns from CSV files, Parquet files or a data frame, which know where each row is."""
+"""A table of named columns, from files or a data frame, that knows where each row came from."""
 
 import collections
-import csv
-from collections.abc import Callable, Container, Iterator
+import itertools
+import re
+from collections.abc import Collection, Container
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,197 +13,174 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from qfleet.data import cells
-from qfleet.data.csv_files import CsvFile
-from qfleet.data.formats import PARQUET_SUFFIXES, table_files
+from qfleet.data.table_files import Part, Reader
+from qfleet.data.typed_columns import frame_columns
+from qfleet.envs.cell_values import LARGEST, flag_of, name_key, shown, sole_mark
 from qfleet.errors import InputError
+from qfleet.system.files import write_atomically
 
-_MOST_COLUMNS = 50_000
-_NAMELESS = ("unnamed: ", "__index_level_")  # What pandas calls an index that had no name.
-
-
-class _Part(NamedTuple):
-    name: str
-    columns: list[tuple[str, list[pa.Array]]]
-    place: Callable[[int], str]
-    mark: str = "."
+_FRAME = "The data frame"
+_MARKS = {None: "", "point": ".", ".": ".", "comma": ",", ",": ","}
 
 
 class Table:
     """Names match in any letter case. A column with no name, such as an index, is left out."""
 
-    def __init__(self, source: Any, landmark: str, as_text: Container[str]) -> None:
-        """`source` is a path or a frame. See `CsvFile` for the rest."""
-        is_path = isinstance(source, Path)
-        self.name = str(source) if is_path else "The data frame"
-        if is_path:
-            self._parts = [_read(path, landmark, as_text) for path in table_files(source)]
+    def __init__(
+        self, source: Any, landmark: str, as_text: Container[str], decimal_mark: Any = None
+    ) -> None:
+        """`source` is a path or a frame. See `Reader` for the rest."""
+        if decimal_mark not in _MARKS:
+            raise InputError(f"In columns, decimal_mark is point or comma, not {decimal_mark!r}.")
+        reader = Reader(landmark, as_text, _MARKS[decimal_mark])
+        if isinstance(source, Path):
+            self.name, self._parts = str(source), reader.parts(source)
         else:
-            self._parts = [_of_arrow(as_arrow(source), self.name)]
-        self._chunks: dict[str, list[pa.Array]] = collections.defaultdict(list)
+            self.name, self._parts = _FRAME, [reader.of_columns(_FRAME, frame_columns(source))]
+        self.is_partitioned = reader.is_partitioned
         self.names = _names(self._parts[0])
-        self.part_starts = [0]
+        self.left_out: list[str] = []  # The columns in which inference found no observation.
+        self.part_starts = [0, *itertools.accumulate(part.rows for part in self._parts)]
+        self._dialects = _dialects(self._parts)
+        self._notations: dict[str, tuple[str, str]] = {}
+        # For each column, the chunks of each part.
+        self._chunks: dict[str, list[list[pa.Array]]] = {name_key(x): [] for x in self.names}
         for part in self._parts:
-            for name in {*map(str.lower, self.names)} ^ {*map(str.lower, _names(part))}:
+            if odd := self._chunks.keys() ^ map(name_key, _names(part)):
                 raise InputError(
-                    f"Only one of {self._parts[0].name} and {part.name} has a column {name!r}. "
-                    "The files of a log must have the same columns."
+                    f"Only one of {self._parts[0].name} and {part.name} has a column "
+                    f"{min(odd)!r}. The files of a log must have the same columns."
                 )
             for name, chunks in part.columns:
-                self._chunks[name.lower()] += chunks
-            self.part_starts.append(sum(map(len, self._chunks[self.names[0].lower()])))
+                self._chunks[name_key(name)].append(chunks)
             part.columns.clear()
-        marks = {part.mark for part in self._parts}
-        self._mark = marks.pop() if len(marks) == 1 else ""
 
     def __len__(self) -> int:
         return self.part_starts[-1]
 
     def find(self, name: str) -> str | None:
-        """The column's name as the table spells it."""
-        return next((x for x in self.names if x.lower() == name.lower()), None)
+        """The column's name as the table spells it, perhaps with spaces for underscores."""
+        for key in (name_key, lambda x: re.sub("[ -]", "_", name_key(x))):
+            wanted = key(name)
+            if found := next((x for x in self.names if key(x) == wanted), None):
+                return found
+        return None
 
     def place(self, row: int) -> str:
         index = int(np.searchsorted(self.part_starts, row, "right")) - 1
         return self._parts[index].place(int(row) - self.part_starts[index])
 
     def fault(self, name: str, row: int, fault: str) -> InputError:
-        cell = self._column(name)[int(row)].as_py()
-        shown = "" if cell is None else str(cell)[:80]
-        return InputError(f"{self.place(row)}: {name} is {shown!r}, which {fault}.")
+        chunks = self._column(name)
+        starts = np.cumsum([0, *map(len, chunks)])
+        index = int(np.searchsorted(starts, row, "right")) - 1
+        cell = chunks[index][int(row - starts[index])].cast(pa.string()).as_py()
+        return InputError(f"{self.place(row)}: {name} is {shown(cell)}, which {fault}.")
 
     def numbers(self, name: str) -> np.ndarray:
         """NaN stands for an empty cell."""
-        values = self._parsed(name, cells.as_numbers)
-        if (is_bad := abs(values) > np.finfo(np.float32).max).any():
+        results, start, unit = [], 0, ""
+        parts = zip(self._dialects, self._chunks[name_key(name)], strict=True)
+        for dialect, alike in itertools.groupby(parts, key=lambda part: part[0]):
+            chunks = [chunk for _, own in alike for chunk in own]
+            try:
+                results.append(cells.as_numbers(chunks, dialect, unit))
+            except cells.BadCell as error:
+                raise self.fault(name, start + error.row, error.fault) from None
+            start, unit = start + len(results[-1].values), results[-1].unit
+        values = np.concatenate([x.values for x in results]) if results[1:] else results[0].values
+        if (is_bad := abs(values) > LARGEST).any():
             raise self.fault(name, int(is_bad.argmax()), "is too large")
+        self._notations[name_key(name)] = sole_mark(x.mark for x in results), unit
         return values
+
+    def notation(self, name: str) -> tuple[str, str]:
+        """The decimal mark and the unit of a column's numbers, each "" where none is shown."""
+        if name_key(name) not in self._notations:
+            self.numbers(name)
+        return self._notations[name_key(name)]
 
     def flags(self, name: str) -> np.ndarray:
         """An empty cell is false."""
         codes, labels = self.text(name)
-        words = {"1": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "false": 0, "no": 0}
-        words |= {"f": 0, "n": 0, "1.0": 1, "0.0": 0, "1,0": 1, "0,0": 0}
-        values = np.array([*(words.get(x.lower(), -1) for x in labels.to_pylist()), 0], np.int8)
-        if (values < 0).any():
-            raise self.fault(name, int(values[codes].argmin()), "is neither true nor false")
-        return values[codes] > 0
+        flags = [flag_of(label, if_empty=False) for label in labels.to_pylist()]
+        if None in flags:
+            is_bad = np.array([*(flag is None for flag in flags), False])[codes]
+            raise self.fault(name, int(is_bad.argmax()), "is neither true nor false")
+        return np.array([*flags, False])[codes]
 
     def order(self, name: str) -> np.ndarray:
-        if (row := pc.index(self._column(name).is_null(nan_is_null=True), True).as_py()) >= 0:
+        """Numbers that sort as the cells do, which are numbers or times. None may be empty."""
+        chunks = self._column(name)
+        is_empty = pa.chunked_array([chunk.is_null() for chunk in chunks], pa.bool_())
+        if (row := pc.index(is_empty, True).as_py()) >= 0:
             raise self.fault(name, row, "is neither a number nor a time")
-        return self._parsed(name, cells.as_order)
+        if (integers := cells.exact_order(chunks)) is not None:
+            return integers
+        if not self.is_numeric(name):
+            try:
+                return cells.local_times(chunks)
+            except cells.BadCell as error:
+                raise self.fault(name, error.row, error.fault) from None
+        if (is_bad := np.isnan(numbers := self.numbers(name))).any():
+            raise self.fault(name, int(is_bad.argmax()), "is neither a number nor a time")
+        return numbers
 
     def text(self, name: str) -> cells.Text:
         return cells.as_text(self._column(name))
 
     def is_numeric(self, name: str) -> bool:
-        return cells.is_meant_as_numbers(self._column(name), self._mark)
+        return cells.is_meant_as_numbers(self._column(name))
+
+    def is_date(self, name: str) -> bool:
+        return not pa.types.is_floating(self.type_of(name)) and cells.is_date(self._column(name))
+
+    def has_leading_zeros(self, name: str) -> bool:
+        """Whether any whole number is written as 007 is."""
+        texts = (chunk for chunk in self._column(name) if pa.types.is_string(chunk.type))
+        return any(pc.any(pc.match_substring_regex(x, r"^0\d+$")).as_py() for x in texts)
 
     def type_of(self, name: str) -> pa.DataType:
-        return self._column(name).type
+        """Where its files or blocks differ, a float if any is one, or else text."""
+        kinds = {chunk.type for chunk in self._column(name)}
+        if len(kinds) == 1:
+            return kinds.pop()
+        return pa.float64() if any(map(pa.types.is_floating, kinds)) else pa.string()
 
     def release(self, name: str) -> None:
         """Frees a column that has been read."""
-        del self._chunks[name.lower()]
+        del self._chunks[name_key(name)]
         pa.default_memory_pool().release_unused()
 
-    def _parsed(self, name: str, parse: Callable[[pa.ChunkedArray, str], np.ndarray]) -> np.ndarray:
-        try:
-            return parse(self._column(name), self._mark)
-        except cells.BadCell as error:
-            raise self.fault(name, error.row, error.fault) from None
-
-    def _column(self, name: str) -> pa.ChunkedArray:
-        chunks = self._chunks[name.lower()]
-        if len({chunk.type for chunk in chunks}) > 1:
-            numbers = [cells.plain_numbers(chunk, self._mark) for chunk in chunks]
-            is_text = any(x is None for x in numbers)
-            chunks[:] = [self._spelled(x) for x in chunks] if is_text else numbers
-        return pa.chunked_array(chunks, None if chunks else pa.string())
-
-    def _spelled(self, chunk: pa.Array) -> pa.Array:
-        is_converted = pa.types.is_floating(chunk.type) and self._mark == ","
-        text = chunk.cast(pa.string())
-        return pc.replace_substring(text, ".", ",") if is_converted else text
+    def _column(self, name: str) -> list[pa.Array]:
+        return [chunk for chunks in self._chunks[name_key(name)] for chunk in chunks]
 
 
-def as_arrow(frame: Any) -> pa.Table:
-    """From pandas or Polars."""
-    if not hasattr(frame, "iloc"):
-        return pa.table(frame.collect() if hasattr(frame, "collect") else frame)
-    frame = frame.reset_index() if {*frame.index.names} - {None, *frame.columns} else frame
-    arrays = []
-    for _, column in frame.items():
-        try:
-            arrays.append(pa.array(column, from_pandas=True))
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # It holds both numbers and text.
-            arrays.append(pa.array(column.astype("string"), from_pandas=True))
-    return pa.table(arrays, names=list(map(str, frame.columns)))
+def write_frame(frame: Any, path: Path, unused: Collection[str] = ()) -> None:
+    """Writes a frame as Parquet. The `unused` columns keep their names, and none of their cells."""
+    part = Reader("", (), "").of_columns(_FRAME, frame_columns(frame))
+    keys = set(map(name_key, unused))
+    columns = {
+        name: pa.nulls(part.rows) if name_key(name) in keys else pa.chunked_array(chunks)
+        for name, chunks in part.columns
+    }
+    file = pa.BufferOutputStream()
+    pyarrow.parquet.write_table(pa.table(columns), file)
+    write_atomically(path, file.getvalue())
 
 
-def write_frame(frame: Any, path: Path) -> None:
-    pyarrow.parquet.write_table(as_arrow(frame), path)
+def _dialects(parts: list[Part]) -> list[cells.Dialect]:
+    """A file that shows no decimal mark has that of the others with its delimiter."""
+    marks = collections.defaultdict(set)
+    for part in parts:
+        marks[part.dialect.delimiter].add(part.dialect.mark)
+    dialects = [part.dialect for part in parts]
+    return [x._replace(mark=x.mark or sole_mark(marks[x.delimiter])) for x in dialects]
 
 
-def _read(path: Path, landmark: str, as_text: Container[str]) -> _Part:
-    try:
-        if path.suffix.lower() in PARQUET_SUFFIXES:
-            return _of_arrow(pyarrow.parquet.ParquetFile(path).read(), str(path))
-        file = CsvFile(path, landmark)
-        _check_width(len(file.names), str(path))
-        columns = zip(file.names, file.columns(as_text), strict=True)
-        return _Part(str(path), [x for x in columns if _is_named(x[0])], file.place, file.mark)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8. Save it as CSV UTF-8.") from None
-    except (OSError, csv.Error, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
-
-
-def _of_arrow(table: pa.Table, name: str) -> _Part:
-    table, columns = table.flatten(), []
-    for title, column in zip(table.column_names, table.columns, strict=True):
-        if _is_named(title):
-            columns += [(key, x.chunks) for key, x in _plain_columns(title.strip(), column)]
-    _check_width(len(columns), name)
-    return _Part(name, columns, lambda row: f"{name}, row {row + 1}")
-
-
-def _plain_columns(name: str, column: Any) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    """A vector becomes a column for each element, and any other list becomes text."""
-    if pa.types.is_dictionary(column.type):
-        values = column.type.value_type
-        parts = (x.dictionary.cast(_plain(values)).take(x.indices) for x in column.chunks)
-        column = pa.chunked_array(parts, _plain(values))
-    if not hasattr(column.type, "value_type"):
-        column = column.cast(_plain(column.type))
-        yield name, cells.trimmed(column) if pa.types.is_string(column.type) else column
-        return
-    least, most = pc.min_max(pc.list_value_length(column)).as_py().values()
-    if least == most and most and pa.types.is_primitive(column.type.value_type):
-        _check_width(most, name)
-        yield from ((f"{name}_{i}", pc.list_element(column, i)) for i in range(most))
-    else:
-        yield name, cells.trimmed(pc.binary_join(column.cast(pa.list_(pa.string())), "|"))
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_null(kind) or pa.types.is_decimal(kind) or pa.types.is_float16(kind):
-        return pa.float64()
-    return kind if pa.types.is_primitive(kind) or pa.types.is_temporal(kind) else pa.string()
-
-
-def _is_named(name: str) -> bool:
-    return bool(name.strip()) and not name.lower().startswith(_NAMELESS)
-
-
-def _check_width(columns: int, name: str) -> None:
-    if columns > _MOST_COLUMNS:
-        raise InputError(f"{name} has {columns:,} columns. A log may have up to {_MOST_COLUMNS:,}.")
-
-
-def _names(part: _Part) -> list[str]:
+def _names(part: Part) -> list[str]:
     names = [name for name, _ in part.columns]
-    for name, count in collections.Counter(map(str.lower, names)).items():
+    for name, count in collections.Counter(map(name_key, names)).items():
         if count > 1:
             raise InputError(f"{part.name} has two columns named {name!r}. Rename one.")
     if not names:

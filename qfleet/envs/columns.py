@@ -1,10 +1,14 @@
 """The columns of a log as one field of an observation, and the features that a network gets."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from qfleet.envs.cell_values import text_of
 
 _CLIP = 10.0  # Standard deviations: a value never seen before must not swamp the network.
 
@@ -20,6 +24,24 @@ class Column:
     labels: tuple[str, ...] = ()  # The categories of a column of text.
     levels: tuple[float, ...] = ()  # Values that each get a feature: labels, or a few integers.
     shares: tuple[float, ...] = ()  # Of the rows, for each level.
+    has_rare_labels: bool = False  # The log held others too, which counted as empty.
+    # How the log wrote its numbers, where it showed that. See `cell_values.number_of`.
+    decimal_mark: str = dataclasses.field(default="", compare=False)
+    unit: str = dataclasses.field(default="", compare=False)
+
+    def index_of(self, cell: Any) -> float:
+        """The index of a cell's label. NaN if it is empty, or none of the labels."""
+        if (text := text_of(cell)) is None:
+            return math.nan
+        # A file may spell 1.0 either way, and a truth value in any letter case.
+        spellings = [str(cell).strip(), text]
+        if isinstance(cell, bool | np.bool_):
+            spellings += [text.lower(), text.upper()]
+        return next((self._indices[x] for x in spellings if x in self._indices), math.nan)
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels)}
 
 
 def column_features(columns: Sequence[Column], x: Any, xp: Any, standardizes: bool = True) -> Any:

@@ -7,8 +7,9 @@ import numpy as np
 
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import SpecError
+from qfleet.envs.cell_values import flag_of
 
-_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+_FLAGS = ("0", "1", "0.0", "1.0", "false", "true")
 
 
 def index_of(spelling: Any, actions: Actions) -> Any:
@@ -17,6 +18,11 @@ def index_of(spelling: Any, actions: Actions) -> Any:
         return actions.labels.index(str(spelling)) if str(spelling) in actions.labels else -1
     try:
         own = np.array(spelling, str if actions.dtype == "str" else np.float64)
+        if actions.labels and actions.table.dtype.kind == "f":
+            # A price may have been through float32 in one log, and not in another.
+            values = np.unique(actions.table)
+            nearest = values[abs(own[..., None] - values).argmin(axis=-1)]
+            own = np.where(np.isclose(own, nearest, rtol=1e-7, atol=0), nearest, own)
         return actions.encode(own.reshape(1, *actions.shape))[0]
     except (SpecError, ValueError):
         return np.full(actions.exists.shape[:-1], -1)
@@ -41,5 +47,5 @@ def are_flags(items: list[str], actions: Actions) -> bool:
 
 def allowed_by(items: list[str], actions: Actions, as_flags: bool) -> np.ndarray:
     if as_flags:
-        return np.array([_FLAGS[item.lower()] for item in items])
+        return np.array([flag_of(item, if_empty=True) for item in items])
     return np.isin(np.arange(actions.count), [index_of(item, actions) for item in items])

@@ -37,7 +37,7 @@ def test_an_episode_that_merely_stops_is_cut_off(tmp_path):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace(",", ", "),
         "Shown, in March\n\n" + CLEAN.title().replace("\nB,0", "\n,,,\n\nB,0").rstrip(),
         CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",True\n"),
@@ -53,14 +53,12 @@ def test_other_ways_of_saving_it_change_nothing(tmp_path, text):
     ("text", "cause"),
     [
         (CLEAN.replace("0.25", ""), "line 4: reward is '', which is not a number"),
-        (CLEAN.replace("0.25", '"1,250"'), "line 4.*thousands"),
         (CLEAN.replace("0.25", "0,25"), "line 4, has more cells"),
         (CLEAN.replace("b,1", "b,0"), "repeats a step"),
         (CLEAN.replace("step", "z"), "2 columns for the observation, and has 3: z, x, y"),
         (CLEAN.replace("reward", "pay"), "no header"),
         (CLEAN.replace("y", "X"), "two columns"),
         (CLEAN.replace(",2,1.5", ",3,1.5"), "outside the action space"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
         (LINES[0], "no episode"),
     ],
 )
@@ -86,7 +84,7 @@ def test_any_number_of_different_actions_go_to_their_bins(tmp_path):
 
 def test_another_format_is_refused_with_the_list(tmp_path):
     with pytest.raises(qfleet.InputError, match=r"no format.*\.csv, \.tsv, \.npz"):
-        read(tmp_path, "[{}]", name="shown.json")
+        read(tmp_path, "[{}]", name="shown.xml")
 
 
 @pytest.mark.slow

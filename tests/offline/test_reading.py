@@ -166,9 +166,6 @@ def test_the_order_of_rows_changes_nothing(tmp_path):
         (CLEAN.replace("b,1", ",1"), "line 5: episode is '', which names no episode"),
         (CLEAN.replace("b,1", "b,"), "line 5: step is ''"),
         (CLEAN.replace(",1\n", ",2\n"), "line 4: terminated is '2', which is neither"),
-        (CLEAN.replace(",3,", ',"3,000",'), "line 5: load is '3,000', which may hold a mark"),
-        (CLEAN.replace(",3,", ",$3,"), r"line 5: load is '\$3', which is not a number"),
-        (CLEAN.replace(",", ";").replace(".", ",").replace(";3;", ";3.000;"), "line 5.*thousands"),
         (CLEAN.replace(",7,0", ",7"), "line 6, has fewer cells"),
         (with_steps("01/02/2024", "02/01/2024", "03/03/2024"), "the day or the month first"),
         (with_steps("first", "second", "third"), "neither a number nor a time"),
@@ -180,8 +177,6 @@ def test_the_order_of_rows_changes_nothing(tmp_path):
         (CLEAN.replace("reward", "pay"), "Its columns are episode, step.*--columns reward=NAME"),
         (CLEAN.replace("wait", "call").replace("mail", "call"), "only the action 'call'"),
         ("x,action,reward\n1,0,1\n2,1,1\n", "to tell episodes apart"),
-        (CLEAN.replace("gold", "gôld").encode("latin-1"), "not UTF-8"),
-        ((CLEAN + "c,1,x,1,call,1,1\n" * 2000 + "é,1,x,1,call,1,1").encode("latin-1"), "not UTF-8"),
         ("", "is empty"),
         (LINES[0], "only a header"),
     ],
@@ -196,7 +191,8 @@ def test_files_of_other_kinds_are_refused(tmp_path):
     (tmp_path / "log.parquet").write_text(CLEAN)
     (tmp_path / "log.xlsx").write_text(CLEAN)
     (tmp_path / "empty").mkdir()
-    causes = {"log.parquet": "Cannot read", "log.xlsx": r"no format.*\.parquet"}
+    (tmp_path / "log.pdf").write_text(CLEAN)
+    causes = {"log.parquet": "Cannot read", "log.xlsx": "Cannot read", "log.pdf": "no format"}
     for name, cause in (causes | {"empty": "no CSV", "gone.csv": "no such file"}).items():
         with pytest.raises(qfleet.InputError, match=cause):
             read(tmp_path / name)
