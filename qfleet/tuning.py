@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,14 +15,14 @@ from qfleet.configs.files import config_text
 from qfleet.configs.layers import chosen_by_user, new_config
 from qfleet.errors import Diverged, InputError, RunError, StopTraining, import_extra, notify
 from qfleet.runs.diagnosis import require_learning
-from qfleet.runs.directory import RunDirectory
+from qfleet.runs.directory import RunDirectory, write_config
 from qfleet.runs.plan import plan_new
 from qfleet.seeds import derive_seed
 from qfleet.settings.config import Config
 from qfleet.settings.references import resolve
-from qfleet.settings.stored import stored_form
+from qfleet.settings.stored import shown_setting, stored_form
 from qfleet.system.backends import cpu_only, start_without_async_dispatch
-from qfleet.system.files import write_atomically
+from qfleet.system.files import writing
 from qfleet.training import resume, train
 
 _FINALISTS, _NEW_SEEDS = 2, 3
@@ -75,9 +76,6 @@ class _Search:
     """Optuna keeps the trials in a journal. Each run has a folder, and resumes like any other."""
 
     def __init__(self, preset: str | None, settings: dict[str, Any], folder: Path) -> None:
-        import optuna
-        from optuna.storages import journal
-
         self._preset, self._settings, self._folder = preset, settings, folder
         start_without_async_dispatch()
         with cpu_only():
@@ -86,17 +84,14 @@ class _Search:
         self.space = {n: x for n, x in search_space(self._usual).items() if n not in chosen}
         if not self.space:
             raise InputError("Every setting that tune would search is given. Leave some out.")
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        lock: Any = _NoLock()
-        file = journal.JournalFileBackend(str(folder / "study.log"), lock)
-        self._study = optuna.create_study(
-            study_name="qfleet",
-            storage=optuna.storages.JournalStorage(file),
-            load_if_exists=True,
-            direction="maximize",
-            pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=2),
-        )
+        self._study = _open_study(folder / "study.log")
         self._require_same_search()
+        for trial in self._study.trials:  # Their values become settings, which might name code.
+            if not trial.params.keys() <= self.space.keys():
+                raise InputError(
+                    f"{folder / 'study.log'} holds trials of other settings than this search's. "
+                    "Choose another run_dir."
+                )
 
     def finished(self) -> list[Any]:
         return [trial for trial in self._study.trials if trial.state.is_finished()]
@@ -160,7 +155,7 @@ class _Search:
         if config.has_support:  # Each trial has fitted its own, to its own discount.
             last = RunDirectory(self._folder / f"confirm-{winner}/seed-{seeds[-1]}").read_config()
             config = dataclasses.replace(config, v_min=last["v_min"], v_max=last["v_max"])
-        write_atomically(path := self._folder / "best.toml", config_text(config).encode())
+        write_config(path := self._folder / "best.toml", config_text(config))
         print(f"Trial {winner + 1} is best." if winner else "No trial beat the untuned settings.")
         return path
 
@@ -186,10 +181,46 @@ class _Search:
         before = self._study.user_attrs.get("settings", now)
         for name in (name for name in before if before[name] != now.get(name)):
             raise InputError(
-                f"{self._folder} holds a search with {name}={before[name]}, not {now.get(name)}. "
-                "Repeat its command, or choose another run_dir."
+                f"{self._folder} holds a search with {shown_setting(name, before[name])}, not "
+                f"{shown_setting(name, now.get(name))}. Repeat its command, or choose another "
+                "run_dir."
             )
         self._study.set_user_attr("settings", now)
+
+
+def _open_study(path: Path) -> Any:
+    import optuna
+    from optuna.storages import journal
+
+    with writing(path):
+        path.touch(0o600)
+        path.chmod(0o600)  # It holds env_kwargs, and may be an earlier release's.
+        _drop_torn_line(path)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    lock: Any = _NoLock()
+    try:
+        storage = optuna.storages.JournalStorage(journal.JournalFileBackend(str(path), lock))
+    except (ValueError, LookupError, TypeError, AssertionError):
+        raise InputError(f"{path} is damaged. Restore it, or choose another run_dir.") from None
+    return optuna.create_study(
+        study_name="qfleet",
+        storage=storage,
+        load_if_exists=True,
+        direction="maximize",
+        pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=2),
+    )
+
+
+def _drop_torn_line(journal: Path) -> None:
+    """A kill or a full disk may cut the last one short, and Optuna would append to it."""
+    *earlier, last = journal.read_bytes().splitlines(keepends=True) or [b""]
+    try:
+        json.loads(last)
+        is_whole = last.endswith(b"\n")
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        os.truncate(journal, sum(map(len, earlier)))
 
 
 class _NoLock:

@@ -1,12 +1,15 @@
 """`qfleet tune`."""
 
+import shutil
+
 import optuna
 import pytest
 
 import qfleet
 from qfleet.cli import main
 from tests.envs import quirky
-from tests.support import flags, qfleet_command, summary_of
+from tests.runs.stored_runs import SEARCH
+from tests.support import ROOT, flags, qfleet_command, summary_of
 
 pytestmark = pytest.mark.slow
 
@@ -52,3 +55,35 @@ def test_a_killed_search_goes_on_and_its_winner_trains(tmp_path, capsys):
 def test_nothing_left_to_search(tmp_path, capsys):
     assert main(["tune", *flags(**SETTINGS, n_step=1, run_dir=tmp_path)]) == 2
     assert "Leave some out" in capsys.readouterr().err
+
+
+@pytest.fixture
+def search(tmp_path):
+    """A finished search's journal, and the command that goes on with it."""
+    folder = shutil.copytree(ROOT / "tests/data/format-1/search", tmp_path / "search")
+    return folder / "study.log", ["tune", *flags(**SEARCH, trials=1, run_dir=folder)]
+
+
+@pytest.mark.parametrize("end", [b"", b"\n"])
+def test_a_torn_last_line_of_the_journal_is_dropped(search, end):
+    journal, command = search
+    journal.write_bytes(journal.read_bytes()[:-30] + end)
+    assert main(command) == 0
+    [trial] = trials_in(journal.parent)
+    assert trial.value == summary_of(journal.parent / "trial-0")["eval_return"]
+    assert journal.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('{"op_code":4', "?", "study.log is damaged"),
+        ('"param_name":"learning_rate"', '"param_name":"torso"', "trials of other settings"),
+        ('"env_kwargs":{}', '"env_kwargs":{"key":"a token"}', "env_kwargs={key=<hidden>}"),
+    ],
+)
+def test_a_journal_that_is_not_this_searchs_is_refused(search, capsys, old, new, cause):
+    journal, command = search
+    journal.write_text(journal.read_text().replace(old, new))
+    assert main(command) == 2
+    assert cause in capsys.readouterr().err

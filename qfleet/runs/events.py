@@ -7,25 +7,40 @@ from typing import Any
 
 from qfleet.system.files import writing
 
-_SECONDS_BEFORE_WRITING = 3  # tensorboardX takes up to half a second to import.
+_SECONDS_BETWEEN_WRITES = 3  # tensorboardX is slow to import, and each write goes to the disk.
 
 
 class EventsFile:
-    """Is cut back with the metrics. It is written afresh from `rows` only if it lacks some."""
+    """The events of one start of the learner, in a file of their own.
+
+    An open TensorBoard keeps its place in a file, so none is ever cut back. Each begins instead
+    with the event that tensorboardX's `purge_step` writes, which drops the steps that will be taken
+    again. `SummaryWriter` itself writes in a thread, and would hang once the disk is full.
+    """
 
     def __init__(
-        self, path: Path, size: int | None, last: dict[str, float], rows: Iterable[dict[str, float]]
+        self,
+        first: Path,
+        size: int | None,
+        last: dict[str, float],
+        rows: Iterable[dict[str, float]],
     ) -> None:
-        """`size` is the file's at the `last` row. If a checkpoint lacks it, nothing is cut."""
-        self._path, self._file = path, path.open("ab")
+        """`first` is the run's first file, and `size` that of all at the `last` of its `rows`.
+
+        The rows are written again only if the files have lost some.
+        """
+        earlier = _files(first)
+        self._earlier_bytes = sum(path.stat().st_size for path in earlier.values())
+        self._path = first.with_name(f"{first.name}.{max(earlier) + 1:06d}") if earlier else first
         self._start_time = time.time() - last.get("wall_seconds", 0)
-        self._writes_at = time.monotonic() + _SECONDS_BEFORE_WRITING
+        self._writes_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
         self._unwritten: list[dict[str, float]] = []
-        size = self._file.tell() if size is None else size
-        is_whole = last and 0 < size <= self._file.tell()
-        self._file.seek(self._file.truncate(size if is_whole else 0))
-        if last and not is_whole:
+        self._writer: Any = None
+        if last and self._earlier_bytes < (size or 1):
+            self._purge_step = 0
             self._write(rows)
+        else:
+            self._purge_step = int(last["env_steps"]) + 1 if last else 0
 
     def write(self, row: dict[str, float]) -> None:
         self._unwritten.append(row)
@@ -33,24 +48,26 @@ class EventsFile:
             self.flush()
 
     def flush(self) -> int:
-        """Gives the file's size."""
+        """Gives the size of all the run's files."""
         rows, self._unwritten = self._unwritten, []
-        if rows:
-            with writing(self._path):
+        with writing(self._path):
+            if rows:
                 self._write(rows)
-        return self._file.tell()
+                self._writes_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
+            return self._earlier_bytes + (self._path.stat().st_size if self._writer else 0)
 
     def close(self) -> None:
         self.flush()
-        with writing(self._path):
-            self._file.close()
+        if self._writer:
+            with writing(self._path):
+                self._writer.close()
 
     def _write(self, rows: Iterable[dict[str, float]]) -> None:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
-        if not self._file.tell():
-            self._write_record(Event(file_version="brain.Event:2"))
+        if not self._writer:
+            self._begin()
         for row in rows:
             values = [
                 Summary.Value(tag=name, simple_value=value)
@@ -58,13 +75,25 @@ class EventsFile:
                 if name not in ("env_steps", "format_version")
             ]
             wall_time, step = self._start_time + row["wall_seconds"], int(row["env_steps"])
-            self._write_record(Event(wall_time=wall_time, step=step, summary=Summary(value=values)))
-        self._file.flush()
+            event = Event(wall_time=wall_time, step=step, summary=Summary(value=values))
+            self._writer.write(event.SerializeToString())
+        self._writer.flush()
 
-    def _write_record(self, event: Any) -> None:
-        """tensorboardX's own writer cannot append."""
-        from tensorboardX.record_writer import masked_crc32c
+    def _begin(self) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
 
-        data = event.SerializeToString()
-        for part in (len(data).to_bytes(8, "little"), data):
-            self._file.write(part + masked_crc32c(part).to_bytes(4, "little"))
+        self._writer = RecordWriter(str(self._path))
+        start = Event(step=self._purge_step, session_log=SessionLog(status=SessionLog.START))
+        # TensorBoard purges nothing at the first start that it sees, and older files have none.
+        for event in (Event(file_version="brain.Event:2"), start, start):
+            self._writer.write(event.SerializeToString())
+
+
+def _files(first: Path) -> dict[int, Path]:
+    """By their numbers, which put them in the order in which TensorBoard must read them."""
+    later = first.parent.glob(f"{first.name}.{'[0-9]' * 6}")
+    files = {int(path.suffix[1:]): path for path in later}
+    if first.exists():
+        files[0] = first
+    return files

@@ -112,4 +112,6 @@ def _parsed(line: bytes) -> Row:
 
 
 def is_row(row: Any) -> bool:
-    return isinstance(row, dict) and {"env_steps", "wall_seconds"} <= row.keys()
+    if not isinstance(row, dict):
+        return False
+    return all(isinstance(row.get(name), int | float) for name in ("env_steps", "wall_seconds"))

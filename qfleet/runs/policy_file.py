@@ -77,12 +77,19 @@ class SavedPolicy(NamedTuple):
         """`path` is a run directory or a file."""
         directory = RunDirectory(path)
         if directory.path.is_file():
-            return cls(read_tensors(directory.path))
+            return cls._of_file(directory.path)
         if last and (checkpoint := newest_checkpoint(directory)):
             return cls(checkpoint)
         if not directory.policy.is_file():
             raise InputError(f"{Path(path)} holds no run: there is no policy.safetensors in it.")
-        return cls(read_tensors(directory.policy))
+        return cls._of_file(directory.policy)
+
+    @classmethod
+    def _of_file(cls, path: Path) -> "SavedPolicy":
+        file = read_tensors(path)
+        if not {"spec", "settings"} <= file.about.keys():
+            raise InputError(f"{path} holds no policy. Name a run, or its policy.safetensors.")
+        return cls(file)
 
     @property
     def spec(self) -> Spec:

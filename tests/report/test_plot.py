@@ -138,14 +138,32 @@ def test_the_default_metric_brings_evaluations_along(tmp_path):
     assert "greedy evaluation" not in svg_of(tmp_path, "epsilon")
 
 
+def test_keywords_that_may_be_tokens_tell_groups_apart_unseen(tmp_path):
+    for seed, (name, key) in enumerate([("a", "open sesame"), ("b", "open sesame"), ("c", 482913)]):
+        write_run(tmp_path / name, seed=seed, env_kwargs={"x": key})
+    write_run(tmp_path / "d", env_kwargs={"x": 6})
+    expected = {"env_kwargs.x as in a": 2, "env_kwargs.x as in c": 1, "env_kwargs.x=6": 1}
+    assert groups_in(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("sign", "caption"),
+    [("eval_window", "Reward per step"), ("eval_cut_episodes", "Partial return"), ("x", "Return")],
+)
+def test_the_caption_says_what_an_evaluation_measured(tmp_path, sign, caption):
+    write_run(tmp_path / "run", {})
+    row = {"env_steps": 400, "wall_seconds": 8, "eval_return": 5, sign: 1}
+    (tmp_path / "run" / "metrics.jsonl").write_text(f"{json.dumps(row)}\n")
+    assert f"<!-- {caption} in greedy evaluation -->" in svg_of(tmp_path)
+
+
 def test_users_text_stays_text(tmp_path):
     broken = r"$\oops{$"  # Mathtext cannot parse this.
     for name in "ab":
-        write_run(
-            tmp_path / name, metric=f"_{broken}", env=broken, env_kwargs={"_k": name + broken}
-        )
+        folder = tmp_path / f"{name}\x1b{broken}"
+        write_run(folder, metric=f"_{broken}", env=broken, env_kwargs={"_k": name})
     svg = svg_of(tmp_path, f"_{broken}")
-    for text in (broken, f"_{broken}", f"env_kwargs._k=a{broken}"):
+    for text in (broken, f"_{broken}", rf"env_kwargs._k as in a\x1b{broken}"):
         assert f"<!-- {text} -->" in svg
 
 

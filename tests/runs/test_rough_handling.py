@@ -126,13 +126,13 @@ def write_rows(path, count):
 def test_a_resume_parses_a_few_rows_however_many_there_are(tmp_path, monkeypatch):
     directory, parsed, loads = RunDirectory(tmp_path), [], json.loads
     write_rows(directory.metrics, 5000)
-    directory.events.write_bytes(b"kept and dropped")
+    directory.events.write_bytes(b"kept")
     kept = sum(map(len, directory.metrics.read_bytes().splitlines(keepends=True)[:3000]))
     monkeypatch.setattr(json, "loads", lambda line: parsed.append(line) or loads(line))
     log = metrics.MetricsLog(directory, Counters(metrics_bytes=kept, events_bytes=4))
     log.close()
     assert (log.last_env_steps, log.rewound_steps, len(parsed)) == (3000, 2000, 3)
-    assert (directory.metrics.stat().st_size, directory.events.read_bytes()) == (kept, b"kept")
+    assert directory.metrics.stat().st_size == kept
 
 
 @pytest.mark.full
@@ -169,6 +169,35 @@ def test_another_runs_metrics_are_set_aside(tmp_path, capsys):
     assert "metrics.jsonl does not begin with this run's first row" in capsys.readouterr().err
     assert (ours / "metrics.other-1.jsonl").read_bytes() == (theirs / "metrics.jsonl").read_bytes()
     assert rows_of(ours)[0]["env_steps"] > 600
+
+
+@pytest.mark.parametrize(
+    "text", ["{}", "[]", "null", '{"format_version": 1}', '{"format_version": 1, "env_steps": "a"}']
+)
+def test_a_summary_that_says_nothing_is_as_none(tmp_path, text):
+    (tmp_path / "summary.json").write_text(text)
+    assert RunDirectory(tmp_path).read_summary() is None
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_among_a_cloud_drives_copies(tmp_path):
+    run = shutil.copytree(ROOT / "tests/data/format-1/embedded", tmp_path / "seed-0")
+    finished, newest = summary_of(run), checkpoints_of(run)[-1]
+    copies = [newest.with_stem(f"{newest.stem}{end}") for end in (" 2", " (1)", "-9")]
+    for copy in copies:
+        copy.write_text("Not yet downloaded.")
+    shutil.copy(run / "policy.safetensors", newest.with_stem("learner-000099"))
+    shutil.copytree(run, tmp_path / "seed-0 2")
+    (run / "summary.json").write_text("{}")
+    assert main(["resume", str(tmp_path)]) == 0
+    assert summary_of(run)["learner_steps"] == finished["learner_steps"]
+    assert all(copy.exists() for copy in copies)
+    assert [seed.path for seed in RunDirectory(tmp_path).seeds()] == [run]
+
+
+def test_a_file_of_another_kind_is_no_policy():
+    with pytest.raises(qfleet.InputError, match=r"recording\.safetensors holds no policy"):
+        qfleet.load(ROOT / "tests/data/format-1/recording.safetensors")
 
 
 MOUNTED = """

@@ -9,8 +9,18 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import qfleet
-from tests.support import Command, last_state, rows_of, same_arrays, train_tiny
-from tests.toy_envs import Bandit
+from qfleet.runs.directory import RunDirectory
+from tests.support import (
+    PAIRINGS,
+    ROOT,
+    Command,
+    in_full_only,
+    last_state,
+    rows_of,
+    same_arrays,
+    train_tiny,
+)
+from tests.toy_envs import Bandit, Fork
 
 SETTINGS = {"agent": "rainbow", "actors": 2, "eval_every": 200, "steps": 1000}
 
@@ -56,7 +66,8 @@ def test_tensorboard_events_match_the_rows(run):
         [length] = struct.unpack("<Q", data[:8])
         events.append(Event.FromString(data[12 : 12 + length]))
         data = data[16 + length :]
-    for event, row in zip(events[1:], run[1], strict=True):
+    scalars = [event for event in events if event.HasField("summary")]
+    for event, row in zip(scalars, run[1], strict=True):
         values = {value.tag: value.simple_value for value in event.summary.value}
         assert values | {"env_steps": event.step} == pytest.approx(row, rel=1e-6)
 
@@ -143,3 +154,35 @@ def test_a_run_on_another_host_is_seen_by_its_lock_file(run_dir):
         with pytest.raises(qfleet.InputError, match="Another process is running"):
             qfleet.resume(run_dir, steps=700)
     assert qfleet.resume(run_dir, steps=700).summary["env_steps"] >= 700  # A file alone is no lock.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pairing", [PAIRINGS[0], *map(in_full_only, PAIRINGS[2:])])
+def test_a_second_resume_is_kept_out_from_before_the_first_plans(run_dir, pairing):
+    shutil.copytree(ROOT / "tests/data/format-1/embedded", run_dir)
+    steps, refusals = rows_of(run_dir)[-1]["env_steps"], []
+
+    def resume_again():
+        try:
+            qfleet.resume(run_dir, steps=steps + 100)
+        except qfleet.InputError as refusal:
+            refusals.append(str(refusal))
+
+    def make_env():
+        if not refusals:  # The first is made to plan the run.
+            resume_again()
+        return Fork()
+
+    qfleet.resume(
+        run_dir, steps=steps + 50, env=make_env, on_metrics=lambda _: resume_again(), **pairing
+    )
+    assert len(refusals) > 1
+    assert all("Another process is running" in refusal for refusal in refusals)
+    assert RunDirectory(run_dir).read_config()["steps"] == steps + 50
+    assert RunDirectory(run_dir).read_summary()
+
+
+def test_a_reservation_leaves_nothing_behind(tmp_path):
+    with RunDirectory(tmp_path / "runs/a").reserved():
+        assert (tmp_path / "runs/a").is_dir()
+    assert not list(tmp_path.iterdir())

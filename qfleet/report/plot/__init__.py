@@ -43,6 +43,8 @@ def _has_only_a_loss(history: History) -> bool:
 def _metrics_to_draw(histories: list[History], metric: str) -> list[str]:
     known = sorted(set().union(*(history.metrics for history in histories)))
     wanted = _RETURNS if metric == _RETURNS[0] else (metric,)
+    if wanted == _RETURNS and all(history.measure == "reward per step" for history in histories):
+        wanted = ("eval_return",)  # A return could not share its axis.
     if found := [name for name in wanted if name in known]:
         return found
     if not known or metric in _RETURNS:

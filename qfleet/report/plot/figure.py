@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from qfleet.errors import printable
 from qfleet.report.plot.bands import Curve, confidence_band
 from qfleet.report.plot.groups import Group
 from qfleet.report.plot.histories import History
@@ -23,7 +24,6 @@ _CAPTIONS = {
     "env_steps": "Environment steps",
     "wall_seconds": "Seconds",
     "episode_return": "Return in training (moving average)",
-    "eval_return": "Return in greedy evaluation",
 }
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # A `$` is only a `$`.
 
@@ -42,8 +42,7 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
     ]
     values: list[float] = []
     runs = [history.settings for group in groups for history in group.histories]
-    captions = _CAPTIONS | ({"env_steps": "Updates"} if all(x.get("data") for x in runs) else {})
-    captions |= {} if any(x.get("env") for x in runs) else {"eval_return": "Estimated return"}
+    captions = _captions([history for group in groups for history in group.histories])
     for panel, metric in zip(panels, metrics, strict=True):
         for group, style in zip(groups, styles, strict=True):
             having = [history for history in group.histories if metric in history.metrics]
@@ -64,8 +63,20 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
         text.set(**_VERBATIM)
     envs = {str(x.get("env") or Path(x.get("data") or "").name) for x in runs}
     if len(envs) == 1:
-        figure.suptitle(envs.pop(), fontweight="bold", **_VERBATIM)
+        figure.suptitle(printable(envs.pop()), fontweight="bold", **_VERBATIM)
     return figure
+
+
+def _captions(histories: list[History]) -> dict[str, str]:
+    captions = dict(_CAPTIONS)
+    if all(history.settings.get("data") for history in histories):
+        captions["env_steps"] = "Updates"
+    if not any(history.settings.get("env") for history in histories):
+        captions["eval_return"] = "Estimated return"
+    else:
+        measures = " or ".join(sorted({history.measure for history in histories}))
+        captions["eval_return"] = f"{measures.capitalize()} in greedy evaluation"
+    return captions
 
 
 def _label(group: Group) -> str:
@@ -108,7 +119,7 @@ def _draw_curves(panel: Axes, curves: list[Curve], style: dict[str, Any]) -> Non
 
 
 def _dress(panel: Axes, x_column: str, metric: str, captions: dict[str, str]) -> None:
-    panel.set_title(captions.get(metric, metric), loc="left", fontsize=11, **_VERBATIM)
+    panel.set_title(printable(captions.get(metric, metric)), loc="left", fontsize=11, **_VERBATIM)
     panel.set_xlabel(captions[x_column])
     if x_column == "env_steps":
         panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=True))

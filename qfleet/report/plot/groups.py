@@ -1,11 +1,13 @@
 """Sorts runs into groups that differ only in their seed, and labels the groups."""
 
+import os
 from typing import Any, NamedTuple
 
 from qfleet.agents.registry import AGENTS, OF_AGENTS, SETTINGS
-from qfleet.errors import notify
+from qfleet.errors import notify, printable
 from qfleet.report.plot.histories import History
 from qfleet.settings.declare import defaults
+from qfleet.settings.stored import secrets_in
 
 # The budget is among these because the schedules that follow from it are settings too.
 _NO_EFFECT_ON_LEARNING = {
@@ -54,16 +56,30 @@ def group_runs(histories: list[History]) -> list[Group]:
             members.append([])
         members[recipes.index(recipe)].append(history)
     names = _telling_names(recipes) or ["agent"]
-    groups = [
-        Group(", ".join(f"{name}={recipe[name]}" for name in names if name in recipe), runs)
-        for recipe, runs in zip(recipes, members, strict=True)
-    ]
+    stand_ins = _stand_ins(histories)
+    groups = []
+    for recipe, runs in zip(recipes, members, strict=True):
+        pairs = [(name, recipe[name]) for name in names if name in recipe]
+        label = ", ".join(stand_ins.get(pair, "=".join(pair)) for pair in pairs)
+        groups.append(Group(printable(label), runs))
     for group in groups:
         if len({history.settings.get("seed") for history in group.histories}) < len(
             group.histories
         ):
             notify(f"Runs with {group.label} share a seed, so their band may be too narrow.")
     return groups
+
+
+def _stand_ins(histories: list[History]) -> dict[tuple[str, str], str]:
+    """A keyword that may be a token is never drawn. A run that has it is named instead."""
+    top = os.path.commonpath([history.path.parent for history in histories])
+    stand_ins: dict[tuple[str, str], str] = {}
+    for history in histories:
+        for key, value in history.settings.get("env_kwargs", {}).items():
+            if any(secrets_in(value)):
+                name, run = f"env_kwargs.{key}", history.path.relative_to(top)
+                stand_ins.setdefault((name, _as_text(value)), f"{name} as in {run}")
+    return stand_ins
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:

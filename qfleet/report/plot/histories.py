@@ -23,6 +23,13 @@ class History:
     metrics: set[str]  # Each that has had a finite value.
     columns: dict[str, np.ndarray]  # Only those asked for, with NaN where a row lacks one.
 
+    @property
+    def measure(self) -> str:
+        """What its `eval_return` is."""
+        if "eval_window" in self.metrics:
+            return "reward per step"
+        return "partial return" if "eval_cut_episodes" in self.metrics else "return"
+
 
 def read_histories(directories: Iterable[Path], names: Iterable[str]) -> list[History]:
     """A run that is named twice counts once."""
