@@ -79,10 +79,7 @@ def train_seeds(
 
     def plan(seed: int) -> AnyPlan:
         own = {"seed": seed, "run_dir": group / f"seed-{seed}"}
-        made = _planner(config).plan_new(preset, settings | own)
-        if made.config.has_support:  # One fit serves every seed.
-            settings.update(v_min=made.config.v_min, v_max=made.config.v_max)
-        return made
+        return _planner(config).plan_new(preset, settings | own)
 
     return _run(config, lambda: [plan(seed) for seed in numbers])
 

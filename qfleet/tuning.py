@@ -152,9 +152,6 @@ class _Search:
         if means[winner] == -math.inf:
             raise RunError("Learning diverged with each of these settings. Lower learning_rate.")
         config = dataclasses.replace(self._usual, **self._study.trials[winner].params)
-        if config.has_support:  # Each trial has fitted its own, to its own discount.
-            last = RunDirectory(self._folder / f"confirm-{winner}/seed-{seeds[-1]}").read_config()
-            config = dataclasses.replace(config, v_min=last["v_min"], v_max=last["v_max"])
         write_config(path := self._folder / "best.toml", config_text(config))
         print(f"Trial {winner + 1} is best." if winner else "No trial beat the untuned settings.")
         return path

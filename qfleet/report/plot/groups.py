@@ -34,6 +34,8 @@ _SET_BY_AGENT = {
     "v_min",
     "v_max",
     "epsilon",
+    "epsilon_end",
+    "epsilon_decay_steps",
     "importance_sampling_anneal_steps",
 }
 _MOST_NAMES = 3
