@@ -17,7 +17,7 @@ from qfleet.agents.registry import (
 from qfleet.configs.files import read_config
 from qfleet.configs.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, Preset
 from qfleet.configs.presets.offline import defaults_on_a_log
-from qfleet.configs.presets.untuned import UNTUNED, defaults_for
+from qfleet.configs.presets.untuned import UNTUNED, defaults_for, explores_by_itself
 from qfleet.errors import InputError, unknown_name
 from qfleet.settings import trust
 from qfleet.settings.config import TABLES, Config
@@ -132,7 +132,7 @@ def repeated_config(
         env = given.get("env", PRESETS[str(base)].settings["env"])
         if env != stored["env"]:
             raise InputError(f"run_dir holds a run on {stored['env']}, not {env}. Choose another.")
-    # These stand for "fit them", and the run has.
+    # A run of an earlier release has stored the ends that it fitted in place of these.
     fitted = [name for name in _SUPPORT if given.get(name) is None]
     return resumed_config(stored, {name: given[name] for name in given if name not in fitted})
 
@@ -160,6 +160,8 @@ def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
         stale |= {name for name in stored if not takes(after["agent"], name)}
         steps = stored.get("steps", Config.steps)
         old, new = _usual(stored, before), _usual({**stored, **given, "steps": steps}, after)
+        if explores_by_itself(stored) and stored.get("epsilon") == 0:
+            old["epsilon"] = 0.0  # It was that agent's, with or without a preset.
         changed = {n: new[n] for n in new if n in stored and stored[n] == old.get(n) != new[n]}
         stored = {**stored, **changed, **parts}
     return {**{name: stored[name] for name in stored if name not in stale}, **given}
@@ -245,12 +247,23 @@ def _implied(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if agent.anneals:
         implied["importance_sampling_anneal_steps"] = steps
     if "exploration" not in given and not given.keys() & _SCHEDULE:
-        if values.get("novelty_bonus"):
-            implied["epsilon"] = 0.1  # Random play would not follow the bonus.
-        if values.get("demonstrations") is not None:
-            implied["epsilon"] = 0.01  # Random play would throw away what they taught.
-        if values.get("noisy") or agent.acts_softly:
-            implied["epsilon"] = 0.0
-        if values.get("actors", Config.actors) > 1:
-            implied["exploration"] = "ladder"
+        implied |= _implied_exploration(values)
     return implied
+
+
+def _implied_exploration(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A constant epsilon or the ladder, but never both: the first would overrule the second."""
+    has_ladder = values.get("actors", Config.actors) > 1 or values.get("exploration") == "ladder"
+    if "epsilon" in values:
+        epsilon = values["epsilon"]
+    elif explores_by_itself(values):
+        epsilon = 0.0
+    elif values.get("demonstrations") is not None:
+        epsilon = 0.01  # Random play would throw away what they taught.
+    elif values.get("novelty_bonus") and not has_ladder:
+        epsilon = 0.1  # Random play would not follow the bonus.
+    else:
+        epsilon = None
+    if epsilon is None and has_ladder:
+        return {"exploration": "ladder"}
+    return {"epsilon": epsilon}

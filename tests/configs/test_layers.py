@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from qfleet import InputError
+from qfleet.actors.exploration import epsilons
 from qfleet.agents.registry import AGENTS
 from qfleet.configs.files import config_text, read_config
 from qfleet.configs.layers import new_config, resumed_config
@@ -78,7 +79,7 @@ def test_a_written_config_is_complete_and_reads_back_the_same(tmp_path, preset, 
     kwargs = {"name": 'a "b"\n[c]', "sizes": [1, 2]}
     in_one = {} if AGENTS[agent].has_replay else {"launch": "local", "samples_per_insert": 2}
     config = new_config(preset, {"agent": agent, "env_kwargs": kwargs, "seed": 2**60 + 1} | in_one)
-    assert from_file(tmp_path, config_text(config)) == config
+    assert from_file(tmp_path, config_text(config), env=config.env) == config
     written = read_config(tmp_path / "run.toml").keys() | {"run_dir"}
     assert (
         written
@@ -104,11 +105,55 @@ def test_flags_beat_the_file_and_another_agent_brings_its_own_parts(tmp_path):
         ({"agent": "rainbow", "exploration": "ladder"}, "ladder", None),
         ({"agent": "rainbow", "noisy": False}, "schedule", None),
         ({"epsilon": 0}, "schedule", 0),
+        ({"agent": "rainbow", "actors": 2}, "schedule", 0),
     ],
 )
 def test_which_exploration_holds(given, exploration, epsilon):
     config = new_config("cartpole", given)
     assert (config.exploration, config.epsilon) == (exploration, epsilon)
+
+
+LADDER = [0.4, 0.4**8]  # Ape-X's, for two environments.
+
+
+@pytest.mark.parametrize(
+    ("given", "is_self_play", "first", "last"),
+    [
+        ({}, False, 1, [0.05]),
+        ({"actors": 2}, False, 1, LADDER),
+        ({"novelty_bonus": 1}, False, 0.1, [0.1]),
+        ({"novelty_bonus": 1, "actors": 2}, False, 1, LADDER),
+        ({"novelty_bonus": 1, "actors": 2, "epsilon": 0.2}, False, 0.2, [0.2, 0.2]),
+        ({"agent": "dqfd", "demonstrations": "shown.npz", "actors": 2}, False, 0.01, [0.01] * 2),
+        ({"agent": "qr-rainbow"}, False, 1, [0]),
+        ({"noisy": True}, False, 1, [0]),
+        ({"agent": "soft-q"}, False, 1, [0]),
+        ({"agent": "rainbow", "noisy": False}, False, 1, [0.05]),
+        ({"agent": "rainbow", "epsilon": 0}, False, 0, [0]),
+        ({"agent": "rainbow", "actors": 2}, False, 1, LADDER),
+        ({"agent": "boot-dqn", "actors": 2}, False, 0, [0, 0]),
+        ({}, True, 1, [0.3]),
+        ({"actors": 2}, True, 1, [0.3, 0.3]),
+        ({"novelty_bonus": 1}, True, 1, [0.3]),
+        ({"novelty_bonus": 1, "actors": 2}, True, 1, [0.3, 0.3]),
+        ({"agent": "rainbow"}, True, 1, [0.3]),
+        ({"actors": 2, "exploration": "ladder"}, True, 1, LADDER),
+        ({"epsilon": 0.1}, True, 0.1, [0.1]),
+    ],
+)
+def test_with_no_preset_actors_explore_as_the_config_says(given, is_self_play, first, last):
+    given = {"env": "any", "envs_per_actor": 1} | given
+    config = new_config(None, given, (), is_self_play=is_self_play)
+    at_end = [epsilons(config, slot, config.steps).item() for slot in range(config.actors)]
+    assert epsilons(config, 0, 0) == pytest.approx([first])
+    assert at_end == pytest.approx(last)
+    assert (config.exploration == "ladder") == (last == LADDER)
+
+
+def test_a_noisy_agents_epsilon_of_zero_is_not_handed_to_another_agent(tmp_path):
+    stored = new_config(None, {"env": "any", "agent": "rainbow", "epsilon": 0}, ())
+    assert from_file(tmp_path, config_text(stored)).epsilon == 0
+    assert from_file(tmp_path, config_text(stored), agent="dqn").epsilon is None
 
 
 @pytest.mark.parametrize(

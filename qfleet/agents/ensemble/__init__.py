@@ -23,6 +23,7 @@ RECIPES = {
         "Bootstrapped",
         settings=EnsembleSettings,
         acts_softly=True,
+        explores_deeply=True,
         # What is untried stays attractive only until the target has heard of it.
         untuned={"steps": 500_000, "n_step": 1, "double": False, "target_update_period": 10}
         | {"hidden_sizes": (128, 32), "layer_norm": True, "samples_per_insert": 8.0},

@@ -26,6 +26,7 @@ UNTUNED: dict[str, Any] = _EVALUATION | _UNIT_FREE | _SCHEDULE | _TUNED | {"acti
 # A side must also know the positions that it would never choose, and longer returns would count
 # on the other's random moves.
 SELF_PLAY = {"epsilon_end": 0.3, "n_step": 1, "eval_episodes": 200}
+_EPSILON_SCHEDULE = {"epsilon": None, "exploration": "schedule"}
 
 # Convolutions cost far more per sample, and frames far more memory, than vectors do.
 IMAGE_DEFAULTS = {"batch_size": 32, "samples_per_insert": 4.0, "learning_rate": 2.5e-4}
@@ -45,19 +46,29 @@ def defaults_for(
     defaults, is_own_agent = for_any_run(chosen), is_users(chosen.get("agent"))
     recipe = recipe_of(chosen.get("agent", Config.agent))
     has_memory = chosen.get("memory", recipe.parts.get("memory", "none")) != "none"
-    is_large = has_large_images(fields)
+    is_large, steps = has_large_images(fields), chosen.get("steps", Config.steps)
     # Layer norm spreads the first values, and a soft agent would then never try the low ones.
     if not (is_own_agent or has_memory or recipe.acts_softly):
-        steps = chosen.get("steps", Config.steps)
         # A rare reward must be found many times before it is learned.
         defaults |= _TUNED | {"epsilon_decay_steps": max(1, steps // 2)}
         if "importance_sampling_exponent" not in chosen:  # Or chance outcomes are overweighted.
             defaults["importance_sampling_anneal_steps"] = steps
         if recipe.has_replay and not is_large:
             defaults |= pace_for(steps, chosen.get("max_replay_size", Config.max_replay_size))
+    # Noise and a softmax seldom try an action whose first value is low, once another has paid.
+    # So random play comes first, and then leaves the agent to its own way.
+    if explores_by_itself(chosen) and not (recipe.explores_deeply or chosen.get("novelty_bonus")):
+        defaults |= {"epsilon": None, "epsilon_end": 0.0, "epsilon_decay_steps": max(1, steps // 5)}
+    defaults |= recipe.untuned
     if is_self_play:
-        defaults |= SELF_PLAY | {"eval_every": -(-chosen.get("steps", Config.steps) // 10)}
-    return {**defaults, **recipe.untuned, **(IMAGE_DEFAULTS if is_large else {})}
+        defaults |= SELF_PLAY | _EPSILON_SCHEDULE | {"eval_every": -(-steps // 10)}
+    return defaults | (IMAGE_DEFAULTS if is_large else {})
+
+
+def explores_by_itself(settings: Mapping[str, Any]) -> bool:
+    """Whether the agent has a way to explore beside epsilon."""
+    recipe = recipe_of(settings.get("agent", Config.agent))
+    return recipe.acts_softly or settings.get("noisy", recipe.parts.get("noisy", False))
 
 
 def for_any_run(chosen: Mapping[str, Any]) -> dict[str, Any]:
