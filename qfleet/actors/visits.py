@@ -9,7 +9,7 @@ _REMEMBERED_STEPS = 256
 
 
 class Visits(NamedTuple):
-    recent: Any  # [environments, steps]: a random projection of each observation, as its hash.
+    recent: Any  # [environments, steps]: a hash of each observation.
     distinct: Any  # [environments]: how many of the episode's were not then among the recent.
 
     @classmethod
@@ -25,10 +25,25 @@ class Visits(NamedTuple):
 
 
 def _hashes(observation: Any, xp: Any) -> Any:
-    rows = xp.hstack([x.reshape(len(x), -1) for _, x in sorted(observation.items())], dtype="f4")
-    return (rows * _weights(rows.shape[1])).sum(axis=1, keepdims=True)
+    """Of the numbers' bits, so that a large number cannot hide a change in a small one."""
+    words = xp.hstack([_words(x.reshape(len(x), -1), xp) for _, x in sorted(observation.items())])
+    products = words * _weights(words.shape[1])
+    return _folded(products).sum(axis=1, keepdims=True, dtype=np.uint32)
+
+
+def _words(numbers: Any, xp: Any) -> Any:
+    if not xp.issubdtype(numbers.dtype, xp.floating):
+        return numbers.astype(np.uint32)
+    numbers = xp.where(numbers == 0, 0, numbers)  # -0.0 has other bits.
+    return _folded(numbers.astype(np.float32).view(np.uint32))
+
+
+def _folded(words: Any) -> Any:
+    """A product carries bits only upwards, and a round float has none but high ones."""
+    return words ^ (words >> 16)
 
 
 @functools.cache
 def _weights(size: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(size, np.float32)
+    """Odd, so that different words have different products."""
+    return np.random.default_rng(0).integers(2**32, size=size, dtype=np.uint32) | 1

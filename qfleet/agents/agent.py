@@ -37,3 +37,7 @@ class Agent(AgentBase):
     def after_update(self, params: Params, key: jax.Array, step: jax.Array) -> Params:
         """May change `params["torso"]` and `params["head"]` after each step of the optimiser."""
         return params
+
+    def _observe(self, params: Params, batches: Any) -> Params:
+        """For statistics of the batches, which come with one more axis in front."""
+        return params

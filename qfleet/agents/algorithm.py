@@ -108,7 +108,7 @@ class Algorithm:
                 updated,
                 is_leaf=lambda x: "count" in x,
             )
-        return params | updated
+        return self.agent._observe(params | updated, batches)
 
     def decaying(self, params: Params) -> Params:
         weights = jax.tree.map(lambda x: x.ndim > 1, params)

@@ -41,10 +41,14 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         torso = as_network(lambda x: automatic_torso(x, spec, kind, normalized))
     settings = types.SimpleNamespace(**with_own_settings(config).flat())
     agent = make_agent(agent_class(config.agent), settings, spec.actions)
+    if config.novelty_bonus:
+        # Whoever gives both ends of a support has chosen the units of the reward.
+        follows_returns = config.has_support and None in (config.v_min, config.v_max)
+        agent = WithNovelty(agent, measures_rewards=config.normalize_rewards and follows_returns)
     return Algorithm(
         spec,
         torso,
-        WithNovelty(agent) if config.novelty_bonus else agent,
+        agent,
         config.frame_stack,
         config.normalize_observations,
         config.discounts,

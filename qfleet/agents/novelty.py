@@ -14,15 +14,18 @@ from qfleet.agents.agent import Agent
 from qfleet.envs.spec import VISITED
 from qfleet.learners.update import LossOutput
 from qfleet.losses.axes import of_action
+from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
+from qfleet.messages import Params
 from qfleet.networks.heads import streams, trunk
 from qfleet.replay.items import Transitions
 from qfleet.replay.sequences import Sequences, mixed_priority, to_transitions
 
-# Separate networks. A saved policy does without them.
-NOVELTY_NETWORKS = _RANDOM, _PREDICTOR, _VALUES = (
+# Separate parameters. A saved policy does without them.
+NOVELTY_NETWORKS = _RANDOM, _PREDICTOR, _VALUES, _REWARDS = (
     "novelty_random",
     "novelty_predictor",
     "novelty_values",
+    "novelty_rewards",
 )
 _LAYERS = (128, 64)
 _MOST_DEVIATIONS = 4.0
@@ -38,9 +41,13 @@ class WithNovelty(Agent):
     learns from the environment's rewards alone.
     """
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, measures_rewards: bool = False) -> None:
+        """With `measures_rewards`, the agent's values are in the reward's own units, and the bonus
+        is multiplied by the usual size of a reward.
+        """
         super().__init__(agent.settings, agent._actions)
         self._agent = agent
+        self._measures_rewards = measures_rewards
         for name in (*_DELEGATED, "items", "_least_reward_size", "_after_loss"):
             setattr(self, name, getattr(agent, name))
 
@@ -60,6 +67,10 @@ class WithNovelty(Agent):
         values, settings = self._bonus_values(online, observation), self.settings
         shares = np.resize(_SHARES, len(values)).reshape(-1, *[1] * (values.ndim - 1))
         bonus = settings.novelty_bonus * settings.reward_scale * shares.astype("f4") * values
+        if self._measures_rewards:
+            if online._initializes:
+                online._params[_REWARDS] = jax.tree.map(jnp.asarray, NOTHING_SEEN)
+            bonus *= online._params[_REWARDS]["size"]
         scores = choice.values if choice.scores is None else choice.scores
         return choice._replace(scores=scores + bonus)
 
@@ -82,6 +93,12 @@ class WithNovelty(Agent):
             abs(own.priority) + mixed_priority(abs(td_errors), is_valid),
             {**own.metrics, "novelty": errors.sum() / is_valid.sum().clip(min=1)},
         )
+
+    def _observe(self, params: Params, batches: Any) -> Params:
+        if not self._measures_rewards:
+            return params
+        rewards = batches.r_t / self.settings.reward_scale
+        return params | {_REWARDS: updated_size(params[_REWARDS], rewards, jnp)}
 
     def _td_errors(self, online: Any, target: Any, batch: Transitions, bonus: Any) -> jax.Array:
         q_tm1 = of_action(self._bonus_values(online, batch.s_tm1), batch.a_tm1)

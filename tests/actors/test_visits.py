@@ -1,10 +1,12 @@
 """The count of an episode's different observations, against a set of them."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from qfleet.actors.context import Context
+from qfleet.actors.visits import Visits
 from qfleet.agents.compiled.acting import CompiledActor
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
@@ -32,6 +34,28 @@ def test_an_actor_counts_each_environments_own_episode():
         np.testing.assert_array_equal(step.final_observation[VISITED], before[ended])
         seen = [{k} if x else s | {k} for k, x, s in zip(keys(shown), ended, seen, strict=True)]
         assert step.observation[VISITED].tolist() == [len(x) - 1 for x in seen]
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+@pytest.mark.parametrize(
+    ("dtype", "beside", "first", "step"),
+    [
+        ("float32", 0, 0, 1),
+        ("float32", 1.7e9, 0, 1),
+        ("float32", -3e38, 0, 1e-30),
+        ("int32", 0, 1_700_000_000, 1),
+        ("int32", 1_700_000_000, -5, 1),
+    ],
+)
+def test_a_change_is_new_beside_numbers_of_any_size(xp, dtype, beside, first, step):
+    def shown(place):
+        return {"x": xp.asarray(np.array([[beside, first + step * place]], dtype))}
+
+    visits, counts = Visits.begin(shown(0), xp), []
+    for place in (1, 2, 1, 0, 3):
+        visits = visits.after(shown(place), xp.array([False]), xp)
+        counts.append(visits.distinct.item())
+    assert counts == [1, 2, 2, 2, 3]
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.configs.layers import new_config
 from qfleet.envs.spec import LAST_ACTION, STATE
+from qfleet.replay.items import Transitions
 from tests.agents.test_family import exported, learn
 from tests.support import (
     LAUNCHPAD,
@@ -116,6 +117,22 @@ def test_bonuses_pay_first_visits_have_no_units_and_ignore_padding(first_visits,
         paid = bonuses(errors * unit, np.float32(first_visits), is_valid)
         np.testing.assert_allclose(paid, wanted, rtol=1e-5)
     assert not bonuses(np.ones(3), np.ones(3), is_valid).any()
+
+
+def test_beside_a_support_the_bonus_has_the_size_of_a_usual_reward():
+    config = new_config(None, {"env": LOCK, "agent": "c51", "novelty_bonus": 1}, ())
+    algorithm, key = Task.of(config).algorithm, jax.random.key(0)
+    first, shown = jax.jit(algorithm.init)(key), algorithm.example()
+
+    @jax.jit
+    def bonus(reward):
+        params = algorithm.observe(first, Transitions(shown, None, reward, None, shown))
+        choice = algorithm.choose(params, key, shown)
+        return choice.scores - choice.values
+
+    small, large = (bonus(np.float32([reward])) for reward in (1, 5000))
+    assert abs(small).min() > 0
+    np.testing.assert_allclose(large, 5000 * small, rtol=1e-4)
 
 
 @pytest.mark.full

@@ -52,7 +52,7 @@ def test_values_are_right_up_to_the_ends_of_the_support(run_dir, agent):
 
 @pytest.mark.full
 @pytest.mark.parametrize("agent", ["m-dqn", "soft-q"])
-def test_soft_heads_learn_with_a_fitted_support(run_dir, agent):
+def test_soft_heads_learn_with_a_support_that_follows(run_dir, agent):
     result = learn(run_dir, task("Guarded"), agent, hl_gauss=True, discount=0.5)
     assert result.summary["eval_return"] == 3
 
