@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qfleet.errors import InputError
 from qfleet.replay.cells import saved_observations
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.sum_tree import SumTree
@@ -107,6 +108,12 @@ class EmbeddedTable:
         for part in saved_observations(folder, self._layout):
             self._store.add(part)
         pointers = {name: load(name) for name in self._layout.pointers}
+        for name, slots in pointers.items():  # The store's kernels check no bounds.
+            if slots.size and not 0 <= slots.min() <= slots.max() < self._store.slots_used:
+                raise InputError(
+                    f"{folder / name}.npy points at observations that were not saved with it. "
+                    "Delete its folder, and the table will refill."
+                )
         fields = {name: load(name) for name in self._layout.fields}
         self._add_items(pointers, fields, self._priority_check.check(load(_PRIORITY)))
         self._store.release(np.arange(self._store.slots_used, dtype=np.int32))

@@ -1,9 +1,11 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qfleet.errors import InputError
 from qfleet.replay.embedded import EmbeddedTable
 from qfleet.replay.sum_tree import SumTree
 from qfleet.replay.table import Block, Layout
@@ -51,6 +53,17 @@ def test_memory_follows_the_frames_held_not_the_capacity_or_the_frames_seen():
         tracemalloc.stop()
     assert grown[1000] < 1500
     assert 3500 < grown[12_000] < 4800
+
+
+@pytest.mark.parametrize("slot", [-1, 10**9])
+def test_a_saved_item_that_points_outside_the_saved_frames_is_refused(tmp_path, slot):
+    table = table_of_frames(10, 1)
+    table.insert(frames(0, 5, 1))
+    table.save(tmp_path)
+    table_of_frames(10, 1).restore(tmp_path)
+    np.save(tmp_path / "s.npy", np.full((5, 2), slot, np.int32))
+    with pytest.raises(InputError, match=r"s\.npy points at observations that were not saved"):
+        table_of_frames(10, 1).restore(tmp_path)
 
 
 def test_a_stalled_writer_still_finds_its_last_frame():

@@ -10,6 +10,7 @@ from qfleet.replay.reverb_client import ReverbClient
 from qfleet.replay.reverb_inserts import insert_request
 from qfleet.replay.reverb_items import TABLE, Batch
 from qfleet.system.launchpad_extra import import_launchpad_module
+from tests.replay.reverb_fuzzing import fuzz
 from tests.replay.test_tables import LAYOUT
 
 pytestmark = pytest.mark.launchpad
@@ -79,14 +80,6 @@ def test_items_of_another_shape_are_refused(clients, widths):
         drawn(clients[0], 1, widths)
 
 
-def test_a_response_that_is_cut_off_or_garbled_never_writes_out_of_bounds():
-    from qfleet.replay.reverb_samples import read_samples
-
-    random = np.random.default_rng(0)
-    batch = Batch(2, [(np.dtype("V8"), 1)])
-    batch.data[:] = 7
-    for _ in range(500):
-        noise = random.choice([0, 1, 2, 8, 10, 18, 42, 66, 255], 30).astype(np.uint8).tobytes()
-        with pytest.raises((ValueError, IndexError)):
-            read_samples([noise], batch, np.arange(1))
-    assert (batch.data[8:] == 7).all()
+def test_any_answer_gives_whole_items_or_one_clear_error():
+    outcomes = fuzz(seed=0, count=3000)
+    assert min(outcomes["read"], outcomes["refused"]) > 300
