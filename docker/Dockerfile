@@ -10,6 +10,7 @@ ARG RAY_BASE=python:3.12.12-slim-bookworm
 # For the same reason, a stage cuts the tools' settings out of pyproject.toml.
 # There is no virtual environment: KubeRay's login shell would drop it from PATH.
 # A new volume takes the owner of the folder that it is mounted on, so those are made here.
+# qfleet notes in XDG_STATE_HOME which code its user has run, and a new container needs that too.
 # The user is a number, because that is how Kubernetes can tell that it is not root.
 
 FROM ${LAUNCHPAD_BASE} AS launchpad-requirements
@@ -18,7 +19,7 @@ RUN sed -i -n '/^\[project]/,/^\[project.scripts]/p' /src/pyproject.toml
 
 FROM ${LAUNCHPAD_BASE} AS launchpad-dependencies
 ENV PYTHONUNBUFFERED=1 UV_SYSTEM_PYTHON=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 \
-    UV_CONSTRAINT=/src/launchpad.txt
+    UV_CONSTRAINT=/src/launchpad.txt XDG_STATE_HOME=/runs/.state
 WORKDIR /code
 CMD ["qfleet", "doctor"]
 COPY --from=launchpad-requirements /src /src
@@ -44,7 +45,7 @@ RUN sed -i -n '/^\[project]/,/^\[project.scripts]/p' /src/pyproject.toml
 
 FROM ${RAY_BASE} AS ray-dependencies
 ENV PYTHONUNBUFFERED=1 UV_SYSTEM_PYTHON=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 \
-    UV_CONSTRAINT=/src/python-3.11-and-later.txt RAY_USAGE_STATS_ENABLED=0
+    UV_CONSTRAINT=/src/python-3.11-and-later.txt RAY_USAGE_STATS_ENABLED=0 XDG_STATE_HOME=/runs/.state
 WORKDIR /code
 CMD ["qfleet", "doctor"]
 COPY --from=ray-requirements /src /src

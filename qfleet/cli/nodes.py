@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from qfleet.agents.registry import checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
-from qfleet.configs.layers import new_config, repeated_config
+from qfleet.configs.layers import agreed_settings, new_config, repeated_config
 from qfleet.errors import InputError, notify
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
+from qfleet.settings import trust
 from qfleet.settings.config import Config
+from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
 
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ def learner(
     plan = functools.partial(_plan, directory, preset, settings)
     role = functools.partial(learn, make_plan=plan, shards=count)
     keep_compilations()
-    _supervise("learner", role, address, seconds, health_file, secret, most)
+    with directory.reserved():
+        _supervise("learner", role, address, seconds, health_file, secret, most)
 
 
 def replay(
@@ -155,22 +158,26 @@ def _secret(path: Path, makes_it: bool, patience: float) -> bytes:
 
 def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any]) -> Config:
     if directory.config.exists():
-        return repeated_config(directory.read_config(), preset, settings)
+        named = agreed_settings(preset, settings) | settings
+        return repeated_config(directory.agreed_config(named), preset, settings)
     return new_config(preset, settings)
 
 
 def _plan(directory: RunDirectory, preset: str | None, settings: dict[str, Any]) -> "Plan | None":
     from qfleet.runs.plan import plan_new, plan_resumed
 
-    if not directory.config.exists():
-        return plan_new(preset, settings)
-    config = _config(directory, preset, settings)
-    directory.require_unlocked()
-    summary = directory.finished_summary(config.steps)
-    if summary and not has_higher_goal(summary, config):
-        notify(why_finished(summary, config))
-        return None
-    return plan_resumed(directory, config)
+    if directory.config.exists():
+        config = _config(directory, preset, settings)
+        directory.require_unlocked()
+        summary = directory.finished_summary(config.steps)
+        if summary and not has_higher_goal(summary, config):
+            notify(why_finished(summary, config))
+            return None
+        plan = plan_resumed(directory, config)
+    else:
+        plan = plan_new(preset, settings)
+    trust.remember(stored_form(plan.config))
+    return plan
 
 
 def _learner_address(text: str) -> str:

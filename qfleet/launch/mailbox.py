@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, concealed
 
 _MOST_OUTPUT_BYTES = 2**24
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -69,13 +69,13 @@ def print_new_output(output: BinaryIO) -> None:
     for raw in lines:
         line = _COLOURS.sub("", raw.decode(errors="replace")).rstrip()
         if line and not _CHATTER.search(line):
-            print(line, file=sys.stderr)
+            print(concealed(line), file=sys.stderr)
 
 
 def new_messages(messages: BinaryIO) -> Iterator[dict[str, float] | Exception]:
     errors = {"refusal": InputError, "failure": RunError}
     for kind, body in map(json.loads, _new_lines(messages)):
-        yield body if kind == "row" else errors[kind](body)
+        yield body if kind == "row" else errors[kind](concealed(body))
 
 
 def _new_lines(file: BinaryIO) -> list[bytes]:

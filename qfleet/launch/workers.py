@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, concealed, concealing_errors
 from qfleet.launch.supervisor import SECONDS_TO_CLOSE
 from qfleet.messages import Disconnected
 from qfleet.system import interrupts
@@ -117,12 +117,13 @@ class Process:
 
     def _run(self, parent: Parent) -> None:
         try:
-            self._role(parent)
+            with concealing_errors():
+                self._role(parent)
             parent.tell(None)
         except (InputError, RunError, Disconnected, KeyboardInterrupt) as error:
             parent.tell(error)
         except BaseException:
-            parent.tell(Crash(traceback.format_exc().rstrip()))
+            parent.tell(Crash(concealed(traceback.format_exc()).rstrip()))
 
 
 class Thread(Process):

@@ -4,7 +4,7 @@ import collections
 import signal
 import time
 
-from qfleet.errors import RunError, notify
+from qfleet.errors import RunError, concealed, notify
 from qfleet.messages import Disconnected
 
 KILLED = "It was killed, hung, ran out of memory or crashed in native code."
@@ -34,7 +34,8 @@ class RestartPolicy:
         else:
             shown = cause.splitlines()[-1] if cause == self._last_cause else cause
             self._last_cause = cause
-            notify(f"The {name} failed. Restart {len(times)} of {most}. {shown}")
+            first, _, rest = concealed(shown).partition("\n")
+            notify(f"The {name} failed. Restart {len(times)} of {most}. {first}", rest)
 
 
 def cause_of_exit(status: int) -> str:

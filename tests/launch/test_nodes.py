@@ -1,5 +1,6 @@
 """`qfleet node`, with each role on a host of its own."""
 
+import shutil
 import signal
 import time
 
@@ -15,7 +16,7 @@ from qfleet.transport.network import OneHost
 from qfleet.transport.secret import make_secret_file
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
-from tests.support import TINY, is_learning, rows_of, summary_of, toy
+from tests.support import ROOT, TINY, flags, is_learning, rows_of, summary_of, toy
 
 HOSTS = ["learner", "replay", "evaluator", "actor-0", "actor-1"]
 
@@ -220,6 +221,14 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch, capsys, arguments, messa
     assert main(["node", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+def test_a_learner_runs_no_code_that_only_a_stored_config_names(tmp_path, run_dir, capsys):
+    shutil.copytree(ROOT / "tests/data/format-1/dqn", run_dir)
+    config = run_dir / "config.toml"
+    config.write_text(config.read_text().replace('on_metrics = "none"', 'on_metrics = "os:fspath"'))
+    assert main(["node", "learner", *flags(run_dir=run_dir, secret_file=tmp_path / "secret")]) == 2
+    assert "--on-metrics os:fspath" in capsys.readouterr().err
 
 
 @pytest.mark.launchpad

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, concealed, concealing_errors
 from qfleet.launch.ray.link import pack
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.learners.devices import opened
@@ -103,13 +103,13 @@ class LearnerService:
 
     def _train(self, plan: Plan) -> None:
         try:
-            with opened(plan.config), self._started(plan) as trainer:
+            with concealing_errors(), opened(plan.config), self._started(plan) as trainer:
                 while not (self._stop.is_set() or trainer.is_done):
                     trainer.step(POLL_SECONDS)
         except (InputError, RunError) as error:
             self._error = error
         except Exception:
-            self._error = Crash(traceback.format_exc().rstrip())
+            self._error = Crash(concealed(traceback.format_exc()).rstrip())
         self._has_ended.set()
 
     @contextlib.contextmanager

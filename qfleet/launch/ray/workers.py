@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, concealed, concealing_errors
 from qfleet.launch.mailbox import Mailbox
 from qfleet.messages import Disconnected
 from qfleet.system.restarts import Crash
@@ -44,11 +44,12 @@ class _Worker:
 
     def work(self, *arguments: Any) -> News:
         try:
-            news = self._work(*arguments)
+            with concealing_errors():
+                news = self._work(*arguments)
         except (InputError, RunError) as error:
             news = News(error=error)
         except (Exception, SystemExit):
-            news = News(error=Crash(traceback.format_exc().rstrip()))
+            news = News(error=Crash(concealed(traceback.format_exc()).rstrip()))
         self._has_crashed = isinstance(news.error, Crash)
         return news
 
