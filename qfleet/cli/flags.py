@@ -77,9 +77,12 @@ class _Words(argparse.Action):
 class _Keywords(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         keywords = getattr(namespace, self.dest, {})
-        for pair in values:
+        for number, pair in enumerate(values, start=1):
             key, equals, text = pair.partition("=")
-            if not (key.isidentifier() and equals):
-                parser.error(f"{flag} takes key=value pairs, not {pair!r}")
+            if not (key.isidentifier() and equals):  # The word is not shown: it may hold a token.
+                parser.error(
+                    f"{flag} takes key=value pairs, with keys as in Python, and its word {number} "
+                    "is none. Quote a value that has spaces"
+                )
             keywords[key] = parse_value(text)
         setattr(namespace, self.dest, keywords)

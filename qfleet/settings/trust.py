@@ -100,7 +100,7 @@ def _named_by(name: str, settings: Mapping[str, Any]) -> list[str]:
 def _may_name_code(text: str) -> bool:
     """Many environments import a class or make another environment that a keyword names."""
     found = re.match(r"(\w+)[.:][\w.:/-]+$", text)
-    if not found or "://" in text or os.path.exists(text):
+    if not found or "://" in text:
         return False
     return find_module(found[1]) is not None
 
@@ -110,8 +110,11 @@ def _is_safe(setting: str, reference: str, run: Path | None) -> bool:
     if setting in ("action_mask", "address"):
         return False
     here = Path.cwd()
-    if _is_within_a_run(here, run) and any(x.suffix in _OF_MODULES for x in here.rglob("*")):
-        return False  # Any import might then find what came with the run.
+    if _is_within_a_run(here, run):
+        if any(path.suffix in _OF_MODULES for path in here.rglob("*")):
+            return False  # Any import might then find what came with the run.
+    elif setting == "env_kwargs" and os.path.exists(reference):
+        return True  # A file such as `random.csv`.
     if ":" not in reference:
         reference = ":".join(reference.rsplit(".", 1))
     module, _, name = reference.partition(":")
@@ -174,14 +177,14 @@ def _refusal(file: Path, names: list[str], settings: Mapping[str, Any]) -> Input
 def _is_remembered(settings: Mapping[str, Any]) -> bool:
     for folder in _record_folders():
         with contextlib.suppress(OSError):
-            if (folder / _fingerprint(settings)).stat().st_uid == os.getuid():
+            if (folder / _fingerprint(settings)).lstat().st_uid == os.getuid():
                 return True
     return False
 
 
 def _fingerprint(settings: Mapping[str, Any]) -> str:
     """The keywords count too: what is safe to call depends on what it is given."""
-    named = {name: settings.get(name) or None for name in OF_TRAINING}
+    named = {name: settings[name] for name in OF_TRAINING if settings.get(name)}
     return hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -73,6 +73,14 @@ def test_single_values_at_nearby_steps_get_an_error_bar(tmp_path):
     np.testing.assert_allclose(bar, [(1005, 2 - 12.7062), (1005, 2 + 12.7062)], rtol=1e-5)
 
 
+def test_runs_with_one_seed_do_not_narrow_the_band(tmp_path):
+    for name, seed, value in [("a", 0, 0.0), ("again", 0, 2.0), ("b", 1, 3.0)]:
+        write_run(tmp_path / name, {1000: value}, seed=seed)
+    (bar,) = panel_of(tmp_path).collections[0].get_segments()
+    np.testing.assert_allclose(bar, [(1000, 2 - 12.7062), (1000, 2 + 12.7062)], rtol=1e-5)
+    assert "mean of 3 runs with 2 seeds" in svg_of(tmp_path)
+
+
 def test_runs_that_do_not_overlap_are_still_drawn(tmp_path):
     write_run(tmp_path / "a", {10: 7.0}, seed=0)
     write_run(tmp_path / "b", seed=1)

@@ -32,6 +32,13 @@ class Band(NamedTuple):
     margin: np.ndarray  # Half the width of Student's t interval; 0 for a single run.
 
 
+def mean_curve(curves: Sequence[Curve]) -> Curve:
+    """At each place, the mean of the curves that reach it."""
+    x = np.unique(np.concatenate([curve.x for curve in curves]))
+    values = [np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves]
+    return Curve(x, np.nanmean(values, axis=0))
+
+
 def confidence_band(curves: Sequence[Curve]) -> Band:
     """Covers only the stretch that every run has, so that no run's end makes the mean jump.
 

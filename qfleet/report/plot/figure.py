@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from qfleet.errors import printable
-from qfleet.report.plot.bands import Curve, confidence_band
+from qfleet.report.plot.bands import Curve, confidence_band, mean_curve
 from qfleet.report.plot.groups import Group
 from qfleet.report.plot.histories import History
 
@@ -45,8 +45,7 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
     captions = _captions([history for group in groups for history in group.histories])
     for panel, metric in zip(panels, metrics, strict=True):
         for group, style in zip(groups, styles, strict=True):
-            having = [history for history in group.histories if metric in history.metrics]
-            if curves := [_curve(history, x_column, metric) for history in having]:
+            if curves := _curves_of_seeds(group, x_column, metric):
                 _draw_curves(panel, curves, style)
                 values += [value for curve in curves for value in curve.y]
         _dress(panel, x_column, metric, captions)
@@ -80,11 +79,26 @@ def _captions(histories: list[History]) -> dict[str, str]:
 
 
 def _label(group: Group) -> str:
-    count = len(group.histories)
-    notes = [f"mean of {count} runs, 95% band"] if count > 1 else []
+    count, seeds = len(group.histories), len(group.by_seed)
+    notes = []
+    if count > 1 and seeds == 1:
+        notes.append(f"mean of {count} runs with one seed")
+    elif count > seeds:
+        notes.append(f"mean of {count} runs with {seeds} seeds, 95% band")
+    elif count > 1:
+        notes.append(f"mean of {count} runs, 95% band")
     if unfinished := sum(not history.is_finished for history in group.histories):
         notes.append(f"{unfinished} unfinished" if count > 1 else "unfinished")
     return f"{group.label} ({'; '.join(notes)})" if notes else group.label
+
+
+def _curves_of_seeds(group: Group, x_column: str, metric: str) -> list[Curve]:
+    curves = []
+    for runs in group.by_seed:
+        having = [history for history in runs if metric in history.metrics]
+        if having:
+            curves.append(mean_curve([_curve(history, x_column, metric) for history in having]))
+    return curves
 
 
 def _curve(history: History, x_column: str, metric: str) -> Curve:

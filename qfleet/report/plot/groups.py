@@ -4,7 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 from qfleet.agents.registry import AGENTS, OF_AGENTS, SETTINGS
-from qfleet.errors import notify, printable
+from qfleet.errors import printable
 from qfleet.report.plot.histories import History
 from qfleet.settings.declare import defaults
 from qfleet.settings.stored import secrets_in
@@ -47,6 +47,14 @@ class Group(NamedTuple):
     label: str
     histories: list[History]
 
+    @property
+    def by_seed(self) -> list[list[History]]:
+        """Runs with one seed are no independent evidence: on one machine they are the same run."""
+        runs: dict[Any, list[History]] = {}
+        for history in self.histories:
+            runs.setdefault(history.settings.get("seed"), []).append(history)
+        return list(runs.values())
+
 
 def group_runs(histories: list[History]) -> list[Group]:
     recipes: list[Recipe] = []
@@ -64,11 +72,6 @@ def group_runs(histories: list[History]) -> list[Group]:
         pairs = [(name, recipe[name]) for name in names if name in recipe]
         label = ", ".join(stand_ins.get(pair, "=".join(pair)) for pair in pairs)
         groups.append(Group(printable(label), runs))
-    for group in groups:
-        if len({history.settings.get("seed") for history in group.histories}) < len(
-            group.histories
-        ):
-            notify(f"Runs with {group.label} share a seed, so their band may be too narrow.")
     return groups
 
 
