@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from qfleet.envs.dm import DISCOUNT
 from qfleet.errors import InputError, import_extra
@@ -95,6 +95,42 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
         return self._screen[0, 0] if self._twin else None
 
 
+def with_whole_games(env: VectorEnv) -> VectorEnv:
+    """A user's vector of ale-py, watched for ends at which no game ends. Any other as it is."""
+    games: Any = env.unwrapped
+    if not any(kind.__module__ == "ale_py.vector_env" for kind in type(games).__mro__):
+        return env
+    if games.batch_size != games.num_envs:
+        raise InputError(
+            "This AtariVectorEnv answers with only some of its games at a time. Leave out its "
+            "batch_size."
+        )
+    return _WholeGames(env)
+
+
+class _WholeGames(VectorWrapper):
+    """Nothing tells whether `life_loss_info` is set, until a game goes on after its end."""
+
+    def reset(self, **options: Any) -> Any:
+        frames, info = self.env.reset(**options)
+        # A game is known by the frame at which it began.
+        self._began = info["frame_number"] - info["episode_frame_number"]
+        self._ended_games = np.full(self.num_envs, -1)
+        return frames, info
+
+    def step(self, actions: Any) -> Any:
+        *_, terminated, _, info = result = self.env.step(actions)
+        began = info["frame_number"] - info["episode_frame_number"]
+        if (began == self._ended_games).any():
+            raise InputError(
+                "This AtariVectorEnv ends an episode at each lost life, and plays on without a "
+                "reset. Leave out its life_loss_info. To learn as if a lost life were the end, "
+                "name the game by its id, as in env=ALE/Breakout-v5, with terminal_on_life_loss."
+            )
+        self._ended_games, self._began = np.where(terminated, self._began, -1), began
+        return result
+
+
 def _open(game: str, settings: GameSettings, count: int, keywords: dict[str, Any]) -> Any:
     sticky = settings.sticky_actions
     protocol = {
@@ -115,7 +151,8 @@ def _open(game: str, settings: GameSettings, count: int, keywords: dict[str, Any
     except TypeError as error:
         if "incompatible" not in str(error):
             raise
-        raise InputError(f"ale-py cannot take the type of a value in {keywords}.") from None
+        names = ", ".join(keywords)
+        raise InputError(f"ale-py cannot take the type of a value among {names}.") from None
 
 
 def _allowed(keywords: dict[str, Any]) -> dict[str, Any]:

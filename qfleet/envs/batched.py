@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from qfleet.envs.arrays import MASK, SpecError, flags, numbers
-from qfleet.envs.dm import DISCOUNT
+from qfleet.envs.dm import DISCOUNT, NO_TURN
 from qfleet.envs.masks import rows_of
 from qfleet.envs.spec import Observation, Spec
 from qfleet.seeds import derive_seed
@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
     observation: Observation  # What to act on next.
     first: np.ndarray  # That observation begins an episode.
-    taken: np.ndarray  # False where the environment ignored the action and only reset.
+    taken: np.ndarray  # False where the environment ignored the action, as when it only reset.
     reward: np.ndarray
     discount: np.ndarray  # 0 on termination; a time limit leaves it at 1.
     ended: np.ndarray  # Terminated or truncated.
@@ -73,13 +73,16 @@ class SyncEnvs:
         except (TypeError, ValueError):
             raise SpecError(_FIVE_VALUES) from None
         observation = self._spec.stack(nests, infos := _as_dicts(infos))
-        discount, ended, final = self._undiscounted, self._none, None
+        discount, ended, final, taken = self._undiscounted, self._none, None, self._all
         if _may_hold_true(terminations + truncations):
             terminated = flags(terminations, "terminated")
             ended = terminated | flags(truncations, "truncated")
         if ended is not self._none and ended.any():
             discount, finished = np.array(~terminated, np.float64), ended.nonzero()[0]
             final = _rows(observation, finished)
+            if no_turn := [i for i in finished.tolist() if NO_TURN in (infos[i] or ())]:
+                taken = taken.copy()
+                taken[no_turn] = False
             if self._resets:
                 _put(
                     observation,
@@ -92,7 +95,7 @@ class SyncEnvs:
         return Step(
             observation,
             ended if self._resets else self._none,
-            self._all,
+            taken,
             reward,
             discount,
             ended,
@@ -144,6 +147,8 @@ class GymnasiumVectorEnvs:
                 fresh = self._flatten(*self._env.reset(options={"reset_mask": ended.copy()}))
                 _put(observation, finished, _rows(fresh, finished))
         reward = np.where(taken, numbers(reward, "reward"), 0.0)
+        if NO_TURN in info:
+            taken &= ~info[NO_TURN]
         discount = np.array(info.get(DISCOUNT, ~terminated), np.float64)
         return Step(observation, first, taken, reward, discount, ended, final)
 

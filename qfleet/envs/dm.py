@@ -1,6 +1,5 @@
 """Adapters between dm-env and Gymnasium, one for each direction."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -110,9 +109,9 @@ class _GymnasiumAsDm(dm_env.Environment):
     def reset(self) -> dm_env.TimeStep:
         observation, info = self._env.reset()
         if MASK in info:
-            warnings.warn(
-                f"A local agent never sees info[{MASK!r}]. Put the mask in a Dict observation.",
-                stacklevel=2,
+            raise InputError(
+                f"A local agent never sees info[{MASK!r}], so it would take forbidden actions. "
+                "With a wrapper, move the mask into a Dict observation, or drop it from the info."
             )
         return dm_env.restart(observation)
 

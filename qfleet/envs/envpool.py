@@ -12,6 +12,14 @@ from qfleet.settings import references
 _SEEDS = 2**30  # EnvPool adds each copy's number to a 32-bit seed.
 
 
+def require_one_player(pool: Any) -> None:
+    if (players := pool.config["max_num_players"]) > 1:
+        raise InputError(
+            f"This EnvPool has {players} players in each copy, and qfleet takes only its tasks for "
+            "one. Use the game of pgx or PettingZoo instead, as in env=pgx:connect_four."
+        )
+
+
 class Pool(VectorEnv):
     """EnvPool takes a seed only when it is made, so a reset with a seed makes it afresh."""
 
@@ -26,6 +34,7 @@ class Pool(VectorEnv):
         options = {"num_envs": count, "num_threads": threads} | keywords
         self._make = lambda seed: envpool.make_gymnasium(name, seed=seed % _SEEDS, **options)
         self._pool, self.num_envs = self._make(0), count
+        require_one_player(self._pool)
         self.single_observation_space = self._pool.observation_space
         self.single_action_space = self._pool.action_space
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}

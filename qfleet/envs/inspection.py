@@ -9,15 +9,15 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from qfleet.envs import fitting
-from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, SpecError
+from qfleet.envs.dm import NO_TURN
 from qfleet.envs.mask_sources import find_mask, with_mask_in_info
 from qfleet.envs.masks import could_mean_either, read_masks, rows_of
 from qfleet.envs.seeding import Reseeding, reseeding_for
 from qfleet.envs.spaces import actions_of, left_out, make_spec
 from qfleet.envs.spec import Spec
 from qfleet.envs.team import Team
-from qfleet.envs.turns import SelfPlay
+from qfleet.envs.turns import OneSeat, SelfPlay
 from qfleet.errors import InputError
 from qfleet.settings.config import Config
 
@@ -50,10 +50,11 @@ def inspect_env(
         return rows_of(masks)[0] if is_vector else masks
 
     name, shown = config.action_mask, observation[0] if is_team else observation
-    if name == "auto":
-        name = (
-            MASK if is_jax else find_mask(env, shown, info, lambda x: _fits(actions, first_of(x)))
-        )
+    if name == "auto" and is_jax:
+        name = MASK
+    elif name == "auto":
+        told = {key: masks[0] for key, masks in info.items()} if is_team else info
+        name = find_mask(env, shown, told, lambda masks: read_masks(actions, [first_of(masks)]))
     is_in_info = name != MASK and name not in getattr(space, "spaces", ())
     if needs_wrapper := is_in_info and not (is_jax and name is None):
         observation, info = _first_reset(env := with_mask_in_info(env, name))
@@ -80,13 +81,20 @@ def inspect_env(
                 first = copy.deepcopy(observation)
                 spec = fitting.with_offsets(spec, first, lambda: _play(env, spec, first, info))
         spec = spec if is_jax else fitting.packed(spec)
+    if isinstance(env.unwrapped, OneSeat):  # So that a fault of the game shows before a run begins.
+        _play(env, spec, *_first_reset(env))
     not_numbers = left_out(space, config.observation_keys)
     return Inspection(spec, name, needs_wrapper, is_ambiguous, not_numbers, reseeding)
 
 
 def _space(env: Any, name: str) -> Any:
     space = getattr(env, name, None)
-    if not type(space).__module__.startswith("gym.") and hasattr(space, "sample"):
+    if type(space).__module__.startswith("gym."):
+        raise InputError(
+            f"The environment's {name} is one of the old gym package. Take it from "
+            "gymnasium.spaces instead."
+        )
+    if hasattr(space, "sample"):
         return space
     raise InputError(f"The environment's {name} must be one of gymnasium.spaces, not {space!r}.")
 
@@ -106,17 +114,9 @@ def _first_reset(env: Any) -> tuple[Any, dict[str, Any]]:
         isinstance(first, tuple | list) and len(first) == 2 and isinstance(first[1], dict | None)
     ):
         raise InputError("The environment's reset must return (observation, info).")
+    while NO_TURN in (first[1] or ()):  # The seat says if it never gets one.
+        first = env.reset()
     return first[0], first[1] or {}
-
-
-def _fits(actions: Actions, mask: Any) -> bool:
-    """Whether something with a common name, such as `mask`, can be meant for the actions."""
-    try:
-        read_masks(actions, [mask])
-    except (SpecError, TypeError, ValueError):
-        return False
-    is_array = isinstance(mask, np.ndarray) and mask.dtype != object
-    return not is_array or bool(np.isin(mask, (0, 1)).all())
 
 
 def _play(

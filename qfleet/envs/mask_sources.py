@@ -1,35 +1,68 @@
 """Finds an environment's action mask, wherever another library would look for it."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from qfleet.envs.arrays import MASK
-from qfleet.errors import notify
+from qfleet.envs.arrays import MASK, SpecError
+from qfleet.errors import InputError
 
-# Of PettingZoo and RLlib, sb3-contrib, Tianshou, and RLlib's parametric actions.
-_KEYS = (MASK, "action_masks", "mask", "valid_avail_actions_mask")
-_METHODS = ("action_masks", MASK)
+VAGUE_KEY = "mask"  # Tianshou's, but it may as well be about something else.
+# Of PettingZoo and RLlib, sb3-contrib, EnvPool and pgx, OpenSpiel, and RLlib's parametric actions.
+_KEYS = (
+    MASK,
+    "action_masks",
+    "legal_action_mask",
+    "legal_actions_mask",
+    "valid_avail_actions_mask",
+    VAGUE_KEY,
+)
+_METHODS = ("action_masks", MASK, "legal_action_mask")
 
 
-def find_mask(env: Any, observation: Any, info: Any, fits: Callable[[Any], bool]) -> str:
-    """The name of a key or method that gives what `fits`, or else the usual name."""
+def mask_keys(setting: str | None) -> tuple[str, ...]:
+    """The keys that may hold a mask, the likeliest first, given the setting `action_mask`."""
+    if setting is None:
+        return (MASK,)
+    if setting == "auto":
+        return _KEYS
+    return (setting, *(key for key in _KEYS if key not in (setting, VAGUE_KEY)))
+
+
+def mask_method(env: Any, setting: str | None) -> Callable[[], Any] | None:
+    """The method that gives masks, if there is one."""
+    if setting is None:
+        return None
+    names = _METHODS if setting == "auto" else (setting.removesuffix("()"), *_METHODS)
+    return next(filter(None, (_method(env, name) for name in names)), None)
+
+
+def find_mask(env: Any, observation: Any, info: Any, check: Callable[[Any], Any]) -> str:
+    """The name of the key or method that gives masks, or else the usual name.
+
+    `check` raises for what is no mask of the environment's actions.
+    """
     holders = [holder for holder in (observation, info) if isinstance(holder, Mapping)]
     if any(MASK in holder for holder in holders):
         return MASK
-    for key in _KEYS:
-        if any(key in holder and fits(holder[key]) for holder in holders):
-            return key
-    for name in _METHODS:
-        if (method := _method(env, name)) and (mask := method()) is not None:
-            if fits(mask):
-                return f"{name}()"
-            notify(f"The environment's {name} does not fit its actions, so it is not used.")
+    found = [(key, holder[key]) for key in _KEYS for holder in holders if key in holder]
+    found += [(f"{name}()", method()) for name in _METHODS if (method := _method(env, name))]
+    refusals = []
+    for name, mask in found:
+        if mask is None or (name == VAGUE_KEY and not _has_flags(mask)):
+            continue
+        try:
+            check(mask)
+            return name
+        except (InputError, SpecError, TypeError, ValueError) as error:
+            if name != VAGUE_KEY:
+                refusals.append(f"The environment's {name} does not fit its actions: {error}")
+    if refusals:
+        raise InputError(f"{refusals[0]} If it is no mask of them, set action_mask=none.")
     return MASK
 
 
@@ -38,13 +71,16 @@ def with_mask_in_info(env: Any, name: str | None) -> Any:
     return (_VectorMask if isinstance(env, VectorEnv) else _Mask)(env, name)
 
 
+def _has_flags(mask: Any) -> bool:
+    if not isinstance(mask, np.ndarray) or mask.dtype.kind not in "iuf":
+        return True
+    return bool(((mask <= 0) | (mask == 1)).all())
+
+
 def _method(env: Any, name: str) -> Callable[[], Any] | None:
     """It may also be an attribute that holds the mask, or belong to each copy in a vector."""
-    if isinstance(env, VectorEnv) and not hasattr(env.unwrapped, name):
-        with contextlib.suppress(AttributeError, TypeError):
-            if env.unwrapped.call("has_wrapper_attr", name)[0]:  # type: ignore[attr-defined]
-                return lambda: list(env.unwrapped.call(name))  # type: ignore[attr-defined]
-        return None
+    if not hasattr(getattr(env, "unwrapped", env), name) and _copies_have(env, name):
+        return _MasksOfCopies(env.unwrapped, name)
     while not hasattr(env, name):
         if (env := getattr(env, "env", None)) is None:
             return None
@@ -59,6 +95,53 @@ def _method(env: Any, name: str) -> Callable[[], Any] | None:
     return found
 
 
+def _copies_have(env: Any, name: str) -> bool:
+    if not isinstance(env, VectorEnv):
+        return False
+    vector = env.unwrapped
+    is_gymnasiums = isinstance(vector, SyncVectorEnv | AsyncVectorEnv)
+    return is_gymnasiums and vector.call("has_wrapper_attr", name)[0]  # type: ignore[attr-defined]
+
+
+class _MasksOfCopies:
+    """Asks each copy in one of Gymnasium's vectors, so that one's failure costs no other its mask.
+
+    Other libraries never ask in an episode's last state, so a method may fail there.
+    """
+
+    def __init__(self, vector: Any, name: str) -> None:
+        self._vector, self._name = vector, name
+
+    def __call__(self) -> list[Any]:
+        return list(self._vector.call(self._name))
+
+    def after_ends(self, before: Any, terminated: np.ndarray, ended: np.ndarray) -> list[Any]:
+        """A copy that gives none keeps its mask from `before`."""
+        masks = list(before)
+        if isinstance(self._vector, AsyncVectorEnv):  # A failure would end the copy's process.
+            for index in np.flatnonzero(~terminated).tolist():
+                masks[index] = self._ask_process(index)
+            return masks
+        for index, env in enumerate(self._vector.envs):
+            try:
+                found = env.get_wrapper_attr(self._name)
+                masks[index] = found() if callable(found) else found
+            except Exception:
+                if not ended[index]:
+                    raise
+        return masks
+
+    def _ask_process(self, index: int) -> Any:
+        """As the vector's `call` does, which can only ask them all."""
+        pipe = self._vector.parent_pipes[index]
+        pipe.send(("_call", (self._name, (), {})))
+        mask, has_succeeded = pipe.recv()
+        self._vector._raise_if_errors(
+            [has_succeeded or other != index for other in range(self._vector.num_envs)]
+        )
+        return mask
+
+
 class _Renaming:
     env: Any
 
@@ -66,22 +149,21 @@ class _Renaming:
         super().__init__(env)  # type: ignore[call-arg]
         self._name = name and name.removesuffix("()")
         self._give: Any = None
-        self._mask: Any = None
+        self._mask: Any = None  # The last that it gave.
 
     def reset(self, **options: Any) -> Any:
         observation, info = self.env.reset(**options)
         if self._name and self._name not in (info or ()):
             self._give = self._give or _method(self.env, self._name)
+        if self._give:
+            self._mask = self._give()
         return observation, self._with_mask(info)
 
-    def _with_mask(self, info: Any, has_ended: bool = False) -> Any:
+    def _with_mask(self, info: Any) -> Any:
         info = dict(info or {})
         if not self._name:
             info.pop(MASK, None)
         elif self._give:
-            # Other libraries never ask at an episode's end, so the method may fail there.
-            with contextlib.suppress(*[Exception] * has_ended):
-                self._mask = self._give()
             info[MASK] = self._mask
         elif self._name in info:
             info[MASK] = info[self._name]
@@ -92,15 +174,43 @@ class _Mask(_Renaming, gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         if len(result := self.env.step(action)) != 5:
             return result
-        return *result[:4], self._with_mask(
-            result[4], any(x is not False and np.any(x) for x in result[2:4])
-        )
+        if self._give:
+            try:
+                self._mask = self._give()
+            except Exception:  # Other libraries never ask at an episode's end.
+                if not any(map(np.any, result[2:4])):
+                    raise
+        return *result[:4], self._with_mask(result[4])
 
 
 class _VectorMask(_Renaming, VectorWrapper):
     def step(self, actions: Any) -> Any:
-        *results, info = self.env.step(actions)
-        info = self._with_mask(info, any(map(np.any, results[2:])))
-        if "final_obs" in info:  # Those copies are reset, so a method gives their next mask.
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        are_reset = "final_obs" in (info or ())  # Then a method gives their next mask.
+        if self._give:
+            ended = np.logical_or(terminated, truncated).ravel()
+            if are_reset or not ended.any():
+                self._mask = self._give()
+            else:
+                self._mask = self._after_ends(np.asarray(terminated, bool).ravel(), ended)
+        info = self._with_mask(info)
+        if are_reset:
             info["final_info"] = self._with_mask(info.get("final_info"))
-        return *results, info
+        return observations, rewards, terminated, truncated, info
+
+    def _after_ends(self, terminated: np.ndarray, ended: np.ndarray) -> Any:
+        if isinstance(self._give, _MasksOfCopies):
+            return self._give.after_ends(self._mask, terminated, ended)
+        try:
+            return self._give()
+        except Exception as error:
+            if ended.all():
+                return self._mask
+            if self._name and _copies_have(self.env, self._name):
+                copies = _MasksOfCopies(self.env.unwrapped, self._name)
+                return copies.after_ends(self._mask, terminated, ended)
+            raise InputError(
+                f"The vector's {self._name} raised {error!r} when some of its copies had ended, "
+                "which leaves the others without a mask. Have it give any mask for a copy that "
+                "has ended, or name one environment as env, and not a vector."
+            ) from error

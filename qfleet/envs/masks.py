@@ -13,6 +13,9 @@ import numpy as np
 
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, SpecError, as_batch, pick, stacked
+from qfleet.errors import InputError
+
+_FORBIDDING_LOGIT = -100
 
 
 def read_masks(actions: Actions, values: Any, layout: str | None = None) -> np.ndarray:
@@ -23,7 +26,7 @@ def read_masks(actions: Actions, values: Any, layout: str | None = None) -> np.n
     if _is_in_parts(values[0]):
         values = [_joined(actions, parts) for parts in values]
     elif len(sizes) == 1:
-        return stacked(values, MASK, sizes).reshape(count, *actions.exists.shape) != 0
+        return checked_flags(stacked(values, MASK, sizes)).reshape(count, *actions.exists.shape)
     else:
         shape = np.shape(values[0])
         if shape not in _shapes_by_dimension(sizes) and not _fits_combinations(actions, shape):
@@ -32,13 +35,28 @@ def read_masks(actions: Actions, values: Any, layout: str | None = None) -> np.n
                 f"{MASK} has shape {shape}. For actions of sizes {sizes} it needs an entry for "
                 f"each choice, {sum(sizes)}{other}."
             )
-        return from_array(actions, as_batch(values, MASK, shape), layout)
-    return _from_choices(actions, as_batch(values, MASK, (sum(sizes),)) != 0)
+        return from_array(actions, checked_flags(as_batch(values, MASK, shape)), layout)
+    return _from_choices(actions, checked_flags(as_batch(values, MASK, (sum(sizes),))))
+
+
+def checked_flags(masks: np.ndarray) -> np.ndarray:
+    """Whether each entry of a batch allows its action. Refuses a mask that could be misread."""
+    flags = masks != 0
+    if masks.dtype == bool or (masks == flags).all():
+        return flags
+    for mask in masks:
+        if not _is_plain(mask):
+            raise InputError(
+                f"{MASK} holds {np.array2string(mask.ravel(), threshold=12)}, where it needs 1 for "
+                "each allowed action and 0 for each other. Make it so in the environment or in one "
+                "of wrappers, as by `mask > 0`. If it is no mask, set action_mask=none."
+            )
+    return _flags(masks)
 
 
 def from_array(actions: Actions, masks: Any, layout: str | None = None) -> Any:
     """As `read_masks`, from an array of NumPy or JAX whose shape is known to fit."""
-    sizes, shape, masks = actions.sizes, masks.shape[1:], masks != 0
+    sizes, shape, masks = actions.sizes, masks.shape[1:], _flags(masks)
     by_dimension = len(sizes) > 1 and shape in _shapes_by_dimension(sizes)
     if not by_dimension or (_fits_combinations(actions, shape) and layout != "dimensions"):
         return masks.reshape(len(masks), *actions.exists.shape)
@@ -63,6 +81,23 @@ def rows_of(masks: Any) -> Any:
         keys = [key for key in masks if not (str(key)[0] == "_" and key[1:] in masks)]
         return [dict(zip(keys, row, strict=True)) for row in rows_of(tuple(map(masks.get, keys)))]
     return list(zip(*map(rows_of, masks), strict=True)) if isinstance(masks, tuple) else masks
+
+
+def _flags(masks: Any) -> Any:
+    """A mask that is meant to be added to logits has 0 where an action is allowed."""
+    if masks.dtype.kind in "bu":
+        return masks != 0
+    is_for_logits = (masks < 0).any(axis=tuple(range(1, masks.ndim)), keepdims=True)
+    return (masks != 0) ^ is_for_logits
+
+
+def _is_plain(mask: np.ndarray) -> bool:
+    """Whether it holds 0 and one other value, which is neither an action's number nor padding."""
+    values = np.unique(mask[mask != 0]).tolist()
+    if len(values) != 1:
+        return not values
+    [value] = values
+    return value <= _FORBIDDING_LOGIT or (value > 0 and value not in range(2, mask.size))
 
 
 def _from_choices(actions: Actions, choices: Any) -> Any:

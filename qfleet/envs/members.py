@@ -3,7 +3,7 @@
 import collections
 import gc
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,14 @@ def members(root: Any) -> Iterator[Any]:
                 waiting.append(member)
 
 
+def attributes_of(holder: Any) -> Mapping[str, Any]:
+    """Its own, found without running any of its code."""
+    try:
+        return object.__getattribute__(holder, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+
+
 def _held_by(holder: Any) -> list[Any]:
     kind = type(holder)  # `isinstance` would ask a proxy, which may be that of another process.
     if issubclass(kind, type):
@@ -46,12 +54,8 @@ def _held_by(holder: Any) -> list[Any]:
         return list(holder.flat) if holder.dtype == object else []
     if _package(kind) == "logging":  # Loggers lead to all that is in the process.
         return []
-    try:
-        # Python keeps attributes apart until their dict is asked for, which would alter the order.
-        attributes = list(object.__getattribute__(holder, "__dict__").values())
-    except (AttributeError, TypeError):
-        attributes = []
-    return attributes + gc.get_referents(holder)
+    # Python keeps attributes apart until their dict is asked for, which would alter the order.
+    return [*attributes_of(holder).values(), *gc.get_referents(holder)]
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:

@@ -1,13 +1,13 @@
 """The other side of a game: a user's rule, or random play."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.envs.arrays import MASK
+from qfleet.envs.masks import checked_flags
 from qfleet.envs.rules import Rule
 from qfleet.errors import InputError
 from qfleet.settings import references
@@ -35,10 +35,10 @@ class Opponent:
         self._space.seed(int(random.integers(2**31)))
         self._rule = rule and Rule("opponent", rule)
 
-    def __call__(self, observation: Any, info: dict[str, Any]) -> Any:
-        space, holder = self._space, observation if isinstance(observation, Mapping) else {}
-        mask = holder.get(MASK, info.get(MASK))
-        mask = np.asarray(mask, np.int8) if isinstance(mask, np.ndarray | list) else mask
+    def __call__(self, observation: Any, info: dict[str, Any], mask: Any) -> Any:
+        space = self._space
+        if isinstance(mask, np.ndarray | list):
+            mask = checked_flags(np.array([mask]))[0].astype(np.int8)
         if not self._rule:
             return space.sample(mask)
         action = self._rule(observation, info)

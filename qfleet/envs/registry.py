@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,15 @@ class Makers(NamedTuple):
     vector: Callable[..., VectorEnv | None] | None = None  # The native form; takes a count first.
     is_users: bool = False
     is_trusted: bool = False  # Its copies are known to be independent.
+    has_masks_in_info: bool = False  # In its native form too.
+
+
+def refuse_old_gym(cause: str) -> InputError:
+    return InputError(
+        f"{cause} the old gym package, and qfleet takes Gymnasium. Port it, which may only need "
+        "`import gymnasium as gym`. Or install shimmy, and name a function that wraps it in "
+        "GymV26CompatibilityV0, or in GymV21CompatibilityV0 if its step returns four values."
+    )
 
 
 def find(config: Config) -> Makers:
@@ -84,7 +94,8 @@ def _of_a_library(env: str, threads: int) -> Makers | None:
     if found is not None and ("." in name or callable(found)):  # module:callable
         return None
     vector = functools.partial(Pool, name, threads) if library == "envpool" else None
-    return Makers(functools.partial(singles[library], name), vector, is_trusted=True)
+    single = functools.partial(singles[library], name)
+    return Makers(single, vector, is_trusted=True, has_masks_in_info=library == "envpool")
 
 
 def _is_gymnax(env: str, launch: str) -> bool:
@@ -104,14 +115,24 @@ def _registration_of(env: str) -> EnvSpec | None:
     module_name, colon, name = env.rpartition(":")
     if colon:  # Gymnasium's own `module:Id-v0` form imports the module to register the id.
         module = references.import_module(module_name)
-        return None if hasattr(module, name) else gymnasium.registry.get(name)
+        if hasattr(module, name):
+            return None
+        _refuse_id_of_old_gym(name)
+        return gymnasium.registry.get(name)
     if env not in gymnasium.registry:
         if old := re.fullmatch(r"(\w+)(NoFrameskip|Deterministic)-v\d", env):
             raise InputError(f"For {env}, use ALE/{old[1]}-v5 with sticky_actions=0.")
+        _refuse_id_of_old_gym(env)
         family = [name for name in gymnasium.registry if name.split("-v")[0] == env.split("-v")[0]]
         error = unknown_name("environment", env, family[-1:] or gymnasium.registry, "Check the id.")
         raise InputError(f"{error} If a module registers it, give env as module:{env}.")
     return gymnasium.registry[env]
+
+
+def _refuse_id_of_old_gym(name: str) -> None:
+    register = getattr(sys.modules.get("gym.envs"), "registry", {})
+    if name not in gymnasium.registry and name in getattr(register, "env_specs", register):
+        raise refuse_old_gym(f"{name} is registered with")
 
 
 def _atari_games(

@@ -30,7 +30,8 @@ def reporting_stalls(timeout: float | None, advice: str = "") -> Iterator[None]:
                 places.add(place)
                 notify(
                     f"An environment has not answered for {seconds:g} s (see step_timeout), and "
-                    f"the run waits for it.{advice} It is in:\n{_stack(frame, call)}"
+                    f"the run waits for it.{advice} It is in:",
+                    _stack(frame, call),
                 )
 
     if timeout:

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, SyncEnvs
-from qfleet.envs.dm import DISCOUNT
+from qfleet.envs.dm import DISCOUNT, NO_TURN
 from qfleet.envs.spec import Observation, Spec
 from qfleet.envs.stalls import reporting_stalls
 from qfleet.envs.worker import exit_with_parent
@@ -108,6 +108,8 @@ class _Flat(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> Any:
         step = self._one.step(np.asarray(action)[None])
         info = {DISCOUNT: step.discount[0]}
+        if not step.taken[0]:
+            info[NO_TURN] = True
         return _only_row(step.observation), step.reward[0], False, step.ended[0], info
 
     def close(self) -> None:

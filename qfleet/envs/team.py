@@ -8,17 +8,32 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from qfleet.envs.arrays import MASK
+from qfleet.envs.mask_sources import mask_keys
 from qfleet.errors import InputError
+
+_MOST_CANCELLED = 5  # Steps whose rewards sum to 0, before any whose rewards do not.
+
+
+def refuse_team(agent: Any) -> InputError:
+    return InputError(
+        f"The agents' rewards are opposed: what {agent} gains, the others lose. They would be "
+        "trained as one team, for the mean of their rewards, and none would try to win. Train one "
+        f"against an opponent, as in seat={agent}, or set cooperative=true if the mean is the aim."
+    )
 
 
 class Team(gymnasium.Env[Any, Any]):
     """Observations, masks and actions have an entry for each agent. The reward is their mean.
 
-    An agent that is done keeps its last observation, and its actions are dropped.
+    An agent that is done keeps its last observation, and its actions are dropped. It still counts
+    in the mean, or one that earns less than the others would do best to leave.
     """
 
-    def __init__(self, env: Any) -> None:
-        self.adapted = env
+    def __init__(self, env: Any, action_mask: str | None = MASK, cooperative: bool = False) -> None:
+        self.adapted, self.is_cooperative = env, cooperative
+        self.rewards: list[Any] = []  # Of each agent, at the last step.
+        self._mask_keys = mask_keys(action_mask)
+        self._may_be_zero_sum, self._cancelled = not cooperative, 0
         self.agents = tuple(env.possible_agents)
         self.member_observation_space = self._shared("observation_space")
         self.member_action_space = self._shared("action_space")
@@ -31,7 +46,10 @@ class Team(gymnasium.Env[Any, Any]):
         if absent := [agent for agent in self.agents if agent not in observations]:
             raise InputError(f"{absent[0]} is absent at reset, but every agent must start there.")
         self._observations: dict[Any, Any] = {}
-        self._masks: dict[Any, Any] = {}
+        self._masks: dict[str, dict[Any, Any]] = {
+            key: {} for key in self._mask_keys if any(key in infos.get(x, ()) for x in self.agents)
+        }
+        self._masks.setdefault(MASK, {})  # So that one which comes late is seen, and refused.
         return self._shown(observations, infos)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -41,9 +59,13 @@ class Team(gymnasium.Env[Any, Any]):
             {agent: actions[agent] for agent in acting}
         )
         observation, info = self._shown(observations, infos)
-        terminated = all(terminations[agent] for agent in acting)
-        ended = all(terminations[agent] or truncations[agent] for agent in acting)
-        reward = statistics.fmean(rewards.get(agent, 0) for agent in acting)
+        are_done = all(terminations[agent] or truncations[agent] for agent in acting)
+        ended = are_done and set(self.adapted.agents) <= set(acting)  # Or another has come back.
+        terminated = ended and all(terminations[agent] for agent in acting)
+        self.rewards = [rewards.get(agent, 0) for agent in self.agents]
+        reward = statistics.fmean(self.rewards)
+        if self._may_be_zero_sum and any(self.rewards):
+            self._count_cancelled(reward)
         return observation, reward, terminated, ended and not terminated, info
 
     def render(self) -> Any:
@@ -51,6 +73,13 @@ class Team(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.adapted.close()
+
+    def _count_cancelled(self, mean: float) -> None:
+        """For rewards that are too rare for a trial to find."""
+        self._may_be_zero_sum = abs(mean) <= 1e-6 * max(self.rewards)
+        self._cancelled += self._may_be_zero_sum
+        if self._cancelled >= _MOST_CANCELLED:
+            raise refuse_team(self.agents[0])
 
     def _shared(self, kind: str) -> Any:
         first, *others = (getattr(self.adapted, kind)(agent) for agent in self.agents)
@@ -64,6 +93,9 @@ class Team(gymnasium.Env[Any, Any]):
 
     def _shown(self, observations: Any, infos: Any) -> tuple[Any, dict[str, Any]]:
         self._observations |= observations
-        self._masks |= {a: infos[a][MASK] for a in self.agents if MASK in infos.get(a, ())}
-        info = {MASK: [self._masks.get(agent) for agent in self.agents]} if self._masks else {}
+        info = {}
+        for key, masks in self._masks.items():
+            masks |= {x: infos[x][key] for x in self.agents if key in infos.get(x, ())}
+            if masks:
+                info[key] = [masks.get(agent) for agent in self.agents]
         return tuple(self._observations[agent] for agent in self.agents), info

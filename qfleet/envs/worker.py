@@ -23,6 +23,7 @@ from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.global_generators import OwnGenerators
 from qfleet.envs.sharing import share_a_simulator
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.trials import refusal_after_trials
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed, seed_global_generators
 from qfleet.system.output import outliving_readers
@@ -39,6 +40,7 @@ class Rows(NamedTuple):
     reward: np.ndarray
     discount: np.ndarray
     ended: np.ndarray
+    taken: np.ndarray
     observation: Observation
     final_observation: Observation
 
@@ -52,7 +54,8 @@ def shared_records(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
     """One for each environment, with the fields of `Rows`."""
     observation = [(name, *array) for name, array in spec.arrays().items()]
     fields: list[Any] = [("action", "i8", spec.choices[:-1]), ("reward", "f8"), ("discount", "f8")]
-    fields += [("observation", observation), ("final_observation", observation), ("ended", "?")]
+    fields += [("observation", observation), ("final_observation", observation)]
+    fields += [("ended", "?"), ("taken", "?")]
     dtype = np.dtype(fields, align=True)
     file.truncate(count * dtype.itemsize)
     return np.asarray(np.memmap(file, dtype, "r+", shape=count))
@@ -111,6 +114,9 @@ class _Worker:
         with closing(self._make(0)) as watched, closing(self._make(0)) as other:
             return share_a_simulator(watched, other, self._spec)
 
+    def refusal_after_trials(self) -> str | None:
+        return refusal_after_trials(partial(self._make, 0), self._spec)
+
     def open(self, shares: dict[int, range], own_generators: bool) -> None:
         seed_global_generators(derive_seed(self._seed, "worker", *(x[0] for x in shares.values())))
         make: Any = partial(OwnGenerators, self._make) if own_generators else self._make
@@ -128,6 +134,7 @@ class _Worker:
         rows, envs = self._groups[group]
         step = envs.step(rows.action)
         rows.reward[:], rows.discount[:], rows.ended[:] = step.reward, step.discount, step.ended
+        rows.taken[:] = step.taken
         for name, array in step.observation.items():
             rows.observation[name][:] = array
         for name, array in (step.final_observation or {}).items():

@@ -83,18 +83,16 @@ class WorkerEnvs:
             worker.end(deadline)
 
 
-def holds_in_a_worker(
-    question: str, make: Callable[[int], Any], spec: Spec, limits: Limits
-) -> bool:
-    """Asks a worker of its own about the environment. False also if that cannot run there."""
+def ask_a_worker(question: str, make: Callable[[int], Any], spec: Spec, limits: Limits) -> Any:
+    """Asks a worker of its own about the environment. None if that cannot run there."""
     with contextlib.suppress(InputError, RunError), tempfile.TemporaryFile() as file:
         job, limits = _job(make, spec, 1, 0), limits._replace(max_restarts=0)
         worker = WorkerLink(0, job, file, limits, RestartPolicy())
         try:
-            return bool(worker.ask(question))
+            return worker.ask(question)
         finally:
             worker.end(time.monotonic() + _SECONDS_TO_CLOSE)
-    return False
+    return None
 
 
 class Group:
@@ -102,7 +100,6 @@ class Group:
 
     def __init__(self, rows: slice, records: np.ndarray, workers: list[WorkerLink]) -> None:
         self.rows, self.count, self._shared = rows, rows.stop - rows.start, Rows.of(records[rows])
-        self._all = np.ones(self.count, bool)
         self._workers = [worker for worker in workers if rows.start in worker.shares]
         self._is_stepping = False
 
@@ -128,8 +125,8 @@ class Group:
         shared, ended, final = self._shared, self._shared.ended.copy(), None
         if ended.any():
             final = {name: x[ended] for name, x in shared.final_observation.items()}
-        reward, discount = shared.reward.copy(), shared.discount.copy()
-        return Step(self._observation(), ended, self._all, reward, discount, ended, final)
+        taken, reward, discount = shared.taken.copy(), shared.reward.copy(), shared.discount.copy()
+        return Step(self._observation(), ended, taken, reward, discount, ended, final)
 
     def close(self) -> None:
         """The workers belong to the whole batch."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +17,8 @@ from qfleet.errors import InputError
 from qfleet.policy.columns import as_rows, flattened
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.system.backends import cpu_only
+
+ALL = "all"  # As a mask, it allows every action.
 
 
 def load(
@@ -35,6 +36,10 @@ def load(
     """
     with cpu_only():
         return Policy(SavedPolicy.read(run_dir, last), torso, agent, discount)
+
+
+def _allows_all(mask: Any) -> bool:
+    return isinstance(mask, str) and mask == ALL
 
 
 class _Decision(NamedTuple):
@@ -71,7 +76,9 @@ class Policy:
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
         """The best action, in the environment's own form. Frame stack and memory move on by one.
 
-        A policy with memory can also use the `reward` that came with this observation.
+        One that was trained with masks needs `action_mask`, unless that is in the observation.
+        "all" allows every action. A policy with memory can also use the `reward` that came with
+        this observation.
         """
         flat, is_batch = self._flatten(observation, action_mask)
         self._last = self._decide(observation, flat, reward)
@@ -126,7 +133,9 @@ class Policy:
 
     def _rewards(self, reward: Any, count: int) -> np.ndarray:
         try:
-            given = np.mean([*reward.values()]) if isinstance(reward, Mapping) else reward
+            given = reward
+            if isinstance(reward, Mapping):  # As in training, an agent that has left still counts.
+                given = sum(reward.values()) / len(self._spec.agents or reward)
             return numbers(np.broadcast_to(given, count), "reward")
         except (TypeError, ValueError, SpecError):
             raise InputError(
@@ -146,8 +155,8 @@ class Policy:
         ]
         if not present:
             raise SpecError(f"a team's is a dict with keys among {list(spec.agents)}.")
-        if masks is None and spec.mask_source == "info":
-            masks = dict.fromkeys(present, self._no_mask(()))
+        if _allows_all(masks):
+            masks = dict.fromkeys(present, self._full_mask(()))
         if not isinstance(masks, Mapping | None):
             raise SpecError(f"a team's {MASK} is a dict by agent too.")
         # Each agent acts on its own observation, so any other will do for one that has left.
@@ -166,9 +175,17 @@ class Policy:
         try:
             if spec.columns and (found := as_rows(observation, spec)):
                 rows, is_batch = found
+                if _allows_all(mask):
+                    mask = self._full_mask((len(rows),) if is_batch else ())
                 return flattened(rows, mask if is_batch or mask is None else [mask], spec), is_batch
             if spec.columns and spec.mask_source and not field.path:
                 spec = dataclasses.replace(spec, mask_source="info")
+            if mask is None and spec.mask_source == "info":
+                raise InputError(
+                    "This policy was trained with masks, and without one it might choose a "
+                    f"forbidden action. Pass it, as in policy(observation, info[{MASK!r}]), or "
+                    f'{MASK}="{ALL}" if every action is allowed.'
+                )
             if spec.agents:
                 return self._flatten_team(observation, mask), False
             is_list = self._is_list_of_nests(observation)
@@ -176,8 +193,8 @@ class Policy:
                 [field.pick(nest) for nest in observation] if is_list else field.pick(observation)
             )
             is_batch = leaf.ndim == len(field.shape) + 1
-            if mask is None and spec.mask_source == "info":
-                mask = self._no_mask(leaf.shape[:is_batch])
+            if _allows_all(mask):
+                mask = self._full_mask(leaf.shape[:is_batch])
             info = {} if mask is None else {MASK: mask}
             if is_list:
                 infos = [{MASK: row} for row in info.get(MASK, ())] or [{}]
@@ -188,14 +205,10 @@ class Policy:
         except SpecError as error:
             raise InputError(f"The policy cannot take this observation: {error}") from None
 
-    def _no_mask(self, leading: tuple[int, ...]) -> np.ndarray:
-        warnings.warn(
-            "This policy was trained with info['action_mask'], and may choose forbidden "
-            "actions without it. Pass action_mask=info['action_mask'].",
-            stacklevel=4 + bool(self._spec.agents),
-        )
+    def _full_mask(self, leading: tuple[int, ...]) -> np.ndarray:
         actions, by_dimension = self._spec.actions, self._spec.mask_layout == "dimensions"
-        return np.ones((*leading, sum(actions.sizes) if by_dimension else actions.exists.sum()))
+        size = sum(actions.sizes) if by_dimension else actions.exists.sum()
+        return np.ones((*leading, size), bool)
 
     def _is_list_of_nests(self, observation: Any) -> bool:
         field = self._spec.leaves[0]

@@ -41,6 +41,7 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
     has_two = (config.max_copies or math.inf) >= 2 * (task.source.fixed_count or 1)
     if shares_process and has_two and config.vectorization != "subprocess":
         task.source.require_independent_copies(task.spec, config.vectorization)
+    task.source.require_sound_trials(task.spec, config.vectorization)
     if found.left_out:
         notify(
             f"Left out, for not being numbers: {', '.join(found.left_out)}. If the task depends on "

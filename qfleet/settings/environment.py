@@ -35,7 +35,7 @@ class EnvironmentSettings(Settings):
     )
     seat: str | None = setting(
         None,
-        "In a game of turns, the one player to train; none is both sides, by self-play.",
+        "In a game, the one player to train; none is all, by self-play or as a team.",
         fixed=True,
         in_task=True,
         in_score=True,
@@ -46,6 +46,9 @@ class EnvironmentSettings(Settings):
         "in self-play, the other side in evaluation.",
         in_task=True,
         in_score=True,
+    )
+    cooperative: bool = setting(
+        False, "Trains a team for the mean of its rewards even if one's gain is another's loss."
     )
     max_copies: int | None = setting(
         None, "The most copies of the environment that the whole run has open at once.", at_least=1

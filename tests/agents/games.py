@@ -80,3 +80,82 @@ class Stones(AECEnv):
         elif self._moves == self._limit:
             self.truncations = dict.fromkeys(agents, True)
         self.agent_selection = agents[(agents.index(mover) + (not moves_again)) % len(agents)]
+
+
+class Rope(AECEnv):
+    """Six pulls in turn. Action 1 takes a point from `left` for `right`, and 0 the reverse."""
+
+    def __init__(self):
+        super().__init__()
+        self.metadata, self.possible_agents = {}, ["left", "right"]
+        self.random = np.random.default_rng()
+
+    def observation_space(self, agent):
+        return spaces.Box(-6, 6, (2,), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, 0) for _ in range(4)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+        self.agent_selection, self.time, self.knot = self.agents[self.random.integers(2)], 0, 0
+
+    def observe(self, agent):
+        return np.float32([self.time, agent == "right"])
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            self._was_dead_step(action)
+            return
+        self._cumulative_rewards[mover] = 0
+        pull = 1 if action else -1
+        self.time, self.knot = self.time + 1, self.knot + pull
+        self.terminations = dict.fromkeys(self.agents, self.time == 6)
+        self.pay(pull)
+        self.agent_selection = "left" if mover == "right" else "right"
+
+    def pay(self, amount):
+        self.rewards = {"left": -amount, "right": amount}
+        self._accumulate_rewards()
+
+
+class Folding(Rope):
+    """If `left` begins, it gives up at once and pays 5."""
+
+    def pay(self, amount):
+        if self.time == 1 and self.agent_selection == "left":
+            self.terminations, amount = dict.fromkeys(self.agents, True), 5
+        super().pay(amount)
+
+
+class OnlyLast(Rope):
+    def pay(self, amount):
+        super().pay(amount)
+        self._clear_rewards()
+
+
+class SameView(Rope):
+    def observe(self, agent):
+        return np.float32([self.time, 0])
+
+
+class SameBoard(Rope):
+    """Both see where the knot is, and only the end pays."""
+
+    def observe(self, agent):
+        return np.float32([self.time, self.knot])
+
+    def pay(self, amount):
+        super().pay(self.knot if self.time == 6 else 0)
+
+
+class ByLuck(SameView):
+    def pay(self, amount):
+        super().pay(self.random.choice([-1, 1]))

@@ -269,6 +269,12 @@ def train_cue(run_dir, env="Cue", **settings):
     return qfleet.train(**{name: value for name, value in given.items() if value is not ...})
 
 
+def planned(env, **settings):
+    from qfleet.runs.plan import plan_new
+
+    return plan_new(None, {"env": env} | settings)
+
+
 def played(policy, env):
     (observation, info), total = env.reset(seed=1), 0
     for _ in range(10):

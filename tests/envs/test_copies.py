@@ -4,14 +4,9 @@ import gymnasium
 import pytest
 
 import qfleet
-from qfleet.runs.plan import plan_new
 from tests.envs import quirky
-from tests.envs.quirky import QUICK, train_cue
+from tests.envs.quirky import QUICK, planned, train_cue
 from tests.support import LAUNCHPAD, RAY, in_full_only, qfleet_command
-
-
-def plan(env, **settings):
-    return plan_new(None, {"env": env} | settings)
 
 
 @pytest.mark.parametrize(
@@ -26,19 +21,19 @@ def plan(env, **settings):
 )
 def test_copies_that_are_one_simulator_are_refused(env, cause):
     with pytest.raises(qfleet.InputError, match=cause):
-        plan(env)
+        planned(env)
 
 
 @pytest.mark.parametrize(
     "env", [quirky.Cue, quirky.Unseeded, quirky.Alternating, quirky.GlobalRandom]
 )
 def test_independent_copies_are_not(env):
-    assert plan(env).config.envs_per_actor == 16
+    assert planned(env).config.envs_per_actor == 16
 
 
 def test_workers_try_their_copies_themselves():
     with pytest.raises(qfleet.InputError, match="share a simulator"):
-        plan(quirky.Facade, vectorization="workers")
+        planned(quirky.Facade, vectorization="workers")
 
 
 @pytest.mark.full
@@ -87,7 +82,7 @@ def test_a_copy_too_many_names_the_setting(tmp_path, licences, error):
 @pytest.mark.parametrize("settings", [{"actors": 3}, {"envs_per_actor": 3}])
 def test_what_is_given_cannot_exceed_max_copies(settings):
     with pytest.raises(qfleet.InputError, match="max_copies=2 is too few"):
-        plan(quirky.Cue, max_copies=2, **settings)
+        planned(quirky.Cue, max_copies=2, **settings)
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_masks_hold_in_exploration_targets_and_the_policy(run_dir, source, setti
     assert policy(*shown) == 1
     np.testing.assert_allclose(policy.q_values(*shown), [-np.inf, -2, -3], atol=0.1)
     if source == "info":
-        with pytest.warns(UserWarning, match="action_mask"):
+        with pytest.raises(qfleet.InputError, match="action_mask"):
             policy(0)
 
 

@@ -1,5 +1,8 @@
 """EnvPool, pgx, Jumanji, and a vector that is already made."""
 
+import contextlib
+import functools
+
 import gymnasium
 import jax
 import numpy as np
@@ -8,7 +11,11 @@ import pytest
 import qfleet
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
+from qfleet.envs.batched import GymnasiumVectorEnvs
+from qfleet.envs.source import EnvSource
+from qfleet.settings.config import Config
 from tests.agents.test_family import learn
+from tests.envs.quirky import planned
 from tests.envs.test_vectors import steps_of
 from tests.support import in_full_only, last_state, rows_of, same_arrays, train_tiny
 from tests.toy_envs import Fork
@@ -61,6 +68,40 @@ def test_runs_on_envpool_repeat(tmp_path):
     assert same_arrays(last_state(tmp_path / "a"), last_state(tmp_path / "b"))
 
 
+def test_envpools_mask_is_found_and_its_copies_still_step_together():
+    pytest.importorskip("envpool")
+    task, random = planned("envpool:Play2048-v1").task, np.random.default_rng(0)
+    with contextlib.closing(task.source.make_batched(task.spec, 4, "auto", 0)) as envs:
+        assert isinstance(envs, GymnasiumVectorEnvs)
+        observation = envs.reset(0)
+        for _ in range(40):  # A forbidden move would end the game.
+            step = envs.step((observation["action_mask"] + random.random((4, 4))).argmax(-1))
+            assert not step.ended.any()
+            observation = step.observation
+
+
+def test_a_made_envpool_for_two_players_is_refused():
+    envpool = pytest.importorskip("envpool")
+    with pytest.raises(qfleet.InputError, match="2 players in each copy"):
+        planned(lambda: envpool.make_gymnasium("TicTacToe-v1", num_envs=2))
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_vector_of_ale_must_reset_what_it_ends(mode):
+    ale = pytest.importorskip("ale_py.vector_env")
+
+    def ends(**options):
+        make = functools.partial(ale.AtariVectorEnv, "breakout", 1, autoreset_mode=mode, **options)
+        env = EnvSource(Config(env=make)).make(0)
+        env.reset(seed=0)
+        return sum(env.step(np.ones(1, int))[2][0] for _ in range(130))
+
+    assert ends() == 1
+    assert ends(episodic_life=True) > 4
+    with pytest.raises(qfleet.InputError, match="Leave out its life_loss_info"):
+        ends(life_loss_info=True)
+
+
 def test_an_envpool_that_answers_in_parts_is_refused(run_dir):
     envpool = pytest.importorskip("envpool")
     with pytest.raises(qfleet.InputError, match="Leave out its batch_size"):
@@ -71,6 +112,7 @@ def test_an_envpool_that_answers_in_parts_is_refused(run_dir):
     ("env", "words"),
     [
         ("envpool:CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("envpool:TicTacToe-v1", "2 players in each copy.*pgx"),
         ("pgx:2049", "Did you mean '2048'"),
         ("pgx:sparrow_mahjong", "has 3.*seat=player_0"),
         in_full_only(pytest.param("jumanji:Snak-v1", "Did you mean 'Snake-v1'")),

@@ -1,17 +1,19 @@
 """Masks in every layout and place."""
 
+import contextlib
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import qfleet
 from qfleet.envs.arrays import SpecError
-from qfleet.envs.masks import could_mean_either, read_masks
+from qfleet.envs.masks import could_mean_either, from_array, read_masks
 from qfleet.envs.spaces import actions_of
-from tests.envs.quirky import Guarded, PaddedMask, played, train_cue
+from tests.envs.quirky import Guarded, PaddedMask, planned, played, train_cue
 from tests.support import LAUNCHPAD, RAY, in_full_only
 
 PARTS = ([1, 0, 1], [0, 1], [1, 1, 0, 1])
@@ -65,12 +67,106 @@ def test_a_shape_that_fits_none():
         read_masks(actions_of(spaces.MultiDiscrete([2, 3])), [[1] * 4])
 
 
+@pytest.mark.parametrize(
+    "mask", [[0, 255, 0, 255], [0, 0.5, 0, 0.5], [-np.inf, 0, -np.inf, 0], [-1e9, 0, -1e9, 0]]
+)
+def test_other_values_that_can_mean_only_one_thing(mask):
+    actions, allowed = actions_of(spaces.Discrete(4)), [[False, True, False, True]]
+    assert read_masks(actions, [mask]).tolist() == allowed
+    assert from_array(actions, jnp.array([mask])).tolist() == allowed
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        [-1, 1, -1, 1],
+        [1, 3, 0, 0],
+        [0, 2, 0, 0],
+        [0, -1, -1, -1],
+        [np.nan, 1, 0, 1],
+        [1e-8, 1, 1, 1],
+    ],
+)
+@pytest.mark.parametrize("space", [spaces.Discrete(4), spaces.MultiDiscrete([1, 3])])
+def test_those_that_can_mean_several_are_refused(space, mask):
+    with pytest.raises(qfleet.InputError, match="needs 1 for each allowed action"):
+        read_masks(actions_of(space), [[1, 1, 1, 1], mask])
+
+
+@pytest.mark.parametrize("place", ["method/action_masks", "info/legal_action_mask"])
+def test_a_mask_that_does_not_fit_is_not_passed_over(place):
+    class Listing(Guarded):
+        def legal(self):
+            return np.arange(2)
+
+    with pytest.raises(qfleet.InputError, match=r"does not fit its actions.*action_mask=none"):
+        planned(lambda: Listing(place))
+    assert planned(lambda: Listing(place), action_mask=None).task.spec.mask_source is None
+    assert planned(lambda: Listing("info/mask")).task.spec.mask_source is None
+
+
+class Uneven(Guarded):
+    """Its episodes differ in length, and its method fails in their last state."""
+
+    def __init__(self):
+        super().__init__("method/action_masks")
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.time = int(self.np_random.integers(5, 10))
+        return first
+
+
+class AsksForAll(SyncVectorEnv):
+    def action_masks(self):
+        return np.stack(self.call("action_masks"))
+
+
+def play_allowed_actions(env):
+    task, random = planned(env).task, np.random.default_rng(0)
+    with contextlib.closing(task.source.make_batched(task.spec, 3, "auto", 0)) as envs:
+        mask = envs.reset(0)["action_mask"]
+        for _ in range(60):  # Each copy asserts that its action is legal.
+            mask = envs.step((mask + random.random(mask.shape)).argmax(-1)).observation[
+                "action_mask"
+            ]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv, AsksForAll])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_one_copys_last_state_costs_the_others_no_mask(vector, mode):
+    play_allowed_actions(lambda: vector([Uneven] * 3, autoreset_mode=mode))
+
+
+def test_a_vector_that_then_has_no_masks_at_all_is_refused():
+    class Opaque(SyncVectorEnv):
+        def legal_action_mask(self):
+            return np.stack(self.call("legal"))
+
+    def copy():
+        env = Uneven()
+        del env.action_masks
+        return env
+
+    with pytest.raises(qfleet.InputError, match="leaves the others without a mask"):
+        play_allowed_actions(lambda: Opaque([copy] * 3))
+
+
 @pytest.mark.slow
 def test_an_ambiguous_mask_is_refused_until_its_layout_is_given(run_dir):
     with pytest.raises(qfleet.InputError, match="mask_layout=dimensions"):
         train_cue(run_dir, "PaddedMask")
     train_cue(run_dir, "PaddedMask", mask_layout="dimensions")
-    assert played(qfleet.load(run_dir), PaddedMask()) == 10
+    policy = qfleet.load(run_dir)
+    assert played(policy, PaddedMask()) == 10
+
+    observation, _ = PaddedMask().reset(seed=0)
+    for call in (policy, policy.q_values):
+        with pytest.raises(qfleet.InputError, match=r'forbidden action.*action_mask="all"'):
+            call(observation)
+    assert np.isfinite(policy.q_values(observation, "all")).all()
+    assert np.isfinite(policy.q_values(np.stack([observation] * 2), "all")).all()
 
 
 @pytest.mark.slow

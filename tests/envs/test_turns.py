@@ -1,13 +1,27 @@
 """Games of turns as environments, for self-play and for one seat."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import qfleet
+from qfleet.envs.batched import joined
 from qfleet.envs.dm import DISCOUNT
 from qfleet.envs.turns import OneSeat, SelfPlay
-from tests.agents.games import Stones, takes_one, takes_three
-from tests.support import train_tiny
+from tests.agents.games import (
+    ByLuck,
+    Folding,
+    OnlyLast,
+    Rope,
+    SameBoard,
+    SameView,
+    Stones,
+    takes_one,
+    takes_three,
+)
+from tests.envs.quirky import planned, train_cue
+from tests.support import in_full_only, train_tiny
 
 STONES = "tests.agents.games:Stones"
 
@@ -44,12 +58,106 @@ def test_random_opponents_take_allowed_moves_and_follow_the_seed():
         return [env.reset(seed=None if n else seed)[0]["observation"] for n in range(40)]
 
     assert piles(1) == piles(1) != piles(2)
-    assert set(piles(1)) == {1, 3}
+    assert set(piles(1)) == {0, 1, 3}
 
 
 def test_a_seat_that_never_moves_is_named():
     with pytest.raises(qfleet.InputError, match="bob never had a turn"):
-        OneSeat(Stones(pile=1), "bob", None).reset(seed=0)
+        planned(Stones, env_kwargs={"pile": 1}, seat="bob")
+
+
+def own_score(game, seat, seed):
+    """By PettingZoo's loop. Every player takes action 0."""
+    game.reset(seed=seed)
+    total = 0
+    for player in game.agent_iter():
+        _, reward, terminated, truncated, _ = game.last()
+        total += reward * (player == seat)
+        game.step(None if terminated or truncated else 0)
+    return total
+
+
+def test_a_seat_scores_as_in_pettingzoo_even_if_it_never_moves():
+    env, totals = OneSeat(Folding(), "right", takes_one), []
+    for seed in range(30):
+        env.reset(seed=seed)
+        total, ended = 0, False
+        while not ended:
+            _, reward, ended, _, _ = env.step(0)
+            total += reward
+        totals.append(total)
+    assert totals == [own_score(Folding(), "right", seed) for seed in range(30)]
+    assert set(totals) == {5, -6}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("vectorization", ["sync", *map(in_full_only, ["workers", "subprocess"])])
+def test_such_a_game_is_an_episode_but_no_transition(vectorization):
+    task = planned(Folding, seat="right").task
+    with contextlib.closing(task.source.make_batched(task.spec, 2, vectorization, 0)) as envs:
+        envs.reset(0)
+        steps = joined([envs.step(np.zeros(2, int)) for _ in range(40)])
+    was_folded = steps.reward == 5
+    assert was_folded.any()
+    assert steps.ended[was_folded].all()
+    np.testing.assert_array_equal(steps.taken[steps.ended], ~was_folded[steps.ended])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["dqn", *map(in_full_only, ["pqn", "r2d2"])])
+def test_so_it_counts_in_a_runs_score(run_dir, agent):
+    """Half the games pay 5. In the others the seat's three pulls undo the opponent's."""
+    settings = {"seat": "right", "opponent": takes_one, "eval_episodes": 400, "agent": agent}
+    if agent == "dqn":
+        result = train_cue(run_dir, Folding, **settings)
+    else:
+        result = qfleet.train(env=Folding, run_dir=run_dir, steps=6000, **settings)
+    assert result.summary["eval_return"] == pytest.approx(2.5, abs=0.5)
+
+
+@pytest.mark.parametrize("place", ["info", "method"])
+def test_a_random_opponent_heeds_a_mask_under_any_usual_name(place):
+    class Guarded(Rope):
+        def reset(self, seed=None, options=None):
+            super().reset(seed)
+            if place == "method":
+                self.action_masks = lambda: [0, 1]
+            else:
+                self.infos = {player: {"legal_action_mask": [0, 1]} for player in self.agents}
+
+        def step(self, action):
+            assert action == 1
+            super().step(action)
+
+    task = planned(Guarded, seat="right").task
+    envs = task.source.make_batched(task.spec, 8, "sync", 0)
+    assert envs.reset(0)["action_mask"].tolist() == [[False, True]] * 8
+    assert all(envs.step(np.ones(8, int)).taken.all() for _ in range(9))
+
+
+@pytest.mark.parametrize(
+    ("game", "cause"),
+    [
+        (OnlyLast, "pays through last.*`rewards` are all 0"),
+        (SameView, "does not show whose turn.*seat=left"),
+        (SameBoard, "does not show whose turn"),
+    ],
+)
+def test_a_game_that_self_play_would_misread_is_refused(game, cause):
+    with pytest.raises(qfleet.InputError, match=cause):
+        planned(game)
+
+
+def test_a_seat_does_not_miss_such_rewards_either():
+    with pytest.raises(qfleet.InputError, match="pays through last"):
+        planned(OnlyLast, seat="left")
+
+
+@pytest.mark.parametrize(
+    "game", [Rope, Stones, ByLuck, "pettingzoo.classic.tictactoe.tictactoe:env"]
+)
+def test_one_view_will_do_if_moves_mean_the_same_to_both(game):
+    assert len(planned(game).task.spec.players) == 2
 
 
 def test_an_opponent_may_not_cheat():
