@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from qfleet.envs.spec import GAMMA, LAST_REWARD, VISITED
+from qfleet.envs.spec import GAMMA, LAST_REWARD, PRESENT, VISITED
 
-MEMBER = "member"  # An item's place in its team.
+MEMBER = "member"  # An item's place in its team, or -1 once that agent has left.
 
 
 def split_observation(observation: Any, size: int, axis: int = 2) -> Any:
@@ -18,7 +18,10 @@ def split_observation(observation: Any, size: int, axis: int = 2) -> Any:
     }
     count, *inner = next(iter(observation.values())).shape[:axis]
     members = jnp.tile(jnp.arange(size), count).reshape(-1, *[1] * len(inner))
-    return split | {MEMBER: jnp.broadcast_to(members, (count * size, *inner))}
+    members = jnp.broadcast_to(members, (count * size, *inner))
+    if PRESENT in split:  # Or leaving would seem to lead to a state like any other.
+        members = jnp.where(split.pop(PRESENT), members, -1)
+    return split | {MEMBER: members}
 
 
 def split_batch(batch: Any, size: int) -> Any:

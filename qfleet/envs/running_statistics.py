@@ -62,7 +62,7 @@ def _refusal(wrapper: str) -> InputError:
     return InputError(
         f"{wrapper} keeps running statistics. They differ in each copy of the environment and are "
         "not saved with the policy, so no score would hold for it. Take it out of env or wrappers: "
-        "normalize_observations and normalize_rewards do that job."
+        "qfleet has normalize_observations, normalize_rewards and novelty_bonus for such jobs."
     )
 
 

@@ -22,6 +22,7 @@ Observation = dict[str, np.ndarray]
 GAMMA, LAST_ACTION, LAST_REWARD = "gamma", "last_action", "last_reward"
 VISITED = "visited"  # With a novelty bonus: the count of `Visits`.
 STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
+PRESENT = "present"  # Whether each agent of a team is still there. It comes in the info.
 _LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
 
 
@@ -34,11 +35,12 @@ class Spec:
     mask_key: str = MASK  # In the observation. In the info it always has the usual name.
     mask_layout: str | None = None  # As the setting.
     players: tuple[str | int, ...] = ()  # The two sides, in self-play.
+    marks_absence: bool = False  # Whether a team's observations have `PRESENT`.
 
     @functools.cached_property
     def member(self) -> "Spec":
         """What one agent shows and takes."""
-        return dataclasses.replace(self, agents=())
+        return dataclasses.replace(self, agents=(), marks_absence=False)
 
     @functools.cached_property
     def leaves(self) -> tuple[Field, ...]:
@@ -64,7 +66,12 @@ class Spec:
         if self.agents:
             masks = [{MASK: mask} for info in infos for mask in info.get(MASK, ())]
             flat = self.member.stack([each for nest in nests for each in nest], masks or [{}])
-            return {name: x.reshape(len(nests), -1, *x.shape[1:]) for name, x in flat.items()}
+            flat = {name: x.reshape(len(nests), -1, *x.shape[1:]) for name, x in flat.items()}
+            if self.marks_absence:
+                flat[PRESENT] = np.ones((len(nests), len(self.agents)), bool)
+                for row, info in zip(flat[PRESENT], infos, strict=False):
+                    row[:] = info.get(PRESENT, True)
+            return flat
         flat = {field.name: field.stack(nests) for field in self.fields}
         if self.mask_source:
             holders = infos if self.mask_source == "info" else nests
@@ -78,7 +85,10 @@ class Spec:
         if self.agents:
             infos = [{MASK: list(masks)} for masks in zip(*info.get(MASK, ()), strict=True)]
             members = list(map(self.member.flatten, nest, infos or [{}] * len(nest)))
-            return {name: np.stack([m[name] for m in members], axis=1) for name in members[0]}
+            flat = {name: np.stack([m[name] for m in members], axis=1) for name in members[0]}
+            if self.marks_absence:
+                flat[PRESENT] = np.ones(flat[self.fields[0].name].shape[:2], bool)
+            return flat
         flat = {field.name: field.batch(nest) for field in self.fields}
         if self.mask_source:
             flat[MASK] = self._masks(
@@ -96,6 +106,7 @@ class Spec:
         """The dtype and shape of each array in a flat observation."""
         arrays = {field.name: (field.dtype, field.shape) for field in self.fields}
         arrays |= {MASK: ("bool", self.actions.exists.shape)} if self.mask_source else {}
+        arrays |= {PRESENT: ("bool", ())} if self.marks_absence else {}
         return {name: (kind, (*self._team_axis, *shape)) for name, (kind, shape) in arrays.items()}
 
     def random_actions(self, observation: Observation, random: np.random.Generator) -> np.ndarray:

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from qfleet.envs.arrays import MASK
 from qfleet.envs.mask_sources import mask_keys
+from qfleet.envs.spec import PRESENT
 from qfleet.errors import InputError
 
 _MOST_CANCELLED = 5  # Steps whose rewards sum to 0, before any whose rewards do not.
@@ -62,6 +63,8 @@ class Team(gymnasium.Env[Any, Any]):
         are_done = all(terminations[agent] or truncations[agent] for agent in acting)
         ended = are_done and set(self.adapted.agents) <= set(acting)  # Or another has come back.
         terminated = ended and all(terminations[agent] for agent in acting)
+        staying = set(acting if ended else self.adapted.agents)
+        info[PRESENT] = [x in staying and not terminations.get(x) for x in self.agents]
         self.rewards = [rewards.get(agent, 0) for agent in self.agents]
         reward = statistics.fmean(self.rewards)
         if self._may_be_zero_sum and any(self.rewards):
@@ -93,7 +96,7 @@ class Team(gymnasium.Env[Any, Any]):
 
     def _shown(self, observations: Any, infos: Any) -> tuple[Any, dict[str, Any]]:
         self._observations |= observations
-        info = {}
+        info: dict[str, Any] = {}
         for key, masks in self._masks.items():
             masks |= {x: infos[x][key] for x in self.agents if key in infos.get(x, ())}
             if masks:
