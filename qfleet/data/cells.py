@@ -23,15 +23,17 @@ _NO_NUMBER = pa.array(sorted(NO_NUMBER))
 _PLAIN = r"^[-+]?\d+({mark}\d+)?([eE][-+]?\d+)?$"
 _MAY_BE_THOUSANDS = r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$"
 
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_DATE = re.compile(
-    r"([a-z]{3,9},? )?("  # A weekday may come first.
+_MONTH = (
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|nov(ember)?|dec(ember)?)\.?"
+)
+_DATE = (
+    r"^([a-z]{3,9},? )?("  # A weekday may come first.
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
     r"|[0-3]?\d[-/][0-3]?\d[-/]\d\d|[0-3]\d\.[01]\d\.\d\d|(19|20)\d\d[01]\d[0-3]\dt\d+"
     rf"|\d\d?(st|nd|rd|th|\.)?[- /]?{_MONTH}[- /,]*\d\d(\d\d)?"
     rf"|{_MONTH}[- ]\d\d?(st|nd|rd|th)?,?[- ]\d\d(\d\d)?"
-    r")(?![\d/])",
-    re.IGNORECASE,
+    r")($|[^\d/])"
 )
 _DAYS = (
     *("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
@@ -116,10 +118,12 @@ def as_numbers(chunks: Chunks, dialect: Dialect, unit: str = "") -> Numbers:
 
 def is_meant_as_numbers(chunks: Chunks) -> bool:
     """Also with a few words among them, which are then faults and not categories."""
-    if all(plain_numbers(chunk, ".") is not None for chunk in chunks):
-        return True
-    numbers, words, units = [], 0, set()
-    for text, count in _sample(chunks):
+    if not any(pa.types.is_string(chunk.type) for chunk in chunks):
+        return not any(pa.types.is_temporal(chunk.type) for chunk in chunks)
+    texts, counts = _sample(chunks)
+    is_plain = _flags(pc.match_substring_regex(texts, _PLAIN.format(mark="[.,]")))
+    numbers, words, units = counts[is_plain].tolist(), 0, set()
+    for text, count in zip(texts.filter(~is_plain).to_pylist(), counts[~is_plain], strict=True):
         if not (amount := amount_in(text)):
             words += count
         elif not np.isnan(amount.value(".")):
@@ -127,13 +131,15 @@ def is_meant_as_numbers(chunks: Chunks) -> bool:
             units.add(amount.unit)
     if len(units - {""}) > 1 and len(numbers) <= _MOST_LABELS_WITH_UNITS:
         return False
-    return bool(numbers) and words <= sum(numbers) * (0.5 if len(numbers) > 10 else 0.01)
+    share_of_words = 0.5 if len(numbers) > 10 else 0.01
+    return bool(numbers and words <= sum(numbers) * share_of_words)
 
 
 def is_date(chunks: Chunks) -> bool:
     """Whether most cells are dates, with or without a time of day."""
-    counts = [(count, bool(_DATE.match(text))) for text, count in _sample(chunks)]
-    return 2 * sum(count for count, is_one in counts if is_one) > sum(x[0] for x in counts)
+    texts, counts = _sample(chunks)
+    is_one = _flags(pc.match_substring_regex(texts, _DATE, ignore_case=True))
+    return bool(counts[is_one].sum() > counts.sum() / 2)
 
 
 def as_text(chunks: Chunks) -> Text:
@@ -233,12 +239,12 @@ def _spelled_numbers(cells: pa.Array, mark: str, unit: str) -> tuple[np.ndarray,
     return values[codes], unit
 
 
-def _sample(chunks: Chunks) -> list[tuple[str, int]]:
-    """The different texts among filled cells from all over the column, each with its count."""
+def _sample(chunks: Chunks) -> tuple[pa.Array, np.ndarray]:
+    """The different texts among filled cells from all over the column, and their counts."""
     stride = 1 + sum(len(chunk) - chunk.null_count for chunk in chunks) // _CELLS_TO_JUDGE_BY
     parts = [chunk.drop_null()[::stride].cast(pa.string()) for chunk in chunks]
     counted = pc.value_counts(pa.chunked_array(parts, pa.string()))
-    return [(x["values"], x["counts"]) for x in counted.to_pylist()]
+    return counted.field("values"), counted.field("counts").to_numpy()
 
 
 def _of_one_type(chunks: Chunks) -> pa.ChunkedArray:
