@@ -43,6 +43,59 @@ class BlockReport(NamedTuple):
     reward_range: tuple[float, float] = (0.0, 0.0)  # Always holds 0.
 
 
+class Horizon(NamedTuple):
+    """What play has shown of a task's episodes."""
+
+    longest: float = 0  # The steps of the longest that has ended.
+    waited: int = 0  # The steps after which one was given up, since it had not.
+    in_lockstep: bool = False  # All copies play the same episodes, whatever their seeds.
+
+    @property
+    def is_endless(self) -> bool:
+        return bool(self.waited) and not self.longest
+
+    def joined(self, other: "Horizon") -> "Horizon":
+        """What the two have shown together."""
+        return Horizon(
+            max(self.longest, other.longest),
+            max(self.waited, other.waited),
+            self.in_lockstep or other.in_lockstep,
+        )
+
+
+class Measure(NamedTuple):
+    """How a sample differs from the returns of whole, different episodes."""
+
+    is_per_step: bool = False  # The task has no end, so it holds rewards per step.
+    cut: int = 0  # Episodes that had not ended.
+    cut_at: int | None = None  # The steps that count of those.
+    stuck: int = 0  # Episodes in which the policy went in circles until it was stopped.
+    are_identical: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.is_per_step:
+            return "reward per step"
+        return "partial return" if self.cut else "return"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "measure": self.name,
+            "cut_episodes": self.cut,
+            "cut_at": self.cut_at,
+            "is_deterministic": self.are_identical,
+        }
+
+    @classmethod
+    def of_json(cls, entries: dict[str, Any], prefix: str) -> "Measure":
+        return cls(
+            is_per_step=entries[f"{prefix}measure"] == "reward per step",
+            cut=entries[f"{prefix}cut_episodes"],
+            cut_at=entries[f"{prefix}cut_at"],
+            are_identical=entries[f"{prefix}is_deterministic"],
+        )
+
+
 class EvaluationJob(NamedTuple):
     name: str  # No other job of the run has it.
     seed: int
@@ -50,6 +103,9 @@ class EvaluationJob(NamedTuple):
     spare_steps: float = 0  # Within these, more episodes are played while the score is unsure.
     is_random: bool = False  # Every action is, whatever the parameters.
     rival: Snapshot | None = None  # In self-play, an earlier policy to play against.
+    horizon: Horizon = Horizon()
+    is_final: bool = False  # It decides or reports how the run ends.
+    is_search: bool = False  # It only finds out whether episodes end, and gives no returns.
 
 
 class EvaluationReport(NamedTuple):
@@ -60,6 +116,8 @@ class EvaluationReport(NamedTuple):
     # In self-play, `returns` are against the run's opponent, and these against others.
     against_random: Sequence[float] = ()
     against_rival: Sequence[float] = ()
+    measure: Measure = Measure()  # Of `returns`.
+    horizon: Horizon = Horizon()
 
 
 class VariableSource(Protocol):

@@ -15,6 +15,8 @@ HAS_RAY = importlib.util.find_spec("ray") is not None
 
 
 def pytest_configure(config):
+    state = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="qfleet-state-")
+    config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
     # Small runs spend most of their time compiling the same few programs.
     os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

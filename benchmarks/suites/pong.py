@@ -24,7 +24,7 @@ def measure(sticky: float, seed: int) -> Figures:
         clip = ["--video", "docs/pong.gif", "--eval-max-steps", str(CLIP_STEPS)]
         harness.evaluate(harness.PYTHON, run_dir, 1, *clip)
     return {
-        "has_reached_goal": summary["eval_return"] >= GOAL,
+        "has_reached_goal": summary["stopped_by"] == "stop_at_return",
         "steps": summary["env_steps"],
         "command_seconds": summary["command_seconds"],
         "plain_return": scores[0]["mean_return"],

@@ -3,104 +3,22 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from qfleet.actors.actor import Actor
-from qfleet.actors.context import Context
-from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Behaviour, Choice, Forward
-from qfleet.actors.loop import ActingLoop, Move
+from qfleet.actors.greedy import greedy_sample, play_greedily
+from qfleet.actors.horizon import wait_in_training
 from qfleet.actors.matches import Match
-from qfleet.actors.scores import Score
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import LAST_REWARD, Observation
-from qfleet.envs.worker_link import EpisodesLost
-from qfleet.messages import EvaluationJob, EvaluationReport, EvaluatorLink, Params
-from qfleet.seeds import derive_seed
+from qfleet.messages import EvaluationJob, EvaluationReport, EvaluatorLink, Horizon, Params
 from qfleet.settings.config import Config
 from qfleet.system import interrupts
 
-_PRECISION = 0.01  # Of the score, for half its interval.
-_EPISODES_TO_BE_SURE = 100  # Fewer may all be alike, and hide a rare outcome.
-_MOST_EPISODES = 5000
-
-
-def play_greedily(
-    forward: Forward,
-    params: Params,
-    envs: BatchedEnv,
-    config: Config,
-    seed: int,
-    match: Match | None = None,
-    first_game: int = 0,
-) -> tuple[Observation, Iterator[Move]]:
-    """The first observation, and up to `eval_max_steps` moves, each made when it is asked for."""
-    choose = functools.partial(forward, params)
-    context = Context(forward.behaviour.last_action_shape)
-    loop = ActingLoop(envs, choose, context, config.frame_stack, seed, "the evaluator")
-    epsilon, shape = config.eval_epsilon, loop.scores_shape
-    random = np.random.default_rng(seed)
-    if match:
-        return loop.first_observation, match.moves(loop, config, random, first_game)
-    return loop.first_observation, (
-        loop.step(exploration_noise(epsilon, shape, random) if epsilon else None)
-        for _ in range(config.eval_max_steps)
-    )
-
-
-def greedy_returns(
-    forward: Forward,
-    params: Params,
-    envs: BatchedEnv,
-    config: Config,
-    seed: int,
-    listener: Any = None,
-    spare_steps: float = 0,
-    match: Match | None = None,
-) -> tuple[list[float], int]:
-    """The returns of `config.least_eval_episodes` episodes or more, and the steps that they took.
-
-    Each round takes the first episode of every environment. Taking whichever episodes end first
-    would favour short ones. A `listener` is told of each round and move, as an adder is.
-    """
-    returns: list[float] = []
-    steps = 0
-    while wanted := _wanted(returns, config.least_eval_episodes, envs.count, steps, spare_steps):
-        round_seed = derive_seed(seed, "round", len(returns))
-        first, moves = play_greedily(forward, params, envs, config, round_seed, match, len(returns))
-        playing, totals = np.arange(envs.count) < wanted, np.zeros(envs.count)
-        if listener:
-            listener.restart(first)
-        try:
-            for move in moves:
-                if listener:
-                    listener.add(*move)
-                steps += envs.count
-                totals += move.step.reward * playing
-                playing &= ~move.step.ended
-                if not playing.any():
-                    break
-        except EpisodesLost:
-            if listener:  # It has heard a part of this round, which is now played again.
-                raise
-            continue
-        returns += totals[:wanted].tolist()
-    return returns, steps
-
-
-def _wanted(returns: list[float], least: int, width: int, steps: int, spare_steps: float) -> int:
-    """How many episodes the next round should have."""
-    if (count := len(returns)) < least:
-        return min(width, least - count)
-    if count >= _MOST_EPISODES or steps * (1 + width / count) > spare_steps:
-        return 0
-    if count < _EPISODES_TO_BE_SURE:
-        return width
-    score = Score.of(returns)
-    return 0 if score.margin <= _PRECISION * abs(score.mean) else width
+# Given the evaluator's environments, a seed and the most steps, it finds out if episodes end.
+Search = Callable[[BatchedEnv, int, int], Horizon]
 
 
 class _WithoutRewards:
@@ -112,12 +30,15 @@ class _WithoutRewards:
 
 
 class Evaluator:
+    """The role that answers each job of the learner's queue with a sample of episodes."""
+
     def __init__(
         self,
         config: Config,
         behaviour: Behaviour,
         envs: BatchedEnv,
         queue: EvaluatorLink,
+        search: Search,
         device: Any = None,
         match: Match | None = None,
     ) -> None:
@@ -125,6 +46,7 @@ class Evaluator:
         self._forward = Forward(behaviour, device=device)
         self._envs = envs
         self._queue = queue
+        self._search = search
 
     def warm_up(self, params: Params) -> None:
         """Plays one step, so that whatever an evaluation needs is compiled."""
@@ -137,23 +59,45 @@ class Evaluator:
         if job is None:
             return False
         started = time.perf_counter()
+        with interrupts.allowed():
+            if job.is_search:
+                horizon = self._search(self._envs, job.seed, wait_in_training(self._config))
+                report = EvaluationReport([], [], 0, 0, horizon=horizon)
+            else:
+                report = self._play(job)
+        seconds = time.perf_counter() - started
+        self._queue.report_returns(job.name, report._replace(busy_seconds=seconds))
+        return True
+
+    def _play(self, job: EvaluationJob) -> EvaluationReport:
         params = self._forward.place(job.snapshot.params)
         config = (
             dataclasses.replace(self._config, eval_epsilon=1) if job.is_random else self._config
         )
         trials = self._trials(job)
-        each, steps = job.spare_steps / len(trials), 0
+        samples = {
+            name: greedy_sample(
+                forward,
+                params,
+                self._envs,
+                config,
+                job.seed,
+                job.horizon,
+                is_final=job.is_final,
+                spare_steps=job.spare_steps / len(trials),
+                match=match,
+            )
+            for name, (forward, match) in trials.items()
+        }
         played: dict[str, Any] = {"without_rewards": []}
-        with interrupts.allowed():
-            for name, (forward, match) in trials.items():
-                played[name], taken = greedy_returns(
-                    forward, params, self._envs, config, job.seed, None, each, match
-                )
-                steps += taken
-        seconds = time.perf_counter() - started
-        report = EvaluationReport(**played, steps=steps, busy_seconds=seconds)
-        self._queue.report_returns(job.name, report)
-        return True
+        played |= {name: sample.returns for name, sample in samples.items()}
+        return EvaluationReport(
+            **played,
+            steps=sum(sample.steps for sample in samples.values()),
+            busy_seconds=0,
+            measure=samples["returns"].measure,
+            horizon=samples["returns"].horizon,
+        )
 
     def _trials(self, job: EvaluationJob) -> dict[str, tuple[Any, Match | None]]:
         """Who plays, and against whom, for each list of returns in the report."""

@@ -1,5 +1,6 @@
 """Evaluates a self-play policy: it takes one side of each game, and an opponent the other."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Match(NamedTuple):
         is_policys, is_playing = (first_game + np.arange(count)) % 2 == 0, np.ones(count, bool)
         opening = random.integers(LONGEST_OPENING + 1, size=count) * bool(self.rival)
         rules = [Rule("opponent", self.rule) for _ in range(count)] if self.rule else []
-        for time in range(config.eval_max_steps):
+        for time in itertools.count():
             epsilon = np.where(time < opening, 1, np.where(is_policys, config.eval_epsilon, 1))
             noise = exploration_noise(epsilon.reshape(per_game), shape, random)
             rows = np.flatnonzero(is_playing & ~is_policys & (time >= opening))

@@ -83,7 +83,7 @@ class WatchedEnvs:
         while self._put_off_backstop():
             if (call := self._call) and time.monotonic() > call.deadline:
                 stack = "".join(traceback.format_stack(sys._current_frames()[call.thread], 8))
-                notify(f"An environment hung for {self._limit:g} s (see step_timeout) in:\n{stack}")
+                notify(f"An environment hung for {self._limit:g} s (see step_timeout) in:", stack)
                 os._exit(1)
             self._closed.wait(min(_SPARE_SECONDS, self._timeout) / 4)
 

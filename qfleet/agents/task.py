@@ -1,5 +1,6 @@
 """Makes the roles that step environments. Launchers supply only the handles."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.evaluator import EvaluatingActor, Evaluator
+from qfleet.actors.horizon import search_for_end
 from qfleet.actors.matches import Match
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
@@ -17,7 +19,7 @@ from qfleet.envs.inspection import Inspection
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
-from qfleet.messages import ActorLink, EvaluatorLink
+from qfleet.messages import ActorLink, EvaluatorLink, Horizon
 from qfleet.replay.table import Layout, TableWriter
 from qfleet.seeds import derive_seed, seed_global_generators
 from qfleet.settings.config import Config
@@ -61,7 +63,8 @@ class Task:
         """Reads observations as the run with this `spec` did, whose environment is the same."""
         if spec.columns:
             return dataclasses.replace(self, spec=in_environment(spec, self.spec))
-        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, fields=spec.fields))
+        read = dataclasses.replace(self.spec, fields=spec.fields, marks_absence=spec.marks_absence)
+        return dataclasses.replace(self, spec=read)
 
     @property
     def evaluation_copies(self) -> int:
@@ -107,21 +110,33 @@ class Task:
     def evaluator(
         self, link: EvaluatorLink, on_progress: OnProgress = None, device: Any = None
     ) -> Evaluator:
-        envs = self.evaluation_envs(on_progress)
-        return Evaluator(self.config, self.algorithm, envs, link, device, self.match)
+        return self._evaluator(self.evaluation_envs(on_progress), link, on_progress, device)
 
     def with_any_evaluation(self, actor: Actor, link: EvaluatorLink, device: Any = None) -> Any:
         """The actor, which also evaluates if it is the first and no evaluator has copies."""
         if self.evaluation_copies or actor.slot:
             return actor
-        return EvaluatingActor(
-            actor, Evaluator(self.config, self.algorithm, actor.envs, link, device, self.match)
-        )
+        return EvaluatingActor(actor, self._evaluator(actor.envs, link, None, device))
 
     def evaluation_envs(self, on_progress: OnProgress = None) -> BatchedEnv:
         """If `max_copies` leaves none over, this is only for when no actor has any open."""
         count = self.evaluation_copies or self.config.envs_per_actor
         return self._guarded(count, derive_seed(self.config.seed, "evaluator"), on_progress)
+
+    def search_for_end(
+        self, envs: BatchedEnv, seed: int, most_steps: int, on_progress: OnProgress = None
+    ) -> Horizon:
+        """Finds out whether episodes end: in a copy of its own if it may, or else in `envs`."""
+        if envs.count == 1 or self.config.max_copies or not self.source.is_single:
+            return search_for_end(envs, self.spec, seed, most_steps)
+        with contextlib.closing(self._guarded(1, seed, on_progress)) as one:
+            return search_for_end(one, self.spec, seed, most_steps)
+
+    def _evaluator(
+        self, envs: BatchedEnv, link: EvaluatorLink, on_progress: OnProgress, device: Any
+    ) -> Evaluator:
+        search = functools.partial(self.search_for_end, on_progress=on_progress)
+        return Evaluator(self.config, self.algorithm, envs, link, search, device, self.match)
 
     def _guarded(self, count: int, seed: int, on_progress: OnProgress) -> BatchedEnv:
         config = self.config

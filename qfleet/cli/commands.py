@@ -12,7 +12,7 @@ from qfleet.agents.registry import AGENTS, checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.configs.layers import new_config
 from qfleet.configs.presets import PRESETS
-from qfleet.errors import InputError, notify
+from qfleet.errors import InputError, notify, printable
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import PICTURE_SUFFIXES, prepare_output
 
@@ -58,8 +58,9 @@ def evaluate(
         if episodes or video or record:
             raise InputError("--episodes, --video and --record are for play. Leave out --data.")
         return _estimate(directory, json, last, changes)
-    from qfleet.actors.scores import Score, shown
+    from qfleet.actors.scores import Score
     from qfleet.policy.evaluation import SavedRun
+    from qfleet.report.measures import evaluation_lines
     from qfleet.system.backends import cpu_only
 
     if episodes is not None:
@@ -71,17 +72,13 @@ def evaluate(
             from qfleet.report.video import film_episode
 
             film_episode(run, Path(video))
-        returns = run.returns(Path(record) if record else None)
-    mean, interval = (score := Score.of(returns)).mean, score.interval
+        sample = run.sample(Path(record) if record else None)
+    score = Score.of(sample.returns, sample.measure)
     if json:
-        print(json_module.dumps({"mean_return": mean, "interval": interval, "returns": returns}))
+        result = {"mean_return": score.mean, "interval": score.interval, "returns": sample.returns}
+        print(json_module.dumps(result | score.measure.as_json()))
     else:
-        print(
-            f"Mean return {mean:.4g} over {len(returns)} episodes "
-            f"(lowest {min(returns):.4g}, highest {max(returns):.4g})"
-        )
-        if interval:
-            print(f"95% interval of the mean: {' to '.join(map(shown, interval))}")
+        print(evaluation_lines(score, sample.returns))
 
 
 def compare(
@@ -120,7 +117,8 @@ def tune(preset: str | None, trials: int, **settings: Any) -> None:
     keep_compilations()
     from qfleet.tuning import tune
 
-    print(f"Train with: qfleet train {shlex.quote(str(tune(preset, settings, trials)))}")
+    best = shlex.quote(str(tune(preset, settings, trials)))
+    print(f"Train with: qfleet train {printable(best)}")
 
 
 def plot(directories: list[str], x: str, metric: str, output: str | None) -> None:
@@ -129,7 +127,7 @@ def plot(directories: list[str], x: str, metric: str, output: str | None) -> Non
 
     path = Path(output) if output else Path(directories[0]) / "curve.png"
     plot_runs([Path(directory) for directory in directories], x, metric, path)
-    print(f"Wrote {path}")
+    print(f"Wrote {printable(path)}")
 
 
 def export(
@@ -145,7 +143,7 @@ def export(
     folder = Path(directory).parent if Path(directory).is_file() else Path(directory)
     path = Path(output) if output else folder / "policy.onnx"
     export_policy(Path(directory), path, last, torso, agent)
-    print(f"Wrote {path}")
+    print(f"Wrote {printable(path)}")
 
 
 def list_names() -> None:
@@ -185,8 +183,11 @@ def _require_learning(results: list[Any]) -> None:
 
 def _print_mean(results: list[Any]) -> None:
     scores = [result.summary["eval_return"] for result in results]
-    if None in scores:  # A log that cannot tell.
-        print(f"The runs are in {results[0].run_dir.parent}")
+    group = printable(results[0].run_dir.parent)
+    measures = {result.summary.get("eval_measure", "return") for result in results}
+    if None in scores or len(measures) > 1:  # A log that cannot tell, or scores of unlike kinds.
+        print(f"The runs are in {group}")
         return
-    each, group = ", ".join(f"{score:.4g}" for score in scores), results[0].run_dir.parent
-    print(f"Mean over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")
+    each, measure = ", ".join(f"{score:.4g}" for score in scores), measures.pop()
+    title = "Mean" if measure == "return" else f"Mean {measure}"
+    print(f"{title} over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")

@@ -5,18 +5,25 @@ this is the loop that a user would write, and not the acting loop, which works o
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import hashlib
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
+from qfleet.actors.greedy import Sample
+from qfleet.actors.horizon import Limits, limits_of, warm_up_steps
 from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK, flags, numbers
-from qfleet.envs.dm import DmAsGymnasium
+from qfleet.envs.dm import NO_TURN, DmAsGymnasium
 from qfleet.envs.masks import rows_of
 from qfleet.envs.rules import Rule
+from qfleet.messages import Horizon, Measure
 from qfleet.policy.loading import Policy
 from qfleet.seeds import derive_seed, own_global_generators
 
@@ -80,8 +87,17 @@ class RulePlayer:
         return list(map(self._rule, observation, infos))
 
 
-def play(player: Player, task: Task, seeds: Sequence[int]) -> Iterator[float]:
-    """An episode's return for each seed, which is given to `reset` as it is."""
+class _Episode(NamedTuple):
+    earned: float
+    steps: int
+    has_ended: bool
+    fingerprint: bytes | None
+
+
+def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> Sample:
+    """One episode for each seed, which is given to `reset` as it is."""
+    limits, episodes = limits_of(task.config, horizon), []
+    fingerprints: set[bytes | None] = set()
     with contextlib.ExitStack() as stack:
         env = None
         for seed in seeds:
@@ -91,18 +107,43 @@ def play(player: Player, task: Task, seeds: Sequence[int]) -> Iterator[float]:
                     env = stack.enter_context(contextlib.closing(task.source.make(seed)))
                 player.begin(seed)
                 single = _FirstOfVector(env) if isinstance(env, VectorEnv) else env
-                total = _episode(player, single, seed, task.config.eval_max_steps)
-            yield total
+                episode = _episode(player, single, seed, limits, len(fingerprints) < 2)
+            episodes.append(episode)
+            fingerprints.add(episode.fingerprint)
+            if episode.has_ended:
+                horizon = horizon.joined(Horizon(longest=episode.steps))
+            else:  # The others are not waited for.
+                horizon = horizon.joined(Horizon(waited=episode.steps))
+                limits = limits._replace(wait=limits.cut_at)
+    cut = sum(not episode.has_ended for episode in episodes)
+    measure = Measure(
+        is_per_step=limits.is_per_step,
+        cut=cut,
+        cut_at=limits.cut_at if cut else None,
+        are_identical=len(fingerprints) == 1 and len(episodes) > 1,
+    )
+    steps = sum(episode.steps for episode in episodes)
+    return Sample([episode.earned for episode in episodes], measure, horizon, steps)
 
 
-def _episode(player: Player, env: Any, seed: int, most_steps: int) -> float:
-    (observation, info), total, reward = env.reset(seed=seed), 0.0, 0.0
-    for _ in range(most_steps):
-        observation, reward, *endings, info = env.step(player.act(observation, info or {}, reward))
-        total += (reward := numbers([reward], "reward")[0])
-        if flags(endings, "terminated or truncated").any():
-            break
-    return float(total)
+def _episode(player: Player, env: Any, seed: int, limits: Limits, is_traced: bool) -> _Episode:
+    (observation, info), reward = env.reset(seed=seed), 0.0
+    rewards: list[float] = []
+    has_ended, digest = False, hashlib.sha256()
+    while len(rewards) < limits.wait and not has_ended:
+        info = info or {}
+        action = None if NO_TURN in info else player.act(observation, info, reward)
+        observation, reward, *endings, info = env.step(action)
+        rewards.append(reward := numbers([reward], "reward")[0])
+        has_ended = bool(flags(endings, "terminated or truncated").any())
+        if is_traced:
+            for leaf in jax.tree.leaves((observation, reward)):
+                digest.update(np.asarray(leaf).tobytes())
+    if limits.is_per_step and not has_ended:
+        earned = statistics.fmean(rewards[warm_up_steps(limits.cut_at) :])
+    else:
+        earned = math.fsum(rewards if has_ended else rewards[: limits.cut_at])
+    return _Episode(earned, len(rewards), has_ended, digest.digest() if is_traced else None)
 
 
 class _FirstOfVector:

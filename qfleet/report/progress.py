@@ -12,9 +12,10 @@ from rich import progress
 from rich.console import Console
 
 from qfleet.actors.scores import shown, shown_with_interval
-from qfleet.errors import StopTraining
-from qfleet.messages import Listener
+from qfleet.errors import StopTraining, printable
+from qfleet.messages import Listener, Measure
 from qfleet.report.bottleneck import bottleneck
+from qfleet.report.measures import NO_END, scored
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings import references
 from qfleet.settings.config import Config
@@ -64,12 +65,19 @@ class _Status:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self._latest: dict[str, float] = {}
+        self._eval_label = "eval"
 
     def describe(self, row: dict[str, float]) -> str:
         speed = row["steps_per_second"]
         row["steps_per_second"] = (speed + self._latest.get("steps_per_second", speed)) / 2
         latest = self._latest = self._latest | row
-        returns = (("return", "episode_return"), ("eval", "eval_return"))
+        if "eval_return" in row:
+            self._eval_label = "eval"
+            if "eval_window" in row:
+                self._eval_label = "eval per step"
+            elif "eval_cut_episodes" in row:
+                self._eval_label = "eval, cut off,"
+        returns = (("return", "episode_return"), (self._eval_label, "eval_return"))
         parts = [
             f"{latest['steps_per_second']:,.0f} steps/s",
             *(f"{label} {shown(latest[name])}" for label, name in returns if name in latest),
@@ -126,20 +134,24 @@ def closing_lines(config: Config, summary: dict[str, Any], run_dir: Path) -> str
         f"({summary['steps_per_second']:,.0f} steps/s while learning){early}.\n"
         f"{_played(summary) if config.env else _estimated(summary)}\n"
         f"{bottleneck(config, summary) if config.data is None else _logged(summary)}\n"
-        f"Run directory: {run_dir}"
+        f"Run directory: {printable(run_dir)}"
     )
 
 
 def _played(summary: dict[str, Any]) -> str:
-    return (
-        f"The saved policy scores {_score(summary, 'eval')} over {summary['eval_episodes']:,} "
-        f"fresh episodes.\nRandom play scores {_score(summary, 'random')}."
-    )
+    lines = []
+    for name, player in (("eval", "The saved policy"), ("random", "Random play")):
+        measure = Measure.of_json(summary, f"{name}_")
+        score = _score(summary, name)
+        lines.append(f"{player} {scored(score, summary[f'{name}_episodes'], measure)}")
+    if measure.is_per_step:
+        lines.append(NO_END)
+    return "\n".join(lines)
 
 
 def _estimated(summary: dict[str, Any]) -> str:
     if reason := summary["cannot_tell"]:
-        return f"The held-out episodes cannot tell what the saved policy is worth: {reason}."
+        return f"The log cannot tell what the saved policy is worth: {reason}."
     return (
         f"The saved policy's estimated return is {_score(summary, 'eval')}, from "
         f"{summary['eval_episodes']:,} held-out episodes."
@@ -147,6 +159,8 @@ def _estimated(summary: dict[str, Any]) -> str:
 
 
 def _logged(summary: dict[str, Any]) -> str:
+    if summary["logged_return"] is None:
+        return "The log's rows do not form episodes, so it has no return of its own."
     return f"The log's own episodes score {_score(summary, 'logged')}."
 
 

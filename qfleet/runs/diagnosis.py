@@ -1,10 +1,11 @@
 """Notices what has gone wrong with learning, and names the setting to try."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from qfleet.actors.scores import shown
+from qfleet.actors.scores import Score, shown
 from qfleet.agents.registry import AGENTS
 from qfleet.errors import RunError, notify
 from qfleet.losses.returns import learned_reward
@@ -47,7 +48,9 @@ class Diagnosis:
             )
         elif not any(reward_range):
             self._say_no_reward(totals)
-        elif kept.episodes == 1:  # That says nothing of its noise.
+        elif self._is_stuck(outcome):
+            self._say_stuck(kept)
+        elif math.isinf(kept.margin):  # One episode says nothing of its noise.
             pass
         elif not kept.is_surely_above(random):
             self._say_no_better(outcome)
@@ -82,6 +85,22 @@ class Diagnosis:
             "no_reward",
             f"No reward has been seen in {totals['env_steps']:,} steps. Check that step gives one. "
             f"If it is hard to find, try {_TO_EXPLORE}, or agent=dqfd with demonstrations.",
+        )
+
+    def _is_stuck(self, outcome: Outcome) -> bool:
+        """Waiting out a time limit may be the best that can be done, if it beats random play."""
+        kept, _, random = outcome
+        if not kept.measure.stuck or random.measure.stuck:
+            return False
+        never_ends = kept.measure.name == "partial return" and not self._config.eval_max_steps
+        return never_ends or not kept.is_surely_above(random)
+
+    def _say_stuck(self, kept: Score) -> None:
+        self._say(
+            "stuck",
+            f"The policy is stuck: in {kept.measure.stuck:,} of {kept.episodes:,} episodes it "
+            "repeats moves that change nothing and earn nothing. Forbid such moves by an "
+            "action_mask, make them cost something, or try more steps or eval_epsilon=0.01.",
         )
 
     def _say_no_better(self, outcome: Outcome) -> None:

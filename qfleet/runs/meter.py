@@ -33,7 +33,8 @@ class Meter:
         self._busy = {"actors": 0.0, "learner": 0.0, "evaluator": 0.0}
         self._reports: list[BlockReport] = []
         self.env_steps = counters.env_steps
-        self.episodes = counters.episodes
+        self.episodes = self._episodes_at_start = counters.episodes
+        self._copies = config.actors * config.envs_per_actor
         self.reward_range = counters.reward_range
         self.checkpoint_seconds = 0.0
         self._start = self._last_row = self._read()
@@ -48,6 +49,14 @@ class Meter:
     def episode_length(self) -> float:
         """The mean so far, and too high while few have ended."""
         return self.env_steps / max(1, self.episodes)
+
+    @property
+    def length_since_start(self) -> float:
+        """About that of the episodes that have ended since the run began or resumed, or else 0."""
+        episodes = self.episodes - self._episodes_at_start
+        if not episodes:
+            return 0
+        return (self.env_steps - self._start.env_steps) / max(episodes, self._copies)
 
     @property
     def seconds_since_row(self) -> float:

@@ -1,6 +1,5 @@
 """Settles and checks everything about a run before anything starts."""
 
-import contextlib
 import dataclasses
 import os
 import secrets
@@ -10,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import make_algorithm, own_declarations, with_own_settings
+from qfleet.agents.assemble import own_declarations, with_own_settings
 from qfleet.agents.compiled.replay import steps_per_item
 from qfleet.agents.registry import AGENTS, OFFLINE, SETTINGS, takers_of
-from qfleet.agents.support import fit_support
 from qfleet.agents.task import Task
 from qfleet.configs.files import config_text
 from qfleet.configs.idle import idle_settings
@@ -29,24 +27,14 @@ from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.checks import check_environment, check_self_play, check_sizes
 from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.policy_file import SavedPolicy, policy_settings
+from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
+from qfleet.runs.task_identity import resumed_id, run_id_of, task_settings
 from qfleet.settings import references
 from qfleet.settings.config import TORSOS, Config
 from qfleet.settings.declare import checked, defaults
 from qfleet.settings.games import is_atari
 from qfleet.settings.stored import stored_form
-
-# With another value of any of these, the same parameters get another score.
-_SCORING: tuple[str, ...] = (
-    "env",
-    "env_kwargs",
-    "sticky_actions",
-    "noop_max",
-    "eval_max_steps",
-    "eval_epsilon",
-)
-_SCORING += ("wrappers", "action_mask", "seat", "opponent")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +47,10 @@ class Plan:
     demonstrations: tuple[Episode, ...] = ()
     is_resumed: bool = False
     is_restart: bool = False  # The supervisor has started this learner in another's place.
-    has_new_task: bool = False
     checkpoint: Path | None = None
     saved_replay: Path | None = None
     shards: int = 1  # Reverb servers. Each finds what it saved by itself.
-    run_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    run_id: str = dataclasses.field(kw_only=True)  # See `run_id_of`.
     started: float = dataclasses.field(default_factory=time.time)
 
     @property
@@ -138,13 +125,6 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     check_environment(task, chosen)
     if config.torso in TORSOS and not (spec.has_images or "torso" in chosen):  # A preset's.
         config = dataclasses.replace(config, torso=None)
-    if config.has_support and None in (config.v_min, config.v_max):
-        # Refuses a head that cannot have one before any environment is stepped.
-        make_algorithm(dataclasses.replace(config, v_min=0, v_max=1), spec)
-        with contextlib.closing(source.make_batched(spec, 1, "sync", config.seed)) as envs:
-            v_min, v_max = fit_support(config, spec, envs)
-        config = dataclasses.replace(config, v_min=v_min, v_max=v_max)
-        notify(f"The support is {v_min:g} to {v_max:g}, from random play; see v_min and v_max.")
     _check(task := Task(config, source, spec), start)
     demonstrations: tuple[Episode, ...] = ()
     if (shown := config.own.get("demonstrations")) is not None:
@@ -155,7 +135,8 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
         notify(f"No demonstrations were given, so {config.agent} learns from its own play alone.")
     if not (demonstrations or task.layout.is_rollout):
         _warn_of_a_short_budget(task)
-    return Plan(task, config_text(config), directory, demonstrations)
+    run_id = run_id_of(secrets.token_hex(8), config)
+    return Plan(task, config_text(config), directory, demonstrations, run_id=run_id)
 
 
 def _new_task(base: Any, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Task:
@@ -185,9 +166,8 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     before |= checked(declared, {name: before[name] for name in declared})
     _warn_of_idle_settings({name: x for name, x in now.items() if x != before[name]}, task)
     _warn_of_a_short_runs_pace(config, before["steps"])
-    # The same id then stands for gymnax's version of the environment, or no longer does.
-    swaps_env = (now["launch"] == "compiled") != (before["launch"] == "compiled")
-    scoring = (*_SCORING, *policy_settings(config))
+    stored_id = Counters.of(checkpoint).run_id if checkpoint else secrets.token_hex(8)
+    run_id = resumed_id(stored_id, config, task_settings(now) != task_settings(before))
     kept = directory.demonstrations
     shown = str(kept) if kept.exists() else config.own.get("demonstrations")
     plan = Plan(
@@ -196,7 +176,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         directory,
         load_demonstrations(shown, task.spec, config.columns) if shown else (),
         is_resumed=True,
-        has_new_task=swaps_env or any(now[name] != before[name] for name in scoring),
+        run_id=run_id,
     )
     return _from_checkpoint(plan, checkpoint)
 
@@ -230,7 +210,7 @@ def _from_checkpoint(plan: Plan, checkpoint: TensorFile | None) -> Plan:
         return plan
     counters = Counters.of(checkpoint)
     notify(f"Resuming at step {counters.env_steps:,} from {checkpoint.path.name}.")
-    return dataclasses.replace(plan, checkpoint=checkpoint.path, run_id=counters.run_id)
+    return dataclasses.replace(plan, checkpoint=checkpoint.path)
 
 
 def _warn_of_idle_settings(chosen: Mapping[str, Any], task: Task) -> None:

@@ -96,8 +96,6 @@ class Records:
             counters.env_steps,
             bool(plan.task.spec.players),
         )
-        if plan.has_new_task or config.own.get("cvar", 1) < 1:  # The file holds only the mean.
-            self.selection.rescore_best()
         self._meter = Meter(config, counters, plan.started)
         self._replay_saver = ReplaySaver(directory.checkpoints, config, table, plan.run_id)
         self._save_learner()
@@ -122,10 +120,12 @@ class Records:
             self._unlogged |= {k: x for k, x in self._learner.metrics.items() if math.isfinite(x)}
         is_finished = self.coordinator.is_finished()
         if (score := self.selection.take_score(timeout if is_finished else 0)) is not None:
-            self._unlogged |= {"eval_return": score.mean, **self.selection.matches}
+            self._unlogged |= {"eval_return": score.mean, **self.selection.metrics}
         if self.selection.has_reached_goal:
             self.end_early("stop_at_return")
         self._measure()
+        if length := self._meter.length_since_start:
+            self.selection.note_episodes(length)
         if is_finished:
             self._learner.finish()
             self._meter.mark_end()

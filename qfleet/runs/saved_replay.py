@@ -11,6 +11,7 @@ from pathlib import Path
 
 from qfleet.errors import InputError, notify
 from qfleet.replay.table import Saveable
+from qfleet.runs.task_identity import run_of
 from qfleet.settings.config import Config
 from qfleet.system.files import flush_to_disk
 from qfleet.version import FORMAT_VERSION, check_format_version
@@ -99,10 +100,14 @@ def usable_replay(
     if not is_whole:
         say(f"{folder} is damaged or cut off. {refills}")
         return None
-    if manifest.get("run_id", run_id) != run_id:
+    saved_id = manifest.get("run_id", run_of(run_id))
+    if run_of(saved_id) != run_of(run_id):
         raise InputError(f"{folder} is the replay of another run. Move it, or use another run_dir.")
     if manifest["replay"] != config.replay:
         say(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
+        return None
+    if saved_id != run_id:
+        say(f"The environment's settings or source have changed since replay was saved. {refills}")
         return None
     if config.replay == "flashbax" and manifest["envs_per_actor"] != config.envs_per_actor:
         say(f"The saved replay has rows for {manifest['envs_per_actor']} environments. {refills}")

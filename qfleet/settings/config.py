@@ -73,8 +73,12 @@ class RunSettings(Settings):
     eval_epsilon: float = setting(
         0.0, "The chance of a random action in evaluation.", at_least=0, at_most=1, in_score=True
     )
-    eval_max_steps: int = setting(
-        10_000, "Steps after which an evaluation episode is cut off.", at_least=1, in_score=True
+    eval_max_steps: int | None = setting(
+        None,
+        "Steps after which an evaluation episode is cut off. none plays whole episodes, and scores "
+        "a task with no end by its reward per step.",
+        at_least=1,
+        in_score=True,
     )
     checkpoint_every: float = setting(
         60.0, "Seconds between checkpoints; 0 is only at the start and the end.", at_least=0
@@ -137,13 +141,14 @@ class ActingSettings(Settings):
     )
     exploration: Literal["schedule", "ladder"] = setting(
         "schedule",
-        "One falling epsilon, or Ape-X's ladder (the default with several actors), which "
-        "follows min_replay_size steps of random play.",
+        "One falling epsilon, or Ape-X's ladder (the default with several actors, except in "
+        "self-play), which follows min_replay_size steps of random play.",
     )
     epsilon: float | None = setting(
         None,
-        "A constant epsilon, which wins over exploration. Noisy and soft agents default to 0, and "
-        "others with a novelty_bonus to 0.1.",
+        "A constant epsilon, which wins over exploration. It defaults to 0 for boot-dqn, and for "
+        "noisy and soft agents with a preset; and to 0.1 for others with a novelty_bonus and one "
+        "actor.",
         at_least=0,
         at_most=1,
     )
@@ -151,8 +156,8 @@ class ActingSettings(Settings):
     epsilon_end: float = setting(0.05, "The schedule's last epsilon.", at_least=0, at_most=1)
     epsilon_decay_steps: int = setting(
         40_000,
-        "Environment steps between the two. By default half the budget; with a preset or memory, "
-        "a fifth.",
+        "Environment steps between the two. By default half the budget; with a preset, memory, or "
+        "a noisy or soft agent, a fifth.",
         at_least=1,
     )
     exploration_hold: int = setting(

@@ -1,8 +1,8 @@
 import jax
 import pytest
 
-from qfleet.actors.evaluator import greedy_returns
 from qfleet.actors.forward import Forward
+from qfleet.actors.greedy import greedy_sample
 from qfleet.agents.assemble import make_algorithm
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spaces import make_spec
@@ -23,4 +23,4 @@ def test_short_episodes_do_not_crowd_out_long_ones(settings, expected):
     config = Config(env="unused", **settings)
     algorithm = make_algorithm(config, spec)
     params = algorithm.init(jax.random.key(0))
-    assert greedy_returns(Forward(algorithm), params, envs, config, seed=0)[0] == expected
+    assert greedy_sample(Forward(algorithm), params, envs, config, seed=0).returns == expected

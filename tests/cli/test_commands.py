@@ -78,7 +78,7 @@ def test_train_then_eval(tmp_path, capsys):
     assert "steps/s" not in "".join(capsys.readouterr())
 
 
-def test_seeds_share_a_folder_and_one_fitted_support(tmp_path):
+def test_seeds_share_a_folder(tmp_path):
     words = flags(**BANDIT | {"steps": 200}, agent="c51", run_dir=tmp_path, seeds=(3, 4))
     assert main(["train", *words]) == 0
     first, second = (RunDirectory(tmp_path / f"seed-{seed}").read_config() for seed in (3, 4))

@@ -71,7 +71,9 @@ def answer(selection, returns):
 
 def selection_with(tmp_path, **settings):
     config = Config(env="any", steps=100, eval_episodes=None, **{"eval_every": 10} | settings)
-    return PolicySelection(config, tmp_path / "policy.safetensors", {}, version(0), env_steps=0)
+    selection = PolicySelection(config, tmp_path / "policy.safetensors", {}, version(0), 0)
+    selection.note_episodes(1)
+    return selection
 
 
 def version(number):
@@ -103,6 +105,16 @@ def test_a_lucky_evaluation_does_not_end_the_run(tmp_path, fresh, stops):
     selection.ask_if_due(version(1), 10)
     assert answer(selection, [6.0]).seed != answer(selection, [fresh]).seed
     assert selection.has_reached_goal == stops
+
+
+def test_the_score_after_an_early_stop_had_no_say_in_it(tmp_path):
+    selection = selection_with(tmp_path, stop_at_return=5)
+    selection.ask_if_due(version(1), 10)
+    stopping = [answer(selection, [x]) for x in (6.0, 7.0)]
+    selection.wind_up(version(2), 12)
+    final, _ = (answer(selection, [x]) for x in (1.0, 0.0))
+    assert final.seed not in {job.seed for job in stopping}
+    assert (final.snapshot.version, selection.outcome.kept.mean) == (1, 1)
 
 
 def tiny_for(pairing, run_dir, **settings):

@@ -2,13 +2,15 @@
 
 import contextlib
 import errno
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from qfleet.actors.evaluator import play_greedily
+from qfleet.actors.greedy import play_greedily
+from qfleet.actors.horizon import limits_of
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spec import Observation
 from qfleet.errors import RunError, notify
@@ -49,7 +51,7 @@ def _observations(run: SavedRun, env: Any, seed: int) -> Iterator[Observation]:
         run.forward, run.params, envs, run.task.config, seed, run.task.match
     )
     yield first
-    for _, step, *_ in moves:
+    for _, step, *_ in itertools.islice(moves, limits_of(run.task.config, run.horizon).cut_at):
         if not step.first[0]:  # Or else it has been reset, and shows the next episode.
             yield step.observation
         if step.ended[0]:

@@ -1,0 +1,112 @@
+"""Simulators whose scores are easy to get wrong."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Loan(gymnasium.Env):
+    """Borrowing (1) pays 1 a step, and twice as much is owed at the last. Saving (0) pays 0.5."""
+
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=12_000, must_borrow=False):
+        self.length, self.must_borrow = length, must_borrow
+
+    def reset(self, *, seed=None, options=None):
+        self.time = self.debt = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        borrows = bool(action) or self.must_borrow
+        self.time, self.debt = self.time + 1, self.debt + 2 * borrows
+        is_last = self.time == self.length
+        reward = (1.0 if borrows else 0.5) - is_last * self.debt
+        return np.float32([self.time / self.length]), reward, is_last, False, {}
+
+
+def borrow(observation):
+    return 1
+
+
+def save(observation):
+    return 0
+
+
+class Stream(gymnasium.Env):
+    """Has no end. Naming the cue pays 1, beside noise. The first step also pays a gift of 40."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(2)
+    steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.gift = 0, 40
+        return self.cue, {}
+
+    def step(self, action):
+        Stream.steps += 1
+        reward = self.gift + (action == self.cue) + self.np_random.random() - 0.5
+        self.cue, self.gift = int(self.np_random.random() < 0.5), 0
+        return self.cue, reward, False, False, {}
+
+
+def name_the_cue(observation):
+    return observation
+
+
+class Lottery(gymnasium.Env):
+    """One step, whose reward has mean 0 and deviation 1 whatever is done."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.luck(), True, False, {}
+
+    def luck(self):
+        return self.np_random.normal()
+
+
+class Replayed(Lottery):
+    """Every copy reads the same table of luck from its top, so no seed has a say."""
+
+    TABLE = np.random.default_rng(0).normal(size=10_000)
+    row = -1
+
+    def luck(self):
+        self.row += 1
+        return self.TABLE[self.row % len(self.TABLE)]
+
+
+class Certain(Lottery):
+    def luck(self):
+        return 3.0
+
+
+class Corridor(gymnasium.Env):
+    """Moving on (1) pays 1, and the fifth move ends it. Any other action changes nothing."""
+
+    observation_space = spaces.Discrete(6)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place += int(action)
+        return self.place, float(action), self.place == 5, False, {}
+
+
+class Tightrope(Corridor):
+    """Each step pays 1 until action 1 ends the episode, so good play never does."""
+
+    def step(self, action):
+        return 0, 1.0, bool(action), False, {}

@@ -1,0 +1,130 @@
+"""A resume on a task that has changed, and runs that are scored by different yardsticks."""
+
+import shutil
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+
+import qfleet
+from qfleet.cli import main
+from qfleet.configs.files import read_config
+from qfleet.configs.layers import new_config
+from qfleet.runs.task_identity import resumed_id, run_id_of
+from qfleet.settings import references
+from tests.envs.quirky import Cue
+from tests.support import LAUNCHPAD, LOCAL, RAY, ROOT, in_full_only, rows_of, train_tiny
+from tests.toy_envs import Bandit
+
+ONE_DIFFERS = 1.0 * (np.arange(9999) != 5000)  # Where the text of an array is left out.
+
+
+def id_of(**settings):
+    return run_id_of("run", new_config(None, {"env": "tests.toy_envs:Bandit"} | settings))
+
+
+def paying(amount):
+    return lambda: Bandit(pays=amount)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ({}, {"env": Bandit, "steps": 7, "eval_epsilon": 0.5, "learning_rate": 0.1}, True),
+        ({"env_kwargs": {"a": 1, "b": 2}}, {"env_kwargs": {"b": 2, "a": 1}}, True),
+        ({"env": paying(1)}, {"env": paying(1)}, True),
+        ({"env": paying(1)}, {"env": paying(2)}, False),
+        ({"env": lambda: Bandit(best=0)}, {"env": lambda: Bandit(best=1)}, False),
+        (
+            {"env_kwargs": {"a": np.ones(9999)}},
+            {"env_kwargs": {"a": ONE_DIFFERS}},
+            False,
+        ),
+        ({}, {"env_kwargs": {"pays": 2}}, False),
+        ({}, {"wrappers": [gymnasium.wrappers.ClipReward]}, False),
+        ({}, {"noop_max": 3}, False),
+        ({}, {"terminal_on_life_loss": True}, False),
+    ],
+)
+def test_what_makes_another_task(first, second, is_same):
+    assert (id_of(**first) == id_of(**second)) == is_same
+
+
+def test_the_source_counts_with_its_imports_but_not_its_comments(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "a_shop.py").write_text("from a_demand import MEAN\ndef make(): pass\n")
+    ids = []
+    for text in ("MEAN = 5", "MEAN  =  5  # A day.", "MEAN = 6"):
+        (tmp_path / "a_demand.py").write_text(text)
+        references.import_module("a_shop")
+        ids.append(id_of(env="a_shop:make"))
+    del sys.modules["a_shop"], sys.modules["a_demand"]
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_an_id_with_no_digest_goes_by_the_settings():
+    config = new_config(None, {"env": "any"})
+    assert resumed_id("ab12", config, False) == "ab12" != resumed_id("ab12", config, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(RAY), in_full_only(LAUNCHPAD)])
+def test_a_resume_learns_the_new_task_alone_and_keeps_the_old_policy(run_dir, pairing):
+    settings = {"steps": 3000, "learning_rate": 0.02, "epsilon": 1, "env_kwargs": {"best": 1}}
+    steady = {"learning_rate_schedule": "constant", "samples_per_insert": 8}
+    train_tiny(run_dir, "tests.toy_envs:Bandit", **settings | steady | pairing)
+    qfleet.resume(run_dir, steps=3200)
+    assert rows_of(run_dir)[-1]["replay_size"] > 3000
+    summary = qfleet.resume(run_dir, steps=4400, env_kwargs={"best": 0}).summary
+    assert rows_of(run_dir)[-1]["replay_size"] < 1400
+    assert (summary["eval_return"], qfleet.load(run_dir)(np.ones(1))) == (1, 0)
+    assert {qfleet.load(path)(np.ones(1)) for path in run_dir.glob("policy-*")} == {1}
+
+
+def halved(env):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward / 2)
+
+
+def negated_view(env):
+    return gymnasium.wrappers.TransformObservation(env, np.negative, None)
+
+
+class Advised(Cue):
+    """It gives a mask, and takes any action."""
+
+    def info(self):
+        return {"action_mask": np.array([1, 1, 0], np.int8)}
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    return train_tiny(tmp_path_factory.mktemp("run"), Advised, steps=200).run_dir
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "value", "is_refused"),
+    [
+        ("noop_max", 3, True),
+        ("frame_skip", 2, True),
+        ("action_mask", "none", True),
+        ("eval_epsilon", 0.5, True),
+        ("wrappers", f"{__name__}:halved", True),
+        ("wrappers", f"{__name__}:negated_view", False),
+        ("learning_rate", 0.5, False),
+    ],
+)
+def test_compare_needs_one_yardstick(first_run, tmp_path, capsys, setting, value, is_refused):
+    other = train_tiny(tmp_path, Advised, steps=200, **{setting: value}).run_dir
+    status = main(["compare", str(first_run), str(other), "--episodes", "2"])
+    assert status == (2 if is_refused else 0)
+    assert (f"--{setting.replace('_', '-')}" in capsys.readouterr().err) == is_refused
+
+
+def test_a_releases_default_cut_is_no_choice_of_the_users(tmp_path):
+    stored = shutil.copy(ROOT / "tests/data/format-1/embedded/config.toml", tmp_path)
+    assert "eval_max_steps = 10000" in (tmp_path / stored).read_text()
+    assert read_config(tmp_path / stored)["eval_max_steps"] is None
+    (tmp_path / "mine.toml").write_text("eval_max_steps = 10000")
+    assert read_config(tmp_path / "mine.toml")["eval_max_steps"] == 10_000
