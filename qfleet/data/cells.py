@@ -13,7 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qfleet.envs.cell_values import NO_NUMBER, NotANumber, amount_in, marks_shown, sole_mark
+from qfleet.envs.cell_values import (
+    NO_NUMBER,
+    NotANumber,
+    amount_in,
+    composed,
+    marks_shown,
+    sole_mark,
+)
 
 Chunks = Sequence[pa.Array]  # A column. Its chunks may differ in type, as its files do.
 
@@ -145,10 +152,14 @@ def is_date(chunks: Chunks) -> bool:
 def as_text(chunks: Chunks) -> Text:
     encoded = pc.dictionary_encode(_of_one_type(chunks)).combine_chunks()
     labels = encoded.dictionary.cast(pa.string())
+    indices = encoded.indices
+    if not pc.all(pc.string_is_ascii(labels), min_count=0).as_py():
+        merged = pc.dictionary_encode(pa.array(map(composed, labels.to_pylist()), pa.string()))
+        labels, indices = merged.dictionary, merged.indices.take(indices)
     order = pc.sort_indices(labels).to_numpy()
     ranks = np.full(len(order) + 1, -1, np.int32)
     ranks[order] = np.arange(len(order))
-    return Text(ranks[encoded.indices.fill_null(-1).to_numpy()], labels.take(order))
+    return Text(ranks[indices.fill_null(-1).to_numpy()], labels.take(order))
 
 
 def exact_order(chunks: Chunks) -> np.ndarray | None:

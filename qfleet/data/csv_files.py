@@ -83,10 +83,8 @@ class CsvFile:
                 while is_in_quotes and (line := file.readline()):
                     parts.append(line)
                     is_in_quotes ^= line.count('"') % 2
-                block = "".join(parts).encode()
-                cells = self._parsed(block)
-                has_breaks_in_cells = len(cells[0]) < block.rstrip().count(b"\n") + 1
-                if b'"' in block and has_breaks_in_cells:
+                cells = self._parsed("".join(parts).encode())
+                if '"' in text:
                     self._refuse_swallowed_rows(cells)
                 yield cells
 
@@ -117,6 +115,8 @@ class CsvFile:
     def _refuse_swallowed_rows(self, cells: list[pa.Array]) -> None:
         """A stray quote makes one cell of all the rows up to the next."""
         for index, column in enumerate(cells):
+            if b"\n" not in bytes(column.buffers()[-1] or b""):  # Far quicker than cell by cell.
+                continue
             for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
                 if self._holds_rows(cell, index):
                     raise self._uneven(lambda row: False)

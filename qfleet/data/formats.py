@@ -7,7 +7,7 @@ CSV, PARQUET, WORKBOOK, JSON_LINES = "CSV", "Parquet", "Excel", "JSON Lines"
 _FORMATS = (
     dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], CSV)
     | dict.fromkeys([".parquet", ".pq"], PARQUET)
-    | dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], WORKBOOK)
+    | dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls"], WORKBOOK)
     | dict.fromkeys([".jsonl", ".ndjson", ".json"], JSON_LINES)
 )
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")

@@ -10,9 +10,11 @@ import numpy as np
 
 from qfleet.data.rows import Rows
 
-_MANY_VALUES = 20
+_MANY_VALUES = 50
 _FEW_EPISODES = 4
 _FEW_EPISODES_AMONG_MANY = 9  # Where there are many values, and each episode has one.
+_LONGEST_SCALE = 101  # Consecutive values, as of an age or a percentage.
+_CELLS_TO_JUDGE_BY = 10_000
 _OWNERS = "account|acct|customer|client|user|member|patient|subject|employee|phone|mobile"
 _NAME_OF_IDENTIFIER = re.compile(
     r"(.* )?(id|uid|uuid|key|code|no|nr|num|number|ref|serial|ssn|iban|zip|postcode|#)"
@@ -44,12 +46,16 @@ def are_identifiers(rows: Rows, name: str, cells: np.ndarray) -> bool:
     sign that they are no amounts, in the column's name or in their form.
     """
     known = cells[~np.isnan(cells)]
+    sample = np.unique(known[:: 1 + len(known) // _CELLS_TO_JUDGE_BY])
+    episodes_per_value = min(len(rows.starts) - 1, _CELLS_TO_JUDGE_BY) / len(sample)
+    if sample[0] < 0 or episodes_per_value > 10 * _FEW_EPISODES_AMONG_MANY:
+        return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_./-]+", " ", name).lower()
     is_named_so = bool(_NAME_OF_IDENTIFIER.fullmatch(words))
     is_within_episode = np.ones(len(cells), bool)
     is_within_episode[rows.starts[:-1]] = False
     is_constant = not (abs(np.diff(cells, prepend=np.nan))[is_within_episode] > 0).any()
-    if known.min() < 0 or not (is_named_so or is_constant):
+    if not (is_named_so or is_constant):
         return False
     values, codes = np.unique(cells, return_inverse=True)
     values = values[~np.isnan(values)]
@@ -67,7 +73,7 @@ def are_identifiers(rows: Rows, name: str, cells: np.ndarray) -> bool:
 def _have_form_of_identifiers(values: np.ndarray, episodes: np.ndarray) -> bool:
     """`values` are sorted and distinct, and `episodes` says in how many episodes each is."""
     is_consecutive = values[-1] - values[0] == len(values) - 1
-    if is_consecutive and len(values) > _MANY_VALUES and np.ptp(episodes) <= 1:
+    if is_consecutive and np.ptp(episodes) <= 1 and len(values) > _LONGEST_SCALE:
         return True
     fewest_digits, most_digits = (len(f"{x:.0f}") for x in values[[0, -1]])
     is_round = values[-1] < 2**53 and (values % 100 == 0).all()

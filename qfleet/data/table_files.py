@@ -8,6 +8,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import urllib.parse
 import zipfile
 import zlib
@@ -192,10 +193,7 @@ class Reader:
         calamine = import_extra("python_calamine", "data")
         try:
             book = calamine.CalamineWorkbook.from_filelike(_in_memory(path))
-            sheets = {
-                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                for name in book.sheet_names
-            }
+            sheets = {name: _sheet_rows(book, name) for name in book.sheet_names}
         except calamine.CalamineError as error:
             raise InputError(f"Cannot read {path} as a workbook: {error}.") from None
         parts = [self._of_sheet(f"{path}, sheet {name}", x) for name, x in sheets.items() if x]
@@ -238,6 +236,18 @@ def _open_text(path: Path) -> IO[str]:
 def _in_memory(path: Path) -> IO[bytes]:
     with _open_bytes(path) as file:
         return io.BytesIO(file.read())
+
+
+def _sheet_rows(book: Any, name: str) -> list[list[Any]]:
+    """Cells that are merged down a column each get the value, which only the first holds."""
+    # The releases of python-calamine for Python 3.10 always load them, and lack the option.
+    options = {"load_merged_cells": True} if sys.version_info >= (3, 11) else {}
+    sheet = book.get_sheet_by_name(name, **options)
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _first_lines(path: Path) -> str:

@@ -6,6 +6,7 @@ Training and a loaded policy both read cells here, so that they cannot disagree.
 import datetime
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _FLAG_WORDS = dict.fromkeys(["yes", "y", "t"], True) | dict.fromkeys(["no", "n",
 _TYPOGRAPHY = str.maketrans(
     {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"}
     | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", " ")
+    | {chr(ord(x) + 0xFEE0): x for x in "0123456789.,+-%"}  # Their full-width forms.
 )
 
 _CURRENCY = (
@@ -90,7 +92,12 @@ class Amount(NamedTuple):
 
 def name_key(name: object) -> str:
     """What two spellings of a column's name have in common."""
-    return " ".join(str(name).split()).lower()
+    return composed(" ".join(str(name).split())).lower()
+
+
+def composed(text: str) -> str:
+    """With each accent joined to its letter. macOS may write the two apart, and they look alike."""
+    return unicodedata.normalize("NFC", text)
 
 
 def is_empty(cell: Any) -> bool:
@@ -110,7 +117,7 @@ def text_of(cell: Any) -> str | None:
         return "|".join(text_of(item) or "" for item in cell) or None
     if isinstance(cell, float | np.floating):
         return str(cell).removesuffix(".0")
-    return str(cell).strip()
+    return composed(str(cell).strip())
 
 
 def shown(cell: Any) -> str:

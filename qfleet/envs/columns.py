@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.envs.cell_values import text_of
+from qfleet.envs.cell_values import composed, text_of
 
 _CLIP = 10.0  # Standard deviations: a value never seen before must not swamp the network.
 
@@ -41,7 +41,8 @@ class Column:
 
     @functools.cached_property
     def _indices(self) -> dict[str, int]:
-        return {label: index for index, label in enumerate(self.labels)}
+        exact = {label: index for index, label in enumerate(self.labels)}
+        return {composed(label): index for label, index in exact.items()} | exact
 
 
 def column_features(columns: Sequence[Column], x: Any, xp: Any, standardizes: bool = True) -> Any:

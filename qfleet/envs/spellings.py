@@ -7,7 +7,7 @@ import numpy as np
 
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import SpecError
-from qfleet.envs.cell_values import flag_of
+from qfleet.envs.cell_values import composed, flag_of
 
 _FLAGS = ("0", "1", "0.0", "1.0", "false", "true")
 
@@ -15,7 +15,10 @@ _FLAGS = ("0", "1", "0.0", "1.0", "false", "true")
 def index_of(spelling: Any, actions: Actions) -> Any:
     """-1 if it is none of the actions."""
     if actions.dtype == "str" and not actions.shape:
-        return actions.labels.index(str(spelling)) if str(spelling) in actions.labels else -1
+        if str(spelling) in actions.labels:
+            return actions.labels.index(str(spelling))
+        labels, text = list(map(composed, actions.labels)), composed(str(spelling))
+        return labels.index(text) if text in labels else -1
     try:
         own = np.array(spelling, str if actions.dtype == "str" else np.float64)
         if actions.labels and actions.table.dtype.kind == "f":

@@ -134,6 +134,13 @@ def test_a_label_is_a_label_however_it_looks(tmp_path, labels):
         assert served(log.spec, {"load": 0, "x": f" {label}"})[1] == sorted(labels).index(label)
 
 
+def test_an_accent_is_one_however_it_is_encoded(tmp_path):
+    spellings = ["caf\xe9", "cafe\u0301", "bar"]
+    spec = log_with(tmp_path, lambda n: spellings[n % 3], episodes=6).spec
+    assert spec.columns[1].labels == ("bar", "caf\xe9")
+    assert [served(spec, {"load": 0, "x": x})[1] for x in spellings] == [1, 1, 0]
+
+
 def test_a_policy_takes_the_python_values_that_training_took(tmp_path):
     rows = [
         {"wait": datetime.timedelta(minutes=n), "at": datetime.time(n), "tags": ["a", "b"][n % 2 :]}
@@ -199,6 +206,7 @@ def test_identifiers_are_neither_features_nor_shown(tmp_path, capsys, name, cell
     [
         ("state", lambda n: f"State {n % 50}"),
         ("age", lambda n: scattered(n, 18, 90)),
+        ("score", lambda n: n % 101),
         ("stock", lambda n: scattered(n, 0, 300)),
         ("income", lambda n: scattered(n // 3, 20_000, 150_000)),
         ("house_price", lambda n: scattered(n, 100_000, 900_000)),

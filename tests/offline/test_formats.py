@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 import pytest
+import xlsxwriter
 
 import qfleet
 from qfleet.configs.files import read_config
@@ -96,6 +97,16 @@ def test_a_workbook_gives_each_sheet_of_the_log_and_names_the_others(tmp_path, c
     sheets["Feb"][1] = dated[11] | {"reward": "lost"}
     with pytest.raises(qfleet.InputError, match="sheet Feb, row 5: reward is 'lost'"):
         read(writers.workbook(tmp_path / "a.xlsx", top=2, **sheets))
+
+
+def test_cells_merged_down_a_column_share_their_value(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("A1", ["size", "reward"])
+        sheet.write_column("B2", [1, 2, 3])
+        sheet.merge_range("A2:A3", 7)
+    sizes = Table(tmp_path / "a.xlsx", "reward", ()).numbers("size")
+    np.testing.assert_equal(sizes, [7, 7, np.nan])
 
 
 def test_json_may_nest_leave_out_keys_and_mix_types(tmp_path):
