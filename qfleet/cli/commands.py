@@ -107,7 +107,8 @@ def compare(
     if plot:
         from qfleet.report.plot.intervals import plot_intervals
 
-        plot_intervals(result.names, result.scores, result.differences, Path(plot))
+        scores, leads = result.scores, result.differences
+        plot_intervals(result.names, scores, leads, Path(plot), result.measure_name)
         notify(f"Wrote {plot}")
 
 
