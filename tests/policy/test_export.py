@@ -218,12 +218,18 @@ def test_own_torsos(tmp_path, torso, space, frame_stack):
     check_export(tmp_path, space, torso=torso, frame_stack=frame_stack, sizes=(1, 9))
 
 
+def convolution_of_integers(x):
+    whole = x.astype(jnp.int32)[:, None]
+    return jax.lax.conv(whole, jnp.ones((1, 1, 2), jnp.int32), (1,), "VALID")[:, 0] / 2
+
+
 @pytest.mark.parametrize(
     ("torso", "named"),
     [
         (lambda x: jnp.sort(x), "'sort'"),
         (lambda x: jax.debug.print("{}", x) or x, "jax.debug"),
         (lambda x: hk.Conv1DTranspose(2, 3, stride=2)(x[..., None]), "conv_general_dilated"),
+        (convolution_of_integers, "on integers"),
         (lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), "bfloat16"),
         (lambda x: jax.pure_callback(np.sin, x, x), "callback"),
     ],
@@ -233,6 +239,34 @@ def test_what_cannot_be_exported_is_named(tmp_path, torso, named):
     with pytest.raises(qfleet.InputError, match=named):
         exported(tmp_path, torso)
     assert not (tmp_path / "policy.onnx").exists()
+
+
+def test_a_model_that_differs_from_its_policy_is_not_written(tmp_path):
+    def chaotic(x):
+        """Each step doubles any difference in rounding."""
+        for _ in range(40):
+            x = jnp.sin(4 * jnp.tanh(x))
+        return x
+
+    save_policy(tmp_path, torso=chaotic)
+    with pytest.raises(qfleet.InputError, match=r"not the policy: its q_values has \S+ for"):
+        exported(tmp_path, chaotic)
+    assert [path.name for path in tmp_path.iterdir()] == ["policy.safetensors"]
+
+
+def test_rounding_in_float16_is_no_difference(tmp_path):
+    def halves(x):
+        return jnp.tanh(3 * jnp.exp(-abs(x.astype(jnp.float16))) - 1).astype(jnp.float32)
+
+    save_policy(tmp_path, torso=halves)
+    assert exported(tmp_path, halves)
+
+
+def test_without_onnxruntime_the_model_is_written_unchecked(tmp_path, monkeypatch, capsys):
+    save_policy(tmp_path)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert exported(tmp_path)
+    assert "With onnxruntime installed" in capsys.readouterr().err
 
 
 def test_a_torso_is_imported_only_when_the_caller_names_it(tmp_path, monkeypatch, capsys):

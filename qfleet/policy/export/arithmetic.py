@@ -1,4 +1,4 @@
-"""ONNX for the JAX primitives that compute."""
+"""ONNX for the JAX primitives that compute. `rewrites` comes first, for those that need it."""
 
 import functools
 import math
@@ -12,13 +12,12 @@ from qfleet.policy.export.graph import Graph, Value, integers, unsupported
 from qfleet.policy.export.layout import Rule, dtype_of, shape_of
 
 # fmt: off
-_SAME_MEANING = {
+_OPERATORS = {
     "abs": "Abs", "add": "Add", "add_any": "Add", "atan": "Atan", "ceil": "Ceil", "cos": "Cos",
     "div": "Div", "eq": "Equal", "erf": "Erf", "exp": "Exp", "floor": "Floor",
     "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "log": "Log",
-    "logistic": "Sigmoid", "lt": "Less", "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg",
-    "pow": "Pow", "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt", "sub": "Sub", "tan": "Tan",
-    "tanh": "Tanh",
+    "lt": "Less", "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg", "pow": "Pow",
+    "sign": "Sign", "sin": "Sin", "sqrt": "Sqrt", "sub": "Sub", "tan": "Tan", "tanh": "Tanh",
 }
 _REDUCTIONS = {
     "reduce_and": "ReduceMin", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin",
@@ -67,6 +66,9 @@ def _reduce(name: str, graph: Graph, equation: JaxprEqn, x: Value) -> Value:
     axes = [int(axis) for axis in equation.params["axes"]]
     if not axes:  # To ONNX, no axes means all of them.
         return x
+    if name == "ReduceSum" and (dtype := dtype_of(equation.outvars[0])) == np.int32:
+        total = graph.add(name, graph.cast(x, np.int64), integers(axes), keepdims=0)
+        return graph.cast(total, dtype)  # It wraps around, where a sum of int32 may saturate.
     if name == "ReduceSum":
         return graph.add(name, x, integers(axes), keepdims=0)
     return graph.add(name, x, axes=axes, keepdims=0)
@@ -78,8 +80,10 @@ def _index_of(name: str, graph: Graph, equation: JaxprEqn, x: Value) -> Value:
 
 
 def _select(graph: Graph, equation: JaxprEqn, which: Value, result: Value, *cases: Value) -> Value:
-    for index, case in enumerate(cases, 1):
-        result = graph.add("Where", graph.add("Equal", which, np.int32(index)), case, result)
+    index_type = _computing_type(dtype_of(equation.invars[0]))
+    for index, case in enumerate(cases):
+        is_later = graph.add("Greater", which, np.asarray(index, index_type))
+        result = graph.add("Where", is_later, case, result)
     return result
 
 
@@ -115,6 +119,8 @@ def _convolve(graph: Graph, equation: JaxprEqn, x: Value, kernel: Value) -> Valu
     low, high = zip(*params["padding"], strict=True)
     if max(params["batch_group_count"], *params["lhs_dilation"]) > 1 or min(low + high) < 0:
         raise unsupported("a transposed or cropping 'conv_general_dilated'")
+    if any(dtype_of(atom).kind != "f" for atom in equation.invars):
+        raise unsupported("the JAX primitive 'conv_general_dilated' on integers")
     x_order, kernel_order, result_order = params["dimension_numbers"]
     result = graph.add(
         "Conv",
@@ -160,7 +166,7 @@ def _for_each(rule: Rule, operators: dict[str, str]) -> dict[str, Rule]:
 
 
 _NUMERIC: dict[str, Rule] = {
-    **_for_each(_operator, _SAME_MEANING),
+    **_for_each(_operator, _OPERATORS),
     **_for_each(_reduce, _REDUCTIONS),
     **_for_each(_index_of, {"argmax": "ArgMax", "argmin": "ArgMin"}),
     **_for_each(_pool, {"reduce_window_max": "MaxPool", "reduce_window_sum": "AveragePool"}),
@@ -170,11 +176,7 @@ _NUMERIC: dict[str, Rule] = {
         "CumSum", x, integers(e.params["axis"]), reverse=int(e.params["reverse"])
     ),
     "dot_general": _dot,
-    "erfc": lambda g, e, x: g.add("Sub", _number(1, e), g.add("Erf", x)),
-    "expm1": lambda g, e, x: g.add("Sub", g.add("Exp", x), _number(1, e)),
-    "integer_pow": lambda g, e, x: g.add("Pow", x, _number(e.params["y"], e)),
     "is_finite": lambda g, e, x: g.add("Less", g.add("Abs", x), np.float32(np.inf)),
-    "log1p": lambda g, e, x: g.add("Log", g.add("Add", x, _number(1, e))),
     "ne": lambda g, e, x, y: g.add("Not", g.add("Equal", x, y)),
     "pad": _pad,
     "rem": lambda g, e, x, y: g.add("Mod", x, y, fmod=1),

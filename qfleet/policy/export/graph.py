@@ -63,6 +63,8 @@ class Graph:
         return self.add("Transpose", x, perm=[int(axis) for axis in order])
 
     def reshape(self, x: Value, shape: Shape) -> Value:
+        if any(is_fixed(size) and size == 0 for size in shape):  # To ONNX, 0 means "as before".
+            return self.add("Reshape", x, self.sizes(shape), allowzero=1)
         if sum(not is_fixed(size) for size in shape) == 1:
             # A constant shape keeps the graph simple for other runtimes to compile.
             shape = [size if is_fixed(size) else -1 for size in shape]

@@ -101,12 +101,14 @@ def _gather(graph: Graph, equation: JaxprEqn, x: Value, starts: Value) -> Value:
     leading = [starts_shape[axis] for axis in start_axes] + [1] * len(indexed)
     starts = graph.reshape(starts, [*leading, len(indexed)])
     highest = integers([shape[axis] - window[axis] for axis in indexed])
-    inside = graph.add("Min", graph.add("Max", starts, integers(0)), highest)
+    # Not Min and Max, in which onnxruntime 1.23 orders large int64 wrongly.
+    inside = graph.add("Where", graph.add("Less", starts, integers(0)), integers(0), starts)
+    inside = graph.add("Where", graph.add("Greater", inside, highest), highest, inside)
     offsets = integers(np.moveaxis(np.indices([window[axis] for axis in indexed]), 0, -1))
     result = graph.add("GatherND", x, graph.add("Add", inside, offsets), batch_dims=len(paired))
 
     if equation.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
-        moved = graph.cast(graph.add("Abs", graph.add("Sub", starts, inside)), np.int32)
+        moved = graph.cast(graph.add("Not", graph.add("Equal", starts, inside)), np.int32)
         is_outside = graph.cast(graph.add("ReduceMax", moved, axes=[-1]), bool)
         is_outside = graph.reshape(is_outside, leading + [1] * len(rest))
         dtype = dtype_of(equation.outvars[0])

@@ -1,6 +1,7 @@
 """A policy as an ONNX model: its inputs, outputs and metadata."""
 
 import dataclasses
+import functools
 import json
 import math
 from typing import Any
@@ -15,6 +16,7 @@ from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE, Spec
 from qfleet.messages import Params
+from qfleet.policy.export.checking import check_model
 from qfleet.policy.export.columns import ML_OPSET, column_inputs, joined_columns
 from qfleet.policy.export.graph import Graph, Value, integers, tensor_info, unsupported
 from qfleet.policy.export.translate import translate
@@ -63,9 +65,10 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     }
     if remembers:
         inputs[STATE] = jax.ShapeDtypeStruct((batch, sum(sizes)), "float32")
+    # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
+    choose = jax.vmap(choice_of_one, (None, 0))
     try:
-        # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
-        traced = jax.make_jaxpr(jax.vmap(choice_of_one, (None, 0)))(params, inputs)
+        traced = jax.make_jaxpr(choose)(params, inputs)
     except NotImplementedError as error:
         raise unsupported(f"an operation that JAX cannot batch ({error})") from None
     except TypeError as error:
@@ -114,6 +117,7 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
     }
     onnx.helper.set_model_props(model, metadata)
     onnx.checker.check_model(model, full_check=True)
+    check_model(model, functools.partial(jax.jit(choose), params), inputs, spec)
     return model
 
 
