@@ -77,6 +77,7 @@ class _Search:
 
     def __init__(self, preset: str | None, settings: dict[str, Any], folder: Path) -> None:
         self._preset, self._settings, self._folder = preset, settings, folder
+        self._is_per_step: bool | None = None  # What the runs so far were scored by.
         start_without_async_dispatch()
         with cpu_only():
             self._usual = plan_new(preset, settings).config
@@ -163,14 +164,25 @@ class _Search:
         callbacks += [prune] if prune else []
         quiet = {"progress": False, "on_metrics": lambda row: [call(row) for call in callbacks]}
         try:
-            if summary := directory.read_summary():
-                return summary
-            if directory.config.exists():
-                return resume(directory.path, **self._settings | values | quiet).summary
-            settings = {"checkpoint_replay": False, **self._settings, **values, **quiet}
-            return train(self._preset, **settings, run_dir=directory.path).summary
+            summary = directory.read_summary()
+            if summary is None and directory.config.exists():
+                summary = resume(directory.path, **self._settings | values | quiet).summary
+            elif summary is None:
+                settings = {"checkpoint_replay": False, **self._settings, **values, **quiet}
+                summary = train(self._preset, **settings, run_dir=directory.path).summary
         except Diverged:
             return None
+        self._require_same_measure(summary)
+        return summary
+
+    def _require_same_measure(self, summary: dict[str, Any]) -> None:
+        is_per_step = summary.get("eval_measure") == "reward per step"
+        if self._is_per_step not in (None, is_per_step):
+            raise InputError(
+                "Episodes ended in some trials and never in others, and a return cannot be ranked "
+                "against a reward per step. Set eval_max_steps, with another run_dir."
+            )
+        self._is_per_step = is_per_step
 
     def _require_same_search(self) -> None:
         search = stored_form(self._usual) | {"progress": None, "searched": list(self.space)}

@@ -7,6 +7,7 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.runs.directory import RunDirectory
 from tests.envs import quirky
 from tests.runs.stored_runs import SEARCH
 from tests.support import ROOT, flags, qfleet_command, summary_of
@@ -87,3 +88,11 @@ def test_a_journal_that_is_not_this_searchs_is_refused(search, capsys, old, new,
     journal.write_text(journal.read_text().replace(old, new))
     assert main(command) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_return_is_not_ranked_against_a_reward_per_step(search, capsys):
+    journal, command = search
+    run = RunDirectory(journal.parent / "confirm-0/seed-2")
+    run.write_summary(run.read_summary() | {"eval_measure": "reward per step"})
+    assert main(command) == 2
+    assert "Set eval_max_steps" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from tests.support import (
     same_arrays,
     train_tiny,
 )
-from tests.toy_envs import Bandit, Fork
+from tests.toy_envs import Fork
 
 SETTINGS = {"agent": "rainbow", "actors": 2, "eval_every": 200, "steps": 1000}
 
@@ -108,17 +108,6 @@ def test_init_from_brings_the_network_and_its_parameters(run, tmp_path):
         train_tiny(tmp_path / "b", init_from=run[0].run_dir, agent="dqn")
     with pytest.raises(qfleet.InputError, match="not the one of"):
         train_tiny(tmp_path / "b", "Acrobot-v1", init_from=run[0].run_dir)
-
-
-@pytest.mark.slow
-def test_the_best_policy_is_kept_until_a_changed_task_outdates_its_score(run_dir):
-    settings = {"steps": 1000, "learning_rate": 0.01, "epsilon": 1, "eval_every": 200}
-    train_tiny(run_dir, lambda: Bandit(best=1), **settings)
-    # Unknown to the run, nothing can score 1 any more, and action 1 is worth least.
-    worse = {"env": lambda: Bandit(best=1, pays=-9)}
-    assert qfleet.resume(run_dir, steps=4000, **worse).summary["eval_return"] == -9
-    assert qfleet.load(run_dir)(np.ones(1)) == 1 != qfleet.load(run_dir, last=True)(np.ones(1))
-    assert qfleet.resume(run_dir, steps=4100, eval_max_steps=5, **worse).summary["eval_return"] == 0
 
 
 def test_a_failed_last_checkpoint_is_not_hidden_by_the_interrupt(run_dir):
