@@ -1,6 +1,6 @@
 """An actor, a table and a learner in one object, for the user's own loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import dm_env
@@ -33,6 +33,16 @@ from qfleet.version import FORMAT_VERSION, check_format_version
 
 def _by_path(nest: Any) -> dict[str, np.ndarray]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(nest)}
+
+
+def _unsaved_support(paths: Iterable[str], config: Any) -> dict[str, np.ndarray]:
+    """A state that holds no support was learned with -10 and 10 as the ends that were not given."""
+    arrays = {}
+    for path in paths:
+        if path.endswith("['support']['reach']"):
+            reach = 10 - max(0, config.v_min or 0, -(config.v_max or 0))
+            arrays[path] = np.array(0 if path.startswith(".optimizer") else reach, np.float32)
+    return arrays
 
 
 class _GivenValues(DoubleQ):
@@ -147,7 +157,8 @@ class _LocalAgent:
             raise InputError("restore takes what an agent's save returned.")
         check_format_version(state["format_version"], "This state")
         own = self._learner.save()
-        arrays, wanted = state["arrays"], _by_path(own)
+        wanted = _by_path(own)
+        arrays = _unsaved_support(wanted, self._config) | state["arrays"]
         if jax.tree.map(np.shape, arrays) != jax.tree.map(np.shape, wanted):
             raise InputError("This state was saved by an agent with another network.")
         leaves = [arrays[path] for path in wanted]

@@ -30,7 +30,7 @@ class DQNConfig(LearningSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RainbowConfig(NetworkSettings, DQNConfig):
-    """The six parts are on. Set `v_min` and `v_max` to span your discounted returns."""
+    """The six parts are on."""
 
     epsilon: float | None = None
     batch_size: int = 32
@@ -44,5 +44,3 @@ class RainbowConfig(NetworkSettings, DQNConfig):
     dueling: bool = True
     noisy: bool = True
     distributional: bool = True
-    v_min: float | None = -10.0
-    v_max: float | None = 10.0

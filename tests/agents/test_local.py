@@ -96,7 +96,7 @@ def test_dqn_learns_the_true_values_with_any_form_of_network(network):
 
 @pytest.mark.parametrize("replay", TABLES)
 def test_rainbow_learns_the_true_values(replay):
-    config = RainbowConfig(**QUICK, v_min=0, v_max=8, hidden_sizes=[16], replay=replay)
+    config = RainbowConfig(**QUICK, hidden_sizes=[16], replay=replay)
     with contextlib.closing(RainbowFromConfig(SPEC, features, config)) as agent:
         np.testing.assert_allclose(values_of(trained(agent)), Fork.VALUES, atol=0.2)
 
@@ -125,6 +125,14 @@ def test_saved_state_restores_into_a_new_agent_and_is_not_changed_by_later_learn
         DQN(SPEC, Plain()).restore(state)
     with pytest.raises(qfleet.InputError, match="format version 2"):
         fresh.restore(state | {"format_version": 2})
+
+
+@pytest.mark.parametrize("given", [{}, {"v_min": 2}])
+def test_a_state_saved_with_the_fixed_support_of_earlier_releases_keeps_its_values(given):
+    old = Rainbow(SPEC, features, **QUICK, **{"v_min": -10, "v_max": 10} | given)
+    new = Rainbow(SPEC, features, **QUICK, seed=2, **given)
+    new.restore(old.save())
+    np.testing.assert_allclose(values_of(new), values_of(old), atol=1e-5)
 
 
 def test_dqn_refuses_rainbows_config():
@@ -177,7 +185,7 @@ def test_the_network_gets_named_tuples_and_actions_keep_their_range_and_type():
         (lambda: DQN(SPEC, features), "there are 2 actions"),
         (lambda: DQN(SPEC, "mlp"), "Haiku function"),
         (lambda: DQNConfig(epsilon=2), "at most 1"),
-        (lambda: Rainbow(SPEC, features, v_min=20), "must be below v_max"),
+        (lambda: Rainbow(SPEC, features, v_min=20, v_max=10), "must be below v_max"),
         (lambda: DQN(SPEC, Plain()).observe(0, dm_env.transition(0.0, 0)), "observe_first"),
         (
             lambda: DQN(qfleet.make_environment_spec(gymnasium.make("Pendulum-v1")), features),
