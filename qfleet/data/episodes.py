@@ -11,7 +11,7 @@ import numpy as np
 from qfleet.data.tensors import TensorFile, read_tensors, write_tensors
 from qfleet.envs.arrays import MASK
 from qfleet.envs.masks import from_array
-from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.spec import PRESENT, Observation, Spec
 from qfleet.errors import InputError
 
 
@@ -50,6 +50,10 @@ def read_episodes(path: Path, spec: Spec) -> list[Episode]:
         if masks.shape[1:] != spec.choices:
             raise InputError(f"{path} was recorded with an {MASK} of another shape.")
         observations[MASK] = masks
+    observations.pop(PRESENT, None)
+    if spec.marks_absence:  # Older recordings do not say who has left.
+        everyone = np.ones(observations[spec.fields[0].name].shape[:2], bool)
+        observations[PRESENT] = file.arrays.get(f"observations/{PRESENT}", everyone)
     episodes, start = [], 0
     for index, length in enumerate(file.arrays["lengths"].tolist()):
         shown = {name: x[start + index :][: length + 1] for name, x in observations.items()}

@@ -1,13 +1,11 @@
 """Reads a table that no environment describes, and infers its spaces."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from qfleet.data import identifiers, logged_actions
-from qfleet.data.leaks import LeakCheck
 from qfleet.data.log import Log
 from qfleet.data.logged_masks import find_masks, logged_masks
 from qfleet.data.rows import Rows
@@ -40,16 +38,13 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
         for key in keys
         for x in numbered(rows.others, key) or [rows.named(key, "observation_keys")]
     ]
-    names = names or _less_outcomes(rows, [name for name in rows.others if name not in masks])
-    leaks = None if keys else LeakCheck(rows, taken)
+    names = names or [name for name in rows.others if name not in masks]
     columns: list[Column] = []
     offsets, left_out, arrays = [], [], []
     for name in dict.fromkeys(names):
         read = _number_column if rows.table.is_numeric(name) else _text_column
         column, cells = read(rows, name, is_named=bool(keys))
         if column:
-            if leaks:
-                leaks.check(name, cells, bool(column.labels))
             is_far = abs(column.mean) > _FAR_FROM_ZERO * column.deviation > 0
             offsets.append(offset := column.mean if is_far else 0.0)
             arrays.append((cells - offset).astype(np.float32))
@@ -68,18 +63,6 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
     if masks:
         spec = dataclasses.replace(spec, mask_source="observation", mask_key=mask_key)
     return rows.as_log(spec, observations | {field.name: np.stack(arrays, axis=1)}, taken)
-
-
-def _less_outcomes(rows: Rows, names: list[str]) -> list[str]:
-    """Many tables hold the next observation beside each one."""
-    known = {name.lower() for name in rows.table.names}
-    bare = {name: re.sub(r"^next[ _.]?|[ _.]next$", "", name.lower()) for name in names}
-    if outcomes := [name for name in names if name.lower() != bare[name] in known]:
-        notify(
-            f"Left out, since they leak the outcome of the action: {', '.join(outcomes[:20])} "
-            f"({rows.table.place(0)} and on). observation_keys can keep them."
-        )
-    return [name for name in names if name not in outcomes]
 
 
 def _number_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None, np.ndarray]:

@@ -1,74 +1,246 @@
-"""Finds columns that give away what was not yet known when an action was chosen."""
+"""Refuses columns that look like outcomes of the action, until the user says what they are.
+
+A policy that is shown an outcome learns to rely on it, and every estimate then flatters it.
+"""
 
 import shlex
+from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import chdtrc
 
-from qfleet.data.rows import Rows
-from qfleet.errors import InputError, notify
+from qfleet.data.log import Log
+from qfleet.data.rows import NAMES_OF_ENDS, Rows, shows_an_end
+from qfleet.envs.columns import Column
+from qfleet.errors import InputError
 
-_ROWS_TO_JUDGE_BY = 20_000
+_MOST_ROWS, _MOST_CELLS = 100_000, 10**7  # To judge by.
+_MOST_ACTIONS, _MOST_LEVELS, _MOST_FITTED_COLUMNS = 20, 4, 100
 _FEWEST_ROWS = 12  # Fewer may agree by chance.
-_SAME_CORRELATION = 0.9999
-_NAMES_OF_ENDS = ("done", "dones", "is_done", "terminal", "terminals", "is_terminal", "timeout")
+_SAME, _CLOSE = 0.9999, 0.97  # Correlations.
+_UNLIKELY, _NO_CHANCE = 0.01, 1e-7  # Chances, beside other evidence and without any.
+# A state follows from the step before it. These are shares of its variance that show so.
+_FORESEEN, _PARTLY_FORESEEN = 0.8, 0.3
 
 
-class LeakCheck:
-    """Refuses a column that surely leaks. One that may only be informative is named."""
-
-    def __init__(self, rows: Rows, actions: np.ndarray) -> None:
-        self._rows = rows
-        starts = rows.starts[: 2 + np.searchsorted(rows.starts[1:], _ROWS_TO_JUDGE_BY)]
-        self._end, lengths = starts[-1], np.diff(starts)
-        self._actions, self._is_step = actions[: self._end], rows.is_step[: self._end]
-        self._goes_on = np.delete(np.arange(self._end), starts[1:] - 1)
-        rewards = rows.rewards[: self._end]
-        so_far = rewards.cumsum() - np.repeat((rewards.cumsum() - rewards)[starts[:-1]], lengths)
-        totals = np.repeat(so_far[starts[1:] - 1], lengths)
-        self._outcomes = {"the reward": rewards, "the episode's return": totals}
-        self._outcomes["the return from this step on"] = totals - so_far + rewards
-        if np.ptp(rewards[self._is_step]):  # Or else it only counts steps.
-            self._outcomes["the return up to and including this step"] = so_far
-        if not np.ptp(totals):  # Then what is left follows from what has been paid.
-            del self._outcomes["the return from this step on"]
-        chances = rows.probabilities
-        self._is_left_to_chance = chances is not None and chances[: self._end].mean() < 0.95
-
-    def check(self, name: str, cells: np.ndarray, is_text: bool) -> None:
-        """`cells` are numbers or the indices of labels, with NaN where they are empty."""
-        cells = cells[: self._end]
-        places = (~np.isnan(cells) & self._is_step).nonzero()[0]
-        if len(places) < _FEWEST_ROWS or not np.ptp(x := cells[places]):
-            return
-        if name.lower() in _NAMES_OF_ENDS and len(np.unique(cells[self._goes_on])) <= 1:
-            raise InputError(
-                f"{self._rows.table.place(self._rows.order[places[x != x[0]]].min())}: the column "
-                f"{name} shows that an episode ends, which is not known before the action. Say "
-                f"what it is by --columns terminated={name}, truncated={name} or ignore={name}."
-            )
-        if _correspond(x, self._actions[places]):
-            self._say(name, places, "the action", is_sure=self._is_left_to_chance)
-            return
-        for what, outcome in self._outcomes.items():
-            y = outcome[places]
-            if _correspond(x, y) if is_text else _is_in_line(x, y):
-                is_copy = not is_text and np.allclose(x, y, 1e-3, 1e-3 * y.std())
-                self._say(name, places[y != 0], what, is_copy and len(np.unique(y)) > 2)
-                return
-
-    def _say(self, name: str, places: np.ndarray, what: str, is_sure: bool) -> None:
-        rows = self._rows
-        text = (
-            f"{rows.table.place(rows.order[places].min())}: the column {name} leaks {what}, here "
-            "and in the other rows. A policy can only be shown what is known before it acts."
+def refuse_outcomes(rows: Rows, log: Log) -> None:
+    """`log` has been inferred from `rows`."""
+    sample = _Sample(log)
+    found = {}
+    for index, column in enumerate(log.spec.columns):
+        if column.name in rows.roles.known:
+            continue
+        if column.name.lower() in NAMES_OF_ENDS and sample.changes_only_at_ends(index):
+            raise shows_an_end(rows.table.name, column.name)
+        if reason := sample.why_outcome(index, column):
+            found[column.name] = reason
+    if found:
+        names = ",".join(found)
+        reasons = "; ".join(f"{name} {reason}" for name, reason in list(found.items())[:10])
+        raise InputError(
+            f"{rows.table.name} has what looks like an outcome of the action: {reasons}. A policy "
+            "can only be shown what is known before it acts. Add to --columns "
+            f"{shlex.quote(f'ignore={names}')} for what came after the action, or "
+            f"{shlex.quote(f'known={names}')} for what was known before it."
         )
-        flag = f"--columns {shlex.quote(f'ignore={name}')}"
-        if is_sure:
-            raise InputError(
-                f"{text} Leave it out by {flag}. If it is known by then, name "
-                "it and the other columns to keep in observation_keys."
-            )
-        notify(f"{text} Unless it is, leave it out by {flag}.")
+
+
+class _Sample:
+    """The steps of a log's first episodes."""
+
+    def __init__(self, log: Log) -> None:
+        most = min(_MOST_ROWS, max(1000, _MOST_CELLS // len(log.spec.columns)))
+        log = log.only(np.arange(min(len(log), 1 + log.starts[1:].searchsorted(most))))
+        times, is_step = log.times(), log.is_step()
+        self._times, self._actions = times[is_step], log.actions[is_step]
+        self._rewards = log.rewards[is_step]
+        self._cells = log.observations[log.spec.fields[0].name][is_step].astype(np.float64)
+        self._sums = {name: x[is_step] for name, x in _sums_of_rewards(log).items()}
+        counts = np.bincount(self._actions)
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_ACTIONS]
+        self._groups = [
+            (self._actions == x).nonzero()[0] for x in commonest if counts[x] >= _FEWEST_ROWS
+        ]
+        self._is_paid = np.zeros(len(self._rewards), bool)
+        for group in self._groups:  # An action's usual reward may be its cost, and not 0.
+            self._is_paid[group] = self._rewards[group] != _mode(self._rewards[group])
+        self._pays_amounts = len(np.unique(self._rewards[self._is_paid])) >= _FEWEST_ROWS
+        chances = log.probabilities
+        self._is_logger_blind = chances is not None and np.allclose(
+            chances[is_step], 1 / log.spec.actions.count, rtol=0.02
+        )
+        numbers = [index for index, column in enumerate(log.spec.columns) if not column.labels]
+        self._fitted = numbers[:_MOST_FITTED_COLUMNS]
+        self._partial = [self._partial_correlations(group) for group in self._groups]
+
+    def changes_only_at_ends(self, index: int) -> bool:
+        cells, goes_on = self._cells[:, index], np.append(self._times[1:] > 0, False)
+        return len(np.unique(cells[goes_on])) <= 1 < len(np.unique(cells))
+
+    def why_outcome(self, index: int, column: Column) -> str | None:
+        cells = self._cells[:, index]
+        is_filled = ~np.isnan(cells)
+        if is_filled.sum() < _FEWEST_ROWS:
+            return None
+        is_copy = _correspond if column.labels else _is_in_line
+        for what, outcome in self._sums.items():
+            if np.ptp(cells[is_filled]) and is_copy(cells[is_filled], outcome[is_filled]):
+                return f"gives away {what}"
+        if self._follows_from_action(cells):
+            return "gives away the action"
+        if not column.labels:
+            x = _filled(cells)
+            if self._tracks_reward(x, index) and self._is_unforeseen_effect(x, cells, _FORESEEN):
+                return "moves with the reward, and differs by action"
+            if self._is_logger_blind and self._chance_if_independent(x) < _NO_CHANCE:
+                return "differs by action, though the logger chose at random"
+        for flag in _flags(cells, bool(column.labels)):
+            if reason := self._why_flag_is_outcome(flag, cells):
+                return reason
+        return None
+
+    def _why_flag_is_outcome(self, flag: np.ndarray, cells: np.ndarray) -> str | None:
+        never = self._combinations_never_seen(flag)
+        if (
+            never > 1
+            and self._pays_amounts
+            and self._share_foreseen(flag, cells) < _PARTLY_FORESEEN
+        ):
+            return "shows whether there was a reward"
+        if never and self._is_unforeseen_effect(flag, cells, _PARTLY_FORESEEN):
+            return "rules a reward in or out, and differs by action"
+        if self._splits_rewards(flag) and self._is_unforeseen_effect(flag, cells, _PARTLY_FORESEEN):
+            return "splits the rewards into high and low, and differs by action"
+        if self._tracks_reward(flag) and self._is_unforeseen_effect(flag, cells, _FORESEEN):
+            return "moves with the reward, and differs by action"
+        if self._is_logger_blind and self._chance_if_independent(flag) < _NO_CHANCE:
+            return "differs by action, though the logger chose at random"
+        return None
+
+    def _follows_from_action(self, cells: np.ndarray) -> bool:
+        """As an action's cost does."""
+        cells = np.nan_to_num(cells, nan=np.inf)
+        last_seen = np.zeros(self._actions.max() + 1)
+        last_seen[self._actions] = cells
+        if (last_seen[self._actions] != cells).any():
+            return False
+        is_common = len(cells) >= 3 * len(np.unique(self._actions))
+        return is_common and np.count_nonzero(cells != _mode(cells)) >= _FEWEST_ROWS / 2
+
+    def _telling_groups(self, x: np.ndarray) -> list[int]:
+        """The actions that let it vary. Two rewards under a single action may be any state's."""
+        found = [i for i, group in enumerate(self._groups) if x[group].min() != x[group].max()]
+        if len(found) == 1 and len(np.unique(self._rewards[self._groups[found[0]]])) <= 2:
+            return []
+        return found
+
+    def _tracks_reward(self, x: np.ndarray, index: int | None = None) -> bool:
+        """Alike under every action: alone, or once the other columns are allowed for."""
+        telling = self._telling_groups(x)
+        alone = [_correlation(x[self._groups[i]], self._rewards[self._groups[i]]) for i in telling]
+        beside_others = [self._partial[i].get(index, 0) for i in telling]
+        return bool(telling) and any(
+            min(each) > _CLOSE or max(each) < -_CLOSE for each in (alone, beside_others)
+        )
+
+    def _splits_rewards(self, flag: np.ndarray) -> bool:
+        """At one threshold, and though they take many values."""
+        low, high = sorted((self._rewards[flag], self._rewards[~flag]), key=np.max)
+        has_many = min(len(np.unique(low)), len(np.unique(high))) >= _FEWEST_ROWS
+        return has_many and low.max() <= high.min()
+
+    def _partial_correlations(self, group: np.ndarray) -> dict[int | None, float]:
+        """Of each numeric column with the reward, given the others."""
+        if len(group) < _FEWEST_ROWS + 3 * len(self._fitted) or not np.ptp(self._rewards[group]):
+            return {}
+        columns = [*(_filled(self._cells[group, i]) for i in self._fitted), self._rewards[group]]
+        x = np.stack([(x - x.mean()) / (x.std() or 1) for x in columns], axis=1)
+        precision = np.linalg.inv(x.T @ x / len(x) + 1e-6 * np.eye(len(columns)))
+        partial = -precision[-1] / np.sqrt(precision[-1, -1] * np.diag(precision))
+        return dict(zip(self._fitted, partial[:-1].tolist(), strict=True))
+
+    def _combinations_never_seen(self, flag: np.ndarray) -> int:
+        """Of a flag and of being paid: how many of the four no action shows, but should."""
+        seen, expected, signs = np.zeros(4), [], set()
+        for group in (self._groups[i] for i in self._telling_groups(flag)):
+            pairs = np.bincount(2 * flag[group] + self._is_paid[group], minlength=4).reshape(2, 2)
+            seen += pairs.ravel()
+            expected.append(np.outer(pairs.sum(axis=1), pairs.sum(axis=0)).ravel() / len(group))
+            signs.add(np.sign(_correlation(flag[group], self._rewards[group])))
+        if len(signs) != 1:  # A cue pays under one action and not under another.
+            return 0
+        is_due = (np.sum(expected, axis=0) >= _FEWEST_ROWS) & (np.min(expected, axis=0) > 0)
+        return int((is_due & (seen == 0)).sum())
+
+    def _is_unforeseen_effect(self, x: np.ndarray, cells: np.ndarray, most: float) -> bool:
+        return self._chance_if_independent(x) < _UNLIKELY and self._share_foreseen(x, cells) < most
+
+    def _chance_if_independent(self, x: np.ndarray) -> float:
+        """Of its differing so much by action: Pearson's test, on its quartiles."""
+        bins = (
+            x.astype(int) if x.dtype == bool else np.quantile(x, [0.25, 0.5, 0.75]).searchsorted(x)
+        )
+        counts = np.array([np.bincount(bins[group], minlength=4) for group in self._groups])
+        if len(counts) < 2:
+            return 1.0
+        counts = counts[:, counts.sum(axis=0) >= 5 * len(counts)]
+        if counts.shape[1] < 2:
+            return 1.0
+        counts = counts[counts.sum(axis=1) * counts.sum(axis=0).min() >= 5 * counts.sum()]
+        if len(counts) < 2 or not counts.sum(axis=0).all():
+            return 1.0
+        expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
+        freedom = (counts.shape[0] - 1) * (counts.shape[1] - 1)
+        return float(chdtrc(freedom, ((counts - expected) ** 2 / expected).sum()))
+
+    def _share_foreseen(self, x: np.ndarray, cells: np.ndarray) -> float:
+        """Of the variance of `x` or of its column, by a linear fit on the step before."""
+        later = self._times.nonzero()[0]
+        if len(later) < _FEWEST_ROWS:
+            return 0.0
+        both = np.stack([x, _filled(cells)], axis=1)
+        one_hot = np.eye(_MOST_ACTIONS)
+        before = np.hstack(
+            [
+                both[later - 1],
+                one_hot[self._actions[later - 1].clip(max=_MOST_ACTIONS - 1)],
+                one_hot[self._times[later].clip(max=_MOST_ACTIONS - 1)],
+            ]
+        )
+        errors = both[later] - before @ np.linalg.lstsq(before, both[later], rcond=None)[0]
+        return float(1 - (errors.var(axis=0) / both.var(axis=0).clip(min=1e-300)).min())
+
+
+def _sums_of_rewards(log: Log) -> dict[str, np.ndarray]:
+    rewards, lengths = log.rewards, np.diff(log.starts)
+    so_far = rewards.cumsum() - np.repeat((rewards.cumsum() - rewards)[log.starts[:-1]], lengths)
+    totals = np.repeat(log.returns, lengths)
+    sums = {"the reward": rewards, "the episode's return": totals}
+    if np.ptp(totals):  # Or else what is left follows from what has been paid.
+        sums["the return from this step on"] = totals - so_far + rewards
+    if np.ptp(rewards[log.is_step()]):  # Or else it only counts steps.
+        sums["the return up to and including this step"] = so_far
+    return sums
+
+
+def _flags(cells: np.ndarray, is_text: bool) -> Iterator[np.ndarray]:
+    """Whether a cell holds a common value: a label, an amount of 0, or nothing."""
+    if 0 < (is_empty := np.isnan(cells)).sum() < len(cells):
+        yield is_empty
+    values, counts = np.unique(cells[~is_empty], return_counts=True)
+    for index in np.argsort(-counts, kind="stable")[: _MOST_LEVELS if is_text else 1]:
+        if _FEWEST_ROWS <= counts[index] < len(cells):
+            yield cells == values[index]
+
+
+def _filled(cells: np.ndarray) -> np.ndarray:
+    is_empty = np.isnan(cells)
+    return np.where(is_empty, 0 if is_empty.all() else cells[~is_empty].mean(), cells)
+
+
+def _mode(x: np.ndarray) -> float:
+    values, counts = np.unique(x, return_counts=True)
+    return values[counts.argmax()]
 
 
 def _correspond(x: np.ndarray, y: np.ndarray) -> bool:
@@ -78,4 +250,9 @@ def _correspond(x: np.ndarray, y: np.ndarray) -> bool:
 
 
 def _is_in_line(x: np.ndarray, y: np.ndarray) -> bool:
-    return bool(np.ptp(y)) and abs(np.corrcoef(x, y)[0, 1]) > _SAME_CORRELATION
+    return abs(_correlation(x, y)) > _SAME
+
+
+def _correlation(x: np.ndarray, y: np.ndarray) -> float:
+    """`x` must vary."""
+    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(y) else 0.0

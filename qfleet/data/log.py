@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qfleet.actors.scores import Score
+from qfleet.data import hashing
 from qfleet.data.episodes import Episode
 from qfleet.envs.arrays import MASK
 from qfleet.envs.columns import Column
 from qfleet.envs.spec import Observation, Spec
+from qfleet.errors import printable
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 _ROWS_TO_JUDGE_BY, _VISITS_IN_A_TABLE = 10_000, 10
 
 
@@ -28,8 +29,10 @@ class Log:
     starts: np.ndarray  # Each episode's first row, and then the number of rows.
     terminated: np.ndarray  # For each episode. The others were cut off.
     has_last_observation: np.ndarray  # For each episode: its last row is no step, and pays 0.
-    ids: np.ndarray  # For each episode, a checksum of its name.
+    ids: np.ndarray  # For each episode, a checksum of its name, or else its place.
+    is_whole: np.ndarray  # For each episode. The others are pieces, as a replay buffer holds.
     probabilities: np.ndarray | None = None  # With which each action was taken.
+    unused_columns: tuple[str, ...] = ()  # Of its table: nothing has been read from them.
 
     @classmethod
     def of_episodes(cls, episodes: Sequence[Episode], spec: Spec) -> "Log":
@@ -48,6 +51,7 @@ class Log:
             np.array([x.discounts[-1] == 0 for x in episodes]),
             np.ones(len(episodes), bool),
             np.arange(len(episodes), dtype=np.uint32),
+            np.ones(len(episodes), bool),
         )
 
     def __len__(self) -> int:
@@ -67,22 +71,24 @@ class Log:
         return np.add.reduceat(self.rewards, self.starts[:-1])
 
     @property
-    def score(self) -> Score:
-        return Score.of(self.returns.tolist())
+    def score(self) -> Score | None:
+        """The logger's, if the rows make whole episodes."""
+        return Score.of(self.returns[self.is_whole].tolist()) if self.is_whole.any() else None
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
-        """By which an episode is known again, in any file and however its fields are read."""
-        words = self.rewards.astype(np.float32).view(np.uint32).astype(np.uint64) + _ODD
-        words *= self.times().astype(np.uint64) * _ODD + np.uint64(1)
-        words ^= words >> np.uint64(29)
-        words *= self.actions.reshape(len(words), -1)[:, 0].astype(np.uint64) * 2 + _ODD
-        mixed = (np.add.reduceat(words, self.starts[:-1]) + self.ids) * _ODD
-        return (mixed ^ mixed >> np.uint64(32)) * _ODD
+        """Each episode's identity: a hash of what was observed, done and paid, and of no name."""
+        words = hashing.combined(self.step_hashes(), self.times())
+        return np.add.reduceat(words * self.is_step(), self.starts[:-1])
+
+    @functools.cached_property
+    def lots(self) -> np.ndarray:
+        """A number for each episode, by which samples are drawn that no name or order changes."""
+        return hashing.made_distinct(self.fingerprints)
 
     @property
     def checksum(self) -> int:
-        return zlib.crc32(np.sort(self.fingerprints))
+        return zlib.crc32(np.sort(hashing.combined(self.fingerprints, self.terminated)))
 
     @property
     def is_tabular(self) -> bool:
@@ -94,6 +100,19 @@ class Log:
     def times(self) -> np.ndarray:
         """Each row's place in its episode."""
         return np.arange(self.starts[-1]) - np.repeat(self.starts[:-1], np.diff(self.starts))
+
+    def is_step(self) -> np.ndarray:
+        """For each row. The others are last observations."""
+        is_step = np.ones(self.starts[-1], bool)
+        is_step[self.starts[1:] - 1] = ~self.has_last_observation
+        return is_step
+
+    def step_hashes(self) -> np.ndarray:
+        """Of each row's observation, action and reward."""
+        hashes = hashing.combined(hashing.of_rows(self.actions), hashing.of_rows(self.rewards))
+        for name in sorted(self.observations):
+            hashes = hashing.combined(hashes, hashing.of_rows(self.observations[name]))
+        return hashes
 
     def only(self, episodes: np.ndarray) -> "Log":
         lengths = np.diff(self.starts)[episodes]
@@ -108,13 +127,15 @@ class Log:
             self.terminated[episodes],
             self.has_last_observation[episodes],
             self.ids[episodes],
+            self.is_whole[episodes],
             None if self.probabilities is None else self.probabilities[rows],
+            self.unused_columns,
         )
 
     def at_most(self, rows: int, among: np.ndarray | None = None) -> "Log":
-        """As many of these episodes as fill that many rows, drawn by their fingerprints."""
+        """As many of these episodes as fill that many rows, drawn by their lots."""
         among = np.arange(len(self)) if among is None else among
-        drawn = among[np.argsort(self.fingerprints[among] * _ODD)]
+        drawn = among[np.argsort(hashing.mixed(self.lots[among]))]
         count = np.diff(self.starts)[drawn].cumsum().searchsorted(rows) + 1
         return self.only(np.sort(drawn[:count]))
 
@@ -138,17 +159,21 @@ def describe(log: Log) -> str:
 
     def kind(column: Column) -> str:
         text = f"one of {listed([*map(repr, column.labels)], 4)}" if column.labels else "a number"
-        name = column.name if column.name.isprintable() else repr(column.name)
-        return f"{name} ({text}{', or empty' * column.has_gaps})"
+        return f"{printable(column.name)} ({text}{', or empty' * column.has_gaps})"
 
     spec = log.spec
     fields = [*map(kind, spec.columns)] or [
         f"{x.name} {x.dtype}{list(x.shape)}" for x in spec.leaves
     ]
-    allowed = f" {spec.mask_key} says which are allowed." * (MASK in log.observations)
+    allowed = f" {printable(spec.mask_key)} says which are allowed." * (MASK in log.observations)
+    episodes = (
+        f"in {len(log):,} episodes, of which {log.terminated.sum():,} terminate and the rest are "
+        "cut off"
+    )
+    if not log.is_whole.any():
+        episodes = "that do not follow on, each with its own next observation"
     return (
-        f"The log has {log.steps.sum():,} steps in {len(log):,} episodes, of which "
-        f"{log.terminated.sum():,} terminate and the rest are cut off.\n"
+        f"The log has {log.steps.sum():,} steps {episodes}.\n"
         f"  Observation: {listed(fields, 30)}.\n"
         f"  Actions: {listed([*map(repr, spec.actions.table.tolist())], 20)}.{allowed}"
     )

@@ -22,15 +22,15 @@ from qfleet.settings.references import GIVEN_IN_PYTHON
 if TYPE_CHECKING:
     from qfleet.data.rows import Rows
 
-_FORMATS = ".csv, .tsv, .npz, .parquet, .safetensors (from `qfleet eval --record`)"
+_FORMATS = ".csv, .tsv, .npz, .parquet, .xlsx, .jsonl, .safetensors (from `qfleet eval --record`)"
 
 
 def load_demonstrations(
-    source: Any, spec: Spec, columns: Mapping[str, Any] | None = None
+    source: Any, spec: Spec, layout: Mapping[str, Any] | None = None
 ) -> tuple[Episode, ...]:
     source = _opened(source, "demonstrations")
     if _is_table(source):
-        source = _matched(source, spec, columns or {}).episodes()
+        source = _matched(source, spec, layout or {}).episodes()
     return _checked_episodes(source, spec, "demonstrations")
 
 
@@ -40,12 +40,15 @@ def load_new_log(config: Config, env: Spec | None) -> Log:
     if not _is_table(source):
         return _of_episodes(source, env or _own_spec(source, config))
     if env and (env.has_images or env.actions.ends):  # Columns alone would not show that.
-        return _matched(source, env, config.columns)
-    rows = _rows(source, config.columns)
+        return _matched(source, env, config.table_layout)
+    rows = _rows(source, config.table_layout)
     from qfleet.data.inference import inferred_log
+    from qfleet.data.leaks import refuse_outcomes
 
     log = inferred_log(rows, () if env else config.observation_keys, config.action_mask)
     if not env:
+        if not config.observation_keys:  # Whoever names them vouches for them, as an env does.
+            refuse_outcomes(rows, log)
         return log
     if bool(env.mask_source) != (MASK in log.observations):
         raise InputError(
@@ -56,11 +59,11 @@ def load_new_log(config: Config, env: Spec | None) -> Log:
 
 
 def load_log_for(
-    spec: Spec, source: Any, columns: Mapping[str, Any], allows_other_actions: bool = False
+    spec: Spec, source: Any, layout: Mapping[str, Any], allows_other_actions: bool = False
 ) -> Log:
     """As a saved policy reads it."""
     if _is_table(source := _opened(source, "data")):
-        return _matched(source, spec, columns, allows_other_actions)
+        return _matched(source, spec, layout, allows_other_actions)
     if spec.columns and not spec.fields[0].members:
         spec = in_environment(spec, _own_spec(source))
     return _of_episodes(source, spec)
@@ -78,7 +81,9 @@ def _opened(source: Any, setting: str) -> Any:
         )
     path = Path(source).expanduser()
     if (path / "data/metadata.json").is_file():
-        return import_extra("minari", "minari").MinariDataset(path / "data")
+        minari = import_extra("minari", "minari")
+        _require_stated_spaces(path / "data", source)
+        return minari.MinariDataset(path / "data")
     if path.exists():
         return arrays.npz_arrays(path) if path.suffix.lower() == ".npz" else path
     if is_table_file(path) or path.suffix.lower() in (".npz", ".safetensors"):
@@ -92,17 +97,17 @@ def _is_table(source: Any) -> bool:
     )
 
 
-def _rows(source: Any, columns: Mapping[str, Any]) -> "Rows":
+def _rows(source: Any, layout: Mapping[str, Any]) -> "Rows":
     import_extra("pyarrow", "data")
     from qfleet.data.rows import Rows
 
-    return Rows(source, columns)
+    return Rows(source, layout)
 
 
 def _matched(
-    source: Any, spec: Spec, columns: Mapping[str, Any], allows_others: bool = False
+    source: Any, spec: Spec, layout: Mapping[str, Any], allows_others: bool = False
 ) -> Log:
-    rows = _rows(source, columns)
+    rows = _rows(source, layout)
     from qfleet.data.matching import matched_log
 
     try:
@@ -171,17 +176,38 @@ def _recording(read: Any, path: Path, *arguments: Any) -> Any:
     )
 
 
+def _require_stated_spaces(folder: Path, name: str) -> None:
+    """Without them, Minari makes the environment that the dataset names, which may be any code."""
+    from minari.dataset.minari_storage import MinariStorage
+
+    if not (folder / "metadata.json").is_file():
+        return
+    try:
+        metadata = MinariStorage.read_raw_metadata(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {folder / 'metadata.json'}: {error}.") from None
+    if not all(key in metadata for key in ("observation_space", "action_space")):
+        raise InputError(
+            f"The Minari dataset {name} does not state its spaces, so Minari would run the code "
+            "that it names. If you trust it, open it with Minari and pass that in Python."
+        )
+
+
 def _minari_dataset(name: str, setting: str) -> Any:
     lead = f"{setting} is {name!r}, which is no file"
     try:
         import minari
+        from minari.storage import get_dataset_path
 
+        _require_stated_spaces(get_dataset_path(name) / "data", name)
         return minari.load_dataset(name)
     except ImportError as error:
         raise InputError(
             f'{lead}. For a Minari dataset, install the minari extra: pip install ".[minari]" in '
             f"a checkout of qfleet ({error})."
         ) from None
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, AssertionError) as error:
         if isinstance(error, FileNotFoundError) and "not found locally" in str(error):
             raise InputError(

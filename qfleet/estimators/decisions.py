@@ -24,7 +24,7 @@ class Decider:
     def decisions(self, params: Params, log: Log) -> Decisions:
         algorithm, choice = self._algorithm, self._choose(self._forward.place(params), log)
         chosen, taken = choice.scores.argmax(axis=-1), log.actions
-        parts = [_inputs(field, log.observations[field.name]) for field in log.spec.fields]
+        parts = [inputs_of(log)]
         if algorithm.state_shape or algorithm.frame_stack > 1 or log.spec.has_images:
             # The policy's values sum up what the observation alone does not plainly show.
             values = choice.values.reshape(len(chosen), -1)
@@ -54,6 +54,11 @@ class Decider:
                 values[rows], scores[rows], state, _ = self._forward(params, shown)
                 states[rows] = 0 if state is None else state
         return Choice(values, scores, states)
+
+
+def inputs_of(log: Log) -> np.ndarray:
+    """Each row's observation, as numbers of about unit size."""
+    return np.hstack([_inputs(field, log.observations[field.name]) for field in log.spec.fields])
 
 
 def _inputs(field: Field, array: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ class Estimate:
 class Worth:
     """Returns are undiscounted, of an episode that stops as the log's do."""
 
-    logged_return: float
+    logged_return: float | None  # None if the rows make no episodes.
     logged_interval: list[float] | None
     episodes: int  # That the estimate rests on.
     estimate: float | None = None
@@ -46,14 +46,17 @@ class Worth:
     unsupported: float | None = None  # The share of the policy's steps that the log has none like.
 
 
-def too_few(log: Log, logged: Score) -> Worth:
+def too_few(log: Log, logged: Score | None) -> Worth:
+    if logged is None:
+        reason = "its rows do not follow on, so they show no whole episode"
+        return Worth(None, None, 0, cannot_tell=reason)
     reason = f"it needs {FEWEST_EPISODES} episodes or more, and has {len(log)} to go by"
     return Worth(logged.mean, logged.interval, len(log), cannot_tell=reason)
 
 
-def estimate_worth(log: Log, decisions: Decisions, logged: Score, seed: int = 0) -> Worth:
+def estimate_worth(log: Log, decisions: Decisions, logged: Score | None, seed: int = 0) -> Worth:
     """`logged` is the logger's own score, which may come from more episodes."""
-    if len(log) < FEWEST_EPISODES:
+    if logged is None or len(log) < FEWEST_EPISODES:
         return too_few(log, logged)
     steps = Steps(log, decisions)
     chances = log.probabilities

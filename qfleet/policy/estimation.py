@@ -1,42 +1,54 @@
 """Estimates a saved policy's worth from a log."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qfleet.agents.registry import checked_settings
+from qfleet.agents.registry import OFFLINE, checked_settings
 from qfleet.data.sources import load_log_for
+from qfleet.data.trained import read_trained
 from qfleet.errors import InputError, notify
 from qfleet.estimators.decisions import Decider
 from qfleet.estimators.worth import FEWEST_EPISODES, Worth, estimate_worth, too_few
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.offline.held_out import unseen_episodes
+from qfleet.runs.offline import checks, held_out
 from qfleet.runs.policy_file import SavedPolicy
+from qfleet.settings import trust
+from qfleet.settings.logs import IGNORE, KNOWN, ONE_DECISION, LogSettings
 
 _MOST_ROWS, _MOST_ROWS_OF_LONG_EPISODES = 60_000, 150_000
-_SETTINGS = {"data", "columns", "seed", "torso", "agent"}
+_SETTINGS = {"data", "columns", ONE_DECISION, "seed", "torso", "agent"}
 
 
 def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> Worth:
     """The run's own names for columns hold, unless `changes` has others."""
     for name in changes.keys() - _SETTINGS:
         raise InputError(f"{name} is for play in an environment. With data, leave it out.")
-    stored = {} if directory.path.is_file() else directory.read_config()
+    saved, run = SavedPolicy.read(directory.path, last), held_out.run_of(directory.path)
+    stored = run.agreed_config(changes, trust.OF_A_POLICY) if run.config.exists() else {}
+    if directory.path.is_file():  # It may not be that run's, and says itself what it is.
+        stored = {name: stored[name] for name in ("columns", ONE_DECISION) if name in stored}
     settings = stored | checked_settings(changes, stored.get("agent"))
-    saved = SavedPolicy.read(directory.path, last)
     if saved.spec.players:
         raise InputError("A log shows one player's episodes, and this policy plays both sides.")
     algorithm = saved.algorithm(settings.get("torso"), settings.get("agent"))
-    columns = dict(settings.get("columns", {}))
+    records = _records(saved, run)
+    layout = LogSettings(
+        columns=settings.get("columns", {}), one_decision=settings.get(ONE_DECISION, False)
+    ).table_layout
     if "columns" not in changes and saved.spec.columns:  # They are found by name.
-        columns.pop("ignore", None)
-    whole = load_log_for(saved.spec, settings["data"], columns, allows_other_actions=True)
-    logged, unseen = whole.score, unseen_episodes(directory, whole)
-    if len(unseen) < len(whole):
+        layout = {key: x for key, x in layout.items() if key not in (IGNORE, KNOWN)}
+    whole = load_log_for(saved.spec, settings["data"], layout, allows_other_actions=True)
+    if not algorithm.state_shape and algorithm.frame_stack == 1:
+        checks.require_rewards_beside_actions(whole, layout)
+    is_trained = held_out.is_trained(whole, records) & whole.is_whole
+    logged, unseen = whole.score, (whole.is_whole & ~is_trained).nonzero()[0]
+    if is_trained.any():
         notify(
-            f"The run trained on {len(whole) - len(unseen):,} of these episodes, which would "
-            f"flatter it. The estimate rests on the other {len(unseen):,}; a fresh log narrows it."
+            f"The run trained on {is_trained.sum():,} of these episodes, which would flatter it. "
+            f"The estimate rests on the other {len(unseen):,}; a fresh log narrows it."
         )
     needed = 2 * FEWEST_EPISODES * int(np.diff(whole.starts).mean())
     log = whole.at_most(min(max(_MOST_ROWS, needed), _MOST_ROWS_OF_LONG_EPISODES), unseen)
@@ -44,3 +56,21 @@ def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bo
         return too_few(log, logged)
     decisions = Decider(algorithm).decisions(saved.params(algorithm), log)
     return estimate_worth(log, decisions, logged, settings["seed"] if "seed" in changes else 0)
+
+
+def _records(saved: SavedPolicy, run: RunDirectory) -> list[Path]:
+    """Those of the episodes that the policy was trained on, or started from."""
+    records, checksum = held_out.records_in(run), saved.file.about.get("log")
+    if checksum is not None:
+        is_lost = checksum not in (read_trained(path).checksum for path in records)
+    else:  # The first release's files do not say whether they were learned from a log.
+        is_lost = saved.settings["agent"] in OFFLINE and not (records or run.config.exists())
+    if is_lost:
+        raise InputError(
+            f"{saved.file.path} was learned from a log, and episodes that it trained on would "
+            f"flatter it. Name its run's directory, or copy {run.trained_episodes.name} from there "
+            "to beside it."
+        )
+    if not records and run.config.exists() and (start := run.read_config().get("init_from")):
+        return held_out.records_in(held_out.run_of(start))
+    return records

@@ -11,13 +11,14 @@ _ESTIMATORS = {
 
 
 def worth_lines(worth: Worth) -> str:
-    logged = shown_with_interval(worth.logged_return, worth.logged_interval)
     if worth.estimate is None:
         lines = [f"The data cannot tell what the policy is worth: {worth.cannot_tell}."]
     else:
         estimate = shown_with_interval(worth.estimate, worth.interval)
         lines = [f"Estimated return of an episode: {estimate}, from {worth.episodes:,} episodes"]
-    lines.append(f"The log's own: {logged}")
+    if worth.logged_return is not None:
+        logged = shown_with_interval(worth.logged_return, worth.logged_interval)
+        lines.append(f"The log's own: {logged}")
     if worth.interval and worth.logged_interval:
         lines.append(verdict(worth.interval, worth.logged_interval))
     for name, each in worth.estimators.items():

@@ -8,7 +8,15 @@ from qfleet.errors import InputError, unknown_name
 from qfleet.settings.declare import Settings, setting
 
 ROLES = ("episode", "step", "action", "reward", "terminated", "truncated", "action_probability")
-IGNORE = "ignore"
+IGNORE, KNOWN = "ignore", "known"
+ENDS, REWARD_OFFSET, ONE_DECISION = "ends", "reward_offset", "one_decision"
+_LISTS = ("episode", IGNORE, KNOWN)
+_CHOICES = {
+    ENDS: ("terminated", "truncated"),
+    REWARD_OFFSET: ("-1", "0", "1"),
+    "decimal_mark": ("point", "comma"),
+}
+_KEYS = (*ROLES, IGNORE, KNOWN, *_CHOICES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,19 +25,32 @@ class LogSettings(Settings):
 
     data: str | Iterable[Any] | None = setting(
         None,
-        "A log to learn from, with no acting: a CSV or Parquet file, a folder of them, a recording "
-        "or a Minari dataset's id. steps then counts updates, and an env only judges the policy.",
+        "A log to learn from, with no acting: a CSV, Excel, JSON Lines or Parquet file, a folder "
+        "of them, a recording or a Minari dataset's id. steps then counts updates, and an env only "
+        "judges the policy.",
     )
     columns: dict[str, Any] = setting(
         {},
-        "A table's own names, as in episode=customer reward=profit. ignore=a,b leaves columns out.",
+        "A table's own names, as in episode=subject,block reward=profit. ignore=a,b leaves columns "
+        "out, and known=a,b says that they were known before the action.",
     )
+    one_decision: bool = setting(False, "Each row of a table is an episode of its own.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for role in self.columns.keys() - {*ROLES, IGNORE}:
-            raise unknown_name("key in columns", str(role), [*ROLES, IGNORE])
-        for role, names in self.columns.items():
-            several = names if role == IGNORE and isinstance(names, list | tuple) else [names]
-            if not all(isinstance(name, str | int) for name in several):
-                raise InputError(f"In columns, {role} must be a column's name, not {names!r}.")
+        for key, value in self.columns.items():
+            if key not in _KEYS:
+                raise unknown_name("key in columns", str(key), _KEYS)
+            if key in _CHOICES and str(value) not in _CHOICES[key]:
+                choices = " or ".join(_CHOICES[key])
+                raise InputError(f"In columns, {key} must be {choices}, not {value!r}.")
+            names = value if key in _LISTS and isinstance(value, list | tuple) else [value]
+            if not all(isinstance(name, str | int) for name in names):
+                raise InputError(f"In columns, {key} must be a column's name, not {value!r}.")
+        if self.one_decision and self.columns.get(ENDS) == "truncated":
+            raise InputError("With one_decision, nothing follows a row. Leave out ends=truncated.")
+
+    @property
+    def table_layout(self) -> dict[str, Any]:
+        """All that the user has said of how a table's rows and columns make episodes."""
+        return self.columns | {ONE_DECISION: self.one_decision}

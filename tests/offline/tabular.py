@@ -55,6 +55,23 @@ def play(episodes, lengths=(20,), favourite=ALWAYS_RUN, noise=0.6, seed=0, **end
     return rows
 
 
+def offers(customers, seed=0):
+    """As in examples/offers.py: offers pay, but tire a customer."""
+    random, rows = np.random.default_rng(seed), []
+    tiring = {"nothing": -0.35, "mail": 0.12, "coupon": 0.25}
+    margins = {"student": {"mail": 2, "coupon": 6}, "family": {"mail": 4, "coupon": 2}}
+    for customer in range(customers):
+        segment, fatigue = str(random.choice(list(margins))), random.random()
+        for step in range(20):
+            offer = str(random.choice(list(tiring))) if random.random() < 0.5 else "mail"
+            profit = (1 - fatigue) * margins[segment].get(offer, 0) - 0.5 * (offer != "nothing")
+            row = {"customer": f"C{customer}", "step": step, "segment": segment}
+            row |= {"fatigue": round(fatigue, 2), "offer": offer}
+            rows.append(row | {"profit": round(random.normal(profit, 1), 2)})
+            fatigue = min(1.0, max(0.0, random.normal(fatigue + tiring[offer], 0.05)))
+    return rows
+
+
 def write(path, rows, **dialect):
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), **dialect)

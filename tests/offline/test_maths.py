@@ -82,6 +82,7 @@ def log_of(lengths, rewards, terminated):
         np.array(terminated),
         np.zeros(count, bool),
         np.arange(count, dtype=np.uint32),
+        np.ones(count, bool),
     )
 
 

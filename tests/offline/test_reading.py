@@ -158,7 +158,7 @@ def test_the_order_of_rows_changes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (CLEAN.replace("a,10", "a,2"), "line 4, repeats a step of episode 'a'.* line 3"),
+        (CLEAN.replace("a,10", "a,2"), "line 4, repeats a step of its episode.* line 3"),
         ("Title\n\n" + CLEAN.replace(",-1,", ",,"), "line 5: reward is '', which is not a number"),
         (CLEAN.replace(",7,", ",,"), "line 6: reward is ''"),
         (CLEAN.replace(",7,", ",inf,"), "line 6: reward is 'inf'"),
@@ -248,52 +248,6 @@ def test_lists_in_parquet_are_vectors_or_allowed_actions(tmp_path):
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "log.parquet")
     expected = {"observation": columns["seen"], "action_mask": [[1, 0, 1], [0, 1, 0], [0, 1, 1]]}
     np.testing.assert_equal(read(tmp_path / "log.parquet").observations, expected)
-
-
-def with_leak(tmp_path, cell_of, *dropped):
-    rows, so_far = tabular.play(20), {}
-    for row in rows:
-        so_far[row["episode"]] = so_far.get(row["episode"], 0) + row["reward"]
-        row["extra"] = cell_of(row, so_far[row["episode"]])
-    return tabular.write(tmp_path / "log.csv", tabular.without(rows, *dropped))
-
-
-@pytest.mark.parametrize(
-    ("cell_of", "what"),
-    [
-        (lambda row, total: row["reward"], "the reward"),
-        (lambda row, total: total, "the return up to and including this step"),
-        (lambda row, total: row["action"].upper(), "the action"),
-        (lambda row, total: 500 * (row["action"] == "run"), "the action"),
-    ],
-)
-def test_a_column_that_surely_leaks_is_refused_unless_it_is_asked_for(tmp_path, cell_of, what):
-    with pytest.raises(qfleet.InputError, match=f"line 2: the column extra leaks {what},"):
-        read(path := with_leak(tmp_path, cell_of))
-    assert len(read(path, observation_keys=("wear", "extra")).spec.columns) == 2
-
-
-@pytest.mark.parametrize(
-    ("cell_of", "warning"),
-    [
-        (lambda row, total: 3 - 100 * row["reward"], "line 2: the column extra leaks the reward"),
-        (lambda row, total: row["action"], "line 2: the column extra leaks the action"),
-        (lambda row, total: total - row["reward"], ""),
-    ],
-)
-def test_a_column_that_may_leak_is_named_and_kept(tmp_path, capsys, cell_of, warning):
-    assert len(read(with_leak(tmp_path, cell_of, "action_probability")).spec.columns) == 2
-    said = capsys.readouterr().err
-    assert warning in said
-    assert bool(said) == bool(warning)
-
-
-def test_a_column_named_done_is_no_observation(tmp_path):
-    rows = tabular.without(tabular.play(20), "terminated")
-    rows = [row | {"Done": row["step"] == 19} for row in rows]
-    with pytest.raises(qfleet.InputError, match=r"line 21: .* --columns terminated=Done"):
-        read(path := tabular.write(tmp_path / "log.csv", rows))
-    assert read(path, columns={"terminated": "done"}).terminated.all()
 
 
 def test_identifiers_and_what_came_next_are_left_out(tmp_path):

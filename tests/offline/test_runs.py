@@ -1,10 +1,14 @@
 """Whole runs on logs: training, resuming, the policy, its export and its estimate."""
 
+import itertools
 import json
+import resource
+import shutil
 import signal
 
 import numpy as np
 import onnxruntime
+import pyarrow.parquet
 import pytest
 
 import qfleet
@@ -176,11 +180,44 @@ def test_an_estimate_leaves_out_the_episodes_that_were_trained_on(run_dir, log, 
     assert "Wrote" in output_of(capsys, "plot", run_dir).out
 
 
-def test_a_policy_that_is_surely_worse_on_held_out_episodes_is_not_kept(run_dir, log):
+def test_a_policys_file_and_its_descendants_know_what_it_trained_on(messy, tmp_path, capsys):
+    def episodes_used(policy, log=messy.parent / "log.csv"):
+        return json.loads(output_of(capsys, "eval", policy, "--data", log, "--json").out)[
+            "episodes"
+        ]
+
+    assert episodes_used(messy / "policy.safetensors") == 30
+    assert episodes_used(max(messy.glob("checkpoints/learner-*"))) == 30
+    copy = shutil.copy(messy / "policy.safetensors", tmp_path)
+    said = output_of(capsys, "eval", copy, "--data", messy.parent / "log.csv", status=2).err
+    assert "copy trained-episodes.safetensors" in said
+
+    # Half the log: a fifth of that would be 15 episodes, were they not the first run's.
+    lines = (messy.parent / "log.csv").read_text().splitlines()
+    (half := tmp_path / "half.csv").write_text("\n".join(lines[: 1 + 75 * 20]))
+    unseen = episodes_used(messy, half)
+    summary = learn(tmp_path / "next", half, init_from=messy, steps=10).summary
+    assert summary["eval_episodes"] == min(unseen, 15)
+    assert episodes_used(tmp_path / "next") == 30 - (unseen - summary["eval_episodes"])
+
+
+def test_loose_transitions_are_learned_from_and_give_no_estimate(run_dir, tmp_path, capsys):
+    rows = tabular.play(200)
+    rows = [a | {"next_wear": b["wear"]} for a, b in itertools.pairwise(rows) if b["step"]]
+    np.random.default_rng(0).shuffle(rows)
+    path = tabular.write(tmp_path / "log.csv", tabular.without(rows, "episode", "step"))
+    summary = learn(run_dir, path, progress=True).summary
+    assert qfleet.load(run_dir)(MACHINES).tolist() == BEST
+    assert summary["eval_return"] is summary["logged_return"] is None
+    assert "show no whole episode" in output_of(capsys, "eval", run_dir, "--data", path).out
+
+
+def test_a_policy_that_is_surely_worse_is_not_kept(run_dir, log):
     learn(run_dir, log)
     qfleet.resume(run_dir, steps=1200, cql_weight=1000)  # It turns into a clone of the logger.
     assert qfleet.load(run_dir, last=True)(MACHINES).tolist() == ["run"] * 3
     assert qfleet.load(run_dir)(MACHINES).tolist() == BEST
+    assert qfleet.load(run_dir / "policy-600.safetensors")(MACHINES).tolist() == BEST
 
 
 @pytest.mark.parametrize("agent", ["cql", *map(in_full_only, OFFLINE[1:])])
@@ -259,12 +296,29 @@ def test_a_policy_that_was_trained_online_is_estimated_and_its_recording_is_a_lo
 
 def test_a_frame_is_kept_for_a_resume_and_gives_the_same_run_as_its_file(run_dir, log, tmp_path):
     frame = pytest.importorskip("pandas").read_csv(log).sample(frac=1, random_state=0)
-    for folder, data in ((run_dir, frame), (tmp_path / "file", log)):
-        learn(folder, data, steps=100)
+    with_secret = frame.assign(secret="ann@example.com", ticket=[f"t{n}" for n in frame.index])
+    learn(run_dir, with_secret, steps=100, columns={"ignore": "secret"})
+    learn(tmp_path / "file", log, steps=100)
+    for folder in (run_dir, tmp_path / "file"):
         qfleet.resume(folder, steps=200)
+    kept = pyarrow.parquet.read_table(run_dir / "data.parquet")
+    assert kept["secret"].null_count == kept["ticket"].null_count == len(frame)
     assert same_arrays(last_state(run_dir), last_state(tmp_path / "file"))
-    with pytest.raises(qfleet.InputError, match="no longer those that the run has trained on"):
-        qfleet.resume(run_dir, steps=300, data=frame.assign(reward=1))
+    for change in ({"reward": 1}, {"wear": "new"}):
+        with pytest.raises(qfleet.InputError, match="no longer those that the run has trained on"):
+            qfleet.resume(run_dir, steps=300, data=with_secret.assign(**change))
+
+
+def test_a_frame_that_the_disk_cannot_hold_leaves_no_run_behind(run_dir, log):
+    frame = pytest.importorskip("pandas").read_csv(log)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(qfleet.RunError, match=r"^Cannot write \S*data.parquet: .*$"):
+            learn(run_dir, frame, steps=10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not run_dir.exists()
 
 
 @pytest.mark.full

@@ -1,39 +1,72 @@
-"""The episodes that training never sees, on which a policy can be judged fairly."""
+"""The episodes that a policy has never seen, on which it can be judged fairly."""
+
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from qfleet.data.log import Log
-from qfleet.data.tensors import read_tensors, write_tensors
+from qfleet.data.trained import TrainedEpisodes, read_trained
+from qfleet.errors import InputError
 from qfleet.estimators.worth import FEWEST_EPISODES
 from qfleet.runs.directory import RunDirectory
+from qfleet.system.files import write_atomically
 
 _SHARE, _MOST_ROWS = 0.2, 200_000
-_SAME_LOG = 0.9  # A smaller overlap is chance: short episodes of another log may be just alike.
 
 
-def training_episodes(log: Log) -> np.ndarray:
-    """Chosen by their contents, so that neither the order of rows nor the seed changes them."""
-    order = np.argsort(log.fingerprints, kind="stable")
+def training_episodes(log: Log, inherited: Sequence[Path] = ()) -> np.ndarray:
+    """Drawn by their contents, so that neither names, the order of rows nor the seed changes them.
+
+    `inherited` are the records of the policy that training starts from.
+    """
+    fair = (log.is_whole & ~is_trained(log, inherited)).nonzero()[0]
+    order = fair[np.argsort(log.lots[fair])]
     fitting = np.diff(log.starts)[order].cumsum().searchsorted(_MOST_ROWS)
     count = min(int(_SHARE * len(log)), int(fitting))
-    return np.sort(order[count if count >= FEWEST_EPISODES else 0 :])
+    return np.setdiff1d(np.arange(len(log)), order[: count if count >= FEWEST_EPISODES else 0])
 
 
-def note_training(directory: RunDirectory, log: Log, episodes: np.ndarray) -> None:
-    arrays = {"fingerprints": log.fingerprints[episodes]}
-    write_tensors(directory.trained_episodes, arrays, {"checksum": log.checksum})
+def resumed_training_episodes(directory: RunDirectory, log: Log) -> np.ndarray | None:
+    """Those that the run has trained on so far. None if it has not begun."""
+    if not directory.trained_episodes.exists():
+        return None
+    record = read_trained(directory.trained_episodes)
+    if not record.is_of(log):
+        raise InputError(
+            "The data are no longer those that the run has trained on. Name the first log by "
+            "data, or start a new run on this one with init_from."
+        )
+    return record.found_in_own(log).nonzero()[0]
 
 
-def is_same_log(directory: RunDirectory, log: Log) -> bool:
+def note_training(
+    directory: RunDirectory, log: Log, episodes: np.ndarray, inherited: Sequence[Path]
+) -> None:
     path = directory.trained_episodes
-    return not path.exists() or read_tensors(path).about["checksum"] == log.checksum
+    for number, record in enumerate(inherited, 1):
+        write_atomically(path.with_stem(f"{path.stem}-{number}"), record.read_bytes())
+    TrainedEpisodes.of(log, episodes).write(path)
 
 
-def unseen_episodes(directory: RunDirectory, log: Log) -> np.ndarray:
-    """Those that the run did not train on, in its own log, a part of it or one that has grown."""
-    if directory.trained_episodes.exists():
-        trained = read_tensors(directory.trained_episodes).arrays["fingerprints"]
-        is_seen = np.isin(log.fingerprints, trained)
-        if is_seen.sum() >= _SAME_LOG * min(len(trained), (1 - _SHARE) * len(log)):
-            return (~is_seen).nonzero()[0]
-    return np.arange(len(log))
+def run_of(policy: str | Path) -> RunDirectory:
+    """The directory that holds a policy, which is named by that or by its file."""
+    named = RunDirectory(policy)
+    if not named.path.is_file():
+        return named
+    folder = named.path.resolve().parent
+    return RunDirectory(folder.parent if folder.name == named.checkpoints.name else folder)
+
+
+def records_in(directory: RunDirectory) -> list[Path]:
+    """Of the episodes that its run trained on, and those that it started from."""
+    path = directory.trained_episodes
+    return sorted(directory.path.glob(f"{path.stem}*{path.suffix}"))
+
+
+def is_trained(log: Log, records: Sequence[Path]) -> np.ndarray:
+    """For each episode."""
+    found = np.zeros(len(log), bool)
+    for path in records:
+        found |= read_trained(path).found_in(log)
+    return found

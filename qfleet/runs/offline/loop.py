@@ -12,7 +12,6 @@ from qfleet.messages import Listener
 from qfleet.runs.checkpoints import save_checkpoint
 from qfleet.runs.counters import Counters
 from qfleet.runs.metrics import MetricsLog, Row, is_row_due
-from qfleet.runs.offline.held_out import note_training
 from qfleet.runs.offline.plan import OfflinePlan
 from qfleet.runs.offline.selection import ByEstimate, ByPlay, Selection
 from qfleet.runs.plan import starting_point
@@ -26,10 +25,9 @@ _EVALUATIONS = 5
 
 def run(plan: OfflinePlan, listener: Listener) -> None:
     with contextlib.ExitStack() as stack:
+        plan.keep_inputs()
         stack.enter_context(plan.directory.claimed(plan.config_toml, plan.is_resumed))
         stack.enter_context(own_global_generators(derive_seed(plan.config.seed, "offline")))
-        plan.keep_any_frame()
-        note_training(plan.directory, plan.log, plan.training)
         _Run(plan, listener, stack).train()
 
 
@@ -48,7 +46,7 @@ class _Run:
         learner.restore(state)
         batches.seed(derive_seed(config.seed, "batches", counters.env_steps))
         self._origin = plan.started - counters.wall_seconds
-        self._about = describe_policy(config, plan.log.spec)
+        self._about = describe_policy(config, plan.log.spec) | {"log": plan.log.checksum}
         self._log = stack.enter_context(contextlib.closing(MetricsLog(plan.directory, counters)))
         with interrupts.allowed():
             kind = ByPlay if plan.task else ByEstimate
@@ -102,8 +100,8 @@ class _Run:
             **self._totals(),
             "steps_per_second": speed,
             **verdict,
-            "logged_return": logged.mean,
-            "logged_interval": logged.interval,
+            "logged_return": logged.mean if logged else None,
+            "logged_interval": logged.interval if logged else None,
             "diagnoses": [],
             "stopped_by": stopped_by,
             "learner_device": self._learner.devices.platform,

@@ -24,7 +24,7 @@ from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.checks import check_learner_sizes
 from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.offline.held_out import is_same_log, training_episodes
+from qfleet.runs.offline import checks, held_out
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.settings import references
 from qfleet.settings.config import Config
@@ -37,6 +37,7 @@ class OfflinePlan:
     log: Log
     training: np.ndarray  # The episodes that are not held out.
     task: Task | None  # With an environment, in which the policy is judged.
+    inherited: tuple[Path, ...] = ()  # Records of what the policy in init_from was trained on.
     is_resumed: bool = False
     checkpoint: Path | None = None
     started: float = dataclasses.field(default_factory=time.time)
@@ -49,12 +50,19 @@ class OfflinePlan:
     def algorithm(self) -> Algorithm:
         return make_algorithm(self.config, self.log.spec)
 
-    def keep_any_frame(self) -> None:
-        """So that a resume needs nothing else."""
-        if is_frame(self.config.data) and not self.directory.data.exists():
-            from qfleet.data.tables import write_frame
+    def keep_inputs(self) -> None:
+        """Stores any frame, and which episodes are trained on, so that a resume needs no more.
 
-            write_frame(self.config.data, self.directory.data)
+        This comes before the config is stored: a write that fails then leaves no run behind.
+        """
+        directory = self.directory
+        has_begun = directory.config.exists()
+        with directory.held():
+            if is_frame(self.config.data) and not (has_begun and directory.data.exists()):
+                from qfleet.data.tables import write_frame
+
+                write_frame(self.config.data, directory.data, self.log.unused_columns)
+            held_out.note_training(directory, self.log, self.training, self.inherited)
 
 
 def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> OfflinePlan:
@@ -64,16 +72,24 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> O
     start = SavedPolicy.read(config.init_from) if config.init_from else None
     config = with_own_settings(new_config(base, given, None, start and start.network_settings))
     log, task = _read(config, start)
+    checks.require_usable_ends(log, config.columns)
+    if config.memory == "none" and config.frame_stack == 1:
+        checks.require_rewards_beside_actions(log, config.columns)
+    elif not log.is_whole.any():
+        raise InputError(
+            "The log's rows do not follow on, so they show nothing to remember. Leave out memory "
+            "and frame_stack, or name the episode and the step by --columns."
+        )
     chosen = chosen_by_user(base, given)
     if config.progress:
-        notify(describe(log))
+        notify(*describe(log).split("\n", 1))
     for name, reason in idle_settings(config, log.spec.has_images, True).items():
         if chosen.get(name) is not None:
             notify(f"{name} has no effect {reason}.")
     size = LogSize(int(log.transitions.sum()), len(log), log.is_tabular)
     named = {*chosen, *file_settings(base, config.agent)}
     config = dataclasses.replace(config, **sized_for(size, log.spec.fields, config, named))
-    return _checked(config, directory, log, task, start)
+    return _checked(config, directory, log, None, task, start)
 
 
 def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
@@ -87,16 +103,12 @@ def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
     saved = SavedPolicy(checkpoint) if checkpoint else None
     saved = saved or (SavedPolicy.read(config.init_from) if config.init_from else None)
     log, task = _read(dataclasses.replace(config, data=source), saved)
-    if not is_same_log(directory, log):
-        raise InputError(
-            "The data are no longer those that the run has trained on. Name the first log by "
-            "data, or start a new run on this one with init_from."
-        )
+    training = held_out.resumed_training_episodes(directory, log)
     steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(steps, stored["steps"]):
         raise InputError(f"The run has made {steps} updates, more than steps={config.steps}.")
     notify(f"Resuming at step {steps:,}.")
-    plan = _checked(config, directory, log, task, saved)
+    plan = _checked(config, directory, log, training, task, saved)
     return dataclasses.replace(plan, is_resumed=True, checkpoint=checkpoint and checkpoint.path)
 
 
@@ -106,18 +118,25 @@ def _read(config: Config, start: SavedPolicy | None) -> tuple[Log, Task | None]:
         return load_new_log(config, task.spec if task else None), task
     if task:
         start = start.playing_in(task.spec)
-    return load_log_for(start.spec, config.data, config.columns), task
+    return load_log_for(start.spec, config.data, config.table_layout), task
 
 
 def _checked(
-    config: Config, directory: RunDirectory, log: Log, task: Task | None, start: SavedPolicy | None
+    config: Config,
+    directory: RunDirectory,
+    log: Log,
+    training: np.ndarray | None,
+    task: Task | None,
+    start: SavedPolicy | None,
 ) -> OfflinePlan:
-    training = training_episodes(log)
+    """`training` is given if the run has begun."""
+    inherited = []
+    if training is None:
+        if config.init_from:
+            inherited = held_out.records_in(held_out.run_of(config.init_from))
+        training = held_out.training_episodes(log, inherited)
     if not log.transitions[training].any():
-        raise InputError(
-            "Each episode of the log stops after one step, so no step shows where it led. If an "
-            "episode is one decision, add a column terminated that is true."
-        )
+        raise InputError("No step that is left for training shows where it led. Give a longer log.")
     if config.on_metrics:
         references.resolve(config.on_metrics, "on_metrics")
     config = dataclasses.replace(config, data=_lasting(config.data))
@@ -132,7 +151,7 @@ def _checked(
         raise InputError("This agent learns from extras that its `act` gives, and a log has none.")
     if start:
         start.params(algorithm)
-    return OfflinePlan(config, directory, log, training, task)
+    return OfflinePlan(config, directory, log, training, task, tuple(inherited))
 
 
 def _lasting(data: Any) -> Any:

@@ -12,7 +12,7 @@ from qfleet.estimators.steps import Steps
 from qfleet.estimators.worth import estimate_worth, possible_returns, too_few
 from qfleet.messages import Snapshot
 from qfleet.runs.offline.plan import OfflinePlan
-from qfleet.runs.selection import PolicySelection, read_kept, write_kept
+from qfleet.runs.selection import PolicySelection, read_kept, set_aside, write_kept
 from qfleet.system import interrupts
 
 _ROWS_TO_CHOOSE_BY, _FITS, _UNITS = 6000, 6, 64
@@ -46,33 +46,44 @@ def is_surely_worse(newest: np.ndarray, kept: np.ndarray, log: Log) -> bool:
 
 
 class ByEstimate:
-    """Estimates are noisy, so the newest policy is kept unless it is surely worse."""
+    """Estimates are noisy, so the newest policy is kept unless it is surely worse.
+
+    The choice rests on episodes that are trained on, which show a collapse as well as any. So the
+    held-out ones have no say in it, and every score that is reported comes from them.
+    """
 
     has_reached_goal = False
 
     def __init__(self, plan: OfflinePlan, about: dict[str, Any], newest: Snapshot) -> None:
         self._log, self._path, self._about = plan.log, plan.directory.policy, about
         self._held_out = np.setdiff1d(np.arange(len(plan.log)), plan.training)
-        self._sample = plan.log.at_most(_ROWS_TO_CHOOSE_BY, self._held_out)
+        self._to_score = plan.log.at_most(_ROWS_TO_CHOOSE_BY, self._held_out)
+        whole = plan.training[plan.log.is_whole[plan.training]]
+        self._to_choose = plan.log.at_most(_ROWS_TO_CHOOSE_BY, whole)
+        self._can_judge = bool(len(self._to_score) and len(self._to_choose))
         self._decider = Decider(dataclasses.replace(plan.algorithm, is_greedy=True))
         self._best, self._draws = newest, None
-        if len(self._sample):
-            kept, score = read_kept(self._path, newest)
-            if score is not None:
-                self._best, self._draws = kept, self._estimates(kept)
+        kept, score = read_kept(self._path, newest)
+        if kept is not newest and kept.version:
+            set_aside(self._path)
+        if score is not None and self._can_judge:
+            self._best, self._draws = kept, self._estimates(kept, self._to_choose)
 
     def offer(self, newest: Snapshot) -> None:
         if self._draws is None:
-            self._keep(newest, None)
+            write_kept(self._path, self._about, newest, None)
+            self._best = newest
 
     def judge(self, newest: Snapshot) -> float | None:
-        if not len(self._sample):
+        if not self._can_judge:
             self.offer(newest)
             return None
-        draws = self._estimates(newest)
+        draws = self._estimates(newest, self._to_choose)
+        score = float(np.median(self._estimates(newest, self._to_score)))
         if self._draws is None or not is_surely_worse(draws, self._draws, self._log):
-            self._keep(newest, draws)
-        return float(np.median(draws))
+            write_kept(self._path, self._about, newest, score)
+            self._best, self._draws = newest, draws
+        return score
 
     def conclude(self, last: Snapshot) -> tuple[float | None, dict[str, Any]]:
         score, logged = self.judge(last), self._log.score
@@ -87,16 +98,11 @@ class ByEstimate:
     def close(self) -> None:
         pass
 
-    def _estimates(self, snapshot: Snapshot) -> np.ndarray:
+    def _estimates(self, snapshot: Snapshot, sample: Log) -> np.ndarray:
         """Each policy meets the same draws of the episodes."""
-        steps = Steps(self._sample, self._decider.decisions(snapshot.params, self._sample))
+        steps = Steps(sample, self._decider.decisions(snapshot.params, sample))
         draws = [FittedQ(steps, _UNITS, x).first_value() for x in range(_FITS)]
         return np.nan_to_num(draws).clip(*possible_returns(steps))
-
-    def _keep(self, snapshot: Snapshot, draws: Any) -> None:
-        score = None if draws is None else float(np.median(draws))
-        write_kept(self._path, self._about, snapshot, score)
-        self._best, self._draws = snapshot, draws
 
 
 class ByPlay:
@@ -110,6 +116,7 @@ class ByPlay:
         self._selection = PolicySelection(config, plan.directory.policy, about, newest, steps)
         self._evaluator = plan.task.evaluator(self._selection.queue)
         self.offer, self.close = self._selection.offer, self._evaluator.close
+        self._play()  # On a resume, the kept policy is scored again.
 
     @property
     def has_reached_goal(self) -> bool:

@@ -1,0 +1,181 @@
+"""Groups a table's rows by the episode that they name, and puts them in the order of time."""
+
+import re
+import shlex
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from qfleet.data.roles import FILE, ROW, Roles
+from qfleet.data.tables import Table
+from qfleet.errors import InputError
+
+_NAME_OF_A_CLOCK = re.compile(
+    r"(t|ts|time|date|day|week|month|year|period|trial|round|turn|visit|step|seq|sequence)"
+    r"[ _.]?(no|nr|num|number|index|idx|id|step|stamp|time)?|.+[ _.](at|ts|date|timestamp)",
+    re.IGNORECASE,
+)
+_MOST_BACKWARDS = 1 / 3  # A number such as the week's does fall, when it starts again.
+
+
+class Ordering(NamedTuple):
+    rows: np.ndarray  # The table's row for each place.
+    is_last: np.ndarray  # For each place: the next has another name, or is in another file.
+    ids: np.ndarray  # For each place, a checksum of its episode's name.
+
+
+def as_they_come(table: Table, roles: Roles) -> Ordering:
+    """For rows that are each an episode, so that their order means nothing."""
+    names, ids = _names(table, roles)
+    return Ordering(np.arange(len(table)), _is_last(names), ids)
+
+
+def by_episode(table: Table, roles: Roles) -> Ordering:
+    names, ids = _names(table, roles)
+    if not (roles.names_episodes and roles.step):
+        rows = np.argsort(names, kind="stable")
+        return Ordering(rows, _is_last(names[rows]), ids[rows])
+    steps = _ranks(table.order(roles.step))
+    if _restart_in_each_file(table, roles, names, steps):
+        names = _paired(_files(table), names)
+    keys = names * (steps.max() + 1) + steps
+    rows = np.argsort(keys)
+    if len(repeats := (np.diff(keys[rows]) == 0).nonzero()[0]):
+        first, second = sorted(rows[repeats[0] :][:2])
+        raise InputError(
+            f"{table.place(second)}, repeats a step of its episode: it has the same "
+            f"{' and '.join([*roles.episode, roles.step])} as {table.place(first)}. If it takes "
+            "more to name an episode, say so, as in --columns episode=subject,block."
+        )
+    return Ordering(rows, _is_last(names[rows]), ids[rows])
+
+
+def require_sure_order(table: Table, roles: Roles, rows: np.ndarray, ends: np.ndarray) -> None:
+    """Refuses `rows` that no step has sorted, if they may not follow each other in time."""
+    if roles.is_in_order or (roles.names_episodes and roles.step) or ends.all():
+        return
+    if not _has_clock_in_order(table, roles, rows, ends):
+        _require_one_file_each(table, roles, rows, ends)
+
+
+def _names(table: Table, roles: Roles) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each row's episode, or else for its file, and a checksum of the name."""
+    ids = np.zeros(len(table), np.uint32)
+    names = _files(table) if roles.is_named_by_file or not roles.episode else None
+    for column in roles.episode:
+        codes, labels = table.text(column)
+        if (codes < 0).any():
+            raise table.fault(column, int(codes.argmin()), "names no episode")
+        names = codes.astype(np.int64) if names is None else _paired(names, codes)
+        checksums = np.fromiter((zlib.crc32(x.encode()) for x in labels.to_pylist()), np.uint32)
+        ids = ids * np.uint32(31) + checksums[codes]
+    assert names is not None
+    return names, ids
+
+
+def _files(table: Table) -> np.ndarray:
+    return np.repeat(np.arange(len(table.part_starts) - 1), np.diff(table.part_starts))
+
+
+def _paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.unique(first * (int(second.max()) + 1) + second, return_inverse=True)[1]
+
+
+def _is_last(names: np.ndarray) -> np.ndarray:
+    return np.append(names[1:] != names[:-1], True)
+
+
+def _ranks(steps: np.ndarray) -> np.ndarray:
+    """Small whole numbers that sort alike."""
+    span = float(steps.max()) - float(steps.min())
+    if steps.dtype.kind == "f" or span * len(steps) > 2**62:
+        steps = np.unique(steps, return_inverse=True)[1]
+    return (steps - steps.min()).astype(np.int64)
+
+
+def _restart_in_each_file(table: Table, roles: Roles, names: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether a name stands for another episode in each file that has it."""
+    if len(table.part_starts) <= 2 or roles.is_named_by_file:
+        return False
+    files, rows = _files(table), np.lexsort((steps, names))
+    earlier, later = rows[:-1], rows[1:]
+    crosses = (names[earlier] == names[later]) & (files[earlier] != files[later])
+    if not crosses.any():
+        return False
+    collides = crosses & (steps[earlier] == steps[later])
+    if collides.sum() < crosses.sum() / 4:
+        return _counts_up_in_each_file(table, roles.episode[-1], steps)
+    # Files that overlap hold the same rows twice, and those are not two episodes.
+    rewards, actions = table.numbers(roles.reward), table.text(roles.actions[0])[0]
+    earlier, later = earlier[collides], later[collides]
+    differs = (abs(rewards[earlier] - rewards[later]) > 0) | (actions[earlier] != actions[later])
+    return bool(differs.mean() > 0.05)
+
+
+def _counts_up_in_each_file(table: Table, column: str, steps: np.ndarray) -> bool:
+    """Whether each file counts its episodes from the same number, one after the other in time."""
+    if not table.is_numeric(column):
+        return False
+    numbers, firsts, changes = table.numbers(column), set(), 0
+    for start, end in zip(table.part_starts, table.part_starts[1:], strict=False):
+        in_time = numbers[start:end][np.argsort(steps[start:end], kind="stable")]
+        goes_up = np.diff(in_time)
+        if (goes_up < 0).any() or (np.diff(np.sort(steps[start:end])) == 0).any():
+            return False
+        firsts.update(in_time[:1].tolist())
+        changes += np.count_nonzero(goes_up)
+    return len(firsts) == 1 and len(table.part_starts) - 1 <= changes < len(table) / 2
+
+
+def _has_clock_in_order(table: Table, roles: Roles, rows: np.ndarray, ends: np.ndarray) -> bool:
+    """Refuses the rows if the columns that look like their time say that they are not in order."""
+    places = (~ends).nonzero()[0]
+    is_in_order, faults = False, []
+    for name in [roles.step] if roles.step else [*roles.others, *roles.ignored]:
+        is_date = table.is_date(name)
+        if not (is_date or name == roles.step or _NAME_OF_A_CLOCK.fullmatch(name)):
+            continue
+        try:
+            times = table.order(name)[rows]
+        except InputError:  # It has gaps, or is no time after all.
+            continue
+        rises, falls = times[places + 1] > times[places], times[places + 1] < times[places]
+        if not falls.any():
+            is_in_order |= bool(rises.any())
+            continue
+        row = rows[places[falls] + 1].min()
+        if is_date and not rises.any():
+            raise _out_of_order(table, roles, name, row)
+        if (is_date and roles.names_episodes) or falls.mean() > _MOST_BACKWARDS:
+            faults.append((name, row))
+    if faults and not is_in_order:
+        raise _out_of_order(table, roles, *faults[0])
+    return is_in_order
+
+
+def _out_of_order(table: Table, roles: Roles, name: str, row: int) -> InputError:
+    flag = shlex.quote(f"step={name}")
+    if not roles.names_episodes:
+        flag += " and episode=NAME"
+    return InputError(
+        f"{table.place(row)}: {name} goes back in time within an episode. If it is the time of "
+        f"each step, add {flag} to --columns, and the rows will be sorted. If the rows are oldest "
+        f"first as they stand, add step={ROW}."
+    )
+
+
+def _require_one_file_each(table: Table, roles: Roles, rows: np.ndarray, ends: np.ndarray) -> None:
+    """An episode may run over from the end of a file, or have one row in each of several."""
+    files = _files(table)[rows]
+    crosses = (files[1:] != files[:-1]) & ~ends[:-1]
+    jumps = crosses & (np.diff(rows) != 1)
+    if jumps.any() and crosses.sum() < (~ends).sum():
+        place, episode = int(jumps.argmax()), ",".join(roles.episode)
+        raise InputError(
+            f"{table.place(rows[place + 1])}, has the same {episode} as {table.place(rows[place])}"
+            f". If episodes are numbered afresh in each file, add "
+            f"{shlex.quote(f'episode={FILE},{episode}')} to --columns. If they go on from file to "
+            f"file, name the column of time by step=NAME, or add step={ROW} to keep the files' "
+            "order."
+        )
