@@ -6,7 +6,7 @@ different cell that is left is read there once.
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from qfleet.envs.cell_values import (
 
 Chunks = Sequence[pa.Array]  # A column. Its chunks may differ in type, as its files do.
 
+ROWS_TO_JUDGE_BY = 1000  # A file's first rows, which show its dialect.
 _CELLS_TO_JUDGE_BY, _MARKED_CELLS_TO_JUDGE_BY = 20_000, 1000
 _MOST_LABELS_WITH_UNITS = 20  # Such as "30 min" and "2 h", which are then categories.
 _NO_NUMBER = pa.array(sorted(NO_NUMBER))
@@ -63,14 +64,24 @@ class Text(NamedTuple):
 class Dialect(NamedTuple):
     """What a file shows of how it writes numbers."""
 
-    delimiter: str = ""  # Of a CSV file.
-    mark: str = ""  # The decimal mark, if its first lines show one and only one.
+    delimiter: str  # Of a CSV file, or else "".
+    mark: str  # The decimal mark, if its first rows show one and only one.
+    trusts_points: bool = False  # Whether 1.195 is a fraction, with nothing else to show it.
     is_mark_given: bool = False  # By the user, so that no column can overrule it.
 
-    @property
-    def trusts_points(self) -> bool:
-        """Whether 1.195 is a fraction. Countries that write it for 1195 use other delimiters."""
-        return self.delimiter in ("", ",")
+    @classmethod
+    def of(cls, delimiter: str, texts: Iterable[str], given_mark: str) -> "Dialect":
+        """From the cells of a file's first rows, unless the user has given the decimal mark."""
+        if given_mark:
+            return cls(delimiter, given_mark, is_mark_given=True)
+        marked = list({text: None for text in texts if "." in text or "," in text})
+        sample = marked[:_CELLS_TO_JUDGE_BY]
+        sure = marks_shown(sample, trusts_points=False)
+        # Those who write 1.195 for 1195 use other delimiters, and decimal commas.
+        if delimiter not in ("", ","):
+            return cls(delimiter, sole_mark(sure))
+        mark = sole_mark(marks_shown(sample, trusts_points=True))
+        return cls(delimiter, mark, trusts_points=sure != {","})
 
     @property
     def likely_mark(self) -> str:

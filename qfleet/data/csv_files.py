@@ -10,13 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from qfleet.data.cells import Dialect, has, plain_numbers, trimmed
-from qfleet.envs.cell_values import marks_shown, name_key, sole_mark
+from qfleet.data.cells import ROWS_TO_JUDGE_BY, Dialect, has, plain_numbers, trimmed
+from qfleet.envs.cell_values import name_key
 from qfleet.errors import InputError
 
 MOST_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
-_LINES_TO_JUDGE_BY, _CELLS_TO_JUDGE_BY = 1000, 20_000
 _MOST_HEADER_LINES = 200  # A header's cells may be wrapped.
 _BLOCK_BYTES = 2**22
 
@@ -33,7 +32,7 @@ class CsvFile:
     ) -> None:
         self._name, self._open = name, open_text
         with self._open() as file:
-            lines = list(itertools.islice(file, _LINES_TO_JUDGE_BY))
+            lines = list(itertools.islice(file, ROWS_TO_JUDGE_BY))
         self._title_lines, self._delimiter = _find_header(lines, landmark)
         reader = self._reader(iter(lines[self._title_lines :]))
         header, self._header_lines = next(reader, []), reader.line_num
@@ -43,12 +42,7 @@ class CsvFile:
         names = [header_name(cell) for cell in header]
         self.names = names if any(names[width:]) else (names + [""] * width)[:width]
         self._named = len(header)
-        self.dialect = Dialect(self._delimiter, mark, is_mark_given=bool(mark))
-        if not mark:
-            marked = {cell: None for row in rows for cell in row if "." in cell or "," in cell}
-            sample = itertools.islice(marked, _CELLS_TO_JUDGE_BY)
-            mark = sole_mark(marks_shown(sample, self.dialect.trusts_points))
-            self.dialect = Dialect(self._delimiter, mark)
+        self.dialect = Dialect.of(self._delimiter, itertools.chain(*rows), mark)
 
     def columns(self, as_text: Container[str]) -> list[list[pa.Array]]:
         """Each in chunks. Long fractions are read at once to save memory, unless `as_text`."""

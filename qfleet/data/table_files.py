@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from qfleet.data import formats
-from qfleet.data.cells import Dialect
+from qfleet.data.cells import ROWS_TO_JUDGE_BY, Dialect
 from qfleet.data.csv_files import MOST_TITLE_LINES, CsvFile, header_merit, header_name
 from qfleet.data.typed_columns import array_of, plain_columns, texts_of
 from qfleet.envs.cell_values import is_empty, name_key, text_of
@@ -89,13 +89,16 @@ class Reader:
     ) -> Part:
         """The part for named Arrow arrays of any type."""
         plain: list[tuple[str, list[pa.Array]]] = []
+        texts: list[str] = []
         for title, column in columns:
             if not _is_named(title):
                 continue
             for key, cells in plain_columns(header_name(title), column):
                 plain.append((key, cells.chunks))
                 _check_width(len(plain), name)
-        dialect = Dialect(mark=self._mark, is_mark_given=bool(self._mark))
+                if pa.types.is_string(cells.type):
+                    texts += cells[:ROWS_TO_JUDGE_BY].drop_null().to_pylist()
+        dialect = Dialect.of("", texts, self._mark)
         return Part(name, plain, place or (lambda row: f"{name}, row {row + 1}"), dialect)
 
     def _of_folder(self, folder: Path) -> list[Part]:
@@ -209,7 +212,7 @@ class Reader:
         top = max(tops, key=lambda x: header_merit(tops[x], self._landmark), default=0)
         body = [index for index in filled if index > top]
         columns = [
-            (title, texts_of([rows[index][place] for index in body]))
+            (title, _sheet_column([rows[index][place] for index in body]))
             for place, title in enumerate(tops.get(top, []))
         ]
         return self.of_columns(name, columns, lambda row: f"{name}, row {body[row] + 1}")
@@ -248,6 +251,14 @@ def _sheet_rows(book: Any, name: str) -> list[list[Any]]:
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     return rows
+
+
+def _sheet_column(cells: list[Any]) -> pa.Array:
+    """Numbers if it holds only those, with a fraction among them. A workbook has no integers."""
+    filled = [cell for cell in cells if cell != ""]
+    if all(type(cell) in (int, float) for cell in filled) and any(cell % 1 for cell in filled):
+        return pa.array([None if cell == "" else float(cell) for cell in cells], pa.float64())
+    return texts_of(cells)
 
 
 def _first_lines(path: Path) -> str:

@@ -150,8 +150,7 @@ def amount_in(text: str) -> Amount | None:
 def marks_shown(texts: Iterable[str], trusts_points: bool) -> set[str]:
     """The decimal marks of the numbers that can be read in only one way.
 
-    With `trusts_points`, 1.195 shows a decimal point too. That holds unless a file has the
-    delimiter of a country that writes decimal commas.
+    With `trusts_points`, 1.195 shows a decimal point too.
     """
     marks: set[str] = set()
     for text in texts:

@@ -105,6 +105,14 @@ def test_a_mark_that_nothing_explains_is_refused_until_the_user_does(tmp_path, c
     assert (as_point, as_comma) == ((1195, 1.195) if "," in cell else (1.195, 1195))
 
 
+def test_decimal_commas_in_one_column_put_the_points_of_another_in_doubt(tmp_path):
+    rows = [{"text": "1.016", "number": 1.016, "reward": "0,5"}]
+    table = Table(writers.workbook(tmp_path / "log.xlsx", Log=rows), "reward", ())
+    assert table.numbers("number").tolist() == [1.016]
+    with pytest.raises(qfleet.InputError, match="thousands"):
+        table.numbers("text")
+
+
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 def test_one_late_comma_does_not_turn_fractions_into_thousands(tmp_path, delimiter):
     with pytest.raises(qfleet.InputError, match="thousands"):
