@@ -35,7 +35,8 @@ class CsvFile:
             lines = list(itertools.islice(file, ROWS_TO_JUDGE_BY))
         self._title_lines, self._delimiter = _find_header(lines, landmark)
         reader = self._reader(iter(lines[self._title_lines :]))
-        header, self._header_lines = next(reader, []), reader.line_num
+        header: list[str] = next(reader, [])
+        self._header_lines = reader.line_num
         rows = [row for row in reader if "".join(row).strip()]
         # Every row may end in a delimiter that the header lacks, or the other way round.
         [(width, _)] = collections.Counter(map(len, rows or [header])).most_common(1)
