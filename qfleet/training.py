@@ -181,6 +181,7 @@ def _run(config: Config, make_plans: Callable[[], list[Any]]) -> list[Result]:
         for plan in plans:
             if not plan.is_resumed:  # A new run's plan rests on nothing in its directory.
                 reservations.enter_context(plan.directory.reserved())
+                plan.directory.require_unused()
             trust.remember(stored_form(plan.config))  # The learner may be on another machine.
         groups = [[plan] for plan in plans]
         if compiled.can_run_together(plans):
@@ -203,6 +204,8 @@ def _run(config: Config, make_plans: Callable[[], list[Any]]) -> list[Result]:
 def _queued(plan: AnyPlan) -> AnyPlan:
     """Stores the config of a run that waits its turn, so that a resume does not miss it."""
     if not plan.is_resumed:
+        if isinstance(plan, offline.OfflinePlan):
+            plan.keep_inputs()
         with plan.directory.claimed(plan.config_toml, is_resumed=False):
             pass
     return dataclasses.replace(plan, is_resumed=True)

@@ -191,8 +191,8 @@ class _Search:
         for name in (name for name in before if before[name] != now.get(name)):
             raise InputError(
                 f"{self._folder} holds a search with {shown_setting(name, before[name])}, not "
-                f"{shown_setting(name, now.get(name))}. Repeat its command, or choose another "
-                "run_dir."
+                f"{shown_setting(name, now.get(name))}. Repeat its command, with that setting "
+                "as it was, or choose another run_dir."
             )
         self._study.set_user_attr("settings", now)
 

@@ -113,7 +113,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         help="A log from which to estimate the policy's return, with no environment.",
     )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(overrides, ["seed", *_OF_PLAY, "columns"])
+    add_settings(overrides, ["seed", *_OF_PLAY, "columns", "one_decision"])
 
     compare = add("compare", commands.compare)
     compare.add_argument(
