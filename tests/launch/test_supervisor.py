@@ -110,3 +110,23 @@ def test_a_lost_connection_uses_up_no_restart_but_has_a_limit_too():
     policy.allow("actor 0", 1, Crash("first"))
     with pytest.raises(RunError, match="started over too often"):
         policy.allow("actor 0", 1, Disconnected("Gone."))
+
+
+def test_a_token_that_only_the_worker_knows_is_in_none_of_its_errors(tmp_path):
+    script = """
+from qfleet.settings.stored import restored_keywords
+
+def failing(kind):
+    def role(parent):
+        raise kind(f"no access with {restored_keywords(keywords)['token']}")
+    return role
+
+keywords = {"token": "sk-4f9a71c20b6e"}
+for kind in (PermissionError, InputError):
+    run(("actor", failing(kind), False))
+"""
+    with Command(tmp_path, "-c", PRELUDE + script) as command:
+        assert command.finish() == 0, command.output
+    assert "PermissionError: no access with <env_kwargs.token>" in command.output
+    assert "InputError: no access with <env_kwargs.token>" in command.output
+    assert "4f9a71c20b6e" not in command.output
