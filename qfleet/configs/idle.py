@@ -52,7 +52,9 @@ def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, 
         rules.append((_OF_ACTING, True, "on a log"))
         rules.append(("eval_episodes eval_epsilon eval_max_steps", not config.env, "without env"))
     else:
-        rules.append(("columns", config.own.get("demonstrations") is None, "without data"))
+        rules.append(
+            ("columns one_decision", config.own.get("demonstrations") is None, "without data")
+        )
     if config.agent in AGENTS:  # An agent of the user's own may read any of these.
         has_distribution = config.has_support or "kappa" in config.own
         rules += [
