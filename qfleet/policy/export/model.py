@@ -30,7 +30,7 @@ _OPSET, _IR_VERSION = 17, 8
 def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> onnx.ModelProto:
     algorithm = saved.algorithm(torso, agent)
     params, spec, depth = saved.params(algorithm), algorithm.spec, algorithm.frame_stack
-    arrays = dataclasses.replace(spec, fields=spec.leaves).arrays()
+    arrays = dataclasses.replace(spec, fields=spec.leaves, marks_absence=False).arrays()
     has_frames = {name: depth > 1 and name != MASK for name in arrays}
 
     remembers = algorithm.state_shape is not None
