@@ -128,7 +128,7 @@ def plan_new(base: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> P
     _check(task := Task(config, source, spec), start)
     demonstrations: tuple[Episode, ...] = ()
     if (shown := config.own.get("demonstrations")) is not None:
-        demonstrations = load_demonstrations(shown, spec, config.columns)
+        demonstrations = load_demonstrations(shown, spec, config.table_layout)
         # Every actor is sent the config, and none needs the arrays.
         config.own["demonstrations"] = stored_form(config)["demonstrations"]
     elif config.agent in takers_of("demonstrations"):
@@ -174,7 +174,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
         task,
         config_text(config),
         directory,
-        load_demonstrations(shown, task.spec, config.columns) if shown else (),
+        load_demonstrations(shown, task.spec, config.table_layout) if shown else (),
         is_resumed=True,
         run_id=run_id,
     )
