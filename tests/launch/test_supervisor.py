@@ -125,8 +125,7 @@ keywords = {"token": "sk-4f9a71c20b6e"}
 for kind in (PermissionError, InputError):
     run(("actor", failing(kind), False))
 """
-    with Command(tmp_path, "-c", PRELUDE + script) as command:
-        assert command.finish() == 0, command.output
-    assert "PermissionError: no access with <env_kwargs.token>" in command.output
-    assert "InputError: no access with <env_kwargs.token>" in command.output
-    assert "4f9a71c20b6e" not in command.output
+    output = output_of(tmp_path, script)
+    assert "PermissionError: no access with <env_kwargs.token>" in output
+    assert "InputError: no access with <env_kwargs.token>" in output
+    assert "4f9a71c20b6e" not in output
