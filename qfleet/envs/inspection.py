@@ -62,7 +62,9 @@ def inspect_env(
             raise InputError(f"action_mask is {name}, but no key or method has that name.")
     spec = make_spec(space, action_space, info, config.observation_keys, name, **choosing)
     agents = env.unwrapped.agents if is_team else ()
-    spec = dataclasses.replace(spec, agents=agents, mask_layout=config.mask_layout, players=players)
+    spec = dataclasses.replace(
+        spec, agents=agents, marks_absence=is_team, mask_layout=config.mask_layout, players=players
+    )
     try:
         spec.flatten(observation, info) if is_vector else spec.stack([observation], [info])
     except SpecError as error:

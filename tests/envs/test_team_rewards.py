@@ -53,10 +53,14 @@ class Crew(ParallelEnv):
 
 
 class MayQuit(Crew):
-    """Ann earns 1 a step, and Bob 0.5 until he quits, by action 0."""
+    """Ann earns 1 a step, and Bob 0.5 until he quits, by action 0, for a `gift`."""
+
+    def __init__(self, gift=0):
+        super().__init__()
+        self.gift = gift
 
     def rewards(self, actions):
-        return {x: 1 if x == "ann" else 0.5 * (actions[x] != 0) for x in actions}
+        return {x: 1 if x == "ann" else 0.5 if actions[x] else self.gift for x in actions}
 
     def quits(self, agent, action):
         return agent == "bob" and action == 0
@@ -74,8 +78,12 @@ def test_the_return_is_the_mean_of_each_agents_own(days, mean):
 
 
 @pytest.mark.slow
-def test_so_nobody_learns_to_quit(run_dir):
-    assert train_cue(run_dir, MayQuit).summary["eval_return"] == 7.5
+def test_nobody_learns_to_quit_even_for_a_parting_gift(run_dir):
+    """It is worth less than staying, though more than a day's wage."""
+    train_cue(run_dir, lambda: MayQuit(gift=0.9), discount=0.9, n_step=1, steps=2500)
+    cues = np.eye(3, dtype=np.float32)
+    policy = qfleet.load(run_dir, last=True)
+    assert all(policy({"ann": cue, "bob": cue})["bob"] != 0 for cue in cues)
 
 
 @pytest.mark.parametrize(
