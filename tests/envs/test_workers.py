@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import qfleet
-from qfleet.actors.evaluator import greedy_returns
 from qfleet.actors.forward import Forward
+from qfleet.actors.greedy import greedy_sample
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
 from qfleet.envs import workers
@@ -163,8 +163,8 @@ def test_an_evaluation_that_loses_a_worker_is_played_again(tmp_path, run_dir, ca
     params = task.algorithm.init(jax.random.key(0))
     with contextlib.closing(task.evaluation_envs()) as envs:
         (tmp_path / "order-die").touch()
-        returns, _ = greedy_returns(Forward(task.algorithm), params, envs, task.config, 0)
-    assert returns == [30, 30]
+        sample = greedy_sample(Forward(task.algorithm), params, envs, task.config, 0)
+    assert sample.returns == [30, 30]
     assert "Restart 1 of 10" in capfd.readouterr().err
 
 
