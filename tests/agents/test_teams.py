@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 # With little exploration, two agents that are both wrong may never try being right together.
 PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2, "epsilon": 0.5}
+BEST = 1.5  # The mean of 2 for `left`, and 1 for `right`, who leaves after a step.
 
 
 @pytest.mark.full
@@ -26,7 +27,7 @@ PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2, "ep
     ],
 )
 def test_agents_that_share_a_network_learn_different_roles(run_dir, agent, settings):
-    assert learn(run_dir, task("Pair"), agent, **PAIR | settings).summary["eval_return"] == 2
+    assert learn(run_dir, task("Pair"), agent, **PAIR | settings).summary["eval_return"] == BEST
 
 
 @pytest.mark.full
@@ -52,7 +53,9 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
     file = tmp_path / "shown.safetensors"
     assert main(["eval", str(run_dir), "--record", str(file), "--episodes", "20"]) == 0
     settings = {"demonstrations": file, "pretraining_steps": 200, "steps": 10}
-    assert learn(tmp_path / "pupil", task("Pair"), "dqfd", **settings).summary["eval_return"] == 2
+    assert (
+        learn(tmp_path / "pupil", task("Pair"), "dqfd", **settings).summary["eval_return"] == BEST
+    )
 
 
 @pytest.mark.parametrize(
