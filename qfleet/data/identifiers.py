@@ -47,6 +47,8 @@ def are_identifiers(rows: Rows, name: str, cells: np.ndarray) -> bool:
     """
     known = cells[~np.isnan(cells)]
     sample = np.unique(known[:: 1 + len(known) // _CELLS_TO_JUDGE_BY])
+    if sample[0] >= 2**53 and np.ptp(sample) < 1e-12 * sample[0]:
+        return True  # They differ only in digits that a float cannot hold.
     episodes_per_value = min(len(rows.starts) - 1, _CELLS_TO_JUDGE_BY) / len(sample)
     if sample[0] < 0 or episodes_per_value > 10 * _FEW_EPISODES_AMONG_MANY:
         return False

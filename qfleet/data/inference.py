@@ -123,5 +123,6 @@ def _text_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None, 
         has_rare_labels=bool(counts[kept].sum() < counts.sum()),
     )
     if column.has_rare_labels:
-        notify(f"In {name}, {len(labels) - len(kept):,} rare or personal labels count as empty.")
+        rare = f"{len(labels) - len(kept):,} of {len(labels):,}"
+        notify(f"In {name}, labels that are rare or personal count as empty: {rare}.")
     return column, cells

@@ -15,7 +15,7 @@ from qfleet.data.cells import trimmed
 from qfleet.envs.cell_values import text_of
 
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_NOT_OF_ONE_TYPE = (pa.ArrowException, OverflowError, TypeError)
+_NOT_OF_ONE_TYPE = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
 def frame_columns(frame: Any) -> list[tuple[str, pa.Array]]:
@@ -41,7 +41,9 @@ def array_of(values: Sequence[Any]) -> pa.Array:
 
 
 def texts_of(values: Sequence[Any]) -> pa.Array:
-    return pa.array([text_of(value) for value in values], pa.string())
+    """A stray byte, which Python holds as a lone surrogate, is spelled as an escape."""
+    texts = map(text_of, values)
+    return pa.array([x and x.encode(errors="backslashreplace") for x in texts], pa.string())
 
 
 def plain_columns(name: str, column: Any) -> Iterator[tuple[str, pa.ChunkedArray]]:

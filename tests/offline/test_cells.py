@@ -197,6 +197,7 @@ def scattered(n, low, high):
         ("holder", lambda n: scattered(n, 0, 2**63)),
         ("holder", lambda n: f"{scattered(n, 0, 10**5):05}"),
         ("holder", lambda n: 1000 + n // 3),
+        ("holder", lambda n: 10**30 + n),
         ("AccountNo", lambda n: scattered(n // 3, 0, 10**4)),
     ],
 )
