@@ -22,6 +22,7 @@ else:
     import tomli as tomllib
 
 _LARGEST_FILE = 64 * 2**20
+_RELEASES_EVAL_MAX_STEPS = 10_000
 
 
 def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
@@ -38,6 +39,10 @@ def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
         raise InputError(f"{path} is nested more than {DEEPEST_NEST} deep.") from None
     except ValueError as error:  # A number of thousands of digits.
         raise InputError(f"{path} cannot be read: {error}.") from None
+    # Releases wrote their default cut into every run's config, though the user never chose it.
+    is_of_release = "format_version" in table and "one_decision" not in table
+    if is_of_release and table.get("eval_max_steps") == _RELEASES_EVAL_MAX_STEPS:
+        table["eval_max_steps"] = "none"
     check_format_version(table.pop("format_version", FORMAT_VERSION), path)
     values: dict[str, Any] = {}
     for key, value in table.items():

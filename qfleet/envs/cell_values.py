@@ -14,7 +14,8 @@ import numpy as np
 
 # In a column of numbers these are empty. In a column of text they are labels like any other.
 NO_NUMBER = frozenset(
-    {"na", "n/a", "n.a.", "nan", "-nan", "nat", "<na>", "null", "none", "\\n", "?"}
+    {"na", "n/a", "n.a.", "nat", "<na>", "null", "none", "\\n", "?"}
+    | {"nan", "+nan", "-nan", "nan(ind)", "-nan(ind)"}
     | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "#n/a", "#div/0!", "#value!", "#num!"}
 )
 EMAIL_ADDRESS = re.compile(r"[^\s@]@[\w-]+\.[^\W\d]")
