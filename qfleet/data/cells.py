@@ -149,7 +149,9 @@ def is_meant_as_numbers(chunks: Chunks) -> bool:
             units.add(amount.unit)
     if len(units - {""}) > 1 and len(numbers) <= _MOST_LABELS_WITH_UNITS:
         return False
-    share_of_words = 0.5 if len(numbers) > 10 else 0.01
+    # "7 days" or "09:00" beside "never" is a category.
+    is_bare = _flags(pc.match_substring_regex(texts, r"^[^\pL:]*$")) | is_plain
+    share_of_words = 0.5 if is_bare.sum() > 10 else 0.01
     return bool(numbers and words <= sum(numbers) * share_of_words)
 
 

@@ -52,7 +52,6 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
         else:
             left_out.append(name)
         rows.table.release(name)
-    rows.table.left_out += left_out
     if left_out:
         notify(f"Left out, for being empty, dates or identifiers: {', '.join(left_out)}.")
     if not columns:

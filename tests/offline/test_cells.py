@@ -18,6 +18,8 @@ from qfleet.envs.arrays import SpecError
 from qfleet.policy.columns import as_rows, flattened
 from tests.offline import tabular, writers
 
+SOME_DAYS = [*(f"{n} days" for n in range(12)), "never"]
+
 
 def numbers(tmp_path, cells, delimiter=",", beside="1", mark=None):
     rows = [{"x": cell, "reward": beside} for cell in cells]
@@ -132,11 +134,18 @@ def test_amounts_in_two_units_are_not_mixed(tmp_path):
 
 @pytest.mark.parametrize(
     "labels",
-    [["NAT", "nan", "EU"], ["NA", "None", "-", "x"], ["30 min", "2 h"], ["3G", "4G"], ["1.2.10"]],
+    [
+        ["NAT", "nan", "EU"],
+        ["NA", "None", "-", "x"],
+        ["30 min", "2 h"],
+        ["3G", "4G"],
+        ["1.2.10"],
+        SOME_DAYS,
+    ],
 )
 @pytest.mark.filterwarnings("error")
 def test_a_label_is_a_label_however_it_looks(tmp_path, labels):
-    log = log_with(tmp_path, lambda n: labels[n % len(labels)], episodes=40)
+    log = log_with(tmp_path, lambda n: labels[n % len(labels)], episodes=80)
     assert log.spec.columns[1].labels == tuple(sorted(labels))
     for label in labels:
         assert served(log.spec, {"load": 0, "x": f" {label}"})[1] == sorted(labels).index(label)
