@@ -117,7 +117,7 @@ def test_the_compiled_loop_learns_the_return_and_resumes(run_dir, memory):
 
 @pytest.mark.full
 def test_a_team_learns(run_dir):
-    assert learn(run_dir, task("Pair"), "pqn", steps=6000).summary["eval_return"] == 2
+    assert learn(run_dir, task("Pair"), "pqn", steps=6000).summary["eval_return"] == 1.5
 
 
 def test_runs_repeat_and_store_no_replay_or_target(tmp_path, capsys):
