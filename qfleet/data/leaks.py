@@ -50,7 +50,7 @@ class _Sample:
 
     def __init__(self, log: Log) -> None:
         most = min(_MOST_ROWS, max(1000, _MOST_CELLS // len(log.spec.columns)))
-        log = log.only(np.arange(min(len(log), 1 + log.starts[1:].searchsorted(most))))
+        log = log.first(most)
         times, is_step = log.times(), log.is_step()
         self._times, self._actions = times[is_step], log.actions[is_step]
         self._rewards = log.rewards[is_step]
@@ -125,7 +125,7 @@ class _Sample:
         if (last_seen[self._actions] != cells).any():
             return False
         is_common = len(cells) >= 3 * len(np.unique(self._actions))
-        return is_common and np.count_nonzero(cells != _mode(cells)) >= _FEWEST_ROWS / 2
+        return is_common and int(np.sum(cells != _mode(cells))) >= _FEWEST_ROWS / 2
 
     def _telling_groups(self, x: np.ndarray) -> list[int]:
         """The actions that let it vary. Two rewards under a single action may be any state's."""

@@ -132,6 +132,10 @@ class Log:
             self.unused_columns,
         )
 
+    def first(self, rows: int) -> "Log":
+        """As many of its first episodes as fill that many rows."""
+        return self.only(np.flatnonzero(self.starts[:-1] < rows))
+
     def at_most(self, rows: int, among: np.ndarray | None = None) -> "Log":
         """As many of these episodes as fill that many rows, drawn by their lots."""
         among = np.arange(len(self)) if among is None else among

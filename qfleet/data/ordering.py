@@ -1,5 +1,6 @@
 """Groups a table's rows by the episode that they name, and puts them in the order of time."""
 
+import itertools
 import re
 import shlex
 import zlib
@@ -98,14 +99,17 @@ def _restart_in_each_file(table: Table, roles: Roles, names: np.ndarray, steps: 
     """Whether a name stands for another episode in each file that has it."""
     if len(table.part_starts) <= 2 or roles.is_named_by_file:
         return False
-    files, rows = _files(table), np.lexsort((steps, names))
-    earlier, later = rows[:-1], rows[1:]
-    crosses = (names[earlier] == names[later]) & (files[earlier] != files[later])
-    if not crosses.any():
+    files, any_file = _files(table), np.zeros(names.max() + 1, np.int64)
+    any_file[names] = files
+    shared = np.unique(names[any_file[names] != files])
+    if not len(shared):
         return False
-    collides = crosses & (steps[earlier] == steps[later])
-    if collides.sum() < crosses.sum() / 4:
-        return _counts_up_in_each_file(table, roles.episode[-1], steps)
+    rows = np.lexsort((steps, names))
+    earlier, later = rows[:-1], rows[1:]
+    collides = (names[earlier] == names[later]) & (steps[earlier] == steps[later])
+    collides &= files[earlier] != files[later]
+    if collides[names[rows].searchsorted(shared)].mean() < 0.5:  # At their first steps.
+        return _each_file_starts_again(table, names, steps)
     # Files that overlap hold the same rows twice, and those are not two episodes.
     rewards, actions = table.numbers(roles.reward), table.text(roles.actions[0])[0]
     earlier, later = earlier[collides], later[collides]
@@ -113,19 +117,18 @@ def _restart_in_each_file(table: Table, roles: Roles, names: np.ndarray, steps: 
     return bool(differs.mean() > 0.05)
 
 
-def _counts_up_in_each_file(table: Table, column: str, steps: np.ndarray) -> bool:
-    """Whether each file counts its episodes from the same number, one after the other in time."""
-    if not table.is_numeric(column):
-        return False
-    numbers, firsts, changes = table.numbers(column), set(), 0
-    for start, end in zip(table.part_starts, table.part_starts[1:], strict=False):
-        in_time = numbers[start:end][np.argsort(steps[start:end], kind="stable")]
-        goes_up = np.diff(in_time)
-        if (goes_up < 0).any() or (np.diff(np.sort(steps[start:end])) == 0).any():
+def _each_file_starts_again(table: Table, names: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether in each file the episodes come one after the other, from the same first name."""
+    firsts, episodes = set(), 0
+    for start, end in itertools.pairwise(table.part_starts):
+        times, places = np.unique(steps[start:end], return_index=True)
+        in_time = names[start:end][places]
+        count = len(np.unique(in_time))
+        if len(times) < end - start or np.count_nonzero(np.diff(in_time)) > max(count - 1, 0):
             return False
         firsts.update(in_time[:1].tolist())
-        changes += np.count_nonzero(goes_up)
-    return len(firsts) == 1 and len(table.part_starts) - 1 <= changes < len(table) / 2
+        episodes += count
+    return len(firsts) == 1 and 2 * (len(table.part_starts) - 1) <= episodes <= len(table) / 2
 
 
 def _has_clock_in_order(table: Table, roles: Roles, rows: np.ndarray, ends: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from qfleet.data.tables import Table
 from qfleet.envs.adapting import numbered
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings.logs import IGNORE, KNOWN
+from qfleet.settings.logs import IGNORE, IS_BORROWED, KNOWN
 
 FILE, ROW = "file", "row"  # In `columns`, these stand for a row's file and for its place there.
 _NEXT = re.compile(r"^next[ _./]?|[ _./]next(?=$|[ _./\[])")
@@ -32,15 +32,13 @@ class Roles:
             for name in names
             if not self._is_word(name, FILE) and (column := self._find("episode", name))
         ]
-        self.ignored, self.known = (
-            [named(table, name, "columns") for name in listed(layout.get(key, ()), table)]
-            for key in (IGNORE, KNOWN)
-        )
+        self.ignored, self.known = self._several(IGNORE), self._several(KNOWN)
         singles = self.reward, self.terminated, self.truncated, self.probability, self.step
         self.in_a_role = {*self.episode, *self.actions, *filter(None, singles)}
         taken = {*self.in_a_role, *self.ignored}
         free = [name for name in table.names if name not in taken]
         bases = {name: base for name in free if (base := self._base_of(name))}
+        self.of_next_step = list(bases)
         self.others = [name for name in free if name not in bases]
         # For a column such as x, the one that holds its next value, such as next_x.
         self.following = {
@@ -61,6 +59,12 @@ class Roles:
 
     def _single(self, role: str) -> str | None:
         return self._find(role, str(self._layout.get(role, role)))
+
+    def _several(self, key: str) -> list[str]:
+        names = listed(self._layout.get(key, ()), self._table)
+        if self._layout.get(IS_BORROWED):
+            names = [name for name in names if self._table.find(name)]
+        return [named(self._table, name, "columns") for name in names]
 
     def _find(self, role: str, name: str) -> str | None:
         column = self._table.find(name)

@@ -129,7 +129,7 @@ class Rows:
             places, actions = places.at(is_kept), actions[is_kept]
             observations = {name: x[is_kept] for name, x in observations.items()}
             chances = None if chances is None else chances[is_kept]
-        unused = {*self.roles.ignored, *self.others} - {*observed}
+        used = {*self.roles.in_a_role, *observed, *map(self.roles.following.get, observed)}
         ends = places.ends
         log = Log(
             spec,
@@ -142,7 +142,7 @@ class Rows:
             ids=places.ids[ends] if self.roles.episode else np.arange(ends.sum(), dtype=np.uint32),
             is_whole=places.is_whole[ends],
             probabilities=chances,
-            unused_columns=tuple(sorted(unused - self.roles.in_a_role)),
+            unused_columns=tuple(name for name in self.table.names if name not in used),
         )
         return log if log.steps.all() else log.only(log.steps.nonzero()[0])
 

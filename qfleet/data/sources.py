@@ -46,6 +46,8 @@ def load_new_log(config: Config, env: Spec | None) -> Log:
     from qfleet.data.leaks import refuse_outcomes
 
     log = inferred_log(rows, () if env else config.observation_keys, config.action_mask)
+    if later := [name for name in rows.roles.of_next_step if name not in config.observation_keys]:
+        notify(f"Read as what came next, and not as what was seen: {', '.join(later[:20])}.")
     if not env:
         if not config.observation_keys:  # Whoever names them vouches for them, as an env does.
             refuse_outcomes(rows, log)

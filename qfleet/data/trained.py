@@ -19,6 +19,7 @@ from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
 
 _RARE = 0.01  # The share of a fresh log's episodes that may be left out by chance.
 _SURELY = 3.0  # Standard deviations.
+_FEWEST_UNLIKE = 20  # Where chance would make so many pairs differ, agreement is no luck.
 _STRETCH_LENGTHS = (1, 2, 4, 8, 16)
 _MOST_STRETCHES = 10**6  # A longer log keeps a sample of them.
 
@@ -27,7 +28,7 @@ _MOST_STRETCHES = 10**6  # A longer log keeps a sample of them.
 class TrainedEpisodes:
     """The first four arrays have an entry for each episode of the run's log."""
 
-    episodes: np.ndarray  # Their fingerprints, sorted.
+    episodes: np.ndarray  # Their fingerprints.
     names: np.ndarray
     is_trained: np.ndarray
     is_usual: np.ndarray  # It has the commonest return. Those that do not are seldom alike.
@@ -39,11 +40,15 @@ class TrainedEpisodes:
     def of(cls, log: Log, training: np.ndarray) -> "TrainedEpisodes":
         is_trained = np.zeros(len(log), bool)
         is_trained[training] = True
-        order, names = np.argsort(log.fingerprints, kind="stable"), hashing.made_distinct(log.ids)
         returns, counts = np.unique(log.returns, return_counts=True)
-        is_usual = log.returns == returns[counts.argmax()]
-        arrays = (x[order] for x in (log.fingerprints, names, is_trained, is_usual))
-        return cls(*arrays, *_telling_stretches(log, is_trained), log.checksum)
+        return cls(
+            log.fingerprints,
+            hashing.made_distinct(log.ids),
+            is_trained,
+            log.returns == returns[counts.argmax()],
+            *_telling_stretches(log, is_trained),
+            log.checksum,
+        )
 
     def write(self, path: Path) -> None:
         about = {"stretch_length": self.stretch_length, "checksum": self.checksum}
@@ -53,18 +58,21 @@ class TrainedEpisodes:
         return self.checksum == log.checksum
 
     def found_in_own(self, log: Log) -> np.ndarray:
-        return self.is_trained[np.argsort(log.fingerprints, kind="stable").argsort()]
+        return np.isin(log.lots, hashing.made_distinct(self.episodes)[self.is_trained])
 
     def found_in(self, log: Log) -> np.ndarray:
         """For each of its episodes, whether the run trained on it or on a part of it."""
-        if np.array_equal(np.sort(log.fingerprints), self.episodes):
+        if np.array_equal(np.sort(log.fingerprints), np.sort(self.episodes)):
             return self.found_in_own(log)
-        trained, counts = np.unique(self.episodes[self.is_trained], return_counts=True)
+        trained, firsts, counts = np.unique(
+            self.episodes[self.is_trained], return_index=True, return_counts=True
+        )
         if counts[counts > 1].sum() <= _RARE * counts.sum():
-            return np.isin(log.fingerprints, trained) | self._shares_a_stretch(log)
-        found = self._found_by_name(log, chance=float(np.sum((counts / counts.sum()) ** 2)))
-        if found is None:
-            is_usual = self.is_usual[self.episodes.searchsorted(trained)]
+            found = np.isin(log.fingerprints, trained)
+        elif (paired := self._found_in_pairs(log)) is not None:
+            found = paired
+        else:
+            is_usual = self.is_usual[self.is_trained][firsts]
             found = _likely_copies(log.fingerprints, trained, counts, is_usual)
         return found | self._shares_a_stretch(log)
 
@@ -72,21 +80,38 @@ class TrainedEpisodes:
         """A window of time cuts episodes short at either end."""
         found = np.zeros(len(log), bool)
         if len(self.stretches):
-            hashes, episodes = _stretches(log, self.stretch_length)
+            hashes, episodes = _stretches(log, log.step_hashes(), self.stretch_length)
             found[episodes[np.isin(hashes, self.stretches)]] = True
         return found
 
-    def _found_by_name(self, log: Log, chance: float) -> np.ndarray | None:
-        """None unless the names stand for the same episodes. Two are alike with that `chance`."""
-        names = hashing.made_distinct(log.ids)
-        _, here, there = np.intersect1d(names, self.names, return_indices=True)
-        agrees = log.fingerprints[here] == self.episodes[there]
-        unlike_by_chance = (1 - chance) * len(here)
-        if unlike_by_chance < 20 or (~agrees).sum() > unlike_by_chance / 10:
-            return None
-        found = np.zeros(len(log), bool)
-        found[here] = self.is_trained[there]
-        return found
+    def _found_in_pairs(self, log: Log) -> np.ndarray | None:
+        """None unless names or places pair the same episodes."""
+        for pair in (self._paired_by_name, self._paired_by_place):
+            here, there = pair(log)
+            unlike, by_chance = (
+                np.count_nonzero(log.fingerprints[here] != self.episodes[np.roll(there, shift)])
+                for shift in (0, 1)
+            )
+            if by_chance >= _FEWEST_UNLIKE and unlike <= 2 + _RARE * by_chance:  # 2 may be cut.
+                found = np.zeros(len(log), bool)
+                found[here] = self.is_trained[there]
+                return found
+        return None
+
+    def _paired_by_name(self, log: Log) -> tuple[np.ndarray, np.ndarray]:
+        return np.intersect1d(hashing.made_distinct(log.ids), self.names, return_indices=True)[1:]
+
+    def _paired_by_place(self, log: Log) -> tuple[np.ndarray, np.ndarray]:
+        """A window that has moved on holds the same episodes in the same order, further up."""
+        from scipy import signal  # It is slow to import.
+
+        old, new = (hashing.mixed(x) / 2.0**64 for x in (self.episodes, log.fingerprints))
+        shifts = signal.correlation_lags(len(old), len(new))
+        overlaps = np.minimum(len(new), len(old) - shifts) - np.maximum(0, -shifts)
+        likeness = signal.correlate(old - old.mean(), new - new.mean(), method="fft")
+        best = (likeness / np.sqrt(overlaps) * (overlaps >= _FEWEST_UNLIKE)).argmax()
+        here = max(0, -int(shifts[best])) + np.arange(overlaps[best])
+        return here, here + shifts[best]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,16 +169,16 @@ def read_trained(path: Path) -> TrainedEpisodes | TrainedEpisodesWithoutObservat
     file = read_tensors(path)
     kind = TrainedEpisodesWithoutObservations if "fingerprints" in file.arrays else TrainedEpisodes
     try:
-        return kind(**file.arrays, **file.about)
+        return kind(**(file.about | file.arrays))
     except TypeError:
         raise DamagedFile(f"{path} is no record of trained episodes.") from None
 
 
-def _stretches(log: Log, length: int) -> tuple[np.ndarray, np.ndarray]:
+def _stretches(log: Log, steps: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     """A hash of each stretch of so many steps, wherever in an episode it lies, and its episode."""
     episodes = np.repeat(np.arange(len(log)), np.diff(log.starts))
     firsts = (log.times() + length <= log.steps[episodes]).nonzero()[0]
-    hashes, span = log.step_hashes(), 1
+    hashes, span = steps, 1
     while span < length:
         hashes, span = hashing.combined(hashes[:-span], hashes[span:]), 2 * span
     return hashes[firsts], episodes[firsts]
@@ -161,20 +186,25 @@ def _stretches(log: Log, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _telling_stretches(log: Log, is_trained: np.ndarray) -> tuple[np.ndarray, int]:
     """Those of a length at which episodes seldom share one by chance, and that length."""
-    has_parts = log.steps.max() > 1 or not log.is_whole.all()
-    for length in _STRETCH_LENGTHS if has_parts else ():
-        own, is_telling = _own_stretches(log, is_trained, length)
+    none = np.zeros(0, np.uint64), 0
+    if log.steps.max() == 1 and log.is_whole.all():  # No window cuts a single decision.
+        return none
+    steps = log.step_hashes()
+    for length in _STRETCH_LENGTHS:
+        own, is_telling = _own_stretches(log, steps, is_trained, length)
         if not is_telling:
             continue
         if 8 * length <= np.median(log.steps):  # Twice the length makes seldom all but never.
-            return _own_stretches(log, is_trained, 2 * length)[0], 2 * length
+            return _own_stretches(log, steps, is_trained, 2 * length)[0], 2 * length
         return own, length
-    return np.zeros(0, np.uint64), 0
+    return none
 
 
-def _own_stretches(log: Log, is_trained: np.ndarray, length: int) -> tuple[np.ndarray, bool]:
+def _own_stretches(
+    log: Log, steps: np.ndarray, is_trained: np.ndarray, length: int
+) -> tuple[np.ndarray, bool]:
     """Those that only one trained episode has, and whether they would tell it from fresh ones."""
-    hashes, episodes = _stretches(log, length)
+    hashes, episodes = _stretches(log, steps, length)
     limit = np.uint64(min(2**64 - 1, 2**64 * _MOST_STRETCHES // int(log.starts[-1])))
     is_kept = is_trained[episodes] & (hashes <= limit)
     hashes, episodes = hashes[is_kept], episodes[is_kept]
@@ -198,11 +228,13 @@ def _likely_copies(
     kinds, kind_of, present = np.unique(episodes, return_inverse=True, return_counts=True)
     index = trained.searchsorted(kinds) % len(trained)
     copies = np.where(trained[index] == kinds, counts[index], 0)
-    once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2) + 1
+    once, twice = int(np.sum(counts == 1)), int(np.sum(counts == 2)) + 1
     if not once:
         return np.zeros(len(episodes), bool)
     novel = int(present[copies == 0].sum())
-    fresh = min(novel / once, len(episodes) / counts.sum())  # For each episode that was trained on.
+    fresh = min(
+        novel / once, len(episodes) / int(counts.sum())
+    )  # For each episode that was trained on.
     by_chance = fresh * 2 * twice  # Fresh ones of the kinds that were trained on once.
     met = int(present[copies == 1].clip(max=3 + 5 * by_chance / once).sum())
     variance = 2 * by_chance + by_chance**2 * (1 / max(novel, 1) + 1 / once + 1 / twice)
@@ -211,7 +243,7 @@ def _likely_copies(
     share = min((met - by_chance) / once, 1 - 1e-9)
     rates = fresh * copies
     for group in (is_usual, ~is_usual):
-        ones, twos = (np.count_nonzero(counts[group] == n) for n in (1, 2))
+        ones, twos = (int(np.sum(counts[group] == n)) for n in (1, 2))
         rates[(copies == 1) & group[index]] = fresh * 2 * twos / max(ones, 1)
     return hashing.copy_numbers(episodes) < _drawn_counts(present, copies, share, rates)[kind_of]
 

@@ -16,10 +16,11 @@ from qfleet.runs.directory import RunDirectory
 from qfleet.runs.offline import checks, held_out
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.settings import trust
-from qfleet.settings.logs import IGNORE, KNOWN, ONE_DECISION, LogSettings
+from qfleet.settings.logs import IS_BORROWED, ONE_DECISION, LogSettings
 
 _MOST_ROWS, _MOST_ROWS_OF_LONG_EPISODES = 60_000, 150_000
-_SETTINGS = {"data", "columns", ONE_DECISION, "seed", "torso", "agent"}
+_OF_A_TABLE = {"columns", ONE_DECISION}
+_SETTINGS = {*_OF_A_TABLE, "data", "seed", "torso", "agent"}
 
 
 def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> Worth:
@@ -27,9 +28,12 @@ def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bo
     for name in changes.keys() - _SETTINGS:
         raise InputError(f"{name} is for play in an environment. With data, leave it out.")
     saved, run = SavedPolicy.read(directory.path, last), held_out.run_of(directory.path)
-    stored = run.agreed_config(changes, trust.OF_A_POLICY) if run.config.exists() else {}
-    if directory.path.is_file():  # It may not be that run's, and says itself what it is.
-        stored = {name: stored[name] for name in ("columns", ONE_DECISION) if name in stored}
+    if not directory.path.is_file():
+        stored = run.agreed_config(changes, trust.OF_A_POLICY)
+    elif run.config.exists():  # A policy's file says itself what the policy is.
+        stored = {name: x for name, x in run.read_config().items() if name in _OF_A_TABLE}
+    else:
+        stored = {}
     settings = stored | checked_settings(changes, stored.get("agent"))
     if saved.spec.players:
         raise InputError("A log shows one player's episodes, and this policy plays both sides.")
@@ -38,8 +42,7 @@ def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bo
     layout = LogSettings(
         columns=settings.get("columns", {}), one_decision=settings.get(ONE_DECISION, False)
     ).table_layout
-    if "columns" not in changes and saved.spec.columns:  # They are found by name.
-        layout = {key: x for key, x in layout.items() if key not in (IGNORE, KNOWN)}
+    layout[IS_BORROWED] = "columns" not in changes
     whole = load_log_for(saved.spec, settings["data"], layout, allows_other_actions=True)
     if not algorithm.state_shape and algorithm.frame_stack == 1:
         checks.require_rewards_beside_actions(whole, layout)

@@ -10,6 +10,7 @@ from qfleet.settings.declare import Settings, setting
 ROLES = ("episode", "step", "action", "reward", "terminated", "truncated", "action_probability")
 IGNORE, KNOWN = "ignore", "known"
 ENDS, REWARD_OFFSET, ONE_DECISION = "ends", "reward_offset", "one_decision"
+IS_BORROWED = "is_borrowed"  # In a layout: it is another table's, whose columns this one may lack.
 _LISTS = ("episode", IGNORE, KNOWN)
 _CHOICES = {
     ENDS: ("terminated", "truncated"),

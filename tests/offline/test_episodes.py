@@ -193,7 +193,7 @@ def test_episodes_that_are_numbered_afresh_in_each_file_stay_apart(tmp_path):
     log = read(in_files(tmp_path / "steps", *parts))
     assert sorted(log.returns) == pytest.approx(truth)
     timed = [
-        [row | {"episode": n // 20 + 1, "step": 1000 * day + n} for n, row in enumerate(rows)]
+        [row | {"step": 1000 * day + n} for n, row in enumerate(rows)]
         for day, rows in enumerate(parts)
     ]
     assert read(in_files(tmp_path / "times", *timed)).checksum == log.checksum
@@ -202,8 +202,10 @@ def test_episodes_that_are_numbered_afresh_in_each_file_stay_apart(tmp_path):
         read(folder)
     assert read(folder, columns={"episode": "file,episode"}).checksum == log.checksum
     assert read(folder, columns={"step": "row"}).steps.tolist() == [60] * 10
-    with pytest.raises(qfleet.InputError, match="repeats a step"):
-        read(in_files(tmp_path / "twice", parts[0], parts[0][100:]))
+    revised = [row | {"reward": 0} for row in parts[0] if row["step"] > 15]
+    for name, again in (("twice", parts[0][100:]), ("revised", revised)):
+        with pytest.raises(qfleet.InputError, match="repeats a step"):
+            read(in_files(tmp_path / name, parts[0], again))
 
 
 def test_episodes_may_go_on_from_file_to_file(tmp_path):

@@ -100,6 +100,14 @@ def test_a_fresh_log_of_single_decisions_is_not_taken_for_the_first(tmp_path, ki
     assert sorted(run.unseen(shuffled(rows)).fingerprints) == held_out
     grown = run.unseen(rows + clicks(3000, 1, kinds))
     assert len(grown) == pytest.approx(5000, rel=0.01)
+    for start in (2000, 9000):
+        moved_on = run.unseen(rows[start:] + clicks(3000, 1, kinds))
+        assert len(moved_on) == pytest.approx(3000 + sum(run.held_out >= start), rel=0.01)
+
+
+def test_two_logs_that_are_sorted_alike_are_not_the_same(tmp_path):
+    first, fresh = (sorted(clicks(5000, seed, 3), key=lambda row: row["x"]) for seed in (0, 1))
+    assert len(Run(tmp_path, first, {"one_decision": True}).unseen(fresh)) == 5000
 
 
 @pytest.mark.parametrize("kinds", [3000, 20_000])

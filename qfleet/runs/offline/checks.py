@@ -47,7 +47,7 @@ def require_rewards_beside_actions(log: Log, layout: Mapping[str, Any]) -> None:
     """Some loggers write a reward in the row of the step in which it arrives."""
     if REWARD_OFFSET in layout or not log.spec.columns or not log.is_whole.any():
         return
-    log = _first_episodes(log)
+    log = log.first(_ROWS_TO_JUDGE_BY)
     is_step = log.is_step()
     is_linked = is_step[:-1] & is_step[1:]
     if log.steps.max() > 1:  # Single decisions have neighbours only in the file.
@@ -95,7 +95,7 @@ def _last_rewards_stand_out(log: Log, is_lost: np.ndarray) -> bool:
 
 def _ends_follow_from_states(log: Log, lost_share: float) -> bool:
     """A limit of time explains long episodes' ends. Short ones would lose a whole stage."""
-    log = _first_episodes(log)
+    log = log.first(_ROWS_TO_JUDGE_BY)
     times, is_step = log.times(), log.is_step()
     is_last = np.zeros(len(times), bool)
     is_last[log.starts[1:][log.transitions < log.steps] - 1] = True
@@ -103,7 +103,3 @@ def _ends_follow_from_states(log: Log, lost_share: float) -> bool:
     given = clocks if lost_share <= _MUCH_LOST else clocks[:, :0]
     state = regression.features(inputs_of(log), log.actions)
     return is_step.sum() >= _FEWEST_ROWS and regression.explains(state, given, is_last, is_step)
-
-
-def _first_episodes(log: Log) -> Log:
-    return log.only(np.arange(min(len(log), 1 + log.starts[1:].searchsorted(_ROWS_TO_JUDGE_BY))))
