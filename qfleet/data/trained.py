@@ -9,6 +9,7 @@ the record also measures that chance, from how often its own episodes repeat eac
 import dataclasses
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.special import gammaln, xlog1py, xlogy
@@ -168,8 +169,9 @@ class TrainedEpisodesWithoutObservations:
 def read_trained(path: Path) -> TrainedEpisodes | TrainedEpisodesWithoutObservations:
     file = read_tensors(path)
     kind = TrainedEpisodesWithoutObservations if "fingerprints" in file.arrays else TrainedEpisodes
+    fields: dict[str, Any] = file.about | file.arrays
     try:
-        return kind(**(file.about | file.arrays))
+        return kind(**fields)
     except TypeError:
         raise DamagedFile(f"{path} is no record of trained episodes.") from None
 

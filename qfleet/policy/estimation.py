@@ -67,7 +67,8 @@ def _records(saved: SavedPolicy, run: RunDirectory) -> list[Path]:
     if checksum is not None:
         is_lost = checksum not in (read_trained(path).checksum for path in records)
     else:  # The first release's files do not say whether they were learned from a log.
-        is_lost = saved.settings["agent"] in OFFLINE and not (records or run.config.exists())
+        is_from_table = saved.settings["agent"] in OFFLINE and bool(saved.spec.columns)
+        is_lost = is_from_table and not (records or run.config.exists())
     if is_lost:
         raise InputError(
             f"{saved.file.path} was learned from a log, and episodes that it trained on would "

@@ -79,6 +79,20 @@ def test_a_minari_dataset_is_a_log(run_dir, tmp_path, monkeypatch, capsys):
     assert worth["interval"][0] < 1 < worth["interval"][1]
 
 
+def test_a_minari_dataset_cannot_have_code_called(tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    made = tmp_path / "made"
+    spec = gymnasium.envs.registration.EnvSpec("A-v0", "os:mkdir", kwargs={"path": str(made)})
+    (tmp_path / "set-v0/data").mkdir(parents=True)
+    metadata = {"env_spec": spec.to_json(), "data_format": "hdf5"}
+    (tmp_path / "set-v0/data/metadata.json").write_text(json.dumps(metadata))
+    for name in ("set-v0", str(tmp_path / "set-v0")):
+        with pytest.raises(qfleet.InputError, match="does not state its spaces"):
+            tabular.read(name)
+    assert not made.exists()
+
+
 @pytest.mark.full
 def test_a_small_log_trains_whole_for_each_seed_and_is_plotted(run_dir, tmp_path, capsys):
     path = tabular.write(tmp_path / "log.csv", tabular.play(20))
