@@ -61,7 +61,6 @@ class Reader:
 
     def __init__(self, landmark: str, as_text: Container[str], mark: str) -> None:
         self._landmark, self._as_text, self._mark = landmark, as_text, mark
-        self.is_partitioned = False
         self._unread: list[str] = []
 
     def parts(self, path: Path) -> list[Part]:
@@ -137,7 +136,6 @@ class Reader:
             key, is_partition, value = map(urllib.parse.unquote, folder.partition("="))
             if not is_partition or not _is_named(key):
                 continue
-            self.is_partitioned = True
             if not part.has(key):
                 cell = None if value == _EMPTY_PARTITION else text_of(value)
                 part.columns.append((key, [pa.repeat(pa.scalar(cell, pa.string()), part.rows)]))

@@ -37,7 +37,6 @@ class Table:
             self.name, self._parts = str(source), reader.parts(source)
         else:
             self.name, self._parts = _FRAME, [reader.of_columns(_FRAME, frame_columns(source))]
-        self.is_partitioned = reader.is_partitioned
         self.names = _names(self._parts[0])
         self.part_starts = [0, *itertools.accumulate(part.rows for part in self._parts)]
         self._dialects = _dialects(self._parts)

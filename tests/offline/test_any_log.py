@@ -77,13 +77,17 @@ def write_in_any_way(rng, stem, rows, spell):
 
 
 def write_in_any_files(rng, folder, rows):
-    """Whole episodes in each file, with the rows and the files in any order."""
+    """The rows in any order, dealt out to the files either one by one or by episode."""
     folder.mkdir()
     spell, count = random_spelling(rng), rng.randint(1, 3)
     episodes = sorted({row["episode"] for row in rows})
     rng.shuffle(episodes)
+    splits_episodes = rng.random() < 0.5
     for index in range(count):
-        own = [row for row in rows if row["episode"] in episodes[index::count]]
+        if splits_episodes:
+            own = rows[index::count]
+        else:
+            own = [row for row in rows if row["episode"] in episodes[index::count]]
         rng.shuffle(own)
         write_in_any_way(rng, folder / f"part{index}", own, spell)
 

@@ -107,6 +107,12 @@ def test_a_mark_that_nothing_explains_is_refused_until_the_user_does(tmp_path, c
     assert (as_point, as_comma) == ((1195, 1.195) if "," in cell else (1.195, 1195))
 
 
+def test_the_setting_that_the_refusal_names_settles_it(tmp_path):
+    (path := tmp_path / "log.csv").write_text("x;action;reward\n1;a;1,195\n2;b;850\n")
+    log = tabular.read(path, one_decision=True, columns={"decimal_mark": "point"})
+    assert log.rewards.tolist() == [1195, 850]
+
+
 def test_decimal_commas_in_one_column_put_the_points_of_another_in_doubt(tmp_path):
     rows = [{"text": "1.016", "number": 1.016, "reward": "0,5"}]
     table = Table(writers.workbook(tmp_path / "log.xlsx", Log=rows), "reward", ())

@@ -140,7 +140,7 @@ def test_one_table_saved_in_two_formats_does_not_count_twice(tmp_path):
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
 def test_the_folders_of_hive_are_columns(tmp_path, kind):
-    options = {"format": kind, "partitioning": ["town"], "partitioning_flavor": "hive"}
+    options = {"format": kind, "partitioning": ["town", "action"], "partitioning_flavor": "hive"}
     pyarrow.dataset.write_dataset(pa.Table.from_pylist(ROWS), tmp_path, **options)
     assert_holds_the_rows(read(tmp_path))
 
