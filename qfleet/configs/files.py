@@ -22,7 +22,6 @@ else:
     import tomli as tomllib
 
 _LARGEST_FILE = 64 * 2**20
-_RELEASES_EVAL_MAX_STEPS = 10_000
 
 
 def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
@@ -39,10 +38,8 @@ def read_config(path: Path, agent: Any = None) -> dict[str, Any]:
         raise InputError(f"{path} is nested more than {DEEPEST_NEST} deep.") from None
     except ValueError as error:  # A number of thousands of digits.
         raise InputError(f"{path} cannot be read: {error}.") from None
-    # Releases wrote their default cut into every run's config, though the user never chose it.
-    is_of_release = "format_version" in table and "one_decision" not in table
-    if is_of_release and table.get("eval_max_steps") == _RELEASES_EVAL_MAX_STEPS:
-        table["eval_max_steps"] = "none"
+    if "format_version" in table and "one_decision" not in table:
+        table = _upgraded(table)
     check_format_version(table.pop("format_version", FORMAT_VERSION), path)
     values: dict[str, Any] = {}
     for key, value in table.items():
@@ -71,6 +68,14 @@ def parse_value(text: str) -> Any:
         return text
     except RecursionError:
         raise InputError(f"A value is nested more than {DEEPEST_NEST} deep.") from None
+
+
+def _upgraded(table: dict[str, Any]) -> dict[str, Any]:
+    """A run's config from before there was a `one_decision`, as today's settings would say it."""
+    upgraded = {"cooperative": True} | table  # Any team was trained for the mean of its rewards.
+    if table.get("eval_max_steps") == 10_000:  # That was the default, and no choice of the user's.
+        upgraded["eval_max_steps"] = "none"
+    return upgraded
 
 
 def _read_text(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import os
 import random
 
 import numpy as np
@@ -186,5 +187,5 @@ def fuzz_file(rng, path):
 
 @pytest.mark.parametrize("fuzz", [fuzz_cell, fuzz_file])
 def test_any_input_gives_a_result_or_a_refusal(tmp_path, fuzz):
-    for seed in range(200):
+    for seed in range(int(os.getenv("FUZZ_INPUTS", "200"))):
         fuzz(random.Random(seed), tmp_path / "log.csv")

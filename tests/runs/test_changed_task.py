@@ -122,9 +122,10 @@ def test_compare_needs_one_yardstick(first_run, tmp_path, capsys, setting, value
     assert (f"--{setting.replace('_', '-')}" in capsys.readouterr().err) == is_refused
 
 
-def test_a_releases_default_cut_is_no_choice_of_the_users(tmp_path):
+def test_an_older_config_loses_its_default_cut_and_keeps_its_team(tmp_path):
     stored = shutil.copy(ROOT / "tests/data/format-1/embedded/config.toml", tmp_path)
     assert "eval_max_steps = 10000" in (tmp_path / stored).read_text()
     assert read_config(tmp_path / stored)["eval_max_steps"] is None
+    assert read_config(tmp_path / stored)["cooperative"]
     (tmp_path / "mine.toml").write_text("eval_max_steps = 10000")
     assert read_config(tmp_path / "mine.toml")["eval_max_steps"] == 10_000
