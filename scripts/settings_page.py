@@ -100,8 +100,10 @@ def render() -> str:
             for name, recipe in AGENTS.items()
             if recipe.untuned
         ),
+        "With no preset, noisy and soft agents but `boot-dqn` get `epsilon_end=0`, and a fifth of",
+        "the budget as `epsilon_decay_steps`.",
         "A run on a log has [defaults of its own](logs.md#agents).",
-        f"Self-play gets {listed(SELF_PLAY)}, and ten evaluations.",
+        f"Self-play gets {listed(SELF_PLAY)}, and ten evaluations, with any agent and actors.",
         f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",
         f"{listed(MEMORY_DEFAULTS)}.\n",
     ]
