@@ -49,6 +49,7 @@ class Horizon(NamedTuple):
     longest: float = 0  # The steps of the longest that has ended.
     waited: int = 0  # The steps after which one was given up, since it had not.
     in_lockstep: bool = False  # All copies play the same episodes, whatever their seeds.
+    repeats: bool = False  # Each copy plays one episode of its own over and over.
 
     @property
     def is_endless(self) -> bool:
@@ -60,6 +61,7 @@ class Horizon(NamedTuple):
             max(self.longest, other.longest),
             max(self.waited, other.waited),
             self.in_lockstep or other.in_lockstep,
+            self.repeats or other.repeats,
         )
 
 
@@ -71,6 +73,7 @@ class Measure(NamedTuple):
     cut_at: int | None = None  # The steps that count of those.
     stuck: int = 0  # Episodes in which the policy went in circles until it was stopped.
     are_identical: bool = False
+    are_repeats: bool = False  # They are all that the copies have, so none is fresh.
 
     @property
     def name(self) -> str:
@@ -83,7 +86,8 @@ class Measure(NamedTuple):
             "measure": self.name,
             "cut_episodes": self.cut,
             "cut_at": self.cut_at,
-            "is_deterministic": self.are_identical,
+            "are_identical": self.are_identical,
+            "are_repeats": self.are_repeats,
         }
 
     @classmethod
@@ -92,7 +96,8 @@ class Measure(NamedTuple):
             is_per_step=entries[f"{prefix}measure"] == "reward per step",
             cut=entries[f"{prefix}cut_episodes"],
             cut_at=entries[f"{prefix}cut_at"],
-            are_identical=entries[f"{prefix}is_deterministic"],
+            are_identical=entries[f"{prefix}are_identical"],
+            are_repeats=entries[f"{prefix}are_repeats"],
         )
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import functools
-import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from qfleet.settings.config import Config
 _PRECISION = 0.01  # Of the score, for half its interval.
 _EPISODES_TO_BE_SURE = 100  # Fewer may all be alike, and hide a rare outcome.
 _MOST_EPISODES = 5000
+_CHANCE = 0.01
 _STEPS_TO_BE_STUCK, _LONGEST_CYCLE = 40, 8
 
 
@@ -42,6 +43,7 @@ class _Episode(NamedTuple):
     earned: float
     cut_at: int | None  # None if it has ended.
     is_stuck: bool
+    fingerprint: int | None  # Of what it showed and paid, if that was traced.
 
 
 def play_greedily(
@@ -87,12 +89,12 @@ def greedy_sample(
     """
     rounds: list[list[_Episode]] = []
     episodes: list[_Episode] = []  # Those that count.
-    fingerprints: set[bytes | None] = set()
     steps, is_per_step = 0, limits_of(config, horizon).is_per_step
-    while True:
+    are_alike = is_final  # In each round so far, every copy has played the same episode.
+    while not (horizon.repeats and rounds):
         width = 1 if horizon.in_lockstep else envs.count
         wanted = _wanted(episodes, config.least_eval_episodes, width, steps, spare_steps)
-        if not wanted and len(rounds) == 1 and len(episodes) > 1 and None not in fingerprints:
+        if not wanted and are_alike and len(rounds) == 1 and len(episodes) > 1:
             wanted = len(episodes)  # A second round tells lockstep from a task with no luck.
         if not wanted:
             break
@@ -102,7 +104,8 @@ def greedy_sample(
         )
         if listener:
             listener.restart(first)
-        latest = _Round(config, horizon, is_final, envs.count, wanted)
+        is_traced = is_final and (are_alike or len(rounds) < 2)
+        latest = _Round(config, horizon, is_final, is_traced, envs.count, wanted)
         try:
             for move in moves:
                 if listener:
@@ -116,13 +119,16 @@ def greedy_sample(
             continue
         horizon = latest.horizon
         if is_per_step and not latest.limits.is_per_step:  # The earlier rounds are no returns.
-            rounds, episodes, fingerprints, is_per_step = [], [], set(), False
+            rounds, episodes, is_per_step = [], [], False
         rounds.append(latest.episodes)
         episodes += rounds[-1]
-        fingerprints.add(latest.fingerprint)
-        if wanted > 1 and len(fingerprints) > 1 and None not in fingerprints:
+        are_alike = are_alike and _are_same(rounds[-1])
+        if are_alike and wanted > 1 and not _are_same([rounds[0][0], rounds[-1][0]]):
             horizon = horizon._replace(in_lockstep=True)
             episodes = [each[0] for each in rounds]
+        elif not are_alike and len(rounds) == 2 and wanted > 1 and _is_repeat(*rounds):
+            horizon = horizon._replace(repeats=True)
+            episodes = rounds[0]
     if not spare_steps:
         del episodes[config.least_eval_episodes :]
     cuts = [episode.cut_at for episode in episodes if episode.cut_at]
@@ -131,9 +137,23 @@ def greedy_sample(
         cut=len(cuts),
         cut_at=min(cuts, default=None),
         stuck=sum(episode.is_stuck for episode in episodes),
-        are_identical=len(episodes) > 1 and len(fingerprints) == 1 and None not in fingerprints,
+        are_identical=len(episodes) > 1 and _are_same(episodes),
+        are_repeats=horizon.repeats,
     )
     return Sample([episode.earned for episode in episodes], measure, horizon, steps)
+
+
+def _are_same(episodes: Sequence[_Episode]) -> bool:
+    fingerprints = {episode.fingerprint for episode in episodes}
+    return len(fingerprints) == 1 and None not in fingerprints
+
+
+def _is_repeat(first: list[_Episode], second: list[_Episode]) -> bool:
+    """Whether each copy has played its episode again, and that is too much to be chance."""
+    if not all(map(_are_same, zip(first, second, strict=False))):
+        return False
+    counts = collections.Counter(episode.fingerprint for episode in first)
+    return math.prod(counts[episode.fingerprint] / len(first) for episode in second) < _CHANCE
 
 
 def _wanted(
@@ -154,7 +174,13 @@ class _Round:
     """One episode in each of the first `wanted` environments."""
 
     def __init__(
-        self, config: Config, horizon: Horizon, is_final: bool, count: int, wanted: int
+        self,
+        config: Config,
+        horizon: Horizon,
+        is_final: bool,
+        is_traced: bool,
+        count: int,
+        wanted: int,
     ) -> None:
         self._limits_of = functools.partial(limits_of, config, is_final=is_final)
         self.horizon, self.limits, self._wanted = horizon, self._limits_of(horizon), wanted
@@ -163,14 +189,10 @@ class _Round:
         self._totals = np.zeros(count)
         self._totals_at_warm_up, self._totals_at_cut = np.zeros(count), np.zeros(count)
         self._recent: collections.deque[Step] = collections.deque(maxlen=_STEPS_TO_BE_STUCK)
-        self._digest = hashlib.sha256() if is_final else None
+        self._fingerprints: list[int | None] = [0 if is_traced else None] * count
+        self._is_traced = is_traced
         self._is_final = is_final
         self._is_stuck = np.zeros(count, bool)
-
-    @property
-    def fingerprint(self) -> bytes | None:
-        """Of the episode that every environment has played, or None if they differ."""
-        return self._digest.digest() if self._digest else None
 
     @property
     def episodes(self) -> list[_Episode]:
@@ -180,16 +202,20 @@ class _Round:
             totals = (totals - self._totals_at_warm_up) / (cut_at - warm_up_steps(cut_at))
         return [
             _Episode(
-                float(totals[i]), cut_at if self._is_playing[i] else None, bool(self._is_stuck[i])
+                earned=float(totals[index]),
+                cut_at=cut_at if self._is_playing[index] else None,
+                is_stuck=bool(self._is_stuck[index]),
+                fingerprint=self._fingerprints[index],
             )
-            for i in range(self._wanted)
+            for index in range(self._wanted)
         ]
 
     def add(self, step: Step) -> bool:
         """Counts a step, and says whether another is needed."""
         self._time += 1
         self._totals += step.reward * self._is_playing
-        self._compare_copies(step)
+        if self._is_traced:
+            self._trace(step)
         if step.final_observation is not None and (ends := self._is_playing & step.ended).any():
             if self._is_final:
                 self._note_stuck(ends & (step.discount != 0))
@@ -211,16 +237,13 @@ class _Round:
             return False
         return True
 
-    def _compare_copies(self, step: Step) -> None:
-        if self._digest is None:
-            return
-        # A step that ends an episode may already show the start of the next.
-        shown = [] if step.ended[0] else step.observation.values()
-        for array in (step.reward, step.ended, *shown):
-            if (array[: self._wanted] != array[0]).any():
-                self._digest = None
-                return
-            self._digest.update(array[0].tobytes())
+    def _trace(self, step: Step) -> None:
+        rewards, ends = step.reward.tolist(), step.ended.tolist()
+        for index in self._is_playing.nonzero()[0].tolist():
+            # A step that ends an episode may already show the start of the next.
+            shown = [] if ends[index] else [x[index].tobytes() for x in step.observation.values()]
+            paid = str(rewards[index])  # As numbers, -1 and -2 have one hash.
+            self._fingerprints[index] = hash((self._fingerprints[index], paid, *shown))
 
     def _note_stuck(self, is_unfinished: np.ndarray) -> None:
         for index in is_unfinished.nonzero()[0]:

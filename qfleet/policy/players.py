@@ -95,19 +95,21 @@ class _Episode(NamedTuple):
 
 
 def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> Sample:
-    """One episode for each seed, which is given to `reset` as it is."""
+    """One episode for each seed, which is given to `reset` as it is.
+
+    Where only the constructor's seed counts, as in dm-env, each episode has a new copy.
+    """
     limits, episodes = limits_of(task.config, horizon), []
     fingerprints: set[bytes | None] = set()
     with contextlib.ExitStack() as stack:
         env = None
         for seed in seeds:
             with own_global_generators(seed):
-                if env is None or isinstance(env.unwrapped, DmAsGymnasium):  # It has no other seed.
+                if env is None or horizon.repeats or isinstance(env.unwrapped, DmAsGymnasium):
                     stack.close()
                     env = stack.enter_context(contextlib.closing(task.source.make(seed)))
                 player.begin(seed)
-                single = _FirstOfVector(env) if isinstance(env, VectorEnv) else env
-                episode = _episode(player, single, seed, limits, len(fingerprints) < 2)
+                episode = _episode(player, env, seed, limits, len(fingerprints) < 2)
             episodes.append(episode)
             fingerprints.add(episode.fingerprint)
             if episode.has_ended:
@@ -126,7 +128,29 @@ def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> 
     return Sample([episode.earned for episode in episodes], measure, horizon, steps)
 
 
+def copies_repeat(player: Player, task: Task, seed: int, horizon: Horizon) -> bool:
+    """Whether a copy plays one episode whatever the seed of `reset`, and another copy another."""
+    limits = limits_of(task.config, horizon, is_final=False)
+
+    def fingerprints(made_with: int, resets: list[int]) -> set[bytes | None]:
+        found = set()
+        with (
+            own_global_generators(made_with),
+            contextlib.closing(task.source.make(made_with)) as env,
+        ):
+            for reset in resets:
+                with own_global_generators(reset):
+                    player.begin(seed)
+                    found.add(_episode(player, env, reset, limits, is_traced=True).fingerprint)
+        return found
+
+    own = fingerprints(seed, [seed, seed + 1])
+    return len(own) == 1 and own != fingerprints(seed + 1, [seed])
+
+
 def _episode(player: Player, env: Any, seed: int, limits: Limits, is_traced: bool) -> _Episode:
+    if isinstance(env, VectorEnv):
+        env = _FirstOfVector(env)
     (observation, info), reward = env.reset(seed=seed), 0.0
     rewards: list[float] = []
     has_ended, digest = False, hashlib.sha256()

@@ -19,7 +19,14 @@ from qfleet.messages import Horizon, Measure
 from qfleet.policy.evaluation import known_horizon, saved_with_task
 from qfleet.policy.games import longest_game, play_both_sides
 from qfleet.policy.loading import Policy
-from qfleet.policy.players import Player, PolicyPlayer, RandomPlayer, RulePlayer, play
+from qfleet.policy.players import (
+    Player,
+    PolicyPlayer,
+    RandomPlayer,
+    RulePlayer,
+    copies_repeat,
+    play,
+)
 from qfleet.report.measures import NO_END, cut_of, window_of
 from qfleet.runs.directory import RunDirectory
 from qfleet.settings import references
@@ -108,7 +115,7 @@ class Comparison:
         episodes = self.returns.shape[1] * (2 * (len(names) - 1) if self.matches else 1)
         for name, measure in zip(names, self.measures, strict=True):
             if measure.are_identical:
-                notes.append(f"Every episode of {name} is the same, so it has no interval.")
+                notes.append(f"Every episode of {name} was the same, so it has no interval.")
             if measure.cut and not is_per_step:
                 notes.append(f"For {name}, {cut_of(episodes, measure)}.")
         return notes
@@ -120,10 +127,12 @@ def compare(
     seeds, contenders = range(seed, seed + episodes), _contenders(names, changes, last, seed)
     if contenders[0].task.spec.players:
         return _round_robin(list(names), contenders, seeds)
-    horizon = _horizon(contenders, seed)
+    first, horizon = contenders[0], _horizon(contenders, seed)
+    horizon = horizon._replace(repeats=copies_repeat(first.player, first.task, seed, horizon))
     samples = [play(x.player, x.task, seeds, horizon) for x in contenders]
     if horizon.is_endless and (longest := max(x.horizon.longest for x in samples)):
-        samples = [play(x.player, x.task, seeds, Horizon(longest)) for x in contenders]
+        horizon = horizon._replace(longest=longest)
+        samples = [play(x.player, x.task, seeds, horizon) for x in contenders]
     returns = np.array([sample.returns for sample in samples])
     return Comparison(list(names), seed, returns, [sample.measure for sample in samples])
 

@@ -21,7 +21,9 @@ def scored(score: str, episodes: int, measure: Measure) -> str:
     else:
         text = f"scores {score}"
     if measure.are_identical:
-        text += ", and every episode is the same"
+        text += ", and every episode played was the same"
+    elif measure.are_repeats:
+        text += f" over the {episodes:,} episodes that the copies repeat"
     elif measure.is_per_step:
         text += f" from {episodes:,} {'start' if episodes == 1 else 'starts'}"
     else:
@@ -35,12 +37,14 @@ def evaluation_lines(score: Score, returns: Sequence[float]) -> str:
     """What `qfleet eval` prints."""
     measure, mean = score.measure, f"Mean {score.measure.name} {score.mean:.4g}"
     if measure.are_identical:
-        lines = [f"{mean}: every episode is the same"]
+        lines = [f"{mean}: all {len(returns)} episodes were the same"]
     else:
         extremes = f"lowest {min(returns):.4g}, highest {max(returns):.4g}"
         lines = [f"{mean} over {score.episodes} episodes ({extremes})"]
     if score.interval:
         lines.append(f"95% interval of the mean: {' to '.join(map(shown, score.interval))}")
+    if measure.are_repeats:
+        lines.append("Each copy repeats an episode of its own, so there are no others.")
     if measure.is_per_step:
         lines += [f"Each was scored over {window_of(measure)}.", NO_END]
     elif measure.cut:

@@ -1,27 +1,38 @@
 """What makes a task the same task: a digest of its settings and of the user's code behind them.
 
-A resume goes on with its saved replay only if the digest is unchanged.
+A resume goes on with its saved replay only if the digest is unchanged. Where that is in doubt the
+digest changes, since a table that refills costs less than one that teaches the wrong task.
 """
 
 import ast
-import functools
+import contextlib
 import hashlib
 import inspect
-import pickle
+import random
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.util import resolve_name
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
 
 from qfleet.settings import references
 from qfleet.settings.config import TASK_SETTINGS, Config
+from qfleet.settings.definitions import file_of
 from qfleet.settings.stored import restored_keywords
 
 _NAMING_CODE = ("env", "wrappers", "opponent")
-_REGISTERS = ("envpool", "jumanji", "pgx", "ale_py")  # Their ids carry a version.
 _OF_LIBRARIES = {"site-packages", "dist-packages"}
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
+
+class _Module(NamedTuple):
+    """Stands for a module's source, whether or not it has been imported."""
+
+    name: str
 
 
 def task_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +46,14 @@ def task_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def run_id_of(run: str, config: Config) -> str:
     """Names a run and its task. Replay carries it, on disk and on a node, to show whose it is."""
-    return f"{run}-{_digest(config)}"
+    task = task_settings(config.flat()) | {"env_kwargs": restored_keywords(config.env_kwargs)}
+    for name in _NAMING_CODE:
+        given = task.get(name)
+        task[name] = [_as_code(x) for x in (given if isinstance(given, tuple) else [given])]
+    digest = hashlib.sha256()
+    for fact in _facts(task):
+        digest.update(fact if isinstance(fact, bytes) else ascii(fact).encode())
+    return f"{run}-{digest.hexdigest()[:16]}"
 
 
 def run_of(run_id: str) -> str:
@@ -49,81 +67,105 @@ def resumed_id(stored_id: str, config: Config, has_new_settings: bool) -> str:
     return run_id_of(run_of(stored_id), config)
 
 
-def _digest(config: Config) -> str:
-    task = task_settings(config.flat()) | {"env_kwargs": restored_keywords(config.env_kwargs)}
-    for name in _NAMING_CODE:
-        given = task.get(name)
-        task[name] = [_as_code(x) for x in (given if isinstance(given, tuple) else [given])]
-    return hashlib.sha256(repr(list(_facts(task, {}))).encode()).hexdigest()[:16]
-
-
 def _as_code(value: Any) -> Any:
     """A name with its module, so that `module:callable` and the callable itself are the same."""
     name = references.name_of(value) if callable(value) else value
     if not isinstance(name, str):
         return value
-    module, colon, _ = name.partition(":")
-    return name, sys.modules.get(module) if colon and module not in _REGISTERS else None
+    module, _, inner = name.rpartition(":")
+    registered = gymnasium.registry.get(inner)
+    entry = registered.entry_point if registered else None
+    if isinstance(entry, str):
+        entry = _Module(entry.partition(":")[0])
+    return name, _Module(module), entry
 
 
-def _facts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """Plain values that change if the value does, and that are the same in every process."""
-    if value is None or isinstance(value, bool | int | float | str | bytes):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _facts(item, seen)
-    elif isinstance(value, set | frozenset):
-        yield sorted(map(repr, value))
-    elif id(value) not in seen:
-        seen[id(value)] = value
-        yield from _facts(_parts(value), seen)
+def _facts(task: Any) -> Iterator[Any]:
+    """Plain values that change if the task does, and that are the same in every process."""
+    waiting = [task]
+    seen: dict[Any, Any] = {}
+    while waiting:
+        value = waiting.pop()
+        key = value if isinstance(value, _Module) else id(value)
+        if value is None or isinstance(value, int | float | str | bytes):
+            yield value
+        elif type(value) is tuple:
+            waiting += value
+        elif key not in seen:
+            seen[key] = value  # It is kept alive, so that no other takes its id.
+            with contextlib.suppress(Exception):  # What will not show its parts goes by the rest.
+                waiting += _parts(value)
 
 
-def _parts(value: Any) -> Any:
+def _parts(value: Any) -> list[Any]:
+    """What a value is made of."""
+    if isinstance(value, _Module):
+        return _of_module(value.name)
+    if isinstance(value, ModuleType):
+        return [_Module(value.__name__)]
+    if isinstance(value, list):
+        return value
     if isinstance(value, dict):
         return sorted(value.items(), key=lambda item: str(item[0]))
-    if isinstance(value, ModuleType):
-        return _of_module(value)
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
     if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if hasattr(value, "__array__") and not inspect.isclass(value):
-        return pickle.dumps(value.__array__().tolist())
-    if not (inspect.isfunction(value) or inspect.isclass(value)):
-        text = repr(value)  # As of a date, a path or a dataclass.
-        return type(value), None if " at 0x" in text else text
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, _GENERATORS):  # Their state is luck.
+        return []
+    if not isinstance(value, type | FunctionType):
+        reduced = value.__reduce_ex__(2)  # As pickle would take it apart.
+        return [reduced] if isinstance(reduced, str) else list(reduced[:3])
     if references.name_of(value):
-        return _as_code(value)
+        return [_as_code(value)]
     # A lambda, or what a script or a notebook defines, has no module that is all about it.
-    if inspect.isclass(value):
-        members = {name: x for name, x in vars(value).items() if inspect.isfunction(x)}
-        return members, value.__bases__
-    used = inspect.getclosurevars(value)
-    return value.__code__, value.__defaults__, dict(used.nonlocals), dict(used.globals)
+    if isinstance(value, FunctionType):
+        return _of_function(value)
+    members = {x: y for x, y in vars(value).items() if x[:2] != "__" or inspect.isfunction(y)}
+    return [members, value.__bases__]
 
 
-def _of_module(module: ModuleType) -> Any:
-    """A user's source, less comments and layout, with its imports. Or else a library's version."""
-    if not _is_users(module):
-        package = sys.modules.get(module.__name__.partition(".")[0])
-        return str(vars(package or module).get("__version__"))
-    tree = ast.parse(Path(str(module.__file__)).read_bytes())
-    names: set[str] = set()
-    for node in tree.body:
+def _of_function(function: FunctionType) -> list[Any]:
+    """Its code, and the values that it names. Of a namespace such as `args`, only those."""
+    names = set(_names_in(function.__code__))
+    used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            used[name] = cell.cell_contents
+    for name, value in used.items():
+        if not (callable(value) or isinstance(value, ModuleType)):
+            attributes = getattr(value, "__dict__", {})
+            if names & attributes.keys() and not names & set(dir(type(value))):
+                used[name] = {x: attributes[x] for x in names & attributes.keys()}
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, used]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _of_module(name: str) -> list[Any]:
+    """A user's source, less comments and layout, and its imports. Nothing of a library's."""
+    top = name.partition(".")[0]
+    if top in ("", "qfleet", "__main__") or top in sys.stdlib_module_names:
+        return []
+    path = Path(getattr(sys.modules.get(name), "__file__", None) or file_of(name) or "")
+    if path.suffix != ".py" or _OF_LIBRARIES & set(path.parts):
+        return []
+    tree = ast.parse(path.read_bytes())
+    package = name if path.stem == "__init__" else name.rpartition(".")[0]
+    imported: set[str] = set()
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
+            imported |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            source = resolve_name("." * node.level + (node.module or ""), module.__package__)
-            names |= {source, *(f"{source}.{alias.name}" for alias in node.names)}
-    imported = [sys.modules[name] for name in sorted(names) if name in sys.modules]
-    return ast.unparse(tree), list(filter(_is_users, imported))
-
-
-def _is_users(module: ModuleType) -> bool:
-    package = module.__name__.partition(".")[0]
-    if package in ("qfleet", "__main__") or package in sys.stdlib_module_names:
-        return False
-    path = Path(getattr(module, "__file__", None) or "")
-    return path.suffix == ".py" and path.is_file() and not _OF_LIBRARIES & set(path.parts)
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            imported |= {source, *(f"{source}.{alias.name}" for alias in node.names)}
+    return [ast.unparse(tree), *map(_Module, sorted(imported))]

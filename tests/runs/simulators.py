@@ -85,6 +85,16 @@ class Replayed(Lottery):
         return self.TABLE[self.row % len(self.TABLE)]
 
 
+class Drawn(Lottery):
+    """The constructor draws its luck once and for all."""
+
+    def __init__(self, seed):
+        self.drawn = np.random.default_rng(seed).normal()
+
+    def luck(self):
+        return self.drawn
+
+
 class Certain(Lottery):
     def luck(self):
         return 3.0

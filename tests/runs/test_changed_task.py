@@ -1,11 +1,17 @@
 """A resume on a task that has changed, and runs that are scored by different yardsticks."""
 
+import argparse
+import functools
+import random
 import shutil
 import sys
+import threading
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import qfleet
 from qfleet.cli import main
@@ -51,15 +57,38 @@ def test_what_makes_another_task(first, second, is_same):
     assert (id_of(**first) == id_of(**second)) == is_same
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "class Mine(Bandit): price = {}",
+        "class Mine(Bandit): price = property(lambda self: {})",
+        "def Mine(*, pays={}): return Bandit(pays=pays)",
+        "PAYS = {}\ndef Mine(): return Bandit(pays=sum(PAYS for _ in 'a'))",
+        "args = Namespace(pays={}, steps=random())\nMine = lambda: Bandit(pays=args.pays)",
+        "Mine = partial(Bandit, pays=poisson({}))",
+        "Mine = partial(Bandit, pays=[jax.random.key(0), Lock(), {}])",
+    ],
+)
+def test_what_a_notebook_defines_counts_by_its_contents(cell):
+    def defined(number):
+        scope = {"__name__": "__main__", "Bandit": Bandit, "partial": functools.partial}
+        scope |= {"Namespace": argparse.Namespace, "random": random.random, "jax": jax}
+        scope |= {"poisson": stats.poisson, "Lock": threading.Lock}
+        exec(cell.format(number), scope)
+        return id_of(env=scope["Mine"])
+
+    assert defined(5) == defined(5) != defined(6)
+
+
 def test_the_source_counts_with_its_imports_but_not_its_comments(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "a_shop.py").write_text("from a_demand import MEAN\ndef make(): pass\n")
+    (tmp_path / "a_shop.py").write_text("def make(): import a_demand")
     ids = []
     for text in ("MEAN = 5", "MEAN  =  5  # A day.", "MEAN = 6"):
         (tmp_path / "a_demand.py").write_text(text)
         references.import_module("a_shop")
         ids.append(id_of(env="a_shop:make"))
-    del sys.modules["a_shop"], sys.modules["a_demand"]
+    del sys.modules["a_shop"]
     assert ids[0] == ids[1] != ids[2]
 
 

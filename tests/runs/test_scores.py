@@ -59,6 +59,17 @@ def test_copies_in_lockstep_count_once():
     assert score.interval == pytest.approx(stats.t.interval(0.95, 11, luck.mean(), stats.sem(luck)))
 
 
+def test_copies_that_repeat_their_episodes_count_once(capsys):
+    score = score_of("Drawn", 0, eval_episodes=40, envs_per_actor=8)
+    assert score.episodes == 8
+    assert "fresh" not in scored("0", score.episodes, score.measure)
+    assert score_of("Lottery", 0, eval_episodes=40, envs_per_actor=8).episodes == 40
+    words = ["compare", named("save"), "random", "--env", named("Drawn"), "--episodes", 9]
+    luck = [np.random.default_rng(10_000 + index).normal() for index in range(9)]
+    for contender in json.loads(output_of(capsys, *words, "--json"))["contenders"]:
+        assert contender["returns"] == pytest.approx(luck)
+
+
 def test_episodes_that_are_all_the_same_are_one_score():
     score = score_of("Certain", 0, eval_episodes=10)
     assert (score.mean, score.interval, score.episodes) == (3, None, 1)
