@@ -74,7 +74,7 @@ def _as_code(value: Any) -> Any:
         return value
     module, _, inner = name.rpartition(":")
     registered = gymnasium.registry.get(inner)
-    entry = registered.entry_point if registered else None
+    entry: Any = registered.entry_point if registered else None
     if isinstance(entry, str):
         entry = _Module(entry.partition(":")[0])
     return name, _Module(module), entry

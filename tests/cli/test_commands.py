@@ -71,8 +71,13 @@ def test_train_then_eval(tmp_path, capsys):
     assert main(["eval", str(run_dir), "--episodes", "5", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {
         "mean_return": 0.5,
-        "interval": [0.5, 0.5],
+        "interval": None,
         "returns": [0.5] * 5,
+        "measure": "return",
+        "cut_episodes": 0,
+        "cut_at": None,
+        "are_identical": True,
+        "are_repeats": False,
     }
     assert main(["resume", str(run_dir), "--steps", "700", "--no-progress"]) == 0
     assert "steps/s" not in "".join(capsys.readouterr())

@@ -141,7 +141,7 @@ TESTED_APART |= {"progress", "on_metrics", "address", "cpus_per_actor", "max_res
 TESTED_APART |= {"step_timeout", "learner_devices", "learner_device", "inference"}
 TESTED_APART |= {"stop_at_return", "wrappers", "observation_keys", "action_mask", "mask_layout"}
 TESTED_APART |= {"max_copies", "novelty_bonus", "ensemble_size", "seat", "opponent"}
-TESTED_APART |= {"data", "columns", "cql_weight", "bcq_threshold"}
+TESTED_APART |= {"data", "columns", "cql_weight", "bcq_threshold", "one_decision", "cooperative"}
 
 
 @pytest.fixture(scope="module")
