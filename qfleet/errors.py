@@ -5,6 +5,7 @@ import difflib
 import importlib
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -84,24 +85,44 @@ def concealing_errors() -> Iterator[None]:
     """Takes secrets out of an exception and its causes, since a traceback will print them."""
     try:
         yield
-    except Exception as error:
-        _conceal_in(error, set())
+    except (Exception, SystemExit) as error:
+        errors = list(_errors_in(error, set()))
+        for each in errors:
+            _conceal_in(each)
+        if any(map(_shows_a_secret, errors)):  # Some text cannot be changed, such as a group's.
+            text = f"{error}\n{traceback.format_exc()}"
+            raise RunError(concealed(text)) from None
         raise
 
 
-def _conceal_in(error: BaseException | None, seen: set[int]) -> None:
-    if error is None or id(error) in seen:
-        return
-    seen.add(id(error))
-    if concealed(str(error)) != str(error):
+def _errors_in(error: object, seen: set[int]) -> Iterator[BaseException]:
+    """All that its traceback shows: itself, its causes, and the members of a group."""
+    if isinstance(error, BaseException) and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        yield from _errors_in(error.__cause__, seen)
+        if not error.__suppress_context__:
+            yield from _errors_in(error.__context__, seen)
+        if isinstance(members := getattr(error, "exceptions", None), tuple):
+            for member in members:
+                yield from _errors_in(member, seen)
+
+
+def _shows_a_secret(error: BaseException) -> bool:
+    return concealed(str(error)) != str(error)
+
+
+def _conceal_in(error: BaseException) -> None:
+    if notes := vars(error).get("__notes__"):
+        vars(error)["__notes__"] = list(map(_without_secrets, notes))
+    if _shows_a_secret(error):
         error.args = tuple(map(_without_secrets, error.args))
         # Some make their text from attributes, as a failed subprocess does from its command.
-        for name in (*vars(error), "filename", "filename2", "strerror"):
+        for name in (*vars(error), "filename", "filename2", "strerror", "msg", "code"):
             value = getattr(error, name, None)
             if (safe := _without_secrets(value)) is not value:
-                setattr(error, name, safe)
-    _conceal_in(error.__cause__, seen)
-    _conceal_in(error.__context__, seen)
+                with contextlib.suppress(AttributeError):
+                    setattr(error, name, safe)
 
 
 def _without_secrets(value: Any) -> Any:

@@ -1,9 +1,13 @@
 """Tokens stay out of what qfleet prints and draws, and users' names stay text."""
 
+import builtins
 import datetime
+import shutil
 import stat
 import subprocess
+import sys
 import traceback
+import urllib.parse
 
 import gymnasium
 import pytest
@@ -11,13 +15,19 @@ import pytest
 from qfleet.cli import main
 from qfleet.configs.files import config_text, parse_value, read_config
 from qfleet.configs.layers import new_config
-from qfleet.errors import notify, printable
+from qfleet.errors import RunError, notify, printable
 from qfleet.runs.directory import write_config
 from qfleet.settings.stored import restored_keywords, shown_setting
 from tests.support import ROOT, flags, train_tiny
 from tests.toy_envs import Fork
 
 TOKEN = "sk-4f9Qx27LmZ"
+NEWER_PYTHON = pytest.mark.skipif(sys.version_info < (3, 11), reason="It has notes and groups.")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_secrets(monkeypatch):
+    monkeypatch.setattr("qfleet.errors._stand_ins", {})
 
 
 class Remote(Fork):
@@ -29,6 +39,17 @@ class Remote(Fork):
             raise subprocess.CalledProcessError(1, ["simulate", x])
         if fails == "type":
             raise TypeError("No such level.")
+        if fails == "url":
+            raise OSError(f"401 for /?{urllib.parse.urlencode({'key': x})}")
+        if fails == "exit":
+            sys.exit(f"Denied: {x}")
+        if fails == "note":
+            error = ValueError("Denied.")
+            error.add_note(f"It was {x}.")
+            raise error
+        if fails in ("member", "group"):
+            text = f"Denied: {x}" if fails == "group" else "Denied."
+            raise builtins.ExceptionGroup(text, [ValueError(x)])
 
     def step(self, action):
         if self._fails == "step":
@@ -47,6 +68,54 @@ def test_an_environments_error_does_not_repeat_a_token(run_dir, fails, token):
     with pytest.raises(Exception, match=r"env_kwargs\.x|hidden|No answer") as caught:
         train_tiny(run_dir, "TestsRemote-v0", env_kwargs={"x": token, "fails": fails})
     assert token not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("fails", "token", "kind"),
+    [
+        ("url", f"{TOKEN}/a+b=", OSError),
+        ("file", f"{TOKEN}-bytes".encode(), OSError),
+        ("exit", TOKEN, SystemExit),
+        pytest.param("note", TOKEN, ValueError, marks=NEWER_PYTHON),
+        pytest.param("member", TOKEN, Exception, marks=NEWER_PYTHON),
+        pytest.param("group", TOKEN, RunError, marks=NEWER_PYTHON),
+    ],
+)
+def test_nor_does_it_in_another_form(run_dir, fails, token, kind):
+    with pytest.raises(kind) as caught:
+        train_tiny(run_dir, Remote, env_kwargs={"x": token, "fails": fails})
+    shown = "".join(traceback.format_exception(caught.value))
+    assert TOKEN not in shown
+    assert "<env_kwargs.x>" in shown
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        ["train", "--env", "CartPole-v1"],
+        ["train", "cartpole"],
+        ["train", "cartpole", "--hidden-sizes", "8"],
+        ["eval"],
+    ],
+)
+def test_a_pair_in_the_wrong_place_is_not_repeated(capsys, before):
+    assert main([*before, f"key={TOKEN * 3}"]) == 2
+    message = capsys.readouterr().err
+    assert "key=<hidden>" in message
+    assert TOKEN[-6:] not in message
+
+
+def test_a_pair_that_is_no_token_is_shown(capsys):
+    assert main(["train", "steps=5000"]) == 2
+    assert "'steps=5000'" in capsys.readouterr().err
+
+
+def test_keywords_that_are_no_table_are_not_repeated(tmp_path, capsys):
+    (tmp_path / "own.toml").write_text(f'env = "CartPole-v1"\nenv_kwargs = "x={TOKEN}"\n')
+    assert main(["train", str(tmp_path / "own.toml")]) == 2
+    message = capsys.readouterr().err
+    assert "line 2: env_kwargs must be a table" in message
+    assert TOKEN not in message
 
 
 @pytest.mark.slow
@@ -121,7 +190,7 @@ def test_other_text_is_left_alone():
 
 def test_a_runs_name_does_not_break_the_table(tmp_path, capsys):
     run = tmp_path / "a\x1b[31m\nb"
-    run.symlink_to(ROOT / "tests/data/format-1/embedded")
+    shutil.copytree(ROOT / "tests/data/format-1/embedded", run)
     assert main(["compare", str(run), "random", "--episodes", "2"]) == 0
     head, first, second = capsys.readouterr().out.split("\n")[:3]
     assert r"a\x1b[31m\nb" in first

@@ -1,11 +1,13 @@
 """The `qfleet` command."""
 
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
 from qfleet.cli.parser import parse
 from qfleet.errors import InputError, RunError, concealing_errors, notify
+from qfleet.settings.stored import conceal_pairs
 from qfleet.system.output import outliving_readers
 
 
@@ -18,9 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Importing and tracing make millions of objects that last. Searching them over and over for
     # cycles would take a quarter of the start.
     gc.set_threshold(100_000)
+    words = sys.argv[1:] if argv is None else argv
+    conceal_pairs(word for word in words if not os.path.exists(word))
     try:
-        command, arguments = parse(sys.argv[1:] if argv is None else argv)
         with concealing_errors():
+            command, arguments = parse(words)
             command(**arguments)
     except InputError as error:
         notify(f"error: {error}")

@@ -102,6 +102,9 @@ def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
         for number in converted if isinstance(converted, tuple) else (converted,):
             _check_range(name, number, declared)
         return converted
+    is_table = any((typing.get_origin(kind) or kind) is dict for kind in declared.kinds)
+    if is_table:  # The value is not shown: it may hold a token.
+        raise InputError(f"{name} must be {describe(declared)} of keys and values.")
     raise InputError(f"{name} must be {describe(declared)}, not {reprlib.repr(value)}.")
 
 

@@ -1,9 +1,12 @@
 """Settings as plain values, which TOML and JSON can hold, and as text that may be shown."""
 
 import datetime
+import json
 import re
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from qfleet.errors import InputError, conceal
 from qfleet.settings.config import Config
@@ -40,23 +43,32 @@ def restored_keywords(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in keywords.items():
         for secret in secrets_in(value):
             if not _ORDINARY_TEXT.fullmatch(secret):
-                conceal(secret, f"<env_kwargs.{key}>")
-                conceal(repr(secret)[1:-1], f"<env_kwargs.{key}>")
+                _conceal_spellings(secret, f"<env_kwargs.{key}>")
         if any(secrets_in(value)):  # As Gymnasium lists the keywords of a call that failed.
             conceal(f"{key!r}: {value!r}", f"{key!r}: {HIDDEN}")
     return keywords
+
+
+def conceal_pairs(words: Iterable[str]) -> None:
+    """For a command line, where a `key=value` in the wrong place is refused as something else."""
+    for word in words:
+        key, _, value = word.partition("=")
+        if key.isidentifier() and not _ORDINARY_TEXT.fullmatch(value):
+            _conceal_spellings(word, f"{key}={HIDDEN}")
 
 
 def secrets_in(value: Any) -> Iterator[str]:
     """The parts of a keyword's value that may be a token: any text, and long whole numbers."""
     if isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         for item in value:
             yield from secrets_in(item)
     elif isinstance(value, str):
         if value not in ("<None>", GIVEN_IN_PYTHON):
             yield value
+    elif isinstance(value, bytes | bytearray):
+        yield repr(bytes(value))[2:-1]
     elif isinstance(value, int) and len(str(int(abs(value))).rstrip("0")) > _MOST_DIGITS_SHOWN:
         yield str(value)
 
@@ -67,6 +79,14 @@ def shown_setting(name: str, value: Any) -> str:
         pairs = (f"{key}={HIDDEN if any(secrets_in(x)) else x}" for key, x in value.items())
         value = f"{{{', '.join(pairs)}}}"
     return f"{name}={value}"
+
+
+def _conceal_spellings(secret: str, stand_in: str) -> None:
+    """As it is, between the quotes of Python or JSON, and in a URL."""
+    raw = secret.encode(errors="replace")
+    in_quotes = [spell(secret)[1:-1] for spell in (repr, reprlib.repr, json.dumps)]
+    for spelling in (secret, *in_quotes, quote(raw), quote(raw, safe=""), quote_plus(raw)):
+        conceal(spelling, stand_in)
 
 
 def _encoded(value: Any) -> Any:

@@ -61,7 +61,8 @@ def require_agreement(
 ) -> None:
     """Refuses what `file` names in the `used` settings, unless the user's `given` replace it.
 
-    Code in the directory `run` is not the user's, even if that is the working directory.
+    Code in the directory `run` is not the user's, even if that is the working directory. Nor is a
+    package that holds `run`.
     """
     left = {name: value for name, value in stored.items() if name not in given}
     keywords = stored.get("env_kwargs", {})
@@ -123,7 +124,7 @@ def _is_safe(setting: str, reference: str, run: Path | None) -> bool:
     if setting == "env" and module in _LIBRARIES_WITH_IDS and "." not in name:
         return not callable(getattr(references.import_module(module), name, None))
     file = file_of(module)
-    if file is None or _is_within_a_run(file.parent, run):
+    if file is None or _is_within_a_run(file.parent, run) or _package_holds(module, run):
         return False
     if setting == "env" and re.fullmatch(_ID, name):  # The module is only imported.
         return _is_in_working_directory(module)
@@ -138,6 +139,20 @@ def _is_in_working_directory(module: str) -> bool:
     """By its own name, which leaves out a virtual environment that is kept there."""
     file, place = file_of(module), Path(*module.split(".")).resolve()
     return file is not None and file.resolve() in (place.with_suffix(".py"), place / "__init__.py")
+
+
+def _package_holds(module: str, run: Path | None) -> bool:
+    """Whether `run` is in the subfolder of the working directory that the module's name leads to.
+
+    Then both may have come out of one archive, and so may any link on the way to `run`.
+    """
+    if run is None:
+        return False
+    package = Path(module.partition(".")[0]).resolve()
+    way = Path(os.path.abspath(run))
+    return any(
+        folder.resolve() == package for folder in (way, *way.parents, *run.resolve().parents)
+    )
 
 
 def _is_within_a_run(folder: Path, run: Path | None) -> bool:

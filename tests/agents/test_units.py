@@ -1,5 +1,7 @@
 """Learning does not depend on the units of rewards and observations."""
 
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -124,8 +126,9 @@ def test_what_the_user_gives_wins(given, rewards, observations):
     assert (config.normalize_rewards, config.normalize_observations) == (rewards, observations)
 
 
-def test_a_config_that_an_earlier_release_stored_keeps_its_meaning():
-    config = plan_new(ROOT / "tests/data/format-1/dqn/config.toml", {}).config
+def test_a_config_that_an_earlier_release_stored_keeps_its_meaning(run_dir):
+    shutil.copytree(ROOT / "tests/data/format-1/dqn", run_dir)
+    config = plan_new(run_dir / "config.toml", {}).config
     assert (config.normalize_rewards, config.learning_rate_schedule, config.action_mask) == (
         False,
         "constant",

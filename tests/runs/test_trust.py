@@ -50,7 +50,7 @@ def marks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     write_module(tmp_path / "site/installed.py", tmp_path)
     yield lambda: {path.name for path in (tmp_path / "marks").iterdir()}
-    for name in ("installed", "mine", "brought"):
+    for name in ("installed", "mine", "brought", "inbox"):
         sys.modules.pop(name, None)
     sys.modules["gymnasium"].registry.pop("Marked-v0", None)
 
@@ -160,6 +160,20 @@ def test_code_that_came_with_the_run_is_not_ones_own(tmp_path, marks, monkeypatc
         monkeypatch.chdir(run)
     assert [main(command) for command in commands_on(run).values()] == [2] * 5
     assert not marks()
+
+
+@pytest.mark.parametrize("name", ["make", "Simulator"])
+@pytest.mark.parametrize("module", ["inbox.helper", "inbox.results.helper", "inbox.code.helper"])
+def test_nor_is_code_in_a_folder_that_holds_the_run(tmp_path, marks, module, name):
+    run = foreign_run(tmp_path / "project/inbox/results/run", env=f"{module}:{name}")
+    file = tmp_path / "project" / f"{module.replace('.', '/')}.py"
+    file.parent.mkdir(exist_ok=True)
+    write_module(file, tmp_path)
+    assert [main(command) for command in commands_on(run).values()] == [2] * 5
+    assert not marks()
+
+    elsewhere = RunDirectory(run.rename(tmp_path / "project/run"))
+    assert elsewhere.agreed_config({})["env"] == f"{module}:{name}"
 
 
 def test_an_installed_module_does_not_open_the_working_directory_to_imports(tmp_path):
