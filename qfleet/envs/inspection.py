@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 from qfleet.envs import fitting
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.dm import NO_TURN
-from qfleet.envs.mask_sources import find_mask, with_mask_in_info
+from qfleet.envs.mask_sources import find_mask, refuse_reordered_actions, with_mask_in_info
 from qfleet.envs.masks import could_mean_either, read_masks, rows_of
 from qfleet.envs.seeding import Reseeding, reseeding_for
 from qfleet.envs.spaces import actions_of, left_out, make_spec
@@ -55,6 +55,7 @@ def inspect_env(
     elif name == "auto":
         told = {key: masks[0] for key, masks in info.items()} if is_team else info
         name = find_mask(env, shown, told, lambda masks: read_masks(actions, [first_of(masks)]))
+    as_given = env
     is_in_info = name != MASK and name not in getattr(space, "spaces", ())
     if needs_wrapper := is_in_info and not (is_jax and name is None):
         observation, info = _first_reset(env := with_mask_in_info(env, name))
@@ -85,6 +86,8 @@ def inspect_env(
         spec = spec if is_jax else fitting.packed(spec)
     if isinstance(env.unwrapped, OneSeat):  # So that a fault of the game shows before a run begins.
         _play(env, spec, *_first_reset(env))
+    if name and spec.mask_source:
+        refuse_reordered_actions(as_given, name)
     not_numbers = left_out(space, config.observation_keys)
     return Inspection(spec, name, needs_wrapper, is_ambiguous, not_numbers, reseeding)
 

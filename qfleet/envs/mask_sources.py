@@ -1,7 +1,8 @@
 """Finds an environment's action mask, wherever another library would look for it."""
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import gymnasium
@@ -9,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from qfleet.envs.arrays import MASK, SpecError
+from qfleet.envs.wrapping import Call, layers_of, watching
 from qfleet.errors import InputError
 
 VAGUE_KEY = "mask"  # Tianshou's, but it may as well be about something else.
@@ -22,6 +24,9 @@ _KEYS = (
     VAGUE_KEY,
 )
 _METHODS = ("action_masks", MASK, "legal_action_mask")
+# Keys that hold the numbers of actions as often as a mask. [0, 1] could be either.
+LISTS = ("legal_actions", "legal_moves", "valid_actions", "allowed_actions", "available_actions")
+_SAMPLED_ACTIONS = 100
 
 
 def mask_keys(setting: str | None) -> tuple[str, ...]:
@@ -63,12 +68,75 @@ def find_mask(env: Any, observation: Any, info: Any, check: Callable[[Any], Any]
                 refusals.append(f"The environment's {name} does not fit its actions: {error}")
     if refusals:
         raise InputError(f"{refusals[0]} If it is no mask of them, set action_mask=none.")
+    for key in LISTS:
+        if any(_is_collection(holder.get(key)) for holder in holders):
+            raise InputError(
+                f"The environment gives {key}, which no agent would obey. If it holds 1 for each "
+                f"allowed action and 0 for each other, set action_mask={key}. If it lists actions, "
+                f"give such a mask too, as info[{MASK!r}]. To allow them all, set action_mask=none."
+            )
     return MASK
+
+
+def refuse_reordered_actions(env: Any, name: str) -> None:
+    """If the mask of that name comes unchanged from beneath a wrapper that reorders the actions."""
+    layers = [layer for layer in layers_of(env) if isinstance(layer, gymnasium.Env)]
+    for layer in layers:
+        if not isinstance(layer, gymnasium.ActionWrapper):
+            continue
+        if _reorders(layer) and _passes_on(layers[-1], layer.env, name.removesuffix("()")):
+            raise InputError(
+                f"{type(layer).__name__} reorders the actions, but not the mask beneath it "
+                f"({name}), so forbidden actions would be taken. Have the wrapper reorder the mask "
+                "too, or take the wrapper out. If it is no mask of them, set action_mask=none."
+            )
 
 
 def with_mask_in_info(env: Any, name: str | None) -> Any:
     """`name` is a key of the info or, with brackets or not, a method. None hides any mask."""
     return (_VectorMask if isinstance(env, VectorEnv) else _Mask)(env, name)
+
+
+def _reorders(wrapper: Any) -> bool:
+    """One for one, unlike a wrapper that makes actions slip, or replaces the forbidden ones."""
+    if wrapper.action_space != wrapper.env.action_space:
+        return False
+    space = copy.deepcopy(wrapper.action_space)
+    space.seed(0)
+    actions = [space.sample() for _ in range(_SAMPLED_ACTIONS)] * 2
+
+    def key(action: Any) -> bytes:
+        return np.asarray(gymnasium.spaces.flatten(space, action)).tobytes()
+
+    try:
+        pairs = {(key(action), key(wrapper.action(copy.deepcopy(action)))) for action in actions}
+    except Exception:  # It may reject an action that is forbidden now.
+        return False
+    given, taken = zip(*pairs, strict=True)
+    return given != taken and len(set(given)) == len(set(taken)) == len(pairs)
+
+
+def _passes_on(outer: Any, inner: Any, name: str) -> bool:
+    """Whether the mask that `outer` gives is the very one that `inner` does."""
+    beneath: list[Any] = []
+
+    def masks_in(result: Any) -> list[Any]:
+        return [x[name] for x in result if isinstance(x, Mapping) and name in x]
+
+    def note(call: Call) -> None:
+        beneath.extend(masks_in(call.result))
+
+    with watching(inner, ("reset",), note):
+        above = masks_in(outer.reset(seed=0))
+    if above:
+        return any(above[0] is mask for mask in beneath)
+    givers = [layer for layer in layers_of(outer) if hasattr(layer, name)]
+    return bool(givers) and givers[-1] in layers_of(inner)
+
+
+def _is_collection(value: Any) -> bool:
+    is_single = isinstance(value, str) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Collection) and not is_single
 
 
 def _has_flags(mask: Any) -> bool:

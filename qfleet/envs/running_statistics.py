@@ -5,24 +5,25 @@ scored on other numbers than it was trained on, and served on others again.
 """
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
-from qfleet.envs.batched import SyncEnvs
+from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.members import attributes_of, members
 from qfleet.envs.spec import Spec
+from qfleet.envs.wrapping import Call, is_wrapper, layers_of, watching
 from qfleet.errors import InputError
 from qfleet.seeds import own_global_generators
 
 _STATISTICS = ("obs_rms", "return_rms", "ret_rms")  # As Gymnasium and Stable-Baselines3 name them.
 _SWITCHES = ("_update_running_mean", "training")
-_KEEP_NONE = ("qfleet.", "gymnasium.wrappers.common")
-_STEPS, _STEPS_BETWEEN = 20, 100
+_KEEP_NONE = ("qfleet.", "gymnasium.wrappers.common", "gymnasium.vector.")
+_STEPS_BEFORE, _STEPS = 100, 20
 _COMPARED = 4  # Of the last steps. At first a wrapper may still show the episode before.
 
 
@@ -39,23 +40,31 @@ def refuse_known_normalisers(env: Any) -> None:
 
 def may_drift(env: Any) -> bool:
     """Whether it has any wrapper that is not known to keep nothing."""
-    return not all(type(layer).__module__.startswith(_KEEP_NONE) for layer in _layers_of(env)[1:])
+    return not all(type(layer).__module__.startswith(_KEEP_NONE) for layer in layers_of(env)[1:])
 
 
 def refuse_drifting_wrappers(make: Callable[[], Any], spec: Spec) -> None:
-    """Any wrapper whose output depends on earlier episodes, where that of its inside does not."""
+    """Any wrapper whose output depends on what happened in earlier episodes.
+
+    Two copies play alike. The simulator of each has played before, and the wrappers of only one.
+    """
+    history: list[Call] = []
     with contextlib.closing(make()) as env:
-        layers = _layers_of(env)
-        first = _last_outputs(env, spec, 0, _STEPS)
-        _last_outputs(env, spec, 1, _STEPS_BETWEEN)
-        again = _last_outputs(env, spec, 0, _STEPS)
-    drifting = [index for index in range(len(layers)) if again[index] != first[index]]
-    if not drifting or drifting[0] == 0 or again[-1] == first[-1]:
+        layers = layers_of(env)
+        with watching(layers[0], ("reset", "step"), functools.partial(_note_call, history)):
+            _play(env, spec, 1, _STEPS_BEFORE)
+        seasoned = _last_outputs(env, spec)
+    fresh = _outputs_of_fresh_wrappers(make, spec, history)
+    if seasoned[-1] == fresh[-1]:
         return
-    with contextlib.closing(make()) as env:
-        is_noise = _last_outputs(env, spec, 0, _STEPS) != first
-    if not is_noise:
-        raise _refusal(type(layers[drifting[0]]).__name__)
+    index = next(index for index in range(len(layers)) if seasoned[index] != fresh[index])
+    if not is_wrapper(layers[index]):
+        return
+    is_noise = _outputs_of_fresh_wrappers(make, spec, history) != fresh
+    episodes = sum(call.method == "reset" for call in history)
+    only_counts = _outputs_after_resets(make, spec, episodes)[index] == seasoned[index]
+    if not (is_noise or only_counts):  # As one does that takes its scenarios in turn.
+        raise _refusal(type(layers[index]).__name__)
 
 
 def _refusal(wrapper: str) -> InputError:
@@ -77,30 +86,56 @@ def _refuse_in_processes(vector: AsyncVectorEnv) -> None:
             raise _refusal(wrapper)
 
 
-def _layers_of(env: Any) -> list[Any]:
-    """From the simulator outwards."""
-    return [*_layers_of(env.env), env] if isinstance(env, gymnasium.Wrapper) else [env]
+def _outputs_of_fresh_wrappers(
+    make: Callable[[], Any], spec: Spec, history: list[Call]
+) -> list[list[bytes]]:
+    with contextlib.closing(make()) as env:
+        with own_global_generators(1):
+            _repeat(history, layers_of(env)[0])
+        return _last_outputs(env, spec)
 
 
-def _last_outputs(env: Any, spec: Spec, seed: int, steps: int) -> list[list[bytes]]:
+def _outputs_after_resets(make: Callable[[], Any], spec: Spec, resets: int) -> list[list[bytes]]:
+    with contextlib.closing(make()) as env:
+        for _ in range(resets):
+            _play(env, spec, 0, steps=0)
+        return _last_outputs(env, spec)
+
+
+def _note_call(history: list[Call], call: Call) -> None:
+    history.append(call._replace(result=pickle.dumps(call.result[:-1])))  # Less the info.
+
+
+def _repeat(history: list[Call], simulator: Any) -> None:
+    """An episode that goes another way is left, since its actions may no longer be allowed."""
+    is_alike = True
+    for call in history:
+        if is_alike or call.method == "reset":
+            result = getattr(simulator, call.method)(*call.arguments, **call.keywords)
+            is_alike = pickle.dumps(result[:-1]) == call.result
+
+
+def _last_outputs(env: Any, spec: Spec) -> list[list[bytes]]:
     """The observations and rewards of each layer, at the end of some random play."""
-    layers = _layers_of(env)
+    layers = layers_of(env)
     outputs: list[list[bytes]] = [[] for _ in layers]
-    with contextlib.ExitStack() as stack, own_global_generators(seed):
+    with contextlib.ExitStack() as stack:
         for layer, record in zip(layers, outputs, strict=True):
-            layer.step = _recording(layer.step, record)
-            stack.callback(delattr, layer, "step")
-        envs, random = SyncEnvs([env], spec), np.random.default_rng(seed)
-        observation = envs.reset(seed)
-        for _ in range(steps):
-            observation = envs.step(spec.random_actions(observation, random)).observation
+            stack.enter_context(watching(layer, ("step",), functools.partial(_note_output, record)))
+        _play(env, spec, 0, _STEPS)
     return [record[-_COMPARED:] for record in outputs]
 
 
-def _recording(step: Callable[[Any], Any], record: list[bytes]) -> Callable[[Any], Any]:
-    def recorded(action: Any) -> Any:
-        result = step(action)
-        record.append(pickle.dumps(result[:2]))
-        return result
+def _note_output(record: list[bytes], call: Call) -> None:
+    record.append(pickle.dumps(call.result[:2]))
 
-    return recorded
+
+def _play(env: Any, spec: Spec, seed: int, steps: int) -> None:
+    is_vector, random = isinstance(env, VectorEnv), np.random.default_rng(seed)
+    envs: BatchedEnv = GymnasiumVectorEnvs(env, spec) if is_vector else SyncEnvs([env], spec)
+    with own_global_generators(seed):
+        observation = envs.reset(seed)
+        for _ in range(steps):
+            actions = spec.random_actions(observation, random)  # One row, unless there are masks.
+            actions = np.broadcast_to(actions, (envs.count, *actions.shape[1:])).copy()
+            observation = envs.step(actions).observation

@@ -146,11 +146,11 @@ class EnvSource:
 
     def require_sound_trials(self, spec: Spec, vectorization: str) -> None:
         """For a new run."""
-        if self._is_a_librarys or not self.is_single:
+        if self._is_a_librarys:
             return
         if not (spec.agents or spec.players or self._has_wrappers):
             return
-        if vectorization in ("workers", "subprocess"):  # Then a step may crash its process.
+        if self.is_single and vectorization in ("workers", "subprocess"):  # A step may crash.
             refusal = ask_a_worker("refusal_after_trials", self.make, spec, self._limits)
         else:
             refusal = refusal_after_trials(functools.partial(self.make, 0), spec)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from qfleet.envs.arrays import MASK
-from qfleet.envs.mask_sources import mask_keys
+from qfleet.envs.mask_sources import LISTS, mask_keys
 from qfleet.envs.spec import PRESENT
 from qfleet.errors import InputError
 
@@ -34,6 +34,8 @@ class Team(gymnasium.Env[Any, Any]):
         self.adapted, self.is_cooperative = env, cooperative
         self.rewards: list[Any] = []  # Of each agent, at the last step.
         self._mask_keys = mask_keys(action_mask)
+        if action_mask == "auto":
+            self._mask_keys += LISTS  # So that they are seen, and refused.
         self._may_be_zero_sum, self._cancelled = not cooperative, 0
         self.agents = tuple(env.possible_agents)
         self.member_observation_space = self._shared("observation_space")

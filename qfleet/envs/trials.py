@@ -16,8 +16,9 @@ from qfleet.envs.team import refuse_team
 from qfleet.errors import InputError
 from qfleet.seeds import own_global_generators
 
-_STEPS_OF_A_TEAM = 50  # At most, of one episode.
-_FIRST_SEEDS, _ALL_SEEDS = 3, 20
+_SEEDS, _LONGEST_EPISODE = 20, 1000
+_USUAL_STEPS, _MOST_STEPS = 1000, 20_000  # No more seeds are begun for a team, and for a suspect.
+_STANDARD_ERRORS = 2
 _SUSPECT, _OPPOSED = -0.3, -0.75  # Correlations of an agent's gains with those of the others.
 _MOVES = 2000
 _CHANCE = 1e-6
@@ -48,19 +49,30 @@ def _refuse_opposed_rewards(env: Any, spec: Spec) -> None:
     if env.unwrapped.is_cooperative:
         return
     rewards, gains = [], []
-    for seed in range(_ALL_SEEDS):
+    for seed in range(_SEEDS):
         first, second = (_rewards_of_agents(env, spec, seed, attempt) for attempt in range(2))
         rewards += first + second
         gains += [x - y for x, y in zip(first, second, strict=False)]
-        if seed + 1 == _FIRST_SEEDS and _correlations(np.array(gains)).min() > _SUSPECT:
+        if len(rewards) >= _USUAL_STEPS and not _may_be_opposed(np.array(rewards), np.array(gains)):
             return
+        if len(rewards) >= _MOST_STEPS:
+            break
     paid, gained = np.array(rewards), np.array(gains)
     correlations = _correlations(gained)
+    agent = correlations.argmin()
+    products = gained[:, agent] * (gained.sum(axis=1) - gained[:, agent])
+    is_beyond_chance = -products.sum() > _STANDARD_ERRORS * np.linalg.norm(products)
     # Teammates may also vie for a reward that either can earn, but then nobody pays for it.
     one_pays = ((paid.max(axis=1) > 0) & (paid.min(axis=1) < 0)).any()
     has_fixed_sum = np.allclose(gained.sum(axis=1), 0, atol=1e-6 * abs(gained).max())
-    if correlations.min() < _OPPOSED and (one_pays or has_fixed_sum):
-        raise refuse_team(spec.agents[correlations.argmin()])
+    if correlations[agent] < _OPPOSED and is_beyond_chance and (one_pays or has_fixed_sum):
+        raise refuse_team(spec.agents[agent])
+
+
+def _may_be_opposed(rewards: np.ndarray, gains: np.ndarray) -> bool:
+    """The rewards count too: a contest shows no gain while both plays have the same winner."""
+    unusual = rewards - np.median(rewards, axis=0)
+    return bool(min(_correlations(gains).min(), _correlations(unusual).min()) < _SUSPECT)
 
 
 def _refuse_hidden_sides(env: Any, spec: Spec) -> None:
@@ -88,12 +100,12 @@ def _refuse_hidden_sides(env: Any, spec: Spec) -> None:
 
 
 def _rewards_of_agents(env: Any, spec: Spec, seed: int, attempt: int) -> list[np.ndarray]:
-    """At each step of an episode's beginning."""
+    """At each step of an episode."""
     envs, random = SyncEnvs([env], spec, resets=False), np.random.default_rng([seed, attempt])
     rewards = []
     with own_global_generators(seed):
         observation = envs.reset(seed)
-        for _ in range(_STEPS_OF_A_TEAM):
+        for _ in range(_LONGEST_EPISODE):
             step = envs.step(spec.random_actions(observation, random))
             rewards.append(np.array(env.unwrapped.rewards, np.float64).ravel())
             observation = step.observation

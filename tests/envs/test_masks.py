@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import qfleet
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.masks import could_mean_either, from_array, read_masks
 from qfleet.envs.spaces import actions_of
-from tests.envs.quirky import Guarded, PaddedMask, planned, played, train_cue
+from tests.envs.quirky import Cue, Guarded, PaddedMask, planned, played, train_cue
 from tests.support import LAUNCHPAD, RAY, in_full_only
 
 PARTS = ([1, 0, 1], [0, 1], [1, 1, 0, 1])
@@ -218,3 +219,67 @@ def test_a_mask_can_be_named_or_switched_off(tmp_path):
         train_cue(
             tmp_path / "c", "Guarded", env_kwargs={"place": "info/action_mask"}, action_mask=None
         )
+
+
+class Reversed(gymnasium.ActionWrapper):
+    def action(self, action):
+        return 2 - action
+
+
+class ReversedWithMask(Reversed):
+    def action_masks(self):
+        return self.unwrapped.legal()[::-1]
+
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        return observation, {key: mask[::-1] for key, mask in info.items()}
+
+    def step(self, action):
+        *others, info = super().step(action)
+        return *others, {key: mask[::-1] for key, mask in info.items()}
+
+
+class Shielded(gymnasium.ActionWrapper):
+    def action(self, action):
+        return action if self.unwrapped.legal()[action] else self.unwrapped.cue
+
+
+@pytest.mark.parametrize("place", ["method/action_masks", "info/action_mask", "observation/mask"])
+def test_a_mask_beneath_reordered_actions_is_refused(place):
+    def single():
+        return gymnasium.wrappers.TimeLimit(Reversed(Guarded(place)), 20)
+
+    for env in (single, lambda: SyncVectorEnv([single] * 2)):
+        with pytest.raises(qfleet.InputError, match=r"^Reversed reorders.*action_mask=none"):
+            planned(env)
+    assert not planned(single, action_mask=None).task.spec.mask_source
+
+
+@pytest.mark.parametrize("place", ["method/action_masks", "info/action_mask"])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        ReversedWithMask,
+        Shielded,
+        lambda env: gymnasium.wrappers.TransformAction(env, int, None),
+        lambda env: gymnasium.wrappers.StickyAction(env, 0.25),
+    ],
+)
+def test_a_mask_beneath_other_wrappers_of_actions_is_used(place, wrapper):
+    class Lenient(Guarded):
+        pay = Cue.pay
+
+    assert planned(lambda: wrapper(Lenient(place))).task.spec.mask_source
+
+
+@pytest.mark.parametrize("key", ["legal_actions", "valid_actions"])
+def test_a_list_of_the_allowed_actions_is_not_ignored(key):
+    def telling(info):
+        return type("Telling", (Cue,), {"info": lambda self: info})
+
+    with pytest.raises(qfleet.InputError, match=f"gives {key}.*action_mask=none"):
+        planned(telling({key: [0, 2]}))
+    assert not planned(telling({key: [0, 2]}), action_mask=None).task.spec.mask_source
+    assert not planned(telling({key: 2})).task.spec.mask_source
+    assert planned(telling({key: [0, 2], "action_masks": [1, 0, 1]})).task.spec.mask_source
+    assert planned(telling({key: [1, 0, 1]}), action_mask=key).task.spec.mask_source

@@ -7,7 +7,7 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import qfleet
-from tests.envs.quirky import Alternating, Cue, doubled, planned
+from tests.envs.quirky import Alternating, Cue, Guarded, doubled, planned
 
 
 class Centred(gymnasium.ObservationWrapper):
@@ -29,6 +29,29 @@ class Scaled(gymnasium.RewardWrapper):
 class Noisy(gymnasium.ObservationWrapper):
     def observation(self, observation):
         return observation + np.random.default_rng().random(3, np.float32)
+
+
+class Tariffs(gymnasium.RewardWrapper):
+    """Takes them in turn, one for each episode."""
+
+    episodes = 0
+
+    def reset(self, **options):
+        self.episodes += 1
+        return self.env.reset(**options)
+
+    def reward(self, reward):
+        return reward - self.episodes % 30
+
+
+class Days(Cue):
+    """Each episode is of the next day, whatever its seed."""
+
+    day = 0
+
+    def show(self):
+        self.day += not self.time
+        return super().show() / np.float32(self.day)
 
 
 def normalised():
@@ -56,11 +79,23 @@ def frozen():
         (lambda: wrappers.vector.NormalizeReward(SyncVectorEnv([Cue])), "NormalizeReward"),
         (lambda: doubled(Centred(doubled(Cue()))), "Centred"),
         (lambda: Scaled(Cue()), "Scaled"),
+        (lambda: Centred(Days()), "Centred"),
+        (lambda: SyncVectorEnv([lambda: Centred(Cue())] * 2), "Centred"),
+        (lambda: SyncVectorEnv([lambda: Scaled(Days())] * 2), "Scaled"),
     ],
 )
 def test_they_are_refused_by_name(env, wrapper):
     with pytest.raises(qfleet.InputError, match=f"^{wrapper} keeps running statistics"):
         planned(env)
+
+
+def test_so_they_are_over_a_wrapper_that_draws_from_the_simulators_generator():
+    class Drawing(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return reward + self.np_random.random()
+
+    with pytest.raises(qfleet.InputError, match=r"^Scaled keeps"):  # `Guarded` allows no slip.
+        planned(lambda: Scaled(Drawing(Guarded("info/action_mask"))))
 
 
 @pytest.mark.parametrize("wrapper", [wrappers.NormalizeReward, Centred])
@@ -79,7 +114,16 @@ def test_so_they_are_around_an_id(wrapper):
         lambda: wrappers.RecordEpisodeStatistics(Cue()),
         lambda: doubled(Alternating()),
         lambda: Noisy(Cue()),
+        lambda: Noisy(Days()),
+        lambda: Tariffs(Days()),
+        lambda: Tariffs(gymnasium.make("CartPole-v1")),
+        lambda: SyncVectorEnv([lambda: Tariffs(Cue())] * 2),
+        lambda: wrappers.FrameStackObservation(doubled(Days()), 3),
+        lambda: wrappers.StickyAction(Days(), 0.25),
+        lambda: SyncVectorEnv([lambda: doubled(Days())] * 2),
+        lambda: SyncVectorEnv([lambda: Noisy(Cue())] * 2),
+        lambda: wrappers.vector.ClipReward(SyncVectorEnv([Cue, Days]), 0, 0.5),
     ],
 )
 def test_other_wrappers_are_accepted(env):
-    assert planned(env).task.spec.actions.count == 3
+    assert planned(env).task.spec.actions.count in (2, 3)

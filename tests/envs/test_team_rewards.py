@@ -125,15 +125,47 @@ def test_teams_are_accepted(env):
     assert planned(env).task.spec.agents
 
 
-def test_a_contest_that_pays_only_late_is_refused_as_it_is_played():
+class LatePay(Crew):
+    """Naming one's cue is an effort, and `prizes` for how often each did come at the last step."""
+
+    def __init__(self, prizes, length):
+        super().__init__(length=length)
+        self.prizes = prizes
+
+    def rewards(self, actions):
+        right = np.float64(list(super().rewards(actions).values()))
+        self.scores = right if self.time == 1 else self.scores + right
+        prizes = self.prizes(self.scores) if self.time == self.length else 0
+        return dict(zip(actions, prizes - 0.01 * right, strict=True))
+
+
+@pytest.mark.parametrize("length", [60, 300])
+def test_a_contest_that_is_decided_at_its_end_is_no_team(length):
+    with pytest.raises(qfleet.InputError, match="rewards are opposed"):
+        planned(lambda: LatePay(lambda scores: np.sign(scores - scores[::-1]), length))
+    assert planned(lambda: LatePay(lambda scores: np.sign(scores - length / 3), length))
+
+
+def test_a_team_without_an_end_is_tried_briefly():
+    steps = []
+
+    def pay(right, luck):
+        steps.append(None)
+        return right + np.array([5, -5])
+
+    assert planned(lambda: Crew(pay, length=None))
+    assert len(steps) <= 2100
+
+
+def test_a_contest_that_pays_after_the_trials_is_refused_as_it_is_played():
     class Late(Crew):
         def rewards(self, actions):
-            return {"ann": 1, "bob": -1} if self.time == self.length else {}
+            return {"ann": 1, "bob": -1} if self.time > 1000 else {}
 
-    task = planned(lambda: Late(length=60)).task
+    task = planned(lambda: Late(length=None)).task
     (envs := task.source.make_batched(task.spec, 1, "sync", 0)).reset(0)
     with pytest.raises(qfleet.InputError, match="rewards are opposed"):
-        [envs.step(np.zeros((1, 2), int)) for _ in range(600)]
+        [envs.step(np.zeros((1, 2), int)) for _ in range(1010)]
 
 
 def test_one_of_them_can_take_a_seat():
@@ -144,6 +176,16 @@ def test_one_of_them_can_take_a_seat():
         observation, reward, terminated, _, _ = env.step(name_the_cue(observation))
         rewards.append(reward)
     assert (rewards, terminated) == (expected, True)
+
+
+def test_a_teams_lists_of_actions_are_refused():
+    class Listing(Crew):
+        def infos(self):
+            return {agent: {"legal_actions": [0, 2]} for agent in self.agents}
+
+    with pytest.raises(qfleet.InputError, match="gives legal_actions"):
+        planned(Listing)
+    assert planned(Listing, action_mask=None).task.spec.agents
 
 
 def test_a_teams_masks_are_found_under_other_names():
