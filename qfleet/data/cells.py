@@ -42,11 +42,17 @@ _DATE = (
     rf"|\d\d?(st|nd|rd|th|\.)?[- /]?{_MONTH}[- /,]*\d\d(\d\d)?"
     rf"|{_MONTH}[- ]\d\d?(st|nd|rd|th)?,?[- ]\d\d(\d\d)?"
     r")($|[^\d/])"
+    r"|^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\.0)?$"  # As a number.
+    r"|^(19|20)\d\d([-/](0[1-9]|1[0-2])|[- ]?w[0-5]?\d|[- ]?q[1-4])$"  # A month, week or quarter.
+    rf"|^({_MONTH}[- ](19|20)?|(0?[1-9]|1[0-2])/(19|20))\d\d$"
 )
+_PART_OF_A_YEAR = r"(?i)^(?P<year>\d{4})(?:[-/]|[- ]?[wq])(?P<part>\d\d?)$"
+_FRACTION_OF_A_SECOND = r"(?P<seconds>:\d\d:\d\d)[.,](?P<digits>\d+)"
 _DAYS = (
     *("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
     *("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d"),
     *("%d %b %Y", "%d-%b-%Y", "%d%b%Y", "%b %d, %Y", "%b %d %Y", "%a, %d %b %Y", "%a, %b %d, %Y"),
+    *("%b-%Y", "%b %Y", "%m/%Y"),
 )
 _HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
@@ -158,8 +164,7 @@ def is_meant_as_numbers(chunks: Chunks) -> bool:
 def is_date(chunks: Chunks) -> bool:
     """Whether most cells are dates, with or without a time of day."""
     texts, counts = _sample(chunks)
-    is_one = _flags(pc.match_substring_regex(texts, _DATE, ignore_case=True))
-    return bool(counts[is_one].sum() > counts.sum() / 2)
+    return bool(counts[_are_dates(texts)].sum() > counts.sum() / 2)
 
 
 def as_text(chunks: Chunks) -> Text:
@@ -186,6 +191,11 @@ def exact_order(chunks: Chunks) -> np.ndarray | None:
     for kind in kinds if pa.types.is_string(cells.type) else kinds[:1]:
         with contextlib.suppress(pa.ArrowInvalid):
             return cells.cast(kind).cast(pa.int64()).to_numpy()
+    if pa.types.is_string(cells.type):
+        parts = pc.extract_regex(cells, _PART_OF_A_YEAR)
+        if not parts.null_count:
+            year, part = (x.cast(pa.int64()).to_numpy() for x in parts.flatten())
+            return 100 * year + part
     return None
 
 
@@ -195,25 +205,59 @@ def local_times(chunks: Chunks) -> np.ndarray:
     Refuses those whose order depends on whether the day or the month comes first.
     """
     codes, labels = as_text(chunks)
-    readings, most_read = [], np.zeros(len(labels), bool)
-    short_years = [day.replace("%Y", "%y") for day in _DAYS if not day.startswith("%Y")]
-    for day in (*short_years, *_DAYS, ""):
+    readings = _readings(labels)
+    if (is_unread := np.isnan(readings[0])).any():
+        raise BadCell(int(is_unread[codes].argmax()), "is neither a number nor a time")
+    for other in readings[1:]:
+        if (differs := readings[0].argsort() != other.argsort()).any():
+            row = int((codes == readings[0].argsort()[differs.argmax()]).argmax())
+            raise BadCell(row, "may have the day or the month first. Write it as 2024-12-31")
+    return readings[0][codes]
+
+
+def possible_times(chunks: Chunks) -> list[np.ndarray]:
+    """For each way to read a column of dates, numbers that sort alike. Any other cell is NaN."""
+    are_dates = [_are_dates(chunk) for chunk in chunks]
+    dates = [chunk.filter(keeps) for chunk, keeps in zip(chunks, are_dates, strict=True)]
+    if (exact := exact_order(dates)) is not None:
+        readings = [exact]
+    else:
+        codes, labels = as_text(dates)
+        readings = [reading[codes] for reading in _readings(labels)]
+    times = np.full((len(readings), sum(map(len, chunks))), np.nan)
+    times[:, np.concatenate(are_dates)] = readings
+    return list(times)
+
+
+def _are_dates(cells: pa.Array) -> np.ndarray:
+    if pa.types.is_temporal(cells.type):
+        return _flags(cells.is_valid())
+    return _flags(pc.match_substring_regex(cells.cast(pa.string()), _DATE, ignore_case=True))
+
+
+def _readings(labels: pa.Array) -> list[np.ndarray]:
+    """Their seconds, under each of the formats that fit the most. NaN where it does not fit."""
+    digits = pc.struct_field(pc.extract_regex(labels, _FRACTION_OF_A_SECOND), "digits")
+    fractions = pc.binary_join_element_wise("0", digits.fill_null("0"), ".").cast(pa.float64())
+    labels = pc.replace_substring_regex(labels, _FRACTION_OF_A_SECOND, r"\1")
+    days = [day.replace("%Y", "%y") for day in _DAYS if "%d" in day and not day.startswith("%Y")]
+    days += [*_DAYS, "%b-%y", "%b %y", ""]
+    months = pc.utf8_slice_codeunits(labels, 0, 3)
+    if len(pc.unique(pc.utf8_slice_codeunits(labels, -2))) >= len(pc.unique(months)):
+        days += ["%b-%d", "%b %d"]  # Aug-24 may be a day, unless the months outnumber the numbers.
+    readings = []
+    for day in days:
         formats = [(day + hour).strip() for hour in _HOURS if day + hour]
         if all(pc.strptime(labels[:1], x, "s", error_is_null=True).null_count for x in formats):
             continue
         if day.startswith("%Y") and not re.match(r"\d{4}", labels[0].as_py()):
             continue  # strptime would take 01/06/25 for the year 1.
         times = pc.coalesce(*(pc.strptime(labels, x, "s", error_is_null=True) for x in formats))
-        most_read = max(most_read, _flags(times.is_valid()), key=np.sum)
-        if not times.null_count:
-            readings.append(times.cast(pa.int64()).to_numpy())
-    if not readings:
-        raise BadCell(int(most_read[codes].argmin()), "is neither a number nor a time")
-    for other in readings[1:]:
-        if (differs := readings[0].argsort() != other.argsort()).any():
-            row = int((codes == readings[0].argsort()[differs.argmax()]).argmax())
-            raise BadCell(row, "may have the day or the month first. Write it as 2024-12-31")
-    return readings[0][codes]
+        readings.append(
+            times.cast(pa.int64()).to_numpy(zero_copy_only=False) + fractions.to_numpy()
+        )
+    fewest = min((np.isnan(x).sum() for x in readings), default=0)
+    return [x for x in readings if np.isnan(x).sum() == fewest] or [np.full(len(labels), np.nan)]
 
 
 def _cast(cells: pa.Array) -> pa.Array | None:

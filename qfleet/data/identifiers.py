@@ -9,23 +9,26 @@ import re
 import numpy as np
 
 from qfleet.data.rows import Rows
+from qfleet.envs.cell_values import words_of
 
-_MANY_VALUES = 50
+_FEW_VALUES, _MANY_VALUES = 20, 50
 _FEW_EPISODES = 4
 _FEW_EPISODES_AMONG_MANY = 9  # Where there are many values, and each episode has one.
 _LONGEST_SCALE = 101  # Consecutive values, as of an age or a percentage.
 _CELLS_TO_JUDGE_BY = 10_000
 _OWNERS = "account|acct|customer|client|user|member|patient|subject|employee|phone|mobile"
 _NAME_OF_IDENTIFIER = re.compile(
-    r"(.* )?(id|uid|uuid|key|code|no|nr|num|number|ref|serial|ssn|iban|zip|postcode|#)"
-    rf"|(?!.* per )(.* )?({_OWNERS})(id|no|nr|num|number)?|id .*"
+    r"(.* )?(id|uid|uuid|key|code|no|nr|number|ref|serial|ssn|iban|zip|postcode|#)|id .*"
+    rf"|{_OWNERS}|(.* )?({_OWNERS}) ?(id|no|nr|num|number)"
+    r"|(?!.* (per|of|as|to|from|in|on|by|for|with) ).* (account|acct|phone)"
 )
 
 
 def rare_values(rows: Rows, codes: np.ndarray, count: int) -> np.ndarray:
     """Whether each of `count` values is in only a few episodes. A code of -1 is an empty cell.
 
-    A value that is in more than a tenth of the episodes is never rare, however small the log.
+    A value that is in more than a tenth of the episodes is never rare, however small the log. A
+    small log has few episodes for each of a category's few values too, so there the bar is lower.
     """
     episodes = len(rows.starts) - 1
     is_first = np.append(True, codes[1:] != codes[:-1])
@@ -36,6 +39,8 @@ def rare_values(rows: Rows, codes: np.ndarray, count: int) -> np.ndarray:
     distinct = pairs[np.diff(pairs, prepend=-1) != 0]
     is_one_of_many = count > _MANY_VALUES and len(distinct) <= episodes
     few = min(_FEW_EPISODES_AMONG_MANY if is_one_of_many else _FEW_EPISODES, episodes / 10)
+    if count <= _FEW_VALUES:
+        few = min(few, max(1, episodes / 50))
     return np.bincount(distinct % max(count, 1), minlength=count) <= few
 
 
@@ -52,8 +57,7 @@ def are_identifiers(rows: Rows, name: str, cells: np.ndarray) -> bool:
     episodes_per_value = min(len(rows.starts) - 1, _CELLS_TO_JUDGE_BY) / len(sample)
     if sample[0] < 0 or episodes_per_value > 10 * _FEW_EPISODES_AMONG_MANY:
         return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_./-]+", " ", name).lower()
-    is_named_so = bool(_NAME_OF_IDENTIFIER.fullmatch(words))
+    is_named_so = bool(_NAME_OF_IDENTIFIER.fullmatch(words_of(name)))
     is_within_episode = np.ones(len(cells), bool)
     is_within_episode[rows.starts[:-1]] = False
     is_constant = not (abs(np.diff(cells, prepend=np.nan))[is_within_episode] > 0).any()
@@ -83,5 +87,5 @@ def _have_form_of_identifiers(values: np.ndarray, episodes: np.ndarray) -> bool:
         return False
     if fewest_digits != most_digits:
         return np.median(values) >= 1e14  # Beyond any amount: hashes, or random numbers.
-    # Amounts of five digits or more would not come again by chance.
-    return most_digits >= 8 or (most_digits >= 5 and np.median(episodes) > 1)
+    # Amounts of six digits or more would not come again by chance.
+    return most_digits >= 8 or (most_digits >= 6 and np.median(episodes) > 1)

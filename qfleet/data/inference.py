@@ -43,7 +43,7 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
     offsets, left_out, arrays = [], [], []
     for name in dict.fromkeys(names):
         read = _number_column if rows.table.is_numeric(name) else _text_column
-        column, cells = read(rows, name, is_named=bool(keys))
+        column, cells = read(rows, name, is_named=bool(keys) or name in rows.roles.known)
         if column:
             is_far = abs(column.mean) > _FAR_FROM_ZERO * column.deviation > 0
             offsets.append(offset := column.mean if is_far else 0.0)
@@ -53,7 +53,10 @@ def inferred_log(rows: Rows, keys: Sequence[str], action_mask: str | None) -> Lo
             left_out.append(name)
         rows.table.release(name)
     if left_out:
-        notify(f"Left out, for being empty, dates or identifiers: {', '.join(left_out)}.")
+        notify(
+            f"Left out, for being empty, dates or identifiers: {', '.join(left_out)}. To keep an "
+            "amount or a category among them, add known=NAME to --columns."
+        )
     if not columns:
         raise InputError(f"{rows.table.name} has no column left for the observation.")
     centres = tuple(offsets) if any(offsets) else ()
@@ -74,7 +77,9 @@ def _number_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None
     sample = np.unique(known[:: 1 + len(known) // 10_000])
     is_whole = not (sample % 1).any()
     may_be_no_amount = is_whole and not unit and not is_named
-    if may_be_no_amount and (_are_dates(sample) or identifiers.are_identifiers(rows, name, cells)):
+    if may_be_no_amount and (
+        rows.table.is_date(name) or identifiers.are_identifiers(rows, name, cells)
+    ):
         return None, cells
     deviation = float(known.std()) if np.ptp(known) else 0.0
     has_gaps = len(known) < len(cells)
@@ -88,19 +93,12 @@ def _number_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None
     return column, cells
 
 
-def _are_dates(numbers: np.ndarray) -> bool:
-    """Whether each is written as 20250106 is."""
-    years, months, days = numbers // 10_000, numbers // 100 % 100, numbers % 100
-    is_day = (months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)
-    return bool((is_day & (years >= 1900) & (years < 2100)).all())
-
-
 def _text_column(rows: Rows, name: str, is_named: bool) -> tuple[Column | None, np.ndarray]:
     """No column if it is empty, or holds dates or identifiers. Rare labels count as empty."""
     codes, labels = rows.text(name)
     counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
     is_nearly_unique = len(labels) > max(20, counts.sum() / 2)
-    if is_nearly_unique or rows.table.is_date(name):
+    if is_nearly_unique or (rows.table.is_date(name) and not is_named):
         return None, codes
     usable = counts.copy()
     if not is_named:

@@ -3,6 +3,7 @@
 A policy that is shown an outcome learns to rely on it, and every estimate then flatters it.
 """
 
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -11,16 +12,21 @@ from scipy.special import chdtrc
 
 from qfleet.data.log import Log
 from qfleet.data.rows import NAMES_OF_ENDS, Rows, shows_an_end
+from qfleet.envs.cell_values import words_of
 from qfleet.envs.columns import Column
 from qfleet.errors import InputError
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 10**7  # To judge by.
 _MOST_ACTIONS, _MOST_LEVELS, _MOST_FITTED_COLUMNS = 20, 4, 100
 _FEWEST_ROWS = 12  # Fewer may agree by chance.
-_SAME, _CLOSE = 0.9999, 0.97  # Correlations.
+_SAME, _ALL_BUT_SAME, _CLOSE = 0.9999, 0.995, 0.97  # Correlations.
 _UNLIKELY, _NO_CHANCE = 0.01, 1e-7  # Chances, beside other evidence and without any.
 # A state follows from the step before it. These are shares of its variance that show so.
-_FORESEEN, _PARTLY_FORESEEN = 0.8, 0.3
+_FORESEEN, _HALF_FORESEEN, _PARTLY_FORESEEN = 0.8, 0.5, 0.3
+_WORD_FOR_A_LAG = re.compile(r"\b(prev|previous|prior|last|lag|lagged|ago|yesterday)\d*\b")
+_MARK_OF_A_NEXT_VALUE = re.compile(
+    r"^(new|after|post) | (new|after|post|prime|t ?[+p]?1)$|['\u2032]$"
+)
 
 
 def refuse_outcomes(rows: Rows, log: Log) -> None:
@@ -34,13 +40,15 @@ def refuse_outcomes(rows: Rows, log: Log) -> None:
             raise shows_an_end(rows.table.name, column.name)
         if reason := sample.why_outcome(index, column):
             found[column.name] = reason
+        elif base := sample.holds_next_value_of(index, is_sorted=bool(rows.roles.step)):
+            found[column.name] = f"seems to be the next {base} (if it is, rename it next_{base})"
     if found:
         names = ",".join(found)
         reasons = "; ".join(f"{name} {reason}" for name, reason in list(found.items())[:10])
         raise InputError(
             f"{rows.table.name} has what looks like an outcome of the action: {reasons}. A policy "
-            "can only be shown what is known before it acts. Add to --columns "
-            f"{shlex.quote(f'ignore={names}')} for what came after the action, or "
+            "can only be shown what is known before it acts. Say of each which it is, by adding to "
+            f"--columns {shlex.quote(f'ignore={names}')} for what came after the action, or "
             f"{shlex.quote(f'known={names}')} for what was known before it."
         )
 
@@ -71,7 +79,14 @@ class _Sample:
         )
         numbers = [index for index, column in enumerate(log.spec.columns) if not column.labels]
         self._fitted = numbers[:_MOST_FITTED_COLUMNS]
-        self._partial = [self._partial_correlations(group) for group in self._groups]
+        self._names = [column.name for column in log.spec.columns]
+        self._later = self._times.nonzero()[0]  # The steps that have one before them.
+        first_columns = self._cells[:, :_MOST_FITTED_COLUMNS]
+        self._before = _standardized(first_columns[self._later - 1])
+        # For each two columns, the correlation of the first with the second's next value.
+        self._leads = self._before.T @ _standardized(first_columns[self._later])
+        self._leads /= max(len(self._later), 1)
+        self._parts_of_reward = self._find_parts_of_reward()
 
     def changes_only_at_ends(self, index: int) -> bool:
         cells, goes_on = self._cells[:, index], np.append(self._times[1:] > 0, False)
@@ -90,14 +105,35 @@ class _Sample:
             return "gives away the action"
         if not column.labels:
             x = _filled(cells)
-            if self._tracks_reward(x, index) and self._is_unforeseen_effect(x, cells, _FORESEEN):
-                return "moves with the reward, and differs by action"
+            if self._is_reward_in_disguise(x, cells):
+                return "moves with the reward"
+            if index in self._parts_of_reward:
+                return "is one of the columns that together give away the reward"
             if self._is_logger_blind and self._chance_if_independent(x) < _NO_CHANCE:
                 return "differs by action, though the logger chose at random"
         for flag in _flags(cells, bool(column.labels)):
             if reason := self._why_flag_is_outcome(flag, cells):
                 return reason
         return None
+
+    def holds_next_value_of(self, index: int, is_sorted: bool) -> str | None:
+        """The name of the other column. Where rows may not follow on, only names can show it."""
+        name = self._names[index]
+        if index < len(self._leads) and len(self._later) >= _FEWEST_ROWS:
+            for other in (self._leads[index] > _SAME).nonzero()[0]:
+                if not _is_lag(self._names[other], name) and not self._is_settled_before(index):
+                    return self._names[other]
+        base, is_marked = _MARK_OF_A_NEXT_VALUE.subn("", words_of(name))
+        if is_sorted or not is_marked:
+            return None
+        return next((x for x in self._names if words_of(x) in (base, f"{base} t")), None)
+
+    def _is_settled_before(self, index: int) -> bool:
+        """By the whole of the step before, as an order on its way is, or the day of the week."""
+        before = np.hstack([self._before, self._actions_and_times_before()])
+        x = _filled(self._cells[:, index])[self._later]
+        errors = x - before @ np.linalg.lstsq(before, x, rcond=None)[0]
+        return errors.var() <= (1 - _SAME) * x.var()
 
     def _why_flag_is_outcome(self, flag: np.ndarray, cells: np.ndarray) -> str | None:
         never = self._combinations_never_seen(flag)
@@ -107,12 +143,12 @@ class _Sample:
             and self._share_foreseen(flag, cells) < _PARTLY_FORESEEN
         ):
             return "shows whether there was a reward"
-        if never and self._is_unforeseen_effect(flag, cells, _PARTLY_FORESEEN):
+        if never and self._is_unforeseen_effect(flag, cells):
             return "rules a reward in or out, and differs by action"
-        if self._splits_rewards(flag) and self._is_unforeseen_effect(flag, cells, _PARTLY_FORESEEN):
+        if self._splits_rewards(flag) and self._is_unforeseen_effect(flag, cells):
             return "splits the rewards into high and low, and differs by action"
-        if self._tracks_reward(flag) and self._is_unforeseen_effect(flag, cells, _FORESEEN):
-            return "moves with the reward, and differs by action"
+        if self._is_reward_in_disguise(flag, cells):
+            return "moves with the reward"
         if self._is_logger_blind and self._chance_if_independent(flag) < _NO_CHANCE:
             return "differs by action, though the logger chose at random"
         return None
@@ -134,14 +170,30 @@ class _Sample:
             return []
         return found
 
-    def _tracks_reward(self, x: np.ndarray, index: int | None = None) -> bool:
-        """Alike under every action: alone, or once the other columns are allowed for."""
-        telling = self._telling_groups(x)
-        alone = [_correlation(x[self._groups[i]], self._rewards[self._groups[i]]) for i in telling]
-        beside_others = [self._partial[i].get(index, 0) for i in telling]
-        return bool(telling) and any(
-            min(each) > _CLOSE or max(each) < -_CLOSE for each in (alone, beside_others)
-        )
+    def _is_reward_in_disguise(self, x: np.ndarray, cells: np.ndarray) -> bool:
+        """An outcome need not differ by action on average, but then the tie must be closer."""
+        groups = [self._groups[i] for i in self._telling_groups(x)]
+        tie = _weakest([_correlation(x[group], self._rewards[group]) for group in groups])
+        if tie <= _CLOSE or self._is_state(x, cells):
+            return False
+        return tie > _ALL_BUT_SAME or self._chance_if_independent(x) < _UNLIKELY
+
+    def _find_parts_of_reward(self) -> list[int]:
+        """The columns that make up the reward between them, if any may be an outcome.
+
+        The one that differs by action may be honest: the logger chose by the stock, and what was
+        sold came after.
+        """
+        partial = [self._partial_correlations(group) for group in self._groups]
+        parts = {}
+        for index in self._fitted:
+            x = _filled(self._cells[:, index])
+            if _weakest([partial[i].get(index, 0) for i in self._telling_groups(x)]) > _CLOSE:
+                parts[index] = x
+        if all(self._is_state(x, self._cells[:, index]) for index, x in parts.items()):
+            return []
+        differs = any(self._chance_if_independent(x) < _UNLIKELY for x in parts.values())
+        return list(parts) if differs else []
 
     def _splits_rewards(self, flag: np.ndarray) -> bool:
         """At one threshold, and though they take many values."""
@@ -149,13 +201,14 @@ class _Sample:
         has_many = min(len(np.unique(low)), len(np.unique(high))) >= _FEWEST_ROWS
         return has_many and low.max() <= high.min()
 
-    def _partial_correlations(self, group: np.ndarray) -> dict[int | None, float]:
+    def _partial_correlations(self, group: np.ndarray) -> dict[int, float]:
         """Of each numeric column with the reward, given the others."""
         if len(group) < _FEWEST_ROWS + 3 * len(self._fitted) or not np.ptp(self._rewards[group]):
             return {}
-        columns = [*(_filled(self._cells[group, i]) for i in self._fitted), self._rewards[group]]
-        x = np.stack([(x - x.mean()) / (x.std() or 1) for x in columns], axis=1)
-        precision = np.linalg.inv(x.T @ x / len(x) + 1e-6 * np.eye(len(columns)))
+        x = _standardized(
+            np.column_stack([self._cells[group][:, self._fitted], self._rewards[group]])
+        )
+        precision = np.linalg.inv(x.T @ x / len(x) + 1e-6 * np.eye(x.shape[1]))
         partial = -precision[-1] / np.sqrt(precision[-1, -1] * np.diag(precision))
         return dict(zip(self._fitted, partial[:-1].tolist(), strict=True))
 
@@ -172,8 +225,21 @@ class _Sample:
         is_due = (np.sum(expected, axis=0) >= _FEWEST_ROWS) & (np.min(expected, axis=0) > 0)
         return int((is_due & (seen == 0)).sum())
 
-    def _is_unforeseen_effect(self, x: np.ndarray, cells: np.ndarray, most: float) -> bool:
-        return self._chance_if_independent(x) < _UNLIKELY and self._share_foreseen(x, cells) < most
+    def _is_unforeseen_effect(self, flag: np.ndarray, cells: np.ndarray) -> bool:
+        differs = self._chance_if_independent(flag) < _UNLIKELY
+        return differs and self._share_foreseen(flag, cells) < _PARTLY_FORESEEN
+
+    def _is_state(self, x: np.ndarray, cells: np.ndarray) -> bool:
+        """Whether it follows from the step before it.
+
+        So does revenue, in part, where some customers always spend more. But then the mean of its
+        episode foretells it better still.
+        """
+        episodes, x = (self._times == 0).cumsum() - 1, x.astype(float)
+        means = np.bincount(episodes, x)[episodes] / np.bincount(episodes)[episodes]
+        share_between_episodes = means.var() / x.var()
+        least = np.clip(share_between_episodes, _HALF_FORESEEN, _FORESEEN)
+        return self._share_foreseen(x, cells) >= least
 
     def _chance_if_independent(self, x: np.ndarray) -> float:
         """Of its differing so much by action: Pearson's test, on its quartiles."""
@@ -195,20 +261,36 @@ class _Sample:
 
     def _share_foreseen(self, x: np.ndarray, cells: np.ndarray) -> float:
         """Of the variance of `x` or of its column, by a linear fit on the step before."""
-        later = self._times.nonzero()[0]
+        later = self._later
         if len(later) < _FEWEST_ROWS:
             return 0.0
         both = np.stack([x, _filled(cells)], axis=1)
-        one_hot = np.eye(_MOST_ACTIONS)
-        before = np.hstack(
-            [
-                both[later - 1],
-                one_hot[self._actions[later - 1].clip(max=_MOST_ACTIONS - 1)],
-                one_hot[self._times[later].clip(max=_MOST_ACTIONS - 1)],
-            ]
-        )
+        before = np.hstack([both[later - 1], self._actions_and_times_before()])
         errors = both[later] - before @ np.linalg.lstsq(before, both[later], rcond=None)[0]
         return float(1 - (errors.var(axis=0) / both.var(axis=0).clip(min=1e-300)).min())
+
+    def _actions_and_times_before(self) -> np.ndarray:
+        """One-hot, for each step that has one before it."""
+        codes = self._actions[self._later - 1], self._times[self._later - 1]
+        return np.hstack([np.eye(_MOST_ACTIONS)[x.clip(max=_MOST_ACTIONS - 1)] for x in codes])
+
+
+def _is_lag(name: str, of: str) -> bool:
+    """As prev_price is of price, and price_2 of price_1."""
+    stem, other_stem = (words_of(x).rstrip("0123456789 ") for x in (name, of))
+    is_numbered_alike = stem == other_stem and name[-1].isdigit()
+    return is_numbered_alike or bool(_WORD_FOR_A_LAG.search(words_of(name)))
+
+
+def _weakest(correlations: list[float]) -> float:
+    """The size of the smallest, or 0 unless all have one sign."""
+    return max(min(correlations, default=0), -max(correlations, default=0), 0)
+
+
+def _standardized(columns: np.ndarray) -> np.ndarray:
+    if not len(columns):
+        return columns
+    return np.stack([(x - x.mean()) / (x.std() or 1) for x in map(_filled, columns.T)], axis=1)
 
 
 def _sums_of_rewards(log: Log) -> dict[str, np.ndarray]:

@@ -13,9 +13,13 @@ from qfleet.data.episodes import Episode
 from qfleet.envs.arrays import MASK
 from qfleet.envs.columns import Column
 from qfleet.envs.spec import Observation, Spec
-from qfleet.errors import printable
+from qfleet.errors import InputError, printable
 
 _ROWS_TO_JUDGE_BY, _VISITS_IN_A_TABLE = 10_000, 10
+
+
+class UnsureOrder(InputError):
+    """A table's rows may not follow each other in time."""
 
 
 @dataclasses.dataclass(frozen=True)

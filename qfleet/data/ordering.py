@@ -8,16 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qfleet.data.log import UnsureOrder
 from qfleet.data.roles import FILE, ROW, Roles
 from qfleet.data.tables import Table
+from qfleet.envs.cell_values import words_of
 from qfleet.errors import InputError
 
+_TIME = "ts|time|timestamp|date|day|week|month|year|period|trial|round|turn|visit|step|seq|sequence"
 _NAME_OF_A_CLOCK = re.compile(
-    r"(t|ts|time|date|day|week|month|year|period|trial|round|turn|visit|step|seq|sequence)"
-    r"[ _.]?(no|nr|num|number|index|idx|id|step|stamp|time)?|.+[ _.](at|ts|date|timestamp)",
-    re.IGNORECASE,
+    rf"(t|{_TIME}) ?(no|nr|num|number|index|idx|id|step|stamp|time)?|.+ (at|ts|date|timestamp)"
 )
+# A name that only holds such a word, as lead_time does, may be that of any amount.
+_WORD_OF_A_CLOCK = re.compile(rf"\b({_TIME}|datetime|hour|minute|quarter|cycle|tick|epoch)\b")
+_WORD_OF_A_COUNTDOWN = re.compile(r"\b(left|remaining|rem|to|until|till|before|budget|countdown)\b")
 _MOST_BACKWARDS = 1 / 3  # A number such as the week's does fall, when it starts again.
+_FEWEST_FALLS, _FALLS_PER_RISE = 10, 3  # For what may be any amount to count as running backwards.
 
 
 class Ordering(NamedTuple):
@@ -136,35 +141,54 @@ def _has_clock_in_order(table: Table, roles: Roles, rows: np.ndarray, ends: np.n
     places = (~ends).nonzero()[0]
     is_in_order, faults = False, []
     for name in [roles.step] if roles.step else [*roles.others, *roles.ignored]:
-        is_date = table.is_date(name)
-        if not (is_date or name == roles.step or _NAME_OF_A_CLOCK.fullmatch(name)):
+        words, is_date = words_of(name), table.is_date(name)
+        is_clock = is_date or name == roles.step or _NAME_OF_A_CLOCK.fullmatch(words)
+        may_be_clock = _WORD_OF_A_CLOCK.search(words) and not _WORD_OF_A_COUNTDOWN.search(words)
+        if not (is_clock or may_be_clock):
             continue
-        try:
-            times = table.order(name)[rows]
-        except InputError:  # It has gaps, or is no time after all.
+        readings = [x[rows[places + 1]] - x[rows[places]] for x in table.possible_times(name)]
+        if not readings:
             continue
-        rises, falls = times[places + 1] > times[places], times[places + 1] < times[places]
-        if not falls.any():
-            is_in_order |= bool(rises.any())
+        changes = min(readings, key=_disorder)
+        rises, falls = int(np.sum(changes > 0)), int(np.sum(changes < 0))
+        if not falls:
+            is_in_order |= bool(is_clock and rises)
             continue
-        row = rows[places[falls] + 1].min()
-        if is_date and not rises.any():
-            raise _out_of_order(table, roles, name, row)
-        if (is_date and roles.names_episodes) or falls.mean() > _MOST_BACKWARDS:
-            faults.append((name, row))
+        is_backwards = falls > _FALLS_PER_RISE * rises
+        fault = _out_of_order(table, roles, name, rows[places[changes < 0] + 1].min(), is_backwards)
+        if is_date and not rises:
+            raise fault
+        if is_clock:
+            is_fault = (is_date and roles.names_episodes) or falls > _MOST_BACKWARDS * len(places)
+        else:
+            is_fault = is_backwards and falls >= _FEWEST_FALLS
+        if is_fault:
+            faults.append(fault)
     if faults and not is_in_order:
-        raise _out_of_order(table, roles, *faults[0])
+        raise faults[0]
     return is_in_order
 
 
-def _out_of_order(table: Table, roles: Roles, name: str, row: int) -> InputError:
+def _disorder(changes: np.ndarray) -> tuple[int, int]:
+    """Least for the reading of a date that goes most steadily one way, and then forwards."""
+    rises, falls = int(np.sum(changes > 0)), int(np.sum(changes < 0))
+    return min(rises, falls), falls
+
+
+def _out_of_order(
+    table: Table, roles: Roles, name: str, row: int, is_backwards: bool
+) -> InputError:
+    """The likelier remedy comes first. A date that goes both ways is often not the step's own."""
     flag = shlex.quote(f"step={name}")
     if not roles.names_episodes:
         flag += " and episode=NAME"
-    return InputError(
-        f"{table.place(row)}: {name} goes back in time within an episode. If it is the time of "
-        f"each step, add {flag} to --columns, and the rows will be sorted. If the rows are oldest "
-        f"first as they stand, add step={ROW}."
+    sort = (
+        f"If {name} is the time of each step, add {flag} to --columns, and the rows will be sorted."
+    )
+    keep = f"If the rows are oldest first as they stand, add step={ROW} to --columns."
+    remedies = f"{sort} {keep}" if is_backwards else f"{keep} {sort}"
+    return UnsureOrder(
+        f"{table.place(row)}: {name} goes back in time within an episode. {remedies}"
     )
 
 
@@ -175,7 +199,7 @@ def _require_one_file_each(table: Table, roles: Roles, rows: np.ndarray, ends: n
     jumps = crosses & (np.diff(rows) != 1)
     if jumps.any() and crosses.sum() < (~ends).sum():
         place, episode = int(jumps.argmax()), ",".join(roles.episode)
-        raise InputError(
+        raise UnsureOrder(
             f"{table.place(rows[place + 1])}, has the same {episode} as {table.place(rows[place])}"
             f". If episodes are numbered afresh in each file, add "
             f"{shlex.quote(f'episode={FILE},{episode}')} to --columns. If they go on from file to "

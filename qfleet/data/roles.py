@@ -8,7 +8,7 @@ from typing import Any
 from qfleet.data.tables import Table
 from qfleet.envs.adapting import numbered
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings.logs import IGNORE, IS_BORROWED, KNOWN
+from qfleet.settings.logs import IGNORE, IS_BORROWED, KNOWN, SHOWN
 
 FILE, ROW = "file", "row"  # In `columns`, these stand for a row's file and for its place there.
 _NEXT = re.compile(r"^next[ _./]?|[ _./]next(?=$|[ _./\[])")
@@ -33,6 +33,7 @@ class Roles:
             if not self._is_word(name, FILE) and (column := self._find("episode", name))
         ]
         self.ignored, self.known = self._several(IGNORE), self._several(KNOWN)
+        self.known += filter(None, map(table.find, layout.get(SHOWN, ())))
         singles = self.reward, self.terminated, self.truncated, self.probability, self.step
         self.in_a_role = {*self.episode, *self.actions, *filter(None, singles)}
         taken = {*self.in_a_role, *self.ignored}

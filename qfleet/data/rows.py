@@ -17,10 +17,11 @@ from qfleet.data.tables import Table
 from qfleet.envs.cell_values import name_key
 from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError, notify
-from qfleet.settings.logs import ENDS, ONE_DECISION, REWARD_OFFSET
+from qfleet.settings.logs import ENDS, IS_TRAINED_ON, ONE_DECISION, REWARD_OFFSET, SHOWN
 
 NAMES_OF_ENDS = ("done", "dones", "is_done", "terminal", "terminals", "is_terminal", "timeout")
 _ROUNDING = 0.02  # Standard deviations, by which next_x may differ from the next row's x.
+_LATEST_FIRST_STEP = 100  # A column that starts later holds times.
 _MOST_BROKEN = 0.1  # Of the rows. With more, the episodes that are whole would be the short ones.
 
 
@@ -64,8 +65,14 @@ class Rows:
         if (is_missing := np.isnan(places.rewards) & places.is_step).any():
             raise self._missing_reward(is_missing)
         places.rewards[~places.is_step] = 0
-        if roles.following and not places.terminates.all():
+        if not roles.following or places.terminates.all():
+            return
+        if not (strays := self._stray_next_columns(places)):
             self._places = self._with_next_observations(places)
+        elif SHOWN in layout:  # A saved policy has settled what it sees.
+            roles.following.clear()
+        else:
+            raise self._not_next_observations(strays)
 
     @property
     def order(self) -> np.ndarray:
@@ -183,7 +190,7 @@ class Rows:
             for name in (roles.terminated, roles.truncated)
         )
         ends = is_last | terminates | truncates
-        if not (is_one_decision or roles.following):
+        if not (is_one_decision or roles.following or layout.get(IS_TRAINED_ON)):
             ordering.require_sure_order(table, roles, rows, ends)
         places = _Places(
             rows,
@@ -227,12 +234,26 @@ class Rows:
             )
         return fault
 
+    def _stray_next_columns(self, places: _Places) -> list[str]:
+        """The columns whose next_ column is often not their next value, though the step is next."""
+        roles = self.roles
+        if not (roles.names_episodes and roles.step):
+            return []
+        goes_on = (~places.ends).nonzero()[0]
+        before, after = places.rows[goes_on], places.rows[goes_on + 1]
+        steps = self.table.order(roles.step)
+        if 0 <= steps.min() < _LATEST_FIRST_STEP:  # It counts steps, so it shows missing rows.
+            is_next = steps[after] - steps[before] <= 1
+            before, after = before[is_next], after[is_next]
+        most = _MOST_BROKEN * len(before)
+        return [x for x in roles.following if self._differs(before, after, [x]).sum() > most]
+
     def _with_next_observations(self, places: _Places) -> _Places:
         """Ends an episode where the next row does not follow on, and shows where each one led."""
         goes_on = (~places.ends).nonzero()[0]
         before, after = places.rows[goes_on], places.rows[goes_on + 1]
         breaks, by_chance = self._differs(
-            before, np.stack([after, np.roll(after, len(after) // 2)])
+            before, np.stack([after, np.roll(after, len(after) // 2)]), list(self.roles.following)
         )
         # Only where nothing else marks a cut-off does a break stand for one.
         if self.roles.names_episodes or self.roles.truncated:
@@ -252,12 +273,12 @@ class Rows:
         places.ends[added - 1] = False
         return places
 
-    def _differs(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    def _differs(self, before: np.ndarray, after: np.ndarray, names: list[str]) -> np.ndarray:
         """Whether the next_ columns of the rows `before` differ from the rows `after`."""
         differs = np.zeros(after.shape, bool)
-        for name, following in self.roles.following.items():
+        for name in names:
             if self.table.is_numeric(name):
-                now, then = self.table.numbers(name), self.table.numbers(following)
+                now, then = self.table.numbers(name), self.table.numbers(self.roles.following[name])
                 known = now[~np.isnan(now)]
                 tolerance = _ROUNDING * known.std() if len(known) else 0
                 differs |= abs(then[before] - now[after]) > tolerance
@@ -288,6 +309,15 @@ class Rows:
         for name in self.others:
             if name.lower() in NAMES_OF_ENDS and name not in self.roles.known:
                 raise shows_an_end(self.table.name, name)
+
+    def _not_next_observations(self, names: list[str]) -> InputError:
+        following = ",".join(self.roles.following[name] for name in names)
+        return InputError(
+            f"In {self.table.name}, {following} is often not the next step's {','.join(names)}. If "
+            f"it was known before the action, add known={following} to --columns, or else "
+            f"ignore={following}. If it is the next observation and rows are missing, add step=row "
+            f"and ignore={self.roles.step}."
+        )
 
     def _lacks_next(self, name: str) -> InputError:
         base, following = next(iter(self.roles.following.items()))

@@ -17,6 +17,7 @@ from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, import_extra, notify
 from qfleet.settings.config import Config
+from qfleet.settings.logs import SHOWN
 from qfleet.settings.references import GIVEN_IN_PYTHON
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ def load_log_for(
 ) -> Log:
     """As a saved policy reads it."""
     if _is_table(source := _opened(source, "data")):
-        return _matched(source, spec, layout, allows_other_actions)
+        shown = [column.name for column in spec.columns]
+        return _matched(source, spec, {**layout, SHOWN: shown}, allows_other_actions)
     if spec.columns and not spec.fields[0].members:
         spec = in_environment(spec, _own_spec(source))
     return _of_episodes(source, spec)

@@ -1,6 +1,7 @@
 """A table of named columns, from files or a data frame, that knows where each row came from."""
 
 import collections
+import contextlib
 import itertools
 import re
 from collections.abc import Collection, Container
@@ -124,6 +125,13 @@ class Table:
             raise self.fault(name, int(is_bad.argmax()), "is neither a number nor a time")
         return numbers
 
+    def possible_times(self, name: str) -> list[np.ndarray]:
+        """Unlike `order`, this refuses nothing: it gives each reading, with NaN for other cells."""
+        if self.is_numeric(name):
+            with contextlib.suppress(InputError):
+                return [self.numbers(name)]
+        return cells.possible_times(self._column(name)) if self.is_date(name) else []
+
     def text(self, name: str) -> cells.Text:
         return cells.as_text(self._column(name))
 
@@ -131,7 +139,7 @@ class Table:
         return cells.is_meant_as_numbers(self._column(name))
 
     def is_date(self, name: str) -> bool:
-        return not pa.types.is_floating(self.type_of(name)) and cells.is_date(self._column(name))
+        return cells.is_date(self._column(name))
 
     def has_leading_zeros(self, name: str) -> bool:
         """Whether any whole number is written as 007 is."""

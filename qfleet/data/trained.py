@@ -123,18 +123,26 @@ class TrainedEpisodesWithoutObservations:
     checksum: int
 
     def is_of(self, log: Log) -> bool:
+        """Names that were decimals were then spelled as floats, so names may differ."""
+        if self._has_checksum(log):
+            return True
+        trained = int(self.found_in(log).sum())
+        return trained == len(self.fingerprints) and len(log) - trained <= len(log) / 5
+
+    def found_in_own(self, log: Log) -> np.ndarray:
+        return self.found_in(log)
+
+    def found_in(self, log: Log) -> np.ndarray:
+        if self._has_checksum(log):
+            named = self._sealed(np.stack(self._sums(log)) + log.ids)
+            return np.isin(named, self.fingerprints).any(0)
+        return np.logical_or(*(self._found(sums, log.ids) for sums in self._sums(log)))
+
+    def _has_checksum(self, log: Log) -> bool:
         return any(
             self.checksum == zlib.crc32(np.sort(self._sealed(sums + log.ids)))
             for sums in self._sums(log)
         )
-
-    def found_in_own(self, log: Log) -> np.ndarray:
-        return np.isin(self._sealed(np.stack(self._sums(log)) + log.ids), self.fingerprints).any(0)
-
-    def found_in(self, log: Log) -> np.ndarray:
-        if self.is_of(log):
-            return self.found_in_own(log)
-        return np.logical_or(*(self._found(sums, log.ids) for sums in self._sums(log)))
 
     def _found(self, sums: np.ndarray, ids: np.ndarray) -> np.ndarray:
         # A name only adds up to 2**32 to its episode's sum, so other names do not hide that.

@@ -96,6 +96,11 @@ def name_key(name: object) -> str:
     return composed(" ".join(str(name).split())).lower()
 
 
+def words_of(name: str) -> str:
+    """A column's name in lower case, with spaces between its words: "order date" for OrderDate."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_./-]+", " ", name).lower().strip()
+
+
 def composed(text: str) -> str:
     """With each accent joined to its letter. macOS may write the two apart, and they look alike."""
     return unicodedata.normalize("NFC", text)

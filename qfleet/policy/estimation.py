@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qfleet.agents.registry import OFFLINE, checked_settings
+from qfleet.data.log import Log, UnsureOrder
 from qfleet.data.sources import load_log_for
 from qfleet.data.trained import read_trained
 from qfleet.errors import InputError, notify
@@ -16,7 +17,7 @@ from qfleet.runs.directory import RunDirectory
 from qfleet.runs.offline import checks, held_out
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.settings import trust
-from qfleet.settings.logs import IS_BORROWED, ONE_DECISION, LogSettings
+from qfleet.settings.logs import IS_BORROWED, IS_TRAINED_ON, ONE_DECISION, LogSettings
 
 _MOST_ROWS, _MOST_ROWS_OF_LONG_EPISODES = 60_000, 150_000
 _OF_A_TABLE = {"columns", ONE_DECISION}
@@ -43,7 +44,7 @@ def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bo
         columns=settings.get("columns", {}), one_decision=settings.get(ONE_DECISION, False)
     ).table_layout
     layout[IS_BORROWED] = "columns" not in changes
-    whole = load_log_for(saved.spec, settings["data"], layout, allows_other_actions=True)
+    whole = _read(saved, settings["data"], layout, records)
     if not algorithm.state_shape and algorithm.frame_stack == 1:
         checks.require_rewards_beside_actions(whole, layout)
     is_trained = held_out.is_trained(whole, records) & whole.is_whole
@@ -59,6 +60,20 @@ def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bo
         return too_few(log, logged)
     decisions = Decider(algorithm).decisions(saved.params(algorithm), log)
     return estimate_worth(log, decisions, logged, settings["seed"] if "seed" in changes else 0)
+
+
+def _read(saved: SavedPolicy, data: Any, layout: dict[str, Any], records: list[Path]) -> Log:
+    """The run's own log is read in the order that it was trained in, even if that is in doubt."""
+    try:
+        return load_log_for(saved.spec, data, layout, allows_other_actions=True)
+    except UnsureOrder as doubt:
+        log = load_log_for(
+            saved.spec, data, layout | {IS_TRAINED_ON: True}, allows_other_actions=True
+        )
+        if not any(read_trained(path).is_of(log) for path in records):
+            raise
+        notify(f"{doubt} They are read here as they stand, since the run was trained so.")
+        return log
 
 
 def _records(saved: SavedPolicy, run: RunDirectory) -> list[Path]:

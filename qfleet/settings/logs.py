@@ -11,6 +11,8 @@ ROLES = ("episode", "step", "action", "reward", "terminated", "truncated", "acti
 IGNORE, KNOWN = "ignore", "known"
 ENDS, REWARD_OFFSET, ONE_DECISION = "ends", "reward_offset", "one_decision"
 IS_BORROWED = "is_borrowed"  # In a layout: it is another table's, whose columns this one may lack.
+SHOWN = "shown"  # In a layout: the columns of the saved policy for which the table is read.
+IS_TRAINED_ON = "is_trained_on"  # In a layout: a run has trained on the rows as they stand.
 _LISTS = ("episode", IGNORE, KNOWN)
 _CHOICES = {
     ENDS: ("terminated", "truncated"),

@@ -186,10 +186,13 @@ def test_a_policy_is_not_left_to_guess_which_actions_are_allowed(tmp_path):
 
 @pytest.mark.parametrize(
     "form",
-    ["%d-%b-%y", "%b %d, %Y", "%d %B %Y", "%m/%d/%y", "%d.%m.%y %H:%M", "%a, %d %b %Y", "%Y%m%d"],
+    [
+        *("%d-%b-%y", "%b %d, %Y", "%d %B %Y", "%m/%d/%y", "%d.%m.%y %H:%M", "%a, %d %b %Y"),
+        *("%Y%m%d", "%Y-%m", "%b-%y", "%m/%Y", "%Y-W%W"),
+    ],
 )
 def test_a_date_orders_steps_and_is_no_feature(tmp_path, form):
-    days = [datetime.datetime(2024, 12, 25) + datetime.timedelta(9 * n) for n in range(6)]
+    days = [datetime.datetime(2024, 12, 25) + datetime.timedelta(31 * n) for n in range(6)]
     log = log_with(tmp_path, lambda n: days[n % 6].strftime(form))
     assert [column.name for column in log.spec.columns] == ["load"]
     order = Table(tmp_path / "log.csv", "reward", ()).order("x")[:6]
@@ -236,6 +239,9 @@ def test_identifiers_are_neither_features_nor_shown(tmp_path, capsys, name, cell
         ("house_price", lambda n: scattered(n, 100_000, 900_000)),
         ("account_balance", lambda n: scattered(n, 0, 10**4)),
         ("spend_per_customer", lambda n: scattered(n, 0, 10**4)),
+        ("days_as_customer", lambda n: scattered(n, 0, 3000)),
+        ("followers_num", lambda n: scattered(n, 0, 3000)),
+        ("list_price", lambda n: scattered(n // 4, 10_000, 60_000)),
         ("store_id", lambda n: 100 + n % 12),
     ],
 )
@@ -244,9 +250,20 @@ def test_ordinary_categories_and_amounts_stay(tmp_path, name, cell_of, steps):
     assert (column.name, column.has_gaps) == (name, False)
 
 
-def test_a_column_that_the_user_names_keeps_its_numbers_and_rare_labels(tmp_path):
+def test_a_small_log_keeps_its_categories_and_not_its_names(tmp_path):
+    _, site = log_with(tmp_path, lambda n: f"Site {n % 16}", episodes=60, steps=3).spec.columns
+    assert len(site.labels) == 16
+    assert len(log_with(tmp_path, lambda n: f"Person {n // 2}", episodes=60).spec.columns) == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"observation_keys": ("load", "x")}, {"columns": {"known": "x"}}]
+)
+def test_a_column_that_the_user_names_keeps_its_numbers_and_rare_labels(tmp_path, settings):
+    addresses = log_with(tmp_path, lambda n: f"person{n // 3}@example.com", **settings)
+    assert len(addresses.spec.columns) == 1
     for cell_of in (lambda n: 1000 + n // 3, lambda n: f"Shop {n // 3}"):
-        _, column = log_with(tmp_path, cell_of, observation_keys=("load", "x")).spec.columns
+        _, column = log_with(tmp_path, cell_of, **settings).spec.columns
         assert not column.has_gaps
 
 

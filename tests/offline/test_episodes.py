@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qfleet
+from qfleet.data.sources import load_log_for
 from qfleet.runs.offline.plan import plan_new
 from tests.offline import tabular
 from tests.offline.tabular import read, without, write
@@ -116,6 +117,17 @@ def test_loose_rows_need_all_of_the_next_observation_and_show_no_history(tmp_pat
         read(write(path, [{"done": row.pop("terminated")} | row for row in shuffled(rows[::2])]))
 
 
+def test_a_next_column_that_is_not_the_next_step_does_not_break_episodes_up(tmp_path):
+    draw = random.Random(0)
+    rows = [row | {"next_x": draw.randrange(4)} for row in wearing()]
+    with pytest.raises(qfleet.InputError, match=r"known=next_x .*ignore=next_x"):
+        read(path := write(tmp_path / "log.csv", rows))
+    for key, width in (("known", 2), ("ignore", 1)):
+        log = read(path, columns={key: "next_x"})
+        assert (len(log), len(log.spec.columns)) == (60, width)
+        assert load_log_for(log.spec, path, {}).checksum == log.checksum  # For a saved policy.
+
+
 def treatments(length, prize, episodes=300):
     """Treating costs 0.1, and at the last step it wins the prize."""
     draw, rows = random.Random(0), []
@@ -137,6 +149,23 @@ def test_a_prize_in_the_last_row_is_not_dropped(tmp_path, length, prize):
     assert planned(path, columns={"ends": "terminated"}).transitions.sum() == 300 * length
     assert not planned(path, columns={"ends": "truncated"}).terminated.any()
     assert not planned(write(path, treatments(length, prize=0))).terminated.any()
+
+
+def test_rare_prizes_in_last_rows_are_not_dropped(tmp_path):
+    for place in (5, 2):
+        rows = treatments(6, prize=0)
+        for row in rows[place::300]:
+            row["reward"] += 100
+        path = write(tmp_path / f"{place}.csv", rows)
+    assert not planned(path).terminated.any()
+    with pytest.raises(qfleet.InputError, match="last rows are unlike"):
+        planned(tmp_path / "5.csv")
+
+
+def test_short_episodes_are_refused_for_the_share_of_steps_that_would_be_lost(tmp_path):
+    rows = [row | {"x": row["x"] + n % 4} for n, row in enumerate(treatments(4, prize=0))]
+    with pytest.raises(qfleet.InputError, match="last steps are 25% of all"):
+        planned(write(tmp_path / "log.csv", rows))
 
 
 def test_episodes_that_end_for_a_cause_in_their_state_need_saying_so(tmp_path):
@@ -231,6 +260,9 @@ def dated(rows, name, spell):
         ("date", lambda time: time.date()),
         ("sent", lambda time: time.strftime("%d.%m.%Y %H:%M")),
         ("timestamp", lambda time: time.toordinal() * 86400),
+        ("sent", lambda time: time.strftime("%d/%m/%Y %H:%M:%S.250")),
+        ("sent", lambda time: time.strftime("%Y%m%d")),
+        ("sent", lambda time: time.strftime("%Y-W%W")),
     ],
 )
 def test_rows_that_go_back_in_time_are_refused_by_the_name_of_the_column(
@@ -244,6 +276,41 @@ def test_rows_that_go_back_in_time_are_refused_by_the_name_of_the_column(
             read(path, columns=columns)
     assert read(path, columns={"step": name}).checksum == in_order.checksum
     assert len(read(path, columns={"step": "row"})) == 20
+
+
+MONTHS = [datetime.date(2023 + n // 12, 1 + n % 12, 1) for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("EventTime", [1.7e9 + 3600 * n for n in range(20)]),
+        ("week_of_year", range(20)),
+        ("hour", [n % 8 for n in range(20)]),
+        ("sent", [*MONTHS[:7], "", *MONTHS[8:]]),
+        ("sent", ["n/a", *(x.strftime("%d/%m/%Y") for x in MONTHS[1:])]),
+        *(("sent", [x.strftime(form) for x in MONTHS]) for form in ("%Y-%m", "%b-%y", "%B %Y")),
+        ("sent", [(MONTHS[0] + datetime.timedelta(9 * n)).strftime("%b-%d") for n in range(20)]),
+    ],
+)
+def test_newest_first_is_seen_under_any_name_and_spelling_of_time(tmp_path, name, cells):
+    rows = without([row | {name: cells[row["step"]]} for row in tabular.play(20)], "step")
+    assert len(read(write(tmp_path / "log.csv", rows))) == 20
+    with pytest.raises(
+        qfleet.InputError, match=f"{name} goes back in time.*step={name} .*step=row"
+    ):
+        read(write(tmp_path / "log.csv", rows[::-1]))
+
+
+def test_countdowns_and_lengths_of_time_are_no_clocks(tmp_path):
+    draw, rows = random.Random(0), tabular.play(20)
+    for row in rows:
+        row |= dict.fromkeys(["days_left", "time_to_expiry", "TimeRemaining"], 20 - row.pop("step"))
+        row["lead_time"] = draw.random()
+    assert len(read(write(tmp_path / "log.csv", rows))) == 20
+    rows = [row | {"due": f"2025-03-{draw.randrange(10, 29)}"} for row in rows]
+    with pytest.raises(qfleet.InputError, match=r"step=row .*step=due"):
+        read(write(tmp_path / "log.csv", rows))
 
 
 def test_a_step_that_falls_is_refused_where_only_flags_end_episodes(tmp_path):

@@ -131,6 +131,8 @@ def test_the_first_releases_record_still_protects(tmp_path):
     own = read(rows)
     assert record.is_of(own)
     assert not record.is_of(read(fresh))
+    assert not record.is_of(read(rows + [row | {"episode": "new"} for row in fresh[:4]]))
+    assert record.is_of(read([row | {"episode": f"old {row['episode']}"} for row in rows]))
     trained = own.returns[record.found_in(own)]
     assert (
         len(trained) == 50 - json.loads((run / "summary.json").read_text())["eval_episodes"] == 40

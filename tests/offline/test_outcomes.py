@@ -7,7 +7,7 @@ import pytest
 import qfleet
 from tests.offline import tabular
 from tests.offline.tabular import read, without, write
-from tests.offline.test_episodes import NAMES, wearing
+from tests.offline.test_episodes import NAMES, shuffled, wearing
 
 COSTS = {"nothing": 0, "mail": 0.5, "coupon": 0.5}
 
@@ -64,10 +64,92 @@ def test_a_state_may_settle_the_reward(tmp_path):
     draw, rows = random.Random(0), without(wearing(200), "next_x")  # Running pays exactly x.
     assert names_in(read(write(tmp_path / "log.csv", rows))) == ["x"]
     rows = []
-    for _ in range(2000):  # What a customer will spend is all but known, and offers are at random.
+    for _ in range(2000):  # What a customer will spend is well known, and offers are at random.
         spend, action = draw.gauss(50, 10), draw.randrange(2)
-        rows.append({"usual": spend, "action": action, "reward": spend + 3 * action})
+        rows.append({"usual": spend, "action": action, "reward": draw.gauss(spend + 3 * action, 2)})
     assert names_in(read(write(tmp_path / "log.csv", rows), one_decision=True)) == ["usual"]
+
+
+@pytest.mark.parametrize("spell", [float, lambda revenue: "yes" if revenue else "no"])
+def test_an_exact_outcome_need_not_differ_by_action_on_average(tmp_path, spell):
+    draw, rows = random.Random(0), []
+    for _ in range(2000):  # Each offer suits one segment.
+        segment, action = draw.randrange(2), draw.randrange(2)
+        revenue = 10 * (draw.random() < (0.4 if segment == action else 0.1))
+        rows.append({"segment": segment, "sale": spell(revenue), "action": action})
+        rows[-1]["reward"] = revenue - action / 2
+    with pytest.raises(qfleet.InputError, match="ignore=sale "):
+        read(path := write(tmp_path / "log.csv", rows), one_decision=True)
+    assert names_in(read(path, one_decision=True, columns={"ignore": "sale"})) == ["segment"]
+
+
+def shop(holding_cost):
+    """The logger mostly orders when the stock is low. An order arrives at once."""
+    draw, rows = random.Random(0), []
+    for episode in range(100):
+        stock = draw.randrange(20)
+        for step in range(20):
+            order = draw.choice([0, 5, 10]) if draw.random() < 0.2 else 10 * (stock < 10)
+            sold = min(stock + order, draw.randrange(1, 9))
+            left = stock + order - sold
+            rows.append({"episode": episode, "step": step, "stock": stock, "sold": sold})
+            rows[-1] |= {"action": order, "reward": 3 * sold - order - holding_cost * left}
+            stock = left
+    return rows
+
+
+@pytest.mark.parametrize(("holding_cost", "half_answer"), [(0.1, "ignore"), (1, "known")])
+def test_an_outcome_does_not_hide_behind_the_state_that_the_logger_chose_by(
+    tmp_path, holding_cost, half_answer
+):
+    path = write(tmp_path / "log.csv", shop(holding_cost))
+    with pytest.raises(qfleet.InputError, match="ignore=stock,sold "):
+        read(path)
+    with pytest.raises(qfleet.InputError, match="ignore=sold "):
+        read(path, columns={half_answer: "stock"})
+    assert names_in(read(path, columns={"ignore": "sold"})) == ["stock"]
+
+
+def test_a_cost_on_a_state_is_told_from_the_revenue_of_steady_customers(tmp_path):
+    draw, patients, customers = random.Random(0), [], []
+    for episode in range(200):
+        x, level = draw.gauss(0, 15), draw.gauss(100, 20)
+        for _ in range(10):
+            action = int(x > -5) if draw.random() < 0.8 else draw.randrange(2)
+            patients.append({"episode": episode, "x": x, "action": action, "reward": -x - action})
+            x = draw.gauss(0.7 * x - 8 * action, 6)
+            action = draw.randrange(2)
+            revenue = draw.gauss(level + 8 * action, 9)
+            customers.append({"episode": episode, "x": revenue, "action": action})
+            customers[-1]["reward"] = revenue - 5 * action
+    assert names_in(read(write(tmp_path / "log.csv", patients))) == ["x"]
+    with pytest.raises(qfleet.InputError, match="ignore=x "):
+        read(write(tmp_path / "log.csv", customers))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_shuffled"),
+    [("result", False), *((x, True) for x in ("new_x", "xAfter", "x_t1", "x'"))],
+)
+def test_the_next_state_under_another_name_is_no_feature(tmp_path, name, is_shuffled):
+    rows = [{name: row.pop("next_x")} | row for row in wearing()]
+    if is_shuffled:
+        rows = without(shuffled(rows), "episode", "step")
+    with pytest.raises(qfleet.InputError, match=f"{name} seems to be the next x .*next_x"):
+        read(write(tmp_path / "log.csv", rows))
+
+
+def test_lags_and_orders_on_their_way_are_no_next_states(tmp_path):
+    draw, rows = random.Random(0), []
+    for episode in range(30):
+        prices, orders = [draw.random() for _ in range(11)], draw.choices(range(3), k=12)
+        for step in range(10):
+            seen = {"last_price": prices[step], "price": prices[step + 1]}
+            seen |= {"arriving": orders[step], "shipped": orders[step + 1]}
+            seen |= {"new_price": draw.random()}
+            rows.append({"episode": episode, "step": step, **seen, "action": orders[step + 2]})
+            rows[-1]["reward"] = draw.random()
+    assert names_in(read(write(tmp_path / "log.csv", rows))) == list(seen)
 
 
 @pytest.mark.parametrize("cues", [2, 3])

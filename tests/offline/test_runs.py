@@ -355,3 +355,17 @@ def test_what_cannot_work_is_refused_before_anything_is_made(run_dir, log, setti
     with pytest.raises(qfleet.InputError, match=cause):
         qfleet.train(**{"data": log, "run_dir": run_dir} | settings)
     assert not run_dir.exists()
+
+
+def test_a_run_goes_on_and_is_estimated_on_a_log_whose_order_is_now_in_doubt(tmp_path):
+    def write(name, seed):
+        rows = [row | {name: 20 - row["step"]} for row in tabular.play(60, seed=seed)]
+        return tabular.write(tmp_path / "log.csv", tabular.without(rows, "step"))
+
+    run, path = str(tmp_path / "run"), write("fuel", seed=0)
+    learn(run, path, steps=5, observation_keys=["wear"])
+    write("order_day", seed=0)
+    assert main(["eval", run, "--data", str(path)]) == 0
+    assert main(["resume", run, "--steps", "10"]) == 0
+    write("order_day", seed=1)
+    assert main(["eval", run, "--data", str(path)]) == 2

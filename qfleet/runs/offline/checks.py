@@ -14,6 +14,7 @@ from qfleet.settings.logs import ENDS, REWARD_OFFSET
 _ROWS_TO_JUDGE_BY, _FEWEST_ROWS = 10_000, 100
 _MUCH_LOST = 0.2  # Of the steps.
 _LARGER, _SURELY = 1.5, 3.0  # A ratio of rewards, and standard errors.
+_UNLIKELY = 0.01  # A chance.
 _ACTION_MATTERS = 0.02  # Of the reward's variance.
 
 
@@ -30,10 +31,12 @@ def require_usable_ends(log: Log, layout: Mapping[str, Any]) -> None:
         )
     if ENDS in layout or not lost:
         return
-    if _last_rewards_stand_out(log, is_lost):
+    if _last_rewards_stand_out(log, is_lost) or _has_rare_prizes(log, is_lost):
         cause = "The rewards in the episodes' last rows are unlike the others"
     elif not log.terminated.any() and _ends_follow_from_states(log, lost / steps):
         cause = "The episodes end in states unlike the others"
+        if lost / steps > _MUCH_LOST:
+            cause = f"The episodes are so short that their last steps are {lost / steps:.0%} of all"
     else:
         return
     raise InputError(
@@ -91,6 +94,15 @@ def _last_rewards_stand_out(log: Log, is_lost: np.ndarray) -> bool:
         return bool(sizes[last].any())
     gains = sizes[last] - sizes[last - 1]
     return sizes[last].mean() > _LARGER * usual and gains.sum() > _SURELY * np.linalg.norm(gains)
+
+
+def _has_rare_prizes(log: Log, is_lost: np.ndarray) -> bool:
+    """Whether more last rewards than chance allows lie far outside the range of all the others."""
+    last = log.starts[1:][is_lost] - 1
+    others = log.rewards[np.setdiff1d(log.is_step().nonzero()[0], last, assume_unique=True)]
+    rewards, span = log.rewards[last], np.ptp(others)
+    prizes = np.count_nonzero((rewards > others.max() + span) | (rewards < others.min() - span))
+    return bool((len(last) / log.steps.sum()) ** prizes < _UNLIKELY)
 
 
 def _ends_follow_from_states(log: Log, lost_share: float) -> bool:

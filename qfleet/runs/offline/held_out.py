@@ -33,6 +33,12 @@ def resumed_training_episodes(directory: RunDirectory, log: Log) -> np.ndarray |
         return None
     record = read_trained(directory.trained_episodes)
     if not record.is_of(log):
+        if not log.is_whole.any():
+            raise InputError(
+                "The data are loose transitions, and not the episodes that the run has trained on. "
+                "If it took each row to follow the last, and that is so, leave the next_ columns "
+                "out by --columns ignore=NAME. Or else start a new run."
+            )
         raise InputError(
             "The data are no longer those that the run has trained on. Name the first log by "
             "data, or start a new run on this one with init_from."

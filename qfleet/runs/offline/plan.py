@@ -28,6 +28,7 @@ from qfleet.runs.offline import checks, held_out
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.settings import references
 from qfleet.settings.config import Config
+from qfleet.settings.logs import IS_TRAINED_ON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +103,7 @@ def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
     source = str(directory.data) if is_kept and directory.data.exists() else config.data
     saved = SavedPolicy(checkpoint) if checkpoint else None
     saved = saved or (SavedPolicy.read(config.init_from) if config.init_from else None)
-    log, task = _read(dataclasses.replace(config, data=source), saved)
+    log, task = _read(dataclasses.replace(config, data=source), saved, is_resumed=True)
     training = held_out.resumed_training_episodes(directory, log)
     steps = Counters.of(checkpoint).env_steps if checkpoint else 0
     if config.steps < min(steps, stored["steps"]):
@@ -112,13 +113,16 @@ def plan_resumed(directory: RunDirectory, config: Config) -> OfflinePlan:
     return dataclasses.replace(plan, is_resumed=True, checkpoint=checkpoint and checkpoint.path)
 
 
-def _read(config: Config, start: SavedPolicy | None) -> tuple[Log, Task | None]:
+def _read(
+    config: Config, start: SavedPolicy | None, is_resumed: bool = False
+) -> tuple[Log, Task | None]:
     task = Task.of(config) if config.env is not None else None
     if not start:
         return load_new_log(config, task.spec if task else None), task
     if task:
         start = start.playing_in(task.spec)
-    return load_log_for(start.spec, config.data, config.table_layout), task
+    layout = config.table_layout | {IS_TRAINED_ON: is_resumed}
+    return load_log_for(start.spec, config.data, layout), task
 
 
 def _checked(
