@@ -30,7 +30,7 @@ class Inspection(NamedTuple):
     action_mask: str | None  # As the setting, with auto settled.
     needs_mask_wrapper: bool
     is_mask_ambiguous: bool
-    left_out: list[str]  # Fields that are not numbers.
+    left_out: dict[str, Any]  # The spaces of fields that are no arrays of numbers.
     reseeding: Reseeding
 
 

@@ -45,10 +45,10 @@ def make_spec(
     return spec
 
 
-def left_out(observation_space: Any, keys: Sequence[str]) -> list[str]:
-    """The names of the fields that are not numbers."""
+def left_out(observation_space: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """The spaces of the fields that are no arrays of numbers, by their names."""
     leaves = _kept(observation_space, keys).items()
-    return [field_name(path) for path, space in leaves if not isinstance(space, _NUMERIC)]
+    return {field_name(path): space for path, space in leaves if not isinstance(space, _NUMERIC)}
 
 
 def leaves_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium import spaces
+
 from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import Spec
@@ -42,6 +44,13 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
     if shares_process and has_two and config.vectorization != "subprocess":
         task.source.require_independent_copies(task.spec, config.vectorization)
     task.source.require_sound_trials(task.spec, config.vectorization)
+    for name, space in found.left_out.items():
+        if isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf):
+            raise InputError(
+                f"{name} is a {type(space).__name__}, which qfleet cannot read, so the agent would "
+                "be blind to it. Name a function in wrappers that pads it to a Box. To train "
+                "without it, name the other fields in observation_keys."
+            )
     if found.left_out:
         notify(
             f"Left out, for not being numbers: {', '.join(found.left_out)}. If the task depends on "

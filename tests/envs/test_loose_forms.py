@@ -146,6 +146,22 @@ def test_it_is_learned_and_the_policy_speaks_its_language(run_dir, env, settings
     assert played(qfleet.load(run_dir), getattr(quirky, env)()) == 10
 
 
+class WithQueue(Cue):
+    observation_space = spaces.Dict(
+        cue=Cue.observation_space, jobs=spaces.Sequence(spaces.Discrete(5))
+    )
+
+    def show(self):
+        return {"cue": super().show(), "jobs": (1,) * self.time}
+
+
+def test_a_sequence_is_left_out_only_on_request():
+    with pytest.raises(qfleet.InputError, match=r"jobs is a Sequence.*observation_keys"):
+        plan_new(None, {"env": WithQueue})
+    spec = plan_new(None, {"env": WithQueue, "observation_keys": ["cue"]}).task.spec
+    assert [field.name for field in spec.fields] == ["observation/cue"]
+
+
 def test_text_is_left_out_with_a_word_and_keys_choose_fields(capsys):
     def fields(**settings):
         return [
