@@ -89,7 +89,7 @@ def test_distributional_heads_recover_the_quantiles_of_a_gamble(run_dir, agent):
     outputs = BoundNetwork(algorithm, saved.params(algorithm), itertools.repeat(None))(shown)
     outputs, levels = jax.tree.map(lambda x: np.asarray(x[0]), outputs), (np.arange(8) + 0.5) / 8
     if agent == "c51":
-        below = jax.nn.softmax(outputs).cumsum(axis=-1)
+        below = jax.nn.softmax(outputs.logits).cumsum(axis=-1)
         outputs = [np.linspace(-2, 4, 61)[np.searchsorted(row, levels)] for row in below]
     elif agent == "fqf":
         levels = (outputs.edges[1:] + outputs.edges[:-1]) / 2
