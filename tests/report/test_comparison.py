@@ -98,7 +98,9 @@ def test_a_run_as_a_table_and_a_picture(tmp_path, capsys):
 def test_every_kind_of_run_can_be_compared_with_itself(run_dir, capsys, settings):
     train_tiny(run_dir, **settings)
     result = compared(capsys, run_dir, run_dir, "random", "--episodes", 3)
-    assert result["differences"][0]["interval"] == [0, 0]
+    first, second, _ = result["contenders"]
+    assert first["returns"] == second["returns"]
+    assert result["differences"][0]["interval"] == (None if first["are_identical"] else [0, 0])
 
 
 @pytest.mark.parametrize(
