@@ -1,6 +1,6 @@
 """How long an evaluation plays: whole episodes, or a window of a task that has no end.
 
-Nothing declares that a task has no end, so one episode is played until it ends or patience does.
+Nothing declares that a task has no end, so one episode is played to see whether it ends.
 """
 
 from typing import NamedTuple
@@ -16,9 +16,10 @@ from qfleet.settings.config import Config
 LONGEST_WAIT = 100_000  # Steps for which an episode's end is awaited.
 _SHORTEST_WAIT = 25_000
 _LEAST_CUT = 10_000
+_LONGEST_WINDOW = 10_000
 
 
-class Limits(NamedTuple):
+class PlayLimits(NamedTuple):
     """The steps for which an episode is played."""
 
     cut_at: int  # One that does not end counts for what it had earned by then.
@@ -26,17 +27,20 @@ class Limits(NamedTuple):
     is_per_step: bool = False
 
 
-def limits_of(config: Config, horizon: Horizon, is_final: bool = True) -> Limits:
-    """Evaluations during training only draw a curve and rank policies, so they are brief."""
+def limits_of(config: Config, horizon: Horizon, is_final: bool = True) -> PlayLimits:
+    """How long an evaluation plays each episode.
+
+    Those that are not final only draw a curve and rank policies, so they are brief.
+    """
     if config.eval_max_steps:
-        return Limits(config.eval_max_steps, config.eval_max_steps)
+        return PlayLimits(config.eval_max_steps, config.eval_max_steps)
     if horizon.is_endless:
         window = _window(config, is_final)
-        return Limits(window, window, is_per_step=True)
+        return PlayLimits(window, window, is_per_step=True)
     cut_at = max(_LEAST_CUT, 10 * round(horizon.longest))
     if is_final and not horizon.waited:
-        return Limits(cut_at, max(cut_at, LONGEST_WAIT))
-    return Limits(cut_at, cut_at)
+        return PlayLimits(cut_at, max(cut_at, LONGEST_WAIT))
+    return PlayLimits(cut_at, cut_at)
 
 
 def warm_up_steps(window: int) -> int:
@@ -74,5 +78,5 @@ def search_for_end(envs: BatchedEnv, spec: Spec, seed: int, most_steps: int) -> 
 def _window(config: Config, is_final: bool) -> int:
     """The steps of each copy, such that ten copies use about an evaluation's share of steps."""
     if is_final:
-        return min(max(config.steps // 200, 300), _LEAST_CUT)
-    return min(max(config.eval_period // 50, 50), _LEAST_CUT)
+        return min(max(config.steps // 200, 300), _LONGEST_WINDOW)
+    return min(max(config.eval_period // 50, 50), _LONGEST_WINDOW)

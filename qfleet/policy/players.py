@@ -17,7 +17,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from qfleet.actors.greedy import Sample
-from qfleet.actors.horizon import Limits, limits_of, warm_up_steps
+from qfleet.actors.horizon import PlayLimits, limits_of, warm_up_steps
 from qfleet.agents.task import Task
 from qfleet.envs.arrays import MASK, flags, numbers
 from qfleet.envs.dm import NO_TURN, DmAsGymnasium
@@ -148,7 +148,7 @@ def copies_repeat(player: Player, task: Task, seed: int, horizon: Horizon) -> bo
     return len(own) == 1 and own != fingerprints(seed + 1, [seed])
 
 
-def _episode(player: Player, env: Any, seed: int, limits: Limits, is_traced: bool) -> _Episode:
+def _episode(player: Player, env: Any, seed: int, limits: PlayLimits, is_traced: bool) -> _Episode:
     if isinstance(env, VectorEnv):
         env = _FirstOfVector(env)
     (observation, info), reward = env.reset(seed=seed), 0.0

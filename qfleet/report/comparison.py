@@ -14,6 +14,7 @@ from qfleet.actors.horizon import needs_search
 from qfleet.actors.scores import Score, shown
 from qfleet.agents.task import Task
 from qfleet.configs.layers import new_config
+from qfleet.envs.wrapping import layers_of
 from qfleet.errors import InputError, printable
 from qfleet.messages import Horizon, Measure
 from qfleet.policy.evaluation import known_horizon, saved_with_task
@@ -58,6 +59,7 @@ class Comparison:
 
     @property
     def measure_name(self) -> str:
+        """What the scores are. One contender's cut episodes make them all partial returns."""
         return max(self.measures, key=lambda measure: measure.cut).name
 
     @property
@@ -152,11 +154,9 @@ def _horizon(contenders: list[Contender], seed: int) -> Horizon:
 def _round_robin(names: list[str], contenders: list[Contender], seeds: range) -> Comparison:
     """A contender's return from a seed is its mean over all the others, and over both sides."""
     totals, cuts, matches = np.zeros((len(names), len(seeds))), np.zeros(len(names), int), []
-    task = contenders[0].task
     for i, j in itertools.combinations(range(len(names)), 2):
-        pairs = list(
-            play_both_sides(contenders[i].player, contenders[j].player, contenders[i].task, seeds)
-        )
+        first, second = contenders[i], contenders[j]
+        pairs = list(play_both_sides(first.player, second.player, first.task, seeds))
         games = np.array([[game.earned for game in pair] for pair in pairs])
         totals[i] += games.mean(axis=1)
         totals[j] -= games.mean(axis=1)
@@ -164,7 +164,8 @@ def _round_robin(names: list[str], contenders: list[Contender], seeds: range) ->
         ends = {"wins": games > 0, "draws": games == 0, "losses": games < 0}
         counts = {name: int(x.sum()) for name, x in ends.items()}
         matches.append({"first": names[i], "second": names[j], **counts})
-    measures = [Measure(cut=x, cut_at=longest_game(task) if x else None) for x in cuts.tolist()]
+    cut_at = longest_game(contenders[0].task)
+    measures = [Measure(cut=x, cut_at=cut_at if x else None) for x in cuts.tolist()]
     return Comparison(names, seeds.start, totals / (len(names) - 1), measures, matches)
 
 
@@ -217,7 +218,8 @@ def _pay_alike(first: Task, second: Task, seed: int) -> bool:
 
     If it finds no reward, the two may differ only in wrappers of observations.
     """
-    seeds, brief = range(seed, seed + _EPISODES_TO_CHECK_WRAPPERS), Horizon(longest=1, waited=1)
+    seeds = range(seed, seed + _EPISODES_TO_CHECK_WRAPPERS)
+    brief = Horizon(longest=1, waited=1)  # No episode is then played past the usual cut.
     ours, theirs = (play(RandomPlayer(x), x, seeds, brief) for x in (first, second))
     if (ours.returns, ours.steps) != (theirs.returns, theirs.steps):
         return False
@@ -227,9 +229,7 @@ def _pay_alike(first: Task, second: Task, seed: int) -> bool:
 def _other_wrappers(task: Task) -> list[type]:
     """The kinds of the environment and of its wrappers, less those of observations."""
     with contextlib.closing(task.source.make(0)) as env:
-        layers = [env]
-        while isinstance(layers[-1], gymnasium.Wrapper):
-            layers.append(layers[-1].env)
+        layers = layers_of(env)
     return [type(x) for x in layers if not isinstance(x, gymnasium.ObservationWrapper)]
 
 

@@ -127,7 +127,7 @@ class PolicySelection:
             self._ask(_Purpose.RESCORING, self._best)
 
     def note_episodes(self, length: float) -> None:
-        """Takes the word of training that episodes end, after about so many steps."""
+        """Notes that episodes have ended in training, after about so many steps."""
         if not self._horizon.longest:
             self._revise(self._horizon._replace(longest=length))
 
