@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 
 Recipe = dict[str, Any]  # In the library's own names. The search may change each of them.
 

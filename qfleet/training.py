@@ -11,12 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from qfleet.agents.registry import checked_settings
-from qfleet.configs.layers import new_config, resumed_config
+from qfleet.config import trust
+from qfleet.config.layers import new_config, resumed_config
+from qfleet.config.settings import Config
+from qfleet.config.stored import stored_form
 from qfleet.envs.given import with_any_vector
 from qfleet.envs.stalls import reporting_stalls
 from qfleet.errors import InputError, concealing_errors, import_extra, notify
-from qfleet.launch import caller, compiled, local
+from qfleet.launch import caller, local
+from qfleet.launch.compiled import engine as compiled
+from qfleet.launch.launchpad.extra import (
+    export_libpython,
+    import_launchpad_module,
+    require_installed,
+)
 from qfleet.launch.launchpad.job import Job
+from qfleet.launch.launchpad.unix import private_folder
+from qfleet.launch.log import loop as offline_loop
+from qfleet.launch.log import plan as offline
 from qfleet.launch.private_network import require_private_network
 from qfleet.launch.ray.job import cluster_address, require_ray
 from qfleet.learners.devices import opened
@@ -24,20 +36,9 @@ from qfleet.replay.capacity import check_memory
 from qfleet.report.progress import closing_lines, listening
 from qfleet.runs import plan as online
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
-from qfleet.runs.offline import loop as offline_loop
-from qfleet.runs.offline import plan as offline
-from qfleet.settings import trust
-from qfleet.settings.config import Config
-from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, has_opened_accelerator, start_without_async_dispatch
-from qfleet.system.launchpad_extra import (
-    export_libpython,
-    import_launchpad_module,
-    require_installed,
-)
 from qfleet.system.output import outliving_readers
-from qfleet.transport.unix import private_folder
 
 AnyPlan = online.Plan | offline.OfflinePlan
 _LAUNCHERS = {"local": local.run, "launchpad": caller.run, "ray": caller.run}

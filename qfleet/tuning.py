@@ -11,16 +11,16 @@ from typing import Any
 
 from qfleet.actors.scores import shown
 from qfleet.agents.registry import recipe_of
-from qfleet.configs.files import config_text
-from qfleet.configs.layers import chosen_by_user, new_config
+from qfleet.config.files import config_text
+from qfleet.config.layers import chosen_by_user, new_config
+from qfleet.config.references import resolve
+from qfleet.config.settings import Config
+from qfleet.config.stored import shown_setting, stored_form
 from qfleet.errors import Diverged, InputError, RunError, StopTraining, import_extra, notify
 from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.directory import RunDirectory, write_config
 from qfleet.runs.plan import plan_new
 from qfleet.seeds import derive_seed
-from qfleet.settings.config import Config
-from qfleet.settings.references import resolve
-from qfleet.settings.stored import shown_setting, stored_form
 from qfleet.system.backends import cpu_only, start_without_async_dispatch
 from qfleet.system.files import writing
 from qfleet.training import resume, train

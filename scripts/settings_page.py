@@ -5,14 +5,9 @@ from pathlib import Path
 
 from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, takers_of
 from qfleet.cli.flags import GROUPS, default_text
-from qfleet.configs.presets import (
-    MEMORY_DEFAULTS,
-    PRESETS,
-    SEQUENCES_PER_BATCH,
-    games,
-)
-from qfleet.configs.presets.untuned import IMAGE_DEFAULTS, IN_REWARD_UNITS, SELF_PLAY, UNTUNED
-from qfleet.settings.declare import describe
+from qfleet.config.declare import describe
+from qfleet.config.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, games
+from qfleet.config.presets.untuned import IMAGE_DEFAULTS, IN_REWARD_UNITS, SELF_PLAY, UNTUNED
 
 INTRODUCTION = """\
 <!-- Written by `python -m scripts.settings_page`. -->

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 import qfleet
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 240  # Seconds. Only a hang should ever reach it.

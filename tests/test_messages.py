@@ -13,11 +13,11 @@ import gymnasium
 import pytest
 
 from qfleet.cli import main
-from qfleet.configs.files import config_text, parse_value, read_config
-from qfleet.configs.layers import new_config
+from qfleet.config.files import config_text, parse_value, read_config
+from qfleet.config.layers import new_config
+from qfleet.config.stored import restored_keywords, shown_setting
 from qfleet.errors import RunError, notify, printable
 from qfleet.runs.directory import write_config
-from qfleet.settings.stored import restored_keywords, shown_setting
 from tests.support import ROOT, flags, train_tiny
 from tests.toy_envs import Fork
 

@@ -36,7 +36,7 @@ def make_stepper(kind: str, seed: int) -> tuple[Any, str]:
     """Something with `step` and `close`, and the package that it is from."""
     if kind == "qfleet":
         from qfleet.agents.task import Task
-        from qfleet.configs.layers import new_config
+        from qfleet.config.layers import new_config
 
         task = Task.of(new_config(None, {"env": Burning}))
         envs = task.source.make_batched(task.spec, COUNT, "workers", seed)

@@ -11,7 +11,7 @@ from ale_py.vector_env import AtariVectorEnv
 from benchmarks.probes.turns import steps_per_second
 from qfleet.actors.forward import Forward
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from qfleet.agents.task import Task
+from qfleet.config.settings import Config
 from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import compile_call
 from qfleet.learners.learner import first_state
 from qfleet.learners.update import Update
 from qfleet.replay.table import Layout, Sample
-from qfleet.settings.config import Config
 
 
 def zero_batches(config: Config, layout: Layout, updates: int) -> tuple[Any, np.ndarray]:

@@ -11,12 +11,12 @@ import numpy as np
 
 from benchmarks.peers import w1_common as w1
 from qfleet.agents.task import Task
+from qfleet.config.settings import Config
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import compile_call
 from qfleet.learners.learner import first_state
 from qfleet.learners.update import Update
 from qfleet.replay.items import Transitions
-from qfleet.settings.config import Config
 from qfleet.system.backends import start_without_async_dispatch
 
 UPDATES, SECONDS = 64, 10

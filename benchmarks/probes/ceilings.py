@@ -13,16 +13,16 @@ import numpy as np
 
 from qfleet.actors.variable_cache import pack
 from qfleet.agents.assemble import make_algorithm, make_layout
+from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import Config
 from qfleet.envs.actions import Actions
 from qfleet.envs.fields import Field
 from qfleet.envs.spec import Spec
+from qfleet.launch.launchpad.extra import import_launchpad_module
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block, Table
-from qfleet.settings.config import Config
-from qfleet.settings.learning import LearningSettings
-from qfleet.system.launchpad_extra import import_launchpad_module
 
 STACK, N_STEP, BLOCK, BATCH, CAPACITY = 4, 3, 100, 512, 20_000
 PARAMS = {"weights": np.ones(3_300_000, np.float32)}  # A dueling Nature CNN has about as many.

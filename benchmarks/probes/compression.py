@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from benchmarks.probes.turns import steps_per_second
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.coordinator import Coordinator
 from qfleet.learners.learner import Learner, make_limiter

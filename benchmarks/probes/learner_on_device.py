@@ -15,7 +15,7 @@ import qfleet
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.learner import Learner

@@ -9,7 +9,7 @@ import psutil
 
 from qfleet.actors.adders import make_adder
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.replay.opening import open_table
 
 KINDS = {

@@ -7,11 +7,11 @@ from gymnasium import spaces
 
 from benchmarks.peers import replay_common as common
 from qfleet.agents.assemble import make_algorithm, make_layout
+from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import Config
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block
-from qfleet.settings.config import Config
-from qfleet.settings.learning import LearningSettings
 
 
 def main() -> None:

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 
 from qfleet.actors.variable_cache import VariableCache, pack
+from qfleet.launch.launchpad.extra import import_launchpad_module
+from qfleet.launch.launchpad.network import Network
+from qfleet.launch.launchpad.unix import private_folder
 from qfleet.messages import Snapshot
-from qfleet.system.launchpad_extra import import_launchpad_module
-from qfleet.transport.network import Network
-from qfleet.transport.unix import private_folder
 
 courier = import_launchpad_module("courier")
 

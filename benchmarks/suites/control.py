@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
-from qfleet.configs.presets import PRESETS
+from qfleet.config.presets import PRESETS
 
 # RL Baselines3 Zoo's DQN: one run's greedy score, and its budget.
 PUBLISHED = {

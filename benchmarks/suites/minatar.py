@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks import curves, harness, plots, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
-from qfleet.configs.presets import PRESETS
+from qfleet.config.presets import PRESETS
 
 STEPS, SPAN = PRESETS["minatar"].settings["steps"], 100_000
 # Read from their plots: DQN at 5M steps (Young and Tian, 2019), and Rainbow at 10M (Obando-Ceron

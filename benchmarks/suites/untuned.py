@@ -10,7 +10,7 @@ from benchmarks import harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 from benchmarks.tasks import TASKS
 from qfleet.actors.scores import shown
-from qfleet.settings.config import Config
+from qfleet.config.settings import Config
 
 PEERS = {"ppo": "PPO", "ppo-normalized": "PPO, `VecNormalize`", "dqn": "DQN"}
 COLUMNS = {"steps": "qfleet", "time": "qfleet, equal time", **PEERS}

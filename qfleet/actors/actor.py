@@ -14,6 +14,7 @@ from qfleet.actors.exploration import epsilons, make_exploration
 from qfleet.actors.forward import Behaviour, Forward
 from qfleet.actors.inference import Inference, OwnInference, RemoteInference
 from qfleet.actors.loop import ActingLoop
+from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.worker_link import EpisodesLost
 from qfleet.envs.workers import WorkerEnvs
@@ -21,7 +22,6 @@ from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
 from qfleet.messages import ActorLink, BlockReport
 from qfleet.replay.table import Block, Layout, TableWriter
 from qfleet.seeds import derive_seed
-from qfleet.settings.config import Config
 from qfleet.system import interrupts
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
 from qfleet.envs.spec import Observation
 from qfleet.envs.stacking import FrameStack
@@ -14,7 +15,6 @@ from qfleet.replay.items import Trajectory, Transitions, n_step_transitions
 from qfleet.replay.rollouts import Rollouts
 from qfleet.replay.sequences import mixed_priority, to_sequences, to_transitions
 from qfleet.replay.table import Block, Layout
-from qfleet.settings.config import Config
 
 # From n-step targets and the values that they are for.
 Priority = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -11,10 +11,10 @@ from qfleet.actors.forward import Behaviour, Choice, Forward
 from qfleet.actors.greedy import greedy_sample, play_greedily
 from qfleet.actors.horizon import wait_in_training
 from qfleet.actors.matches import Match
+from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import LAST_REWARD, Observation
 from qfleet.messages import EvaluationJob, EvaluationReport, EvaluatorLink, Horizon, Params
-from qfleet.settings.config import Config
 from qfleet.system import interrupts
 
 # Given the evaluator's environments, a seed and the most steps, it finds out if episodes end.

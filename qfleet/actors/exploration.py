@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.settings.config import Config
+from qfleet.config.settings import Config
 
 # The chance of each length or less, for P(n) ~ 1 / n**2 (Dabney et al., 2021).
 _WEIGHTS = np.cumsum(np.arange(1.0, 10_001) ** -2)

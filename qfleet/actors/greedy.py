@@ -16,12 +16,12 @@ from qfleet.actors.horizon import limits_of, warm_up_steps
 from qfleet.actors.loop import ActingLoop, Move
 from qfleet.actors.matches import Match
 from qfleet.actors.scores import Score
+from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv, Step
 from qfleet.envs.spec import Observation
 from qfleet.envs.worker_link import EpisodesLost
 from qfleet.messages import Horizon, Measure, Params
 from qfleet.seeds import derive_seed
-from qfleet.settings.config import Config
 
 _PRECISION = 0.01  # Of the score, for half its interval.
 _EPISODES_TO_BE_SURE = 100  # Fewer may all be alike, and hide a rare outcome.

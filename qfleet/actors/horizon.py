@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.spec import Spec
 from qfleet.envs.worker_link import EpisodesLost
 from qfleet.messages import Horizon
-from qfleet.settings.config import Config
 
 LONGEST_WAIT = 100_000  # Steps for which an episode's end is awaited.
 _SHORTEST_WAIT = 25_000

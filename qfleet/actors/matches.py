@@ -10,11 +10,11 @@ import numpy as np
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Choice
 from qfleet.actors.loop import ActingLoop, Move
+from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.opponents import illegal_move, opponent_rule
 from qfleet.envs.rules import Rule
 from qfleet.envs.spec import Observation, Spec
-from qfleet.settings.config import Config
 
 # Two greedy policies would repeat one game, so each opens with up to this many random moves.
 LONGEST_OPENING = 3

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
-from qfleet.settings.declare import setting
+from qfleet.config.declare import setting
 from qfleet.system.lazy import lazy_attributes
 
 if TYPE_CHECKING:

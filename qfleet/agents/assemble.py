@@ -16,7 +16,10 @@ from qfleet.agents.histogram import FEWEST_BINS, HistogramHead, ScalarHead
 from qfleet.agents.novelty import WithNovelty
 from qfleet.agents.recurrent import RecurrentAgent
 from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
-from qfleet.agents.scalar.heads import DoubleQ
+from qfleet.agents.scalar import DoubleQ
+from qfleet.config import references
+from qfleet.config.declare import Declaration, checked, declarations, defaults
+from qfleet.config.settings import Config
 from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, unknown_name
@@ -24,9 +27,6 @@ from qfleet.networks.network import Network, as_network
 from qfleet.networks.normalizer import is_normalized
 from qfleet.networks.torsos import automatic_torso
 from qfleet.replay.table import Layout
-from qfleet.settings import references
-from qfleet.settings.config import Config
-from qfleet.settings.declare import Declaration, checked, declarations, defaults
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:

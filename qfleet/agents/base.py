@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from qfleet.config.declare import declarations
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
 from qfleet.losses.rescaling import rescaled, unscaled
 from qfleet.messages import Params
 from qfleet.networks.heads import streams, trunk
-from qfleet.settings.declare import declarations
 
 # From observations to the network's outputs. Keywords go on to its `network`.
 Apply = Callable[..., Any]

@@ -13,8 +13,9 @@ from qfleet.actors.forward import Forward
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_agent, make_layout, on_nests
 from qfleet.agents.local_config import DQNConfig, RainbowConfig
-from qfleet.agents.scalar.heads import DoubleQ
+from qfleet.agents.scalar import DoubleQ
 from qfleet.agents.support import EdgeWatch
+from qfleet.config.declare import checked, declarations
 from qfleet.envs.arrays import numbers
 from qfleet.envs.batched import Step
 from qfleet.envs.dm import EnvironmentSpec, action_space_of, nest_like, space_of
@@ -27,7 +28,6 @@ from qfleet.messages import Params
 from qfleet.networks.network import as_network
 from qfleet.replay.opening import open_table
 from qfleet.seeds import derive_seed
-from qfleet.settings.declare import checked, declarations
 from qfleet.version import FORMAT_VERSION, check_format_version
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from qfleet.settings.declare import setting
-from qfleet.settings.learning import LearningSettings, NetworkSettings
+from qfleet.config.declare import setting
+from qfleet.config.learning import LearningSettings, NetworkSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from qfleet.actors.matches import Match
 from qfleet.actors.watchdog import WatchedEnvs
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import agent_class, make_algorithm, make_layout, with_own_settings
+from qfleet.config.settings import Config
 from qfleet.envs.adapting import in_environment
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.inspection import Inspection
@@ -22,7 +23,6 @@ from qfleet.errors import InputError
 from qfleet.messages import ActorLink, EvaluatorLink, Horizon
 from qfleet.replay.table import Layout, TableWriter
 from qfleet.seeds import derive_seed, seed_global_generators
-from qfleet.settings.config import Config
 
 OnProgress = Callable[[], None] | None
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from qfleet.cli.parser import parse
+from qfleet.config.stored import conceal_pairs
 from qfleet.errors import InputError, RunError, concealing_errors, notify
-from qfleet.settings.stored import conceal_pairs
 from qfleet.system.output import outliving_readers
 
 

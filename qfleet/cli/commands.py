@@ -10,8 +10,8 @@ from typing import Any
 import qfleet
 from qfleet.agents.registry import AGENTS, checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
-from qfleet.configs.layers import new_config
-from qfleet.configs.presets import PRESETS
+from qfleet.config.layers import new_config
+from qfleet.config.presets import PRESETS
 from qfleet.errors import InputError, notify, printable
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import PICTURE_SUFFIXES, prepare_output

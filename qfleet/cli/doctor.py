@@ -26,7 +26,7 @@ kinds = collections.Counter((device.platform, device.device_kind) for device in 
 print(", ".join(f"{n} {p}" + f" ({kind})" * (kind != p) for (p, kind), n in kinds.items()))
 """
 _IMPORT_LAUNCHPAD = """
-from qfleet.system.launchpad_extra import import_launchpad_module
+from qfleet.launch.launchpad.extra import import_launchpad_module
 for module in ("reverb", "launchpad", "acme"):
     import_launchpad_module(module)
 """

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from qfleet.agents.registry import OF_AGENTS, SETTINGS
-from qfleet.configs.files import parse_value
-from qfleet.configs.presets.untuned import UNTUNED
-from qfleet.settings.config import Config
-from qfleet.settings.declare import declarations, describe
+from qfleet.config.declare import declarations, describe
+from qfleet.config.files import parse_value
+from qfleet.config.presets.untuned import UNTUNED
+from qfleet.config.settings import Config
 
 GROUPS = {str(group.__doc__): declarations(group) for group in reversed(Config.__bases__)}
 GROUPS["For some agents only"] = OF_AGENTS

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from qfleet.agents.registry import checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
-from qfleet.configs.layers import agreed_settings, new_config, repeated_config
+from qfleet.config import trust
+from qfleet.config.layers import agreed_settings, new_config, repeated_config
+from qfleet.config.settings import Config
+from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
-from qfleet.settings import trust
-from qfleet.settings.config import Config
-from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
 
 if TYPE_CHECKING:
@@ -114,12 +114,12 @@ def _supervise(
     secret_file: Path,
     max_restarts: int = Config.max_restarts,
 ) -> None:
+    from qfleet.launch.launchpad.extra import reverb_library
+    from qfleet.launch.launchpad.network import Network
     from qfleet.launch.launchpad.protocol import Node
+    from qfleet.launch.launchpad.unix import private_folder
     from qfleet.launch.supervisor import supervise
     from qfleet.launch.workers import Process
-    from qfleet.system.launchpad_extra import reverb_library
-    from qfleet.transport.network import Network
-    from qfleet.transport.unix import private_folder
 
     reverb_library()
     with interrupts.held(), private_folder() as folder:
@@ -143,7 +143,7 @@ def _secret_path(file: str | None) -> Path:
 
 
 def _secret(path: Path, makes_it: bool, patience: float) -> bytes:
-    from qfleet.transport.secret import make_secret_file, read_secret
+    from qfleet.launch.launchpad.secret import make_secret_file, read_secret
 
     deadline = time.monotonic() + patience
     if not os.path.lexists(path):

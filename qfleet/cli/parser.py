@@ -10,11 +10,11 @@ import qfleet
 from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
-from qfleet.configs.presets import PRESETS
+from qfleet.config import trust
+from qfleet.config.declare import Declaration, checked
+from qfleet.config.presets import PRESETS
+from qfleet.config.settings import SCORE_SETTINGS
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings import trust
-from qfleet.settings.config import SCORE_SETTINGS
-from qfleet.settings.declare import Declaration, checked
 
 Command = Callable[..., None]
 _OF_PLAY = list(dict.fromkeys([*SCORE_SETTINGS, *trust.OF_PLAY]))

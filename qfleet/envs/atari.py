@@ -10,9 +10,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from qfleet.config.games import GameSettings
 from qfleet.envs.dm import DISCOUNT
 from qfleet.errors import InputError, import_extra
-from qfleet.settings.games import GameSettings
 
 _STICKY_ACTIONS = 0.25  # Machado et al., 2018.
 _SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False}

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from qfleet.config import references
 from qfleet.errors import InputError, unknown_name
-from qfleet.settings import references
 
 _SEEDS = 2**30  # EnvPool adds each copy's number to a 32-bit seed.
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from qfleet.config.settings import Config
 from qfleet.envs import fitting
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.dm import NO_TURN
@@ -19,7 +20,6 @@ from qfleet.envs.spec import Spec
 from qfleet.envs.team import Team
 from qfleet.envs.turns import OneSeat, SelfPlay
 from qfleet.errors import InputError
-from qfleet.settings.config import Config
 
 _TRIAL_STEPS = 8
 _TRIAL_MOVES = 200  # Enough to end most games, and so to see whether they are zero-sum.

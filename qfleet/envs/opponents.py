@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from qfleet.config import references
+from qfleet.config.settings import Config
 from qfleet.envs.masks import checked_flags
 from qfleet.envs.rules import Rule
 from qfleet.errors import InputError
-from qfleet.settings import references
-from qfleet.settings.config import Config
 
 
 def opponent_rule(config: Config) -> Callable[..., Any] | None:

@@ -10,14 +10,14 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from qfleet.config import references
+from qfleet.config.declare import declarations
+from qfleet.config.games import GameSettings, is_atari
+from qfleet.config.settings import Config
 from qfleet.envs.atari import AtariGame, AtariGames
 from qfleet.envs.envpool import Pool, PoolOfOne
 from qfleet.envs.in_jax import ids
 from qfleet.errors import InputError, import_extra, unknown_name
-from qfleet.settings import references
-from qfleet.settings.config import Config
-from qfleet.settings.declare import declarations
-from qfleet.settings.games import GameSettings, is_atari
 
 
 class Makers(NamedTuple):

@@ -13,6 +13,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from qfleet.config import references
+from qfleet.config.settings import Config
+from qfleet.config.stored import restored_keywords
 from qfleet.envs import in_jax, registry
 from qfleet.envs.atari import with_whole_games
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
@@ -33,9 +36,6 @@ from qfleet.envs.worker_link import Limits
 from qfleet.envs.workers import WorkerEnvs, ask_a_worker
 from qfleet.errors import InputError, RunError
 from qfleet.seeds import derive_seed, own_global_generators, reseeding_global_generators
-from qfleet.settings import references
-from qfleet.settings.config import Config
-from qfleet.settings.stored import restored_keywords
 
 _FEWER_COPIES = (
     "If only so many can be open at once, set max_copies. If a process can hold only one, use "

@@ -13,6 +13,7 @@ import psutil
 
 from qfleet.errors import RunError
 from qfleet.launch.launchpad.job import Job
+from qfleet.launch.launchpad.unix import private_folder
 from qfleet.launch.mailbox import Mailbox, new_messages, print_new_output
 from qfleet.launch.private_network import UNSHARE
 from qfleet.launch.ray.job import make_ray_job
@@ -22,7 +23,6 @@ from qfleet.runs.plan import Plan
 from qfleet.system import interrupts
 from qfleet.system.pickling import pickled
 from qfleet.system.restarts import KILLED, Crash
-from qfleet.transport.unix import private_folder
 
 _CACHE_SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 

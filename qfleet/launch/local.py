@@ -5,13 +5,13 @@ import contextlib
 
 from qfleet.actors.actor import Actor
 from qfleet.envs.stalls import reporting_stalls
+from qfleet.launch.launchpad.extra import reverb_library
 from qfleet.messages import Listener
 from qfleet.runs.own_table import open_own_table
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed, own_global_generators
 from qfleet.system import interrupts
-from qfleet.system.launchpad_extra import reverb_library
 
 
 def run(plan: Plan, listener: Listener) -> None:

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from qfleet.config.learning import LearningSettings
 from qfleet.errors import InputError, notify
-from qfleet.settings.learning import LearningSettings
 from qfleet.system.backends import cpu_only, host_cpu, without_async_dispatch
 from qfleet.system.hardware import nvidia_gpus, remedy_for_unseen
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from qfleet.config.learning import LearningSettings
 from qfleet.errors import Diverged, RunError
 from qfleet.learners.batches import BatchSource
 from qfleet.learners.devices import Devices
@@ -20,7 +21,6 @@ from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter, TakingTurns
 from qfleet.replay.table import Layout, Sample
 from qfleet.seeds import derive_seed
-from qfleet.settings.learning import LearningSettings
 from qfleet.system.xla import call_once
 
 _MOST_UPDATES_PER_CALL = 64

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from qfleet.config.learning import LearningSettings
 from qfleet.envs.spec import STATE
 from qfleet.learners.update import LearnerState, Prepared, Update
 from qfleet.losses.returns import lambda_returns
@@ -12,7 +13,6 @@ from qfleet.messages import Params
 from qfleet.replay.items import Transitions
 from qfleet.replay.rollouts import Rollouts
 from qfleet.replay.sequences import Sequences
-from qfleet.settings.learning import LearningSettings
 
 
 class RolloutUpdate(Update):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from qfleet.config.learning import LearningSettings, importance_exponent
 from qfleet.errors import InputError
 from qfleet.messages import Params
-from qfleet.settings.learning import LearningSettings, importance_exponent
 from qfleet.system.xla import target_platform
 
 # Keeps an item that is predicted perfectly now from never being seen again.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qfleet.config.learning import NetworkSettings
 from qfleet.networks.layers import Dense, HiddenDense, Noise, hidden_layer
-from qfleet.settings.learning import NetworkSettings
 
 
 def trunk(

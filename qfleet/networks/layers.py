@@ -6,7 +6,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from qfleet.settings.learning import NetworkSettings
+from qfleet.config.learning import NetworkSettings
 from qfleet.system.xla import target_platform
 
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from qfleet.agents.registry import OFFLINE, checked_settings
-from qfleet.data.log import Log, UnsureOrder
-from qfleet.data.sources import load_log_for
-from qfleet.data.trained import read_trained
+from qfleet.config import trust
+from qfleet.config.logs import IS_BORROWED, IS_TRAINED_ON, ONE_DECISION, LogSettings
 from qfleet.errors import InputError, notify
-from qfleet.estimators.decisions import Decider
-from qfleet.estimators.worth import FEWEST_EPISODES, Worth, estimate_worth, too_few
+from qfleet.logs import checks, held_out
+from qfleet.logs.estimators.decisions import Decider
+from qfleet.logs.estimators.worth import FEWEST_EPISODES, Worth, estimate_worth, too_few
+from qfleet.logs.log import Log, UnsureOrder
+from qfleet.logs.sources import load_log_for
+from qfleet.logs.trained import read_trained
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.offline import checks, held_out
 from qfleet.runs.policy_file import SavedPolicy
-from qfleet.settings import trust
-from qfleet.settings.logs import IS_BORROWED, IS_TRAINED_ON, ONE_DECISION, LogSettings
 
 _MOST_ROWS, _MOST_ROWS_OF_LONG_EPISODES = 60_000, 150_000
 _OF_A_TABLE = {"columns", ONE_DECISION}

@@ -10,16 +10,16 @@ from qfleet.actors.greedy import Sample, greedy_sample
 from qfleet.actors.horizon import LONGEST_WAIT, needs_search
 from qfleet.agents.registry import make_config
 from qfleet.agents.task import Task
-from qfleet.configs.layers import override
-from qfleet.data.episodes import write_episodes
-from qfleet.data.recording import Recorder
+from qfleet.config import trust
+from qfleet.config.layers import override
+from qfleet.config.settings import TASK_SETTINGS
 from qfleet.errors import InputError, notify
+from qfleet.logs.episodes import write_episodes
+from qfleet.logs.recording import Recorder
 from qfleet.messages import Horizon, Params
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.seeds import derive_seed, own_global_generators
-from qfleet.settings import trust
-from qfleet.settings.config import TASK_SETTINGS
 from qfleet.system.files import prepare_output
 
 _SHARE_OF_STEPS = 0.05

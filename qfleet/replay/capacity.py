@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from qfleet.config.settings import Config
 from qfleet.errors import InputError, notify
-from qfleet.replay.reverb_items import is_streamed, items_for
+from qfleet.launch.launchpad.reverb.items import is_streamed, items_for
 from qfleet.replay.table import Layout
-from qfleet.settings.config import Config
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 _BEST_COMPRESSION = 20  # About that of Pong, whose screen is nearly empty.

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from qfleet.config.learning import LearningSettings
 from qfleet.errors import InputError
+from qfleet.launch.launchpad.reverb.table import ReverbTable
 from qfleet.replay.embedded import EmbeddedTable
-from qfleet.replay.reverb import ReverbTable
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.table import Layout, Table
 from qfleet.seeds import derive_seed
-from qfleet.settings.learning import LearningSettings
 
 
 def open_table(

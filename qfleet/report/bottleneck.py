@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qfleet.settings.config import Config
+from qfleet.config.settings import Config
 
 
 def bottleneck(config: Config, summary: dict[str, Any]) -> str:

@@ -13,7 +13,10 @@ import numpy as np
 from qfleet.actors.horizon import needs_search
 from qfleet.actors.scores import Score, shown
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config import references
+from qfleet.config.layers import new_config
+from qfleet.config.settings import SCORE_SETTINGS
+from qfleet.config.stored import shown_setting, stored_form
 from qfleet.envs.wrapping import layers_of
 from qfleet.errors import InputError, printable
 from qfleet.messages import Horizon, Measure
@@ -30,9 +33,6 @@ from qfleet.policy.players import (
 )
 from qfleet.report.measures import NO_END, cut_of, window_of
 from qfleet.runs.directory import RunDirectory
-from qfleet.settings import references
-from qfleet.settings.config import SCORE_SETTINGS
-from qfleet.settings.stored import shown_setting, stored_form
 
 RANDOM = "random"
 _EPISODES_TO_CHECK_WRAPPERS = 5

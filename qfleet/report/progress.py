@@ -12,13 +12,13 @@ from rich import progress
 from rich.console import Console
 
 from qfleet.actors.scores import shown, shown_with_interval
+from qfleet.config import references
+from qfleet.config.settings import Config
 from qfleet.errors import StopTraining, printable
 from qfleet.messages import Listener, Measure
 from qfleet.report.bottleneck import bottleneck
 from qfleet.report.measures import NO_END, scored
 from qfleet.runs.directory import RunDirectory
-from qfleet.settings import references
-from qfleet.settings.config import Config
 from qfleet.system.files import writing
 
 _SECONDS_BETWEEN_LINES = 5

@@ -1,7 +1,7 @@
 """An estimate from a log, in words."""
 
 from qfleet.actors.scores import shown_with_interval
-from qfleet.estimators.worth import FEWEST_EPISODES, Worth
+from qfleet.logs.estimators.worth import FEWEST_EPISODES, Worth
 
 _ESTIMATORS = {
     "fitted_q": "Fitted Q evaluation",

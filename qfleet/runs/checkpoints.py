@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from qfleet.data.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import LearnerState
 from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import writing
+from qfleet.system.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
 
 
 def save_checkpoint(

@@ -9,13 +9,13 @@ from typing import Any
 from gymnasium import spaces
 
 from qfleet.agents.task import Task
+from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError, notify
 from qfleet.learners.learner import make_limiter
 from qfleet.replay.capacity import usable_memory
 from qfleet.replay.table import Layout
-from qfleet.settings.config import Config
 
 _COPIES_OF_PARAMETERS = 8  # Online, target, Adam's two, the gradient, and those that are sent.
 _BYTES_PER_PROCESS = 10 * 2**20

@@ -4,7 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # It imports JAX, which a plot does without.
-    from qfleet.data.tensors import TensorFile
+    from qfleet.system.tensors import TensorFile
 
 
 @dataclasses.dataclass

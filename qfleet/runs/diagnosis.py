@@ -7,11 +7,11 @@ import numpy as np
 
 from qfleet.actors.scores import Score, shown
 from qfleet.agents.registry import AGENTS
+from qfleet.config.settings import Config
 from qfleet.errors import RunError, notify
 from qfleet.losses.returns import learned_reward
 from qfleet.runs.metrics import Row
 from qfleet.runs.selection import Outcome
-from qfleet.settings.config import Config
 
 _NO_UPDATE = "no_update"
 _UPDATES_TO_SETTLE = 500  # Until then values may be what the first weights made them.

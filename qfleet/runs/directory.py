@@ -14,10 +14,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qfleet.configs.files import read_config
+from qfleet.config import trust
+from qfleet.config.files import read_config
+from qfleet.config.settings import Config
 from qfleet.errors import InputError
-from qfleet.settings import trust
-from qfleet.settings.config import Config
 from qfleet.system.files import write_atomically, writing
 from qfleet.version import FORMAT_VERSION, check_format_version
 

@@ -4,10 +4,10 @@ import statistics
 import time
 from typing import NamedTuple
 
+from qfleet.config.settings import Config
 from qfleet.messages import BlockReport
 from qfleet.runs.counters import Counters
 from qfleet.runs.metrics import Row
-from qfleet.settings.config import Config
 
 
 class _Reading(NamedTuple):

@@ -10,18 +10,22 @@ from typing import Any
 
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import own_declarations, with_own_settings
-from qfleet.agents.compiled.replay import steps_per_item
 from qfleet.agents.registry import AGENTS, OFFLINE, SETTINGS, takers_of
 from qfleet.agents.task import Task
-from qfleet.configs.files import config_text
-from qfleet.configs.idle import idle_settings
-from qfleet.configs.layers import chosen_by_user, new_config, require_unchanged
-from qfleet.configs.presets.untuned import pace_for
-from qfleet.data.episodes import Episode
-from qfleet.data.sources import load_demonstrations
-from qfleet.data.tensors import TensorFile, read_tensors
+from qfleet.config import references
+from qfleet.config.declare import checked, defaults
+from qfleet.config.files import config_text
+from qfleet.config.games import is_atari
+from qfleet.config.idle import idle_settings
+from qfleet.config.layers import chosen_by_user, new_config, require_unchanged
+from qfleet.config.presets.untuned import pace_for
+from qfleet.config.settings import TORSOS, Config
+from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify
+from qfleet.launch.compiled.replay import steps_per_item
 from qfleet.learners.update import LearnerState
+from qfleet.logs.episodes import Episode
+from qfleet.logs.sources import load_demonstrations
 from qfleet.replay.capacity import check_memory
 from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.checks import check_environment, check_self_play, check_sizes
@@ -30,11 +34,7 @@ from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.saved_replay import saved_shards, shard_config, shard_folder, usable_replay
 from qfleet.runs.task_identity import resumed_id, run_id_of, task_settings
-from qfleet.settings import references
-from qfleet.settings.config import TORSOS, Config
-from qfleet.settings.declare import checked, defaults
-from qfleet.settings.games import is_atari
-from qfleet.settings.stored import stored_form
+from qfleet.system.tensors import TensorFile, read_tensors
 
 
 @dataclasses.dataclass(frozen=True)

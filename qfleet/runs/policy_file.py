@@ -10,7 +10,11 @@ from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.novelty import NOVELTY_NETWORKS
 from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, make_config
-from qfleet.data.tensors import TensorFile, read_tensors
+from qfleet.config.declare import declarations
+from qfleet.config.games import is_atari
+from qfleet.config.learning import LearningSettings, NetworkSettings
+from qfleet.config.settings import TORSOS, Config
+from qfleet.config.stored import stored_form
 from qfleet.envs.adapting import in_environment
 from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import Spec
@@ -18,11 +22,7 @@ from qfleet.errors import InputError
 from qfleet.messages import Params
 from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.directory import RunDirectory
-from qfleet.settings.config import TORSOS, Config
-from qfleet.settings.declare import declarations
-from qfleet.settings.games import is_atari
-from qfleet.settings.learning import LearningSettings, NetworkSettings
-from qfleet.settings.stored import stored_form
+from qfleet.system.tensors import TensorFile, read_tensors
 
 _OF_THE_NETWORK = (
     *declarations(NetworkSettings),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from qfleet.agents.support import EdgeWatch
+from qfleet.config.learning import importance_exponent
 from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
@@ -24,7 +25,6 @@ from qfleet.runs.plan import Plan
 from qfleet.runs.policy_file import describe_policy
 from qfleet.runs.saved_replay import ReplaySaver, saved_at_step
 from qfleet.runs.selection import Outcome, PolicySelection
-from qfleet.settings.learning import importance_exponent
 from qfleet.system.malloc import release_freed_memory
 
 

@@ -9,10 +9,10 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from qfleet.config.settings import Config
 from qfleet.errors import InputError, notify
 from qfleet.replay.table import Saveable
 from qfleet.runs.task_identity import run_of
-from qfleet.settings.config import Config
 from qfleet.system.files import flush_to_disk
 from qfleet.version import FORMAT_VERSION, check_format_version
 

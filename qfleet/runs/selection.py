@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from qfleet.actors.horizon import needs_search
 from qfleet.actors.scores import Score
-from qfleet.data.tensors import DamagedFile, read_tensors, write_tensors
+from qfleet.config.settings import Config
 from qfleet.errors import notify
 from qfleet.learners.evaluations import EvaluationQueue
 from qfleet.messages import EvaluationJob, EvaluationReport, Horizon, Snapshot
 from qfleet.seeds import derive_seed
-from qfleet.settings.config import Config
 from qfleet.system.files import write_atomically
+from qfleet.system.tensors import DamagedFile, read_tensors, write_tensors
 
 
 class _Purpose(enum.Enum):

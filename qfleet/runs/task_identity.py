@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from qfleet.settings import references
-from qfleet.settings.config import TASK_SETTINGS, Config
-from qfleet.settings.definitions import file_of
-from qfleet.settings.stored import restored_keywords
+from qfleet.config import references
+from qfleet.config.definitions import file_of
+from qfleet.config.settings import TASK_SETTINGS, Config
+from qfleet.config.stored import restored_keywords
 
 _NAMING_CODE = ("env", "wrappers", "opponent")
 _OF_LIBRARIES = {"site-packages", "dist-packages"}

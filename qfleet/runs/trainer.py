@@ -8,12 +8,12 @@ import jax
 from qfleet.actors.forward import Forward
 from qfleet.actors.inference import InferenceServer
 from qfleet.agents.task import Task
-from qfleet.data.demonstrations import with_demonstrations
-from qfleet.data.episodes import write_episodes
 from qfleet.errors import notify
 from qfleet.learners.batches import ReplayBatches
 from qfleet.learners.devices import Devices
 from qfleet.learners.learner import Learner, make_limiter
+from qfleet.logs.demonstrations import with_demonstrations
+from qfleet.logs.episodes import write_episodes
 from qfleet.messages import Listener
 from qfleet.replay.table import Table, TableSampler
 from qfleet.runs.plan import Plan

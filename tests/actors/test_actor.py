@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from qfleet.actors.actor import Actor
 from qfleet.actors.exploration import HeldExploration, epsilons, exploration_noise
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
 from qfleet.learners.coordinator import Coordinator

@@ -4,9 +4,9 @@ import pytest
 from qfleet.actors.forward import Forward
 from qfleet.actors.greedy import greedy_sample
 from qfleet.agents.assemble import make_algorithm
+from qfleet.config.settings import Config
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spaces import make_spec
-from qfleet.settings.config import Config
 from tests.toy_envs import Counting
 
 

@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 from qfleet.actors.exploration import EzGreedy
-from qfleet.agents.compiled.acting import CompiledActor
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
+from qfleet.launch.compiled.acting import CompiledActor
 
 COUNT, STEPS = 4000, 24
 

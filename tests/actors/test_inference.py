@@ -13,7 +13,7 @@ import pytest
 from qfleet.actors.forward import Forward
 from qfleet.actors.inference import InferenceServer
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spec import STATE
 from tests.agents.test_family import learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, rows_of, wait_for

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from qfleet.actors.forward import Forward
 from qfleet.actors.numpy_forward import NumpyForward
 from qfleet.agents.assemble import make_algorithm
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
 
 VECTOR = spaces.Box(-1, 1, (3,))

@@ -10,10 +10,10 @@ from gymnasium.vector import AutoresetMode
 
 from qfleet.actors.adders import SequenceAdder
 from qfleet.actors.forward import Forward
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, SyncEnvs
+from qfleet.launch.compiled.table import DeviceTable
 from qfleet.learners.batches import ReplayBatches
-from qfleet.replay.on_device import DeviceTable
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Layout
 from tests.actors.test_actor import fleet, spec_of

@@ -7,11 +7,11 @@ import pytest
 
 from qfleet.actors.context import Context
 from qfleet.actors.visits import Visits
-from qfleet.agents.compiled.acting import CompiledActor
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.batched import Step
 from qfleet.envs.spec import VISITED
+from qfleet.launch.compiled.acting import CompiledActor
 
 
 def test_an_actor_counts_each_environments_own_episode():

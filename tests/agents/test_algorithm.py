@@ -7,10 +7,10 @@ from gymnasium import spaces
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
+from qfleet.config.settings import Config
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.items import Transitions
-from qfleet.settings.config import Config
 
 SPEC = make_spec(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), {})
 SHOWN = {"observation": np.ones((1, 1, 2), np.float32)}

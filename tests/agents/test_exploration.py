@@ -12,7 +12,7 @@ from qfleet.actors.forward import Forward
 from qfleet.agents.novelty import bonuses
 from qfleet.agents.task import Task
 from qfleet.cli import main
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spec import LAST_ACTION, STATE
 from qfleet.replay.items import Transitions
 from tests.agents.test_family import exported, learn

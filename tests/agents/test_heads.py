@@ -10,11 +10,11 @@ import pytest
 from gymnasium import spaces
 
 from qfleet.agents.assemble import agent_class, make_agent
-from qfleet.agents.quantile.heads import Drawn, Proposed
+from qfleet.agents.quantile import Drawn, Proposed
 from qfleet.agents.registry import AGENTS, OFFLINE
-from qfleet.agents.soft.heads import Parts
+from qfleet.agents.soft import Parts
 from qfleet.agents.support import Histograms
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spaces import actions_of
 from qfleet.replay.items import Steps, Transitions
 

@@ -9,8 +9,8 @@ from qfleet import losses
 from qfleet.agents import Agent, Choice, LossOutput, setting
 from qfleet.agents.assemble import with_own_settings
 from qfleet.cli import main
-from qfleet.configs.files import config_text
-from qfleet.configs.layers import new_config
+from qfleet.config.files import config_text
+from qfleet.config.layers import new_config
 from tests.agents.test_family import learn, task
 from tests.agents.test_own_head import Average
 from tests.support import (

@@ -9,9 +9,9 @@ import pytest
 
 import qfleet
 from qfleet.actors.forward import Choice
+from qfleet.config.learning import LearningSettings
 from qfleet.learners.rollouts import RolloutUpdate
 from qfleet.replay.rollouts import Rollouts
-from qfleet.settings.learning import LearningSettings
 from tests.agents.recall import GuardedCue
 from tests.agents.test_family import learn, task
 from tests.agents.test_memory import play, recall

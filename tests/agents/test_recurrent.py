@@ -12,7 +12,7 @@ from gymnasium import spaces
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.bound import BoundNetwork
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.networks.cells import CELLS
 from qfleet.replay.sequences import Sequences, mixed_priority

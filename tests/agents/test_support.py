@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import qfleet
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.learners.update import Update
 from qfleet.replay.items import Transitions
 from qfleet.runs.directory import RunDirectory

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qfleet
-from qfleet.configs.layers import new_config, resumed_config
+from qfleet.config.layers import new_config, resumed_config
 from qfleet.envs.fields import Field
 from qfleet.envs.spec import Spec
 from qfleet.losses.reward_size import NOTHING_SEEN, updated_size

@@ -8,10 +8,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 import qfleet
+from qfleet.config.settings import Config
 from qfleet.envs.masks import read_masks
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spaces import make_spec
-from qfleet.settings.config import Config
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, last_state, toy, train_tiny
 from tests.toy_envs import Bandit, Counting, Fork, Masked, Memory, Mixed, own_torso
 

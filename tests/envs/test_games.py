@@ -14,7 +14,8 @@ from PIL import Image
 import qfleet
 from qfleet.agents.task import Task
 from qfleet.cli import main
-from qfleet.configs.presets import games
+from qfleet.config.presets import games
+from qfleet.config.settings import Config
 from qfleet.envs.atari import _seeds
 from qfleet.errors import InputError
 from qfleet.learners.coordinator import Coordinator
@@ -23,7 +24,6 @@ from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.opening import open_table
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import plan_new
-from qfleet.settings.config import Config
 from tests.support import LAUNCHPAD, RAY, TABLES, in_full_only, train_tiny
 
 pytestmark = pytest.mark.slow

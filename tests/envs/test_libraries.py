@@ -10,10 +10,10 @@ import pytest
 
 import qfleet
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
+from qfleet.config.settings import Config
 from qfleet.envs.batched import GymnasiumVectorEnvs
 from qfleet.envs.source import EnvSource
-from qfleet.settings.config import Config
 from tests.agents.test_family import learn
 from tests.envs.quirky import planned
 from tests.envs.test_vectors import steps_of

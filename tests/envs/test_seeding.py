@@ -11,9 +11,9 @@ import pytest
 import scipy.stats
 from gymnasium import spaces
 
+from qfleet.config.settings import Config
 from qfleet.envs.source import EnvSource
 from qfleet.seeds import own_global_generators
-from qfleet.settings.config import Config
 from tests.support import in_full_only
 
 IN_THE_MODULE = np.random.default_rng(42)

@@ -10,8 +10,8 @@ import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from qfleet.config.settings import Config
 from qfleet.envs.source import EnvSource
-from qfleet.settings.config import Config
 
 
 class Quirky(gymnasium.Env):

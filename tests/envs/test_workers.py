@@ -13,7 +13,7 @@ import qfleet
 from qfleet.actors.forward import Forward
 from qfleet.actors.greedy import greedy_sample
 from qfleet.agents.task import Task
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs import workers
 from qfleet.envs.arrays import MASK
 from tests.support import (

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.opening import open_table
 from tests.support import TINY, layout_of, rows_of

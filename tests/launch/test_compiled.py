@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.agents.compiled.loop import Schedule
-from qfleet.agents.compiled.replay import ReplayLoop
 from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.agents.task import Task
 from qfleet.cli import main
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
+from qfleet.launch.compiled.loop import Schedule
+from qfleet.launch.compiled.replay import ReplayLoop
+from qfleet.launch.compiled.table import DeviceTable
 from qfleet.learners.learner import first_state
 from qfleet.replay.capacity import usable_memory
 from qfleet.replay.items import Trajectory, n_step_transitions
-from qfleet.replay.on_device import DeviceTable
 from qfleet.training import train_seeds
 from tests.agents.test_family import SHORT
 from tests.support import (

@@ -9,11 +9,11 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
+from qfleet.launch.launchpad import unix
+from qfleet.launch.launchpad.network import OneHost
+from qfleet.launch.launchpad.secret import make_secret_file
 from qfleet.messages import Disconnected
-from qfleet.transport import unix
-from qfleet.transport.network import OneHost
-from qfleet.transport.secret import make_secret_file
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
 from tests.support import ROOT, TINY, flags, is_learning, rows_of, summary_of, toy

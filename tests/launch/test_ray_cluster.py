@@ -9,8 +9,8 @@ import time
 import pytest
 
 import qfleet
-from qfleet.data.tensors import read_tensors
 from qfleet.runs.counters import Counters
+from qfleet.system.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.ray_cluster import Cluster, workers_of
 from tests.support import (

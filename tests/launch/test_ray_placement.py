@@ -5,7 +5,7 @@ import json
 import pytest
 
 import qfleet
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from tests.launch.ray_cluster import Cluster
 from tests.support import TINY, summary_of, train_tiny
 

@@ -114,7 +114,7 @@ def test_a_lost_connection_uses_up_no_restart_but_has_a_limit_too():
 
 def test_a_token_that_only_the_worker_knows_is_in_none_of_its_errors(tmp_path):
     script = """
-from qfleet.settings.stored import restored_keywords
+from qfleet.config.stored import restored_keywords
 
 def failing(kind):
     def role(parent):

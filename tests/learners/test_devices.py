@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import qfleet
 from qfleet.agents.assemble import make_algorithm
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.items import Transitions
 from qfleet.system.xla import traced_for

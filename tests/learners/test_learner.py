@@ -7,12 +7,12 @@ import numpy as np
 import optax
 import pytest
 
+from qfleet.config.learning import LearningSettings, importance_exponent
 from qfleet.errors import InputError, RunError
 from qfleet.learners.learner import Learner
 from qfleet.learners.update import LossOutput, importance_weights
 from qfleet.replay.items import Transitions
 from qfleet.replay.table import Sample
-from qfleet.settings.learning import LearningSettings, importance_exponent
 
 KEYS = np.array([2**40 + 5, 2**63 + 1], np.uint64)
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from qfleet.config.learning import NetworkSettings
 from qfleet.envs.spaces import make_spec
 from qfleet.networks import normalizer
 from qfleet.networks.heads import streams, trunk
 from qfleet.networks.torsos import automatic_torso
-from qfleet.settings.learning import NetworkSettings
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)

@@ -13,11 +13,11 @@ import qfleet
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.registry import make_config
 from qfleet.cli import main
-from qfleet.data.tensors import write_tensors
+from qfleet.config.settings import TORSOS
 from qfleet.envs.spaces import make_spec
 from qfleet.policy.export import export_policy
 from qfleet.runs.policy_file import describe_policy
-from qfleet.settings.config import TORSOS
+from qfleet.system.tensors import write_tensors
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")

@@ -9,11 +9,11 @@ import pytest
 
 from qfleet.actors.adders import NStepAdder
 from qfleet.agents.task import Task
+from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Layout
-from qfleet.settings.config import Config
-from qfleet.settings.learning import LearningSettings
 
 KINDS = [
     pytest.param({}, id="plain"),

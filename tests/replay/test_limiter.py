@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qfleet.config.learning import LearningSettings
 from qfleet.learners.learner import make_limiter
 from qfleet.replay.table import Layout
-from qfleet.settings.learning import LearningSettings
 
 TRANSITIONS = Layout({}, {}, {})
 

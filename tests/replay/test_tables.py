@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 import pytest
 
+from qfleet.config.learning import LearningSettings
 from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block, Layout
-from qfleet.settings.learning import LearningSettings
 from tests.support import TABLES
 
 LAYOUT = Layout({"x": ("int64", ())}, pointers={"s": 1}, fields={"name": "int32"})

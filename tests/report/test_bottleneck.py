@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.report.bottleneck import bottleneck
 from tests.agents.tasks import Steady
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny

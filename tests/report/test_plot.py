@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from qfleet import InputError
-from qfleet.configs.files import config_text
-from qfleet.configs.layers import new_config
+from qfleet.config.files import config_text
+from qfleet.config.layers import new_config
 from qfleet.report.plot import plot_runs
 from qfleet.report.plot.figure import draw
 from qfleet.report.plot.groups import group_runs

@@ -2,9 +2,9 @@
 
 import pytest
 
+from qfleet.config.settings import Config
 from qfleet.report.progress import listening
 from qfleet.runs.directory import RunDirectory
-from qfleet.settings.config import Config
 
 
 @pytest.mark.parametrize(("speed", "ending"), [(10, "ratio 2  0:01:00 left"), (0, "ratio 2")])

@@ -17,7 +17,7 @@ import qfleet
 from qfleet.cli import main
 from tests.agents import games
 from tests.envs.quirky import ManyKeys
-from tests.offline import tabular
+from tests.logs import tabular
 from tests.support import flags, qfleet_command
 from tests.toy_envs import Mixed, own_torso
 

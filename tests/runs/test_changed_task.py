@@ -15,10 +15,10 @@ from scipy import stats
 
 import qfleet
 from qfleet.cli import main
-from qfleet.configs.files import read_config
-from qfleet.configs.layers import new_config
+from qfleet.config import references
+from qfleet.config.files import read_config
+from qfleet.config.layers import new_config
 from qfleet.runs.task_identity import resumed_id, run_id_of
-from qfleet.settings import references
 from tests.envs.quirky import Cue
 from tests.support import LAUNCHPAD, LOCAL, RAY, ROOT, in_full_only, rows_of, train_tiny
 from tests.toy_envs import Bandit

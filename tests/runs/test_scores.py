@@ -13,7 +13,7 @@ from qfleet.actors.greedy import greedy_sample
 from qfleet.actors.scores import Score
 from qfleet.agents.task import Task
 from qfleet.cli import main
-from qfleet.configs.layers import new_config
+from qfleet.config.layers import new_config
 from qfleet.messages import Horizon
 from qfleet.report.measures import scored
 from qfleet.runs.diagnosis import Diagnosis

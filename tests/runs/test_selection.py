@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.data.tensors import read_tensors, write_tensors
+from qfleet.config.settings import Config
 from qfleet.messages import Snapshot
 from qfleet.runs.selection import PolicySelection, mean_of_worst
-from qfleet.settings.config import Config
+from qfleet.system.tensors import read_tensors, write_tensors
 from tests.support import train_tiny
 
 SAFE, RISKY = [0.5] * 4, [-1.0, 1.0, 2.0, 3.0]

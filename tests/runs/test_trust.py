@@ -10,9 +10,9 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
-from qfleet.data.tensors import read_tensors, write_tensors
+from qfleet.config import references
 from qfleet.runs.directory import RunDirectory
-from qfleet.settings import references
+from qfleet.system.tensors import read_tensors, write_tensors
 from tests.support import ROOT, flags, train_tiny
 
 STORED = ROOT / "tests/data/format-1/embedded"

@@ -7,12 +7,12 @@ from scipy import stats
 import qfleet
 from qfleet.actors.scores import Score
 from qfleet.cli import main
-from qfleet.configs.layers import new_config
-from qfleet.configs.presets import PRESETS
+from qfleet.config.layers import new_config
+from qfleet.config.presets import PRESETS
+from qfleet.config.settings import Config
 from qfleet.messages import EvaluationReport, Snapshot
 from qfleet.runs.diagnosis import Diagnosis
 from qfleet.runs.selection import Outcome, PolicySelection
-from qfleet.settings.config import Config
 from tests.envs.quirky import Cue, train_cue
 from tests.support import LAUNCHPAD, LOCAL, RAY, flags, in_full_only, rows_of, train_tiny
 

@@ -5,9 +5,9 @@ import importlib.util
 import re
 from typing import Any
 
+from qfleet.config import references
+from qfleet.config.games import is_minatar
 from qfleet.errors import import_extra, unknown_name
-from qfleet.settings import references
-from qfleet.settings.games import is_minatar
 from qfleet.system.lazy import deferring
 
 _MINATAR_STICKY_ACTIONS = 0.1  # As in MinAtar itself; gymnax leaves them out.

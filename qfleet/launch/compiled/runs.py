@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from qfleet.agents.compiled.loop import LoopState, RolloutLoop, Schedule, Totals
-from qfleet.agents.compiled.replay import ReplayLoop, steps_per_item
 from qfleet.agents.task import Task
+from qfleet.config.settings import Config
 from qfleet.errors import Diverged, RunError, notify
+from qfleet.launch.compiled.loop import LoopState, RolloutLoop, Schedule, Totals
+from qfleet.launch.compiled.replay import ReplayLoop, steps_per_item
 from qfleet.learners.devices import Devices
 from qfleet.learners.dispatch import jit_for
 from qfleet.learners.learner import divergence, first_state, has_diverged, is_finite, make_limiter
@@ -26,7 +27,6 @@ from qfleet.runs.counters import Counters
 from qfleet.runs.plan import Plan
 from qfleet.runs.records import Records
 from qfleet.seeds import derive_seed
-from qfleet.settings.config import Config
 from qfleet.system.xla import jit_for_rare_calls, traced_for
 
 

@@ -10,15 +10,15 @@ from qfleet.actors.variable_cache import VariableCache
 from qfleet.agents.task import Task
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
+from qfleet.launch.launchpad.extra import import_launchpad_module
 from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver, courier
 from qfleet.launch.launchpad.protocol import Node, RunInfo
+from qfleet.launch.launchpad.reverb.shards import ShardedTable
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.launch.workers import Parent
 from qfleet.messages import Disconnected
-from qfleet.replay.shards import ShardedTable
 from qfleet.system import interrupts
 from qfleet.system.backends import start_on_one_cpu_thread
-from qfleet.system.launchpad_extra import import_launchpad_module
 
 import_launchpad_module("grpc")  # Here it comes before the fork, so that actors share it.
 

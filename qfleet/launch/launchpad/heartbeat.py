@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from qfleet.errors import InputError, RunError
+from qfleet.launch.launchpad.extra import import_launchpad_module
 from qfleet.launch.launchpad.protocol import Beat, Node, RunInfo, Shard
 from qfleet.messages import Disconnected
 from qfleet.system import interrupts
-from qfleet.system.launchpad_extra import import_launchpad_module
 from qfleet.version import VERSION
 
 courier = import_launchpad_module("courier")

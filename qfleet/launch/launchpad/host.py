@@ -7,10 +7,10 @@ import gc
 import os
 
 from qfleet.launch.host import host, supervise_for_caller
+from qfleet.launch.launchpad.extra import reverb_library
 from qfleet.launch.launchpad.job import Job
 from qfleet.launch.mailbox import Mailbox
 from qfleet.launch.workers import Process
-from qfleet.system.launchpad_extra import reverb_library
 
 
 def _run(job: Job, mailbox: Mailbox) -> None:

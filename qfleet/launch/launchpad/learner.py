@@ -11,23 +11,23 @@ from collections.abc import Callable
 from typing import Any
 
 from qfleet.actors.variable_cache import pack
+from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, RunError, notify
 from qfleet.launch.launchpad.heartbeat import courier
 from qfleet.launch.launchpad.membership import Membership
 from qfleet.launch.launchpad.protocol import Node, RunInfo
+from qfleet.launch.launchpad.reverb.items import is_streamed
+from qfleet.launch.launchpad.reverb.shards import ShardedTable
 from qfleet.launch.supervisor import POLL_SECONDS, SECONDS_TO_CLOSE
 from qfleet.launch.workers import Parent
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Disconnected, Listener
-from qfleet.replay.reverb_items import is_streamed
-from qfleet.replay.shards import ShardedTable
 from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed
-from qfleet.settings.stored import stored_form
 from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, start_without_async_dispatch
 from qfleet.system.xla import on_host

@@ -9,14 +9,14 @@ from typing import Any
 import psutil
 
 from qfleet.errors import InputError, RunError, notify
+from qfleet.launch.launchpad.extra import import_launchpad_module
 from qfleet.launch.launchpad.job import Job
+from qfleet.launch.launchpad.network import OneHost
 from qfleet.launch.launchpad.protocol import Node
+from qfleet.launch.launchpad.unix import SCHEME
 from qfleet.launch.supervisor import supervise
 from qfleet.launch.workers import Parent, Process, Thread
 from qfleet.system import interrupts
-from qfleet.system.launchpad_extra import import_launchpad_module
-from qfleet.transport.network import OneHost
-from qfleet.transport.unix import SCHEME
 
 lp = import_launchpad_module("launchpad")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.agents.registry import make_config
+from qfleet.config.settings import Config
 from qfleet.errors import InputError, notify
-from qfleet.settings.config import Config
-from qfleet.transport.network import Network, OneHost
+from qfleet.launch.launchpad.network import Network, OneHost
 
 
 @dataclasses.dataclass

@@ -8,9 +8,9 @@ from pathlib import Path
 from qfleet.errors import InputError, notify
 from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver
 from qfleet.launch.launchpad.protocol import Node, RunInfo, Shard
+from qfleet.launch.launchpad.reverb.table import ReverbTable
 from qfleet.launch.workers import Parent
 from qfleet.replay.capacity import check_memory
-from qfleet.replay.reverb import ReverbTable
 from qfleet.replay.table import Layout
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.saved_replay import (

@@ -8,9 +8,9 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
+from qfleet.config.settings import Config
 from qfleet.errors import InputError
 from qfleet.runs.plan import Plan
-from qfleet.settings.config import Config
 
 REMEDY = 'Install the ray extra: pip install ".[ray]" in a checkout of qfleet.'
 

@@ -8,8 +8,8 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from qfleet.config.settings import Config
 from qfleet.errors import InputError, notify
-from qfleet.settings.config import Config
 
 Resources = dict[str, float]
 

@@ -4,10 +4,10 @@ import os
 from typing import Any, NamedTuple
 
 from qfleet.agents.registry import AGENTS, OF_AGENTS, SETTINGS
+from qfleet.config.declare import defaults
+from qfleet.config.stored import secrets_in
 from qfleet.errors import printable
 from qfleet.report.plot.histories import History
-from qfleet.settings.declare import defaults
-from qfleet.settings.stored import secrets_in
 
 # The budget is among these because the schedules that follow from it are settings too.
 _NO_EFFECT_ON_LEARNING = {

@@ -1,1 +1,0 @@
-"""Acting and learning as one function that JAX can compile."""

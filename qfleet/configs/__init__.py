@@ -1,1 +1,0 @@
-"""Makes a run's config from a preset, a file and flags. Nothing here imports JAX."""

@@ -1,1 +1,0 @@
-"""Decides who can reach Courier's and Reverb's servers, which would let anyone in."""

@@ -1,0 +1,132 @@
+"""Who can reach a real Courier server. Every connection here is to the loopback."""
+
+import contextlib
+import os
+import socket
+
+import psutil
+import pytest
+
+from qfleet.errors import InputError
+from qfleet.launch.launchpad import unix
+from qfleet.launch.launchpad.extra import import_launchpad_module
+from qfleet.launch.launchpad.network import Network, OneHost
+from qfleet.launch.launchpad.reverb.table import ReverbTable
+from tests.replay.test_tables import LAYOUT
+from tests.support import wait_for
+
+pytestmark = pytest.mark.launchpad
+
+SECRET = b"correct horse battery staple"
+
+
+class MakesFolder:
+    """Leaves a trace where it is unpickled."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.fixture
+def courier():
+    return import_launchpad_module("courier")
+
+
+@pytest.fixture
+def folder():
+    with unix.private_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def start(courier):
+    with contextlib.ExitStack() as stack:
+
+        def start(port):
+            server = courier.Server(port=port)
+            server.Start()
+            stack.callback(server.Stop)
+            return server
+
+        yield start
+
+
+def serve_echo(network, start):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    network.serve(start, address)[0].Bind("echo", lambda value: value)
+    return address
+
+
+def test_a_private_server_has_no_port_and_drops_whoever_came_early(courier, folder, start):
+    early = socket.socket()
+
+    def start_and_be_reached(port):
+        server = start(port)
+        early.connect(("127.0.0.1", port))
+        assert early.recv(1)  # It has been accepted.
+        return server
+
+    with early:
+        server = unix.serve_privately(start_and_be_reached, f"unix:{folder}/server")
+        server.Bind("echo", lambda value: value)
+        early.settimeout(60)
+        while early.recv(1000):
+            pass
+    assert courier.Client(f"unix:{folder}/server", call_timeout=60).echo("hello") == "hello"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", server.port))
+
+
+def test_reverb_answers_nobody_on_the_port_that_it_starts_on(folder):
+    """A gRPC server speaks first, so silence shows that it never had the connection."""
+    address, early = f"unix:{folder}/server", []
+
+    def serve(start):
+        def start_and_be_reached(port):
+            server = start(port)
+            early.extend(socket.create_connection(("127.0.0.1", port), 60) for _ in range(20))
+            return server
+
+        return OneHost(folder).serve(start_and_be_reached, address, shares_port=True)
+
+    with contextlib.closing(ReverbTable(LAYOUT, 10, 0, serve=serve)) as table:
+        assert len(table) == 0
+        for client in early:
+            with client, pytest.raises(ConnectionResetError):
+                client.recv(1)
+
+
+def test_only_a_peer_with_the_secret_has_anything_unpickled(tmp_path, courier, folder, start):
+    network = Network(folder, SECRET)
+    address = serve_echo(network, start)
+    for way_in in (address, Network(folder, SECRET.upper()).reach(address)):
+        with pytest.raises(Exception, match=r"(?i)deadline"):
+            courier.Client(way_in, call_timeout=1).echo(MakesFolder(tmp_path / "stranger"))
+    member = courier.Client(network.reach(address), call_timeout=60)
+    with contextlib.suppress(Exception):  # What `mkdir` returns is no object to rebuild.
+        member.echo(MakesFolder(tmp_path / "member"))
+    assert [path.name for path in tmp_path.iterdir()] == ["member"]
+    large = os.urandom(2**22)
+    assert member.echo(large) == large
+
+
+def test_a_silent_client_holds_nobody_up_and_a_closed_one_leaves_nothing(courier, folder, start):
+    network = Network(folder, SECRET)
+    address = serve_echo(network, start)
+    port = int(address.rpartition(":")[2])
+    with socket.create_connection(("127.0.0.1", port)):
+        for _ in range(20):
+            network.connect(address).close()
+        assert courier.Client(network.reach(address), call_timeout=60).echo(1) == 1
+    wait_for(lambda: sum(c.laddr.port == port for c in psutil.Process().net_connections()) <= 2)
+
+
+def test_secrets_that_do_not_agree_are_named(folder, start):
+    address = serve_echo(Network(folder, SECRET), start)
+    with pytest.raises(InputError, match="has another secret"):
+        Network(folder, SECRET.upper()).connect(address)
+    Network(folder, SECRET).connect(address).close()
