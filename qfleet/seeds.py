@@ -20,14 +20,14 @@ def derive_seed(seed: int, purpose: str, *indices: int) -> int:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Those of NumPy and Python, from which many simulators draw."""
+    """Seeds the global generators of NumPy and Python, from which many simulators draw."""
     np.random.seed(derive_seed(seed, "numpy"))
     random.seed(derive_seed(seed, "python"))
 
 
 @contextlib.contextmanager
 def own_global_generators(seed: int) -> Iterator[None]:
-    """Afterwards they go on as if nothing had been drawn."""
+    """Seeds the global generators for a while. They then go on as if nothing had been drawn."""
     states = _global_states()
     seed_global_generators(seed)
     try:
@@ -39,7 +39,10 @@ def own_global_generators(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reseeding_global_generators(seed: int) -> Iterator[None]:
-    """Afterwards, if they were touched: a constructor may have seeded them with a constant."""
+    """Seeds the global generators afterwards, if they were touched meanwhile.
+
+    A simulator's constructor may have seeded them with a constant.
+    """
     before = pickle.dumps(_global_states())
     yield
     if pickle.dumps(_global_states()) != before:

@@ -46,13 +46,14 @@ def cpu_only() -> Iterator[None]:
 
 
 def has_opened_accelerator() -> bool:
-    if not _has_plugin() or not (bridge := _bridge()):
+    bridge = _bridge() if _has_plugin() else None
+    if bridge is None:
         return False
     return bridge.backends_are_initialized() and set(bridge.backends()) != {"cpu"}
 
 
 def without_async_dispatch() -> contextlib.AbstractContextManager[None]:
-    """If JAX starts meanwhile, CPU computations will run in the thread that asks for them."""
+    """Makes CPU computations run in the thread that asks for them, if JAX starts meanwhile."""
     return _configured("jax_cpu_enable_async_dispatch", False)
 
 
@@ -63,13 +64,16 @@ def start_without_async_dispatch() -> None:
 
 
 def start_on_one_cpu_thread() -> None:
-    """For good. It must come before the user's modules are imported, since they may compute."""
+    """Confines JAX to one CPU thread for the rest of this process's life.
+
+    Call it before the user's modules are imported, since they may compute and so start JAX.
+    """
     jax.config.update("jax_platforms", "cpu")
     os.environ.update(PJRT_NPROC="1", JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     start_without_async_dispatch()
 
 
-def host_cpu() -> Any:
+def host_cpu() -> jax.Device:
     return jax.local_devices(backend="cpu")[0]
 
 
@@ -87,7 +91,7 @@ def _accelerators_closed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _provisional_start(bridge: Any) -> Iterator[None]:
-    """If JAX starts meanwhile it meets no plugin, and afterwards it starts afresh.
+    """Hides the plugins from a JAX that starts meanwhile, and afterwards lets it start afresh.
 
     JAX initialises each plugin just once, and CUDA's checks its libraries only if `cuda` is among
     the platforms then. So that must wait for the start that opens the device.

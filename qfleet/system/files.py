@@ -12,7 +12,10 @@ PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def prepare_output(path: Path, suffixes: Collection[str]) -> None:
-    """Makes its folder. The suffixes also keep a slip from overwriting a run's own files."""
+    """Checks that a file which the user has named can be written, and makes its folder.
+
+    Requiring one of the suffixes also keeps a slip from overwriting a run's own files.
+    """
     if path.suffix.lower() not in suffixes:
         raise InputError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
     try:
@@ -32,7 +35,7 @@ def prepare_output(path: Path, suffixes: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Explains a write that fails."""
+    """Turns an OSError from writing `path` into a message that names the cause."""
     try:
         yield
     except OSError as error:
@@ -47,7 +50,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes, is_private: bool = False) -> None:
-    """A reader finds the old file or the new one, even after a power cut.
+    """Writes a file so that a reader finds the old one or the new, even after a power cut.
 
     A private file is its owner's alone from its first byte.
     """

@@ -12,8 +12,9 @@ def usable_cores() -> int:
 
 
 def nvidia_gpus() -> list[str]:
-    """The name of each kind that the driver shows."""
-    if not (program := shutil.which("nvidia-smi")):
+    """The name of each kind of GPU that NVIDIA's driver shows."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
         return []
     command = [program, "--query-gpu=name", "--format=csv,noheader"]
     try:
@@ -26,12 +27,17 @@ def nvidia_gpus() -> list[str]:
 
 
 def hiding_variables() -> str:
-    """Those that are set and can hide a device from JAX, as a phrase."""
+    """The environment variables that are set and can hide a device from JAX, as a phrase."""
     names = [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]
     return " and ".join(f"{name}={os.environ[name]!r}" for name in names)
 
 
 def remedy_for_unseen(platform: str) -> str:
-    hiding, is_gpu = hiding_variables(), platform == "gpu"
-    first = f"Check {hiding}, then" if hiding else "Update the driver, or run" if is_gpu else "Run"
-    return f'{first}: pip install ".[{"cuda" if is_gpu else platform}]"'
+    """What to try when JAX sees no device of this platform."""
+    extra = "cuda" if platform == "gpu" else platform
+    install = f'pip install ".[{extra}]"'
+    if hiding := hiding_variables():
+        return f"Check {hiding}, then: {install}"
+    if platform == "gpu":
+        return f"Update the driver, or run: {install}"
+    return f"Run: {install}"

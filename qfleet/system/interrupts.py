@@ -4,17 +4,20 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 from qfleet.errors import RunError
 
 
 class _State(threading.local):
-    """Handlers run in the main thread, so other threads never see a pending signal."""
+    """Whether a thread has a signal pending, and may raise it.
+
+    Handlers run in the main thread, so other threads never see one.
+    """
 
     pending = False
     allowed = False
-    event = threading.Event()  # It is never set. See `raised_by`.
+    event = threading.Event()  # Never set. `raised_by` puts another in its place.
 
 
 _state = _State()
@@ -26,7 +29,8 @@ def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # A closed terminal, and a scheduler's warning. `nohup` or the caller may have other plans.
+    # A closed terminal and a scheduler's warning end a run too, unless `nohup` or the caller has
+    # already chosen what they do.
     fatal = [x for x in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(x) is signal.SIG_DFL]
     originals = {x: signal.signal(x, _handle) for x in (signal.SIGINT, signal.SIGTERM, *fatal)}
     try:
@@ -55,7 +59,7 @@ def allowed() -> Iterator[None]:
 
 
 def raised_by(event: threading.Event) -> None:
-    """In this thread, which no signal reaches, the event stands for one."""
+    """Makes an event stand for a signal in this thread, which no real signal reaches."""
     _state.event = event
 
 
@@ -64,11 +68,12 @@ def is_pending() -> bool:
 
 
 def check() -> None:
+    """Raises KeyboardInterrupt if a signal has been held back."""
     if is_pending():
         raise KeyboardInterrupt
 
 
-def _handle(kind: int, frame: Any) -> None:
+def _handle(kind: int, frame: FrameType | None) -> None:
     _state.pending = True
     if _state.allowed:
         raise KeyboardInterrupt

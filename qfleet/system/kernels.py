@@ -7,7 +7,7 @@ import numba
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """It runs without the GIL."""
+    """Compiles a function to run without the GIL, and keeps it on disk where that is possible."""
     try:
         return numba.njit(function, cache=True, nogil=True, **options)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.

@@ -21,6 +21,8 @@ def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], A
 
 
 class _Deferred(ModuleType):
+    """A stand-in for a module, which imports the real one when an attribute is first used."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -31,7 +33,7 @@ class _Deferred(ModuleType):
 
 @contextlib.contextmanager
 def deferring(name: str) -> Iterator[None]:
-    """A library that imports this module meanwhile gets a stand-in, which imports it on first use.
+    """Puts off the import of a heavy module that some library imports, until it is first used.
 
     While it loads, that library may use the module in annotations only.
     """

@@ -8,9 +8,10 @@ _ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:
-    """XLA allocates its scratch space for each call, and glibc would unmap it after each.
+    """Keeps freed memory mapped, for the rest of this process's life.
 
-    For large convolutions, mapping those pages again takes a tenth of the time.
+    XLA allocates its scratch space for each call, and glibc would unmap it after each. For large
+    convolutions, mapping those pages again takes a tenth of the time.
     """
     if _is_glibc():
         for option, size in _KEEPING.items():
@@ -18,18 +19,20 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps the most that each thread's arena ever held, so many threads make memory creep.
+    """Gives freed memory back to the system.
 
-    Compiling leaves tens of megabytes there, and Reverb a copy of its item records for each save.
+    glibc keeps the most that each thread's arena ever held, so many threads make memory creep.
+    Compiling leaves tens of megabytes there.
     """
     if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_one_arena() -> None:
-    """Only the first arena can give all its freed memory back. Call this before any thread starts.
+    """Makes all threads share one arena. Call this before any of them starts.
 
-    Reverb saves in whichever thread took the call, so each arena in turn would keep some megabytes.
+    Only the first arena can give all its freed memory back. In a server that does large jobs in
+    whichever thread took the call, each arena in turn would keep some megabytes.
     """
     if _is_glibc():
         ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def outliving_readers() -> Iterator[None]:
-    """Once a pipe or terminal has closed, what anyone prints to it is dropped."""
+    """Drops what is printed to a pipe or terminal that has closed, where Python would raise."""
     out, err = (stream and _Tolerant(stream) for stream in (sys.stdout, sys.stderr))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
         try:
@@ -21,6 +21,8 @@ def outliving_readers() -> Iterator[None]:
 
 
 class _Tolerant:
+    """A text stream that is pointed at the null device once its reader has gone."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 

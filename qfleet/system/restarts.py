@@ -17,14 +17,18 @@ class Crash(Exception):
 
 
 class RestartPolicy:
+    """Counts each worker's faults of the last hour, and ends the run when there are too many."""
+
     def __init__(self) -> None:
         self._times: dict[tuple[str, type], list[float]] = collections.defaultdict(list)
         self._last_cause = ""
 
     def allow(self, name: str, most: int, fault: Crash | Disconnected) -> None:
         """Tells of the fault, and raises if it is one too many within the hour."""
-        now, times, cause = time.monotonic(), self._times[name, type(fault)], str(fault)
-        times[:] = [*(then for then in times if now - then < _WINDOW_SECONDS), now]
+        now, cause, key = time.monotonic(), str(fault), (name, type(fault))
+        times = [then for then in self._times[key] if now - then < _WINDOW_SECONDS]
+        times.append(now)
+        self._times[key] = times
         if isinstance(fault, Disconnected):
             if len(times) > _MOST_RECONNECTIONS:
                 raise RunError(f"{cause} The {name} has started over too often.")
@@ -39,6 +43,7 @@ class RestartPolicy:
 
 
 def cause_of_exit(status: int) -> str:
+    """A process's exit status in words. A negative one is the signal that ended it."""
     if status < 0:
         return f"{KILLED} ({signal.strsignal(-status)}.)"
     return f"It exited with status {status}. What it last wrote is above."

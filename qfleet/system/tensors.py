@@ -16,10 +16,12 @@ from qfleet.version import FORMAT_VERSION, check_format_version
 
 
 class DamagedFile(InputError):
-    pass
+    """A stored file that is cut off, fails its checksum, or was not written by qfleet."""
 
 
 class TensorFile(NamedTuple):
+    """What such a file holds: arrays by their path in the nest, and the JSON beside them."""
+
     path: Path
     arrays: dict[str, np.ndarray]
     about: dict[str, Any]

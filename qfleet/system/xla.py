@@ -27,12 +27,16 @@ _PLATFORM = contextvars.ContextVar("platform", default="cpu")
 
 
 def jit_for_one_thread(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` for a small network on a CPU, which runs fastest in the calling thread."""
     return jax.jit(function, compiler_options=_accepted(_ONE_THREAD), **options)
 
 
 def jit_for_convolutions(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """On large convolutions Eigen beats YNNPACK by a sixth with AVX2, and loses with AVX-512."""
-    from llvmlite.binding import get_host_cpu_features  # Numba brings it.
+    """`jax.jit` for large convolutions on a CPU, with the faster of XLA's two libraries.
+
+    Eigen beats YNNPACK by a sixth with AVX2, and loses with AVX-512.
+    """
+    from llvmlite.binding import get_host_cpu_features
 
     features = get_host_cpu_features()
     chosen = _WITH_EIGEN if features.get("avx2") and not features.get("avx512f") else {}
@@ -40,12 +44,15 @@ def jit_for_convolutions(function: Callable[..., Any], **options: Any) -> Callab
 
 
 def jit_for_rare_calls(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles in half the time, for a slower program."""
+    """`jax.jit` that compiles in half the time, for a slower program."""
     return jax.jit(function, compiler_options=_UNOPTIMISED)
 
 
 def call_once(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Unless its results are large, optimising such a program takes longer than it saves."""
+    """Compiles a function and calls it once.
+
+    It is optimised only if its results are large, since that otherwise takes longer than it saves.
+    """
     traced = jax.jit(function).trace(*arguments)
     is_small = sum(math.prod(x.shape) for x in jax.tree.leaves(traced.out_info)) < _WORTH_OPTIMISING
     return traced.lower().compile(_UNOPTIMISED if is_small else {})(*arguments)
@@ -74,19 +81,19 @@ def target_platform() -> str:
 
 
 def on_host(nest: Any) -> Any:
-    """With NumPy arrays in place of JAX's, for sending to another process."""
+    """The nest with NumPy arrays in place of JAX's, for sending to another process."""
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, nest)
 
 
 def _accepted(options: dict[str, Any]) -> dict[str, Any]:
-    """What the user has set in XLA_FLAGS wins."""
+    """The options that this XLA knows, less those that the user has set in XLA_FLAGS."""
     given = os.environ.get("XLA_FLAGS", "")
     return {name: x for name, x in options.items() if name not in given and _is_known(name, x)}
 
 
 @functools.cache
 def _is_known(option: str, value: Any) -> bool:
-    """XLA's options come and go between versions, and it refuses those that it does not know."""
+    """Whether XLA accepts this option. They come and go between its versions."""
     try:
         with jax.default_device("cpu"):
             jax.jit(lambda: ()).lower().compile({option: value})
