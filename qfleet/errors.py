@@ -1,17 +1,39 @@
-"""How qfleet tells the user that something is wrong, without escapes or secrets in the text."""
+"""qfleet's exceptions, and the helpers with which its messages are written.
+
+A message names commands and settings as its reader would type them, names the user's code without
+a raw `repr`, and holds no terminal escapes or secrets.
+"""
 
 import contextlib
 import difflib
+import functools
 import importlib
+import json
+import os
 import re
+import shlex
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # Control characters, line breaks, marks that reorder text, and the bytes of a name in no encoding.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _stand_ins: dict[str, str] = {}  # For each secret that this process has handed to an environment.
+# Set while the command runs. It is in the environment so that a run's other processes inherit it.
+CALLER_VARIABLE = "QFLEET_CALLER"
+_FUNCTIONS = {
+    "train": "train",
+    "resume": "resume",
+    "eval": "evaluate",
+    "compare": "compare",
+    "tune": "tune",
+    "plot": "plot",
+    "export": "export",
+}
+_NO_VALUE = object()
+_LONGEST_VALUE = 80  # Characters of a string or an array that a message shows.
+_MOST_MEMBERS = 8  # Of a list or a dict that a message shows.
 
 
 class InputError(ValueError):
@@ -28,6 +50,152 @@ class Diverged(RunError):
 
 class StopTraining(Exception):
     """Raise it in `on_metrics` to end the run now, with its policy, summary and result."""
+
+
+@contextlib.contextmanager
+def called_from_command() -> Iterator[None]:
+    """Meanwhile, messages name flags and commands, here and in the processes that this starts."""
+    before = os.environ.get(CALLER_VARIABLE)
+    os.environ[CALLER_VARIABLE] = "command"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(CALLER_VARIABLE, None)
+        else:
+            os.environ[CALLER_VARIABLE] = before
+
+
+def by_caller(*, command: str, python: str) -> str:
+    """Whichever of two wordings suits the way that qfleet was called."""
+    return command if os.environ.get(CALLER_VARIABLE) == "command" else python
+
+
+def spell_setting(name: str, value: object = _NO_VALUE) -> str:
+    """A setting as the caller would give it: `--n-step 3` or `n_step=3`.
+
+    With no value it is `--n-step` or `n_step=`. A value of `...` is left for the user to fill in.
+    """
+    return by_caller(command=_as_flag(name, value), python=_as_keyword(name, value))
+
+
+def spell_command(name: str, /, *arguments: object, **settings: object) -> str:
+    """A command as the caller would give it: `qfleet eval run` or `qfleet.evaluate("run")`."""
+    words = ["qfleet", name, *map(_as_word, arguments)]
+    words += [_as_flag(key, value) for key, value in settings.items()]
+    if name not in _FUNCTIONS:  # Such as doctor, which is only a command.
+        return " ".join(words)
+    parts = [_as_literal(argument) for argument in arguments]
+    parts += [_as_keyword(key, value) for key, value in settings.items()]
+    call = f"qfleet.{_FUNCTIONS[name]}({', '.join(parts)})"
+    return by_caller(command=" ".join(words), python=call)
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = name.replace("_", "-")
+    if value is _NO_VALUE or value is True:
+        return f"--{flag}"
+    if value is False:
+        return f"--no-{flag}"
+    if isinstance(value, Mapping):
+        words = [f"{key}={_as_word(each)}" for key, each in value.items()]
+    elif isinstance(value, list | tuple):
+        words = [_as_word(each) for each in value]
+    else:
+        words = [_as_word(value)]
+    return " ".join([f"--{flag}", *words])
+
+
+def _as_word(value: object) -> str:
+    if value is ...:
+        return "..."
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        return ",".join(map(_as_word, value))
+    return shlex.quote(display_name(value))
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return f"{name}=" if value is _NO_VALUE else f"{name}={_as_literal(value)}"
+
+
+def _as_literal(value: object) -> str:
+    if value is ...:
+        return "..."
+    if isinstance(value, str | os.PathLike):
+        return json.dumps(os.fsdecode(value), ensure_ascii=False)
+    if isinstance(value, Mapping):
+        pairs = [f"{_as_literal(key)}: {_as_literal(each)}" for key, each in value.items()]
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_as_literal, value)) + "]"
+    return display_name(value)
+
+
+def display_name(thing: object) -> str:
+    """What to call an environment, agent or rule, whether it was named or given as an object.
+
+    A name or a path is kept. A class or function gives its own name, a lambda `lambda`, a partial
+    the name of what it calls, and any other object the name of its class.
+    """
+    if isinstance(thing, str | os.PathLike):
+        return os.fsdecode(thing)
+    if thing is None or isinstance(thing, int | float):
+        return str(thing)
+    if isinstance(thing, functools.partial):
+        return display_name(thing.func)
+    name = getattr(thing, "__name__", None)
+    if not isinstance(name, str):
+        return type(thing).__name__
+    return "lambda" if name == "<lambda>" else name
+
+
+def display_value(value: object, depth: int = 2) -> str:
+    """A value that was refused, for use in place of `repr`: short, and with no memory address.
+
+    Plain data reads as Python writes it. The rest is `the class Maze`, `the function make`,
+    `a lambda` or `a Maze object`. Containers that lie deeper than `depth` show no members.
+    """
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str | bytes):
+        return repr(value[:_LONGEST_VALUE]) + ("..." if len(value) > _LONGEST_VALUE else "")
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return _display_container(value, depth)
+    if isinstance(value, BaseException):
+        return f"{type(value).__name__}({str(value)!r})"
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    if isinstance(value, functools.partial):
+        return f"a partial of {display_name(value)}"
+    if callable(value) and hasattr(value, "__name__"):
+        name = display_name(value)
+        return "a lambda" if name == "lambda" else f"the function {name}"
+    try:
+        text = " ".join(repr(value).split())
+    except Exception:  # A broken __repr__, or an integer of thousands of digits.
+        text = "<"
+    if "<" in text or len(text) > _LONGEST_VALUE:
+        kind = type(value).__name__
+        return f"{'an' if kind[0] in 'AEIOUaeiou' else 'a'} {kind} object"
+    return text
+
+
+def _display_container(container: Any, depth: int) -> str:
+    shown = list(container)[: _MOST_MEMBERS if depth else 0]
+    members = [display_value(member, depth - 1) for member in shown]
+    if isinstance(container, dict):
+        values = [display_value(container[key], depth - 1) for key in shown]
+        members = [f"{key}: {value}" for key, value in zip(members, values, strict=True)]
+    if len(shown) < len(container):
+        members.append("...")
+    text = ", ".join(members)
+    if isinstance(container, list):
+        return f"[{text}]"
+    if isinstance(container, tuple):
+        return f"({text},)" if len(container) == 1 else f"({text})"
+    return "{" + text + "}"
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> InputError:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from qfleet.cli.parser import parse
 from qfleet.config.stored import conceal_pairs
-from qfleet.errors import InputError, RunError, concealing_errors, notify
+from qfleet.errors import InputError, RunError, called_from_command, concealing_errors, notify
 from qfleet.system.output import outliving_readers
 
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     conceal_pairs(word for word in words if not os.path.exists(word))
     try:
-        with concealing_errors():
+        with called_from_command(), concealing_errors():
             command, arguments = parse(words)
             command(**arguments)
     except InputError as error:
