@@ -7,6 +7,8 @@ import numpy as np
 
 from qfleet.losses.returns import sum_window
 
+_SHARE_OF_LARGEST = 0.9  # In a sequence's priority. The mean alone would hide one large error.
+
 
 class Trajectory(NamedTuple):
     """Consecutive one-step transitions, [batch, time, ...], in NumPy or JAX."""
@@ -43,6 +45,36 @@ class Transitions(NamedTuple):
     extras: Any = None  # What the agent's `act` gave beside the action.
 
 
+class Sequences(NamedTuple):
+    """Each array is [batch, time, ...]. A sequence goes on through the ends of episodes.
+
+    An episode's last observation has a place of its own, which is not a valid step.
+    """
+
+    s: Any  # The burn-in, then one observation for each step, then the one after the last.
+    a_tm1: Any
+    r_t: Any
+    discount_t: Any
+    ended: Any
+    is_valid: Any  # False for padding.
+    state: Any = None  # The actor's, before the first observation. It has no time axis.
+    is_demo: Any = None
+    extras: Any = None
+
+
+class Rollouts(NamedTuple):
+    """A block of steps. Each array is [environments, time, ...]."""
+
+    s_tm1: Any
+    a_tm1: Any
+    r_t: Any
+    discount_t: Any
+    ended: Any
+    s_t: Any  # Before any reset, so that a time limit can bootstrap.
+    is_valid: Any  # False for padding, and where an environment only reset.
+    state: Any = None  # The actor's, before each `s_tm1`.
+
+
 def n_step_transitions(
     trajectory: Trajectory, rows: Any, starts: Any, n_step: int, single_steps: int = 0
 ) -> Transitions:
@@ -64,3 +96,39 @@ def n_step_transitions(
     s_tm1, a_tm1, extras = at((trajectory.s_tm1, trajectory.a_tm1, trajectory.extras), starts)
     s_t = at(trajectory.s_t, starts + window.steps - 1)
     return Transitions(s_tm1, a_tm1, window.r_t, window.discount_t, s_t, steps, None, extras)
+
+
+def to_sequences(steps: Trajectory, taken: Any, burn_in: int, xp: Any = np) -> Sequences:
+    """Last observations push the latest steps out. The next sequence, which overlaps, has them.
+
+    `xp` is NumPy or JAX's version of it.
+    """
+    count, length = steps.ended.shape
+    rows, time = np.arange(count)[:, None], np.arange(length)
+    shows_s_t = (steps.ended & (time >= burn_in)) | (time == length - 1)
+    ranks = xp.concatenate([2 * time + 0 * rows, xp.where(shows_s_t, 2 * time + 1, 2 * length)], 1)
+    order = ranks.argsort(axis=1)[:, : length + 1]
+    s = jax.tree.map(lambda *x: xp.concatenate(x, axis=1)[rows, order], steps.s_tm1, steps.s_t)
+    trained = order[:, burn_in:-1]
+    *columns, taken, extras = jax.tree.map(
+        lambda x: x[rows, trained % length], (*steps[1:5], taken, steps.extras)
+    )
+    return Sequences._make([s, *columns, taken & (trained < length), None, None, extras])
+
+
+def to_transitions(batch: Sequences, s: Any, n_step: int, single_steps: int = 0) -> Transitions:
+    """One for each step: [batch * time, ...]. `s` stands for the observations after burn-in."""
+    count, length = batch.r_t.shape
+    s_tm1, s_t = (jax.tree.map(lambda x, i=i: x[:, i : i + length], s) for i in (0, 1))
+    steps = Trajectory(None, *batch[1:5], s_t, batch.extras)
+    rows, starts = np.divmod(np.arange(count * length), length)
+    return n_step_transitions(steps, rows, starts, n_step, single_steps)._replace(
+        s_tm1=jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), s_tm1),
+        is_demo=None if batch.is_demo is None else batch.is_demo.repeat(length),
+    )
+
+
+def mixed_priority(errors: Any, is_valid: Any) -> Any:
+    """From each step's priority, which is 0 where the step is not valid."""
+    mean = errors.sum(axis=1) / is_valid.sum(axis=1).clip(min=1)
+    return _SHARE_OF_LARGEST * errors.max(axis=1) + (1 - _SHARE_OF_LARGEST) * mean

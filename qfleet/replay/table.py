@@ -1,6 +1,7 @@
 """What a replay table is, and what goes in and out of one."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -11,23 +12,47 @@ import numpy as np
 from qfleet.envs.spec import Observation
 
 
+class ItemKind(str, enum.Enum):
+    """What one item of a table is. `replay/items.py` has the batch that each kind makes."""
+
+    TRANSITION = "transition"  # An n-step transition, with its first single steps if asked for.
+    SEQUENCE = "sequence"  # Consecutive steps after a burn-in, for an agent with memory.
+    ROLLOUT = "rollout"  # A whole block of one environment, which is not replayed.
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The arrays of an observation and of an item."""
+    """The kind of a table's items, and the arrays of an observation and of an item."""
 
     observation: dict[str, tuple[str, tuple[int, ...]]]  # Each array's dtype and shape.
     pointers: dict[str, int]  # How many observations each pointer gathers.
     fields: dict[str, str]  # The dtype of each of the item's own arrays, with any shape.
     length: int = 1  # The transitions that each row of a batch trains.
     period: int = 1  # An environment's steps from one item to the next.
-    is_rollout: bool = False  # An item is a whole block of one environment, and is not replayed.
+    kind: ItemKind = ItemKind.TRANSITION
+    is_rollout: bool = False  # Going: use `kind`.
+
+    def __post_init__(self) -> None:  # Going, with `is_rollout`.
+        if self.is_rollout:
+            object.__setattr__(self, "kind", ItemKind.ROLLOUT)
+        elif "s" in self.pointers:
+            object.__setattr__(self, "kind", ItemKind.SEQUENCE)
+        object.__setattr__(self, "is_rollout", self.kind is ItemKind.ROLLOUT)
 
     @classmethod
     def from_json(cls, table: dict[str, Any]) -> "Layout":
+        """The reverse of `dataclasses.asdict`, after a trip through JSON."""
         arrays = {
-            name: (kind, tuple(shape)) for name, (kind, shape) in table["observation"].items()
+            name: (dtype, tuple(shape)) for name, (dtype, shape) in table["observation"].items()
         }
-        return dataclasses.replace(cls(**table), observation=arrays)
+        return cls(**{**table, "observation": arrays, "kind": ItemKind(table["kind"])})
+
+    @property
+    def single_steps(self) -> int:
+        """How many of its first steps a transition also holds one by one, as `Steps`."""
+        if "steps_s_t" not in self.pointers:
+            return 0
+        return self.pointers["steps_s_t"] // self.pointers["s_t"]
 
     def items_for(self, transitions: int) -> int:
         """Settings count transitions, and tables items."""
@@ -166,3 +191,39 @@ class RecentObservations:
         self._windows[block.writer] = (block.keep_from, entries[retired:])
         pointed_at = {name: entries[numbers - oldest] for name, numbers in block.pointers.items()}
         return pointed_at, entries[:retired]
+
+
+class RolloutQueue:
+    """Stands in the table's place, and holds one block until the learner takes it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._recent = RecentObservations()
+        self._waiting: list[dict[str, Any]] = []
+
+    def __len__(self) -> int:
+        return 0  # Nothing is kept, so nothing is saved.
+
+    def insert(self, block: Block) -> None:
+        records = packed(block.observations, self._layout.observation_dtype)
+        observations = {
+            pointer: {name: x[name] for name in self._layout.observation}
+            for pointer, x in self._recent.resolve(block, records)[0].items()
+        }
+        self._waiting.append(observations | block.fields)
+
+    def sample(self, count: int) -> Sample:
+        """`count` is the number of environments."""
+        return Sample(None, np.ones(count), self._waiting.pop())
+
+    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:
+        pass
+
+    def size_on_disk(self) -> int:
+        return 0
+
+    def save(self, folder: Path) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
