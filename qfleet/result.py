@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from qfleet.config.settings import Config
     from qfleet.policy.loading import Policy
 
 
@@ -16,8 +16,8 @@ class Result:
 
     run_dir: Path
     summary: dict[str, Any]  # As in summary.json.
-    # The settings that the caller gave. A file cannot hold a class from a notebook, so this does.
-    given: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    # The resolved settings. Unlike config.toml, it holds the classes and lambdas that were given.
+    config: "Config" = dataclasses.field(repr=False, compare=False)
 
     @functools.cached_property
     def policy(self) -> "Policy":
