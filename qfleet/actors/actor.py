@@ -53,8 +53,7 @@ class Actor:
         if remote and config.inference == "learner":
             self._inference = RemoteInference(coordinator.choose)  # type: ignore[attr-defined]
         else:
-            # NumPy would hold the GIL that a learner in the same process needs.
-            forward = Forward(behaviour, seed, in_numpy=remote, device=device)
+            forward = Forward(behaviour, seed, device=device)
             self._inference = OwnInference(forward, coordinator, background=remote)
         self.envs, self._seed, self._is_remote = make_envs(seed), seed, remote
         self._gammas = np.array(config.gammas(slot * self.envs.count, self.envs.count))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from qfleet.actors.numpy_forward import NumpyForward
 from qfleet.envs.spec import STATE, Observation
 from qfleet.messages import Params
 from qfleet.system.backends import host_cpu
@@ -41,17 +40,16 @@ class Behaviour(Protocol):
 
 
 class Forward:
-    """With a seed, it draws new noise for each call. Without one it is free of noise.
+    """An algorithm's compiled forward pass, from NumPy arrays to NumPy arrays.
 
-    `in_numpy` lets a small network run there. Observations must then keep their shapes. It runs
-    where its parameters are, which `place` makes `device`, or else the CPU.
+    With a seed, it draws new noise for each call. Without one it is free of noise. It runs where
+    its parameters are, which `place` makes `device`, or else the CPU.
     """
 
     def __init__(
         self,
         behaviour: Behaviour,
         seed: int | None = None,
-        in_numpy: bool = False,
         device: Any = None,
     ) -> None:
         def forward(words: jax.Array, observation: Observation, *leaves: jax.Array) -> Any:
@@ -71,20 +69,14 @@ class Forward:
         self._calls = 0
         self._params: Params = None
         self._structure: Any = None
-        self._tries_numpy = in_numpy
-        self._numpy: NumpyForward | None = None
 
     def __call__(self, params: Params, observation: Observation) -> Choice:
         """The parameters may be replaced between calls, but not changed in place."""
         observation = self.with_state(observation)
         if params is not self._params:
-            self._load(params, observation)
-        if self._numpy:
-            try:
-                outputs = self._numpy(self._words, *[observation[name] for name in self._names])
-                return Choice._make(self._arrange([*outputs, None]))
-            except FloatingPointError:  # An environment has called `np.seterr`.
-                pass
+            # Given their nest, JAX would walk it in every call.
+            self._leaves, self._structure = jax.tree.flatten(params)
+            self._params = params
         # Any two words make a key, so counting saves a dispatch to split one.
         self._calls += 1
         self._words[1] = self._calls % 2**32
@@ -104,14 +96,3 @@ class Forward:
         device, leaf = self._device or host_cpu(), next(iter(jax.tree.leaves(params)), None)
         is_there = isinstance(leaf, jax.Array) and leaf.committed and leaf.device == device
         return params if is_there else jax.device_put(params, device)
-
-    def _load(self, params: Params, observation: Observation) -> None:
-        # Given their nest, JAX would walk it in every call.
-        self._params, (self._leaves, self._structure) = params, jax.tree.flatten(params)
-        if self._tries_numpy:
-            self._tries_numpy, self._names = False, sorted(observation)  # As JAX flattens a dict.
-            jaxpr = self._jitted.trace(self._words, observation, *self._leaves).jaxpr
-            candidate = NumpyForward(jaxpr, changing=1 + len(observation))
-            self._numpy = candidate if candidate.is_usable else None
-        if self._numpy:
-            self._numpy.load(self._leaves)
