@@ -15,7 +15,7 @@ def publish(name: str) -> None:
         print(f"\n{name} is not published until these are measured: {', '.join(missing)}")
         return
     table = f"{chosen.table(results)}\n\n{tables.machines(results)}"
-    if not any(tables.put_in(page, name, table) for page in harness.ROOT.glob("docs/*.md")):
+    if not any(tables.put_in(page, name, table) for page in harness.ROOT.glob("docs/**/*.md")):
         raise SystemExit(f"{table}\nNo page has the marker <!-- {name} -->.")
     if chosen.draw:
         chosen.draw(results)

@@ -23,4 +23,4 @@ def mean_and_range(axes: Any, x: Any, curves: list[list[float]], **style: Any) -
 
 
 def save(figure: Figure, name: str) -> None:
-    figure.savefig(harness.ROOT / "docs" / f"{name}.png", dpi=100)
+    figure.savefig(harness.ROOT / "docs/benchmarks" / f"{name}.png", dpi=100)

@@ -6,20 +6,15 @@ from collections.abc import Callable
 
 
 def reaching(goal: float) -> Callable[[dict[str, float]], None]:
-    first_row_at: list[float] = []
-
     def report(row: dict[str, float]) -> None:
-        first_row_at[:] = first_row_at or [time.time()]
         if row.get("eval_return", goal - 1) >= goal:
-            times = {"solved_at": time.time(), "first_row_at": first_row_at[0]}
-            print(json.dumps(times | {"steps": row["env_steps"]}), flush=True)
+            print(json.dumps({"solved_at": time.time(), "steps": row["env_steps"]}), flush=True)
             raise SystemExit(0)
 
     return report
 
 
-GOALS = {"cartpole": 475, "acrobot": -90, "lunar_lander": 200, "slow_catch": 0.9}
-GOALS |= {"popgym": 0.9, "memory_len": 1}
+GOALS = {"cartpole": 475, "acrobot": -90, "lunar_lander": 200, "popgym": 0.9, "memory_len": 1}
 
 
 def evaluations(row: dict[str, float]) -> None:

@@ -1,8 +1,6 @@
 """Every suite, by the name of its results file and of its marker in the docs."""
 
 from benchmarks.suites import (
-    ablation,
-    apex,
     ceilings,
     control,
     coverage,
@@ -59,8 +57,6 @@ SUITES = {
     "scores": scores.SUITE,
     "coverage": coverage.SUITE,
     "control": control.SUITE,
-    "ablation": ablation.SUITE,
-    "apex": apex.SUITE,
     "minatar": minatar.SUITE,
     "pong": pong.SUITE,
     "popgym": recall.RACE,

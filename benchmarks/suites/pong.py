@@ -21,7 +21,7 @@ def measure(sticky: float, seed: int) -> Figures:
         for x in (0.0, STICKY)
     ]
     if seed == sticky == 0:
-        clip = ["--video", "docs/pong.gif", "--eval-max-steps", str(CLIP_STEPS)]
+        clip = ["--video", "docs/benchmarks/pong.gif", "--eval-max-steps", str(CLIP_STEPS)]
         harness.evaluate(harness.PYTHON, run_dir, 1, *clip)
     return {
         "has_reached_goal": summary["stopped_by"] == "stop_at_return",
