@@ -32,7 +32,7 @@ VISITED = "visited"
 STATE = "state"  # The agent's state travels to the forward pass beside the frames.
 
 
-class History(enum.Enum):
+class Lookback(enum.Enum):
     """How much of an episode an input depends on. The less, the cheaper it is in logs and ONNX."""
 
     NONE = enum.auto()  # It is the same at every step.
@@ -51,7 +51,7 @@ class Input:
     name: str
     dtype = "float32"
     shape: tuple[int, ...] = ()  # For one environment.
-    history = History.EPISODE
+    lookback = Lookback.EPISODE
     is_per_agent = False  # In a team, `shape` begins with the agents. Otherwise they share it.
     is_reward = False  # It has the reward's units, and is 0 where rewards are hidden.
     only_trains = False  # Only exploration and the loss read it, so greedy play does without.
@@ -75,7 +75,7 @@ class Gamma(Input):
     """Which of a run's several discounts an environment has: by default the largest."""
 
     name = GAMMA
-    history = History.NONE
+    lookback = Lookback.NONE
 
     def __init__(self, discounts: Sequence[float], gammas: Array | float | None = None) -> None:
         self.discounts = discounts
@@ -93,7 +93,7 @@ class LastAction(Input):
 
     name = LAST_ACTION
     dtype = "int32"
-    history = History.LAST_STEP
+    lookback = Lookback.LAST_STEP
     is_per_agent = True
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -110,7 +110,7 @@ class LastReward(Input):
     """The reward that came with this observation."""
 
     name = LAST_REWARD
-    history = History.LAST_STEP
+    lookback = Lookback.LAST_STEP
     is_reward = True
 
     def after_action(self, kept: Arrays, action: Array, reward: Array, xp: ModuleType) -> Arrays:
@@ -177,9 +177,9 @@ class Inputs:
     def for_greedy_play(self) -> "Inputs":
         return dataclasses.replace(self, each=tuple(x for x in self.each if not x.only_trains))
 
-    def with_history(self, *kinds: History) -> "Inputs":
+    def with_lookback(self, *kinds: Lookback) -> "Inputs":
         """Only the inputs of these kinds."""
-        return dataclasses.replace(self, each=tuple(x for x in self.each if x.history in kinds))
+        return dataclasses.replace(self, each=tuple(x for x in self.each if x.lookback in kinds))
 
     def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each input, in the form of `Spec.arrays`."""
@@ -198,7 +198,7 @@ class Inputs:
     @functools.cached_property
     def follow_steps(self) -> bool:
         """Whether any input, or the agent's state, depends on the earlier steps of an episode."""
-        return bool(self.state_shape) or any(x.history is not History.NONE for x in self.each)
+        return bool(self.state_shape) or any(x.lookback is not Lookback.NONE for x in self.each)
 
     def features(self, frames: Arrays) -> list[Array]:
         """What is added to the torso's features, for frames of shape [batch, stack, ...]."""
@@ -225,7 +225,7 @@ class Inputs:
         """`first` marks the observations that begin an episode, if any do."""
         after = dict(kept)
         for each in self.each:
-            if first is not None and each.history is not History.NONE:
+            if first is not None and each.lookback is not Lookback.NONE:
                 for name, initial in each.initial(len(first), xp).items():
                     after[name] = where_rows(first, initial, after[name], xp)
             after.update(each.after_observation(after, observation, xp))
@@ -248,12 +248,12 @@ class Inputs:
         first = np.zeros(count, bool)
         first[starts[:-1]] = True
         # Those that look back one step at most are found for all rows at once.
-        brief = self.with_history(History.NONE, History.LAST_STEP)
+        brief = self.with_lookback(Lookback.NONE, Lookback.LAST_STEP)
         last_actions, last_rewards = np.roll(actions, 1, axis=0), np.roll(rewards, 1)
         kept = brief.after_action(brief.initial(count), last_actions, last_rewards)
         found = brief.shown(brief.after_observation(kept, observations, first))
 
-        lasting = self.with_history(History.EPISODE)
+        lasting = self.with_lookback(Lookback.EPISODE)
         if not lasting.each:
             return found
         for name, (dtype, shape) in lasting.arrays().items():
