@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from qfleet.actors.carry import Inputs
 from qfleet.actors.forward import Choice
 from qfleet.agents import teams
 from qfleet.agents.agent import Agent
@@ -68,6 +69,10 @@ class Algorithm:
     @property
     def last_action_shape(self) -> tuple[int, ...] | None:
         return self.state_shape and self.spec.choices[:-1]
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        return Inputs.of(self.agent.settings, self.spec, self.frame_stack, self.state_shape)
 
     def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each array in an observation, as an actor sees it."""
