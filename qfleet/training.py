@@ -63,6 +63,14 @@ def train(preset: str | os.PathLike[str] | None = None, **settings: Any) -> Resu
     return _run(config, lambda: [_planner(config).plan_new(preset, settings)])[0]
 
 
+def resolved_config(preset: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Config:
+    """The settings that `train` would use. It reads the environment or log, and writes nothing."""
+    config = new_config(preset, settings := with_any_vector(settings))
+    start_without_async_dispatch()
+    with concealing_errors(), cpu_only():
+        return _planner(config).plan_new(preset, settings).config
+
+
 def train_seeds(
     preset: str | os.PathLike[str] | None = None, *, seeds: Iterable[Any], **settings: Any
 ) -> list[Result]:

@@ -78,7 +78,7 @@ def check_self_play(task: Task) -> None:
         )
 
 
-def check_sizes(task: Task) -> None:
+def check_sizes(task: Task, actors_take_turns: bool = False) -> None:
     """Refuses sizes that cannot fit in memory, by low estimates that need nothing to be built."""
     config, layout = task.config, task.layout
     _require_memory(_learner_bytes(config, task.spec, layout) | _acting_bytes(task))

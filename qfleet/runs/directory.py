@@ -39,7 +39,7 @@ class RunDirectory:
         self.data = self.path / "data.parquet"  # A frame that was given in Python.
         self.trained_episodes = self.path / "trained-episodes.safetensors"
         self.summary = self.path / "summary.json"
-        self.reverb_staging = self.path / ".reverb.partial"
+        self.table_staging = self.reverb_staging = self.path / ".reverb.partial"
         self.stop_request = self.path / ".stop"  # `on_metrics` may run far from the learner.
         self._lock_file = self.path / ".lock"
         self._reservation = self.path / ".reserved"

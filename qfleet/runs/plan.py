@@ -72,6 +72,9 @@ class Plan:
         plan = dataclasses.replace(plan, is_resumed=True, saved_replay=None, started=time.time())
         return _from_checkpoint(plan, newest_checkpoint(self.directory))
 
+    def with_saved_replay(self) -> "Plan":
+        return self.with_table(is_here=False)
+
     def with_table(self, is_here: bool = True) -> "Plan":
         """Finds what the table was saved as and, if it will be here, checks that it fits."""
         if is_here:

@@ -140,6 +140,14 @@ def saved_shards(root: Path) -> int:
     return max(saves, default=(0, 1))[1]
 
 
+def read_manifest(folder: Path) -> dict:
+    return json.loads((folder / _MANIFEST).read_bytes())
+
+
+def saved_folders(root: Path) -> list[Path]:
+    return _oldest_first(root)
+
+
 def saved_at_step(folder: Path) -> int | None:
     """A replay node does not know."""
     return json.loads((folder / _MANIFEST).read_bytes()).get("env_steps")

@@ -1,0 +1,133 @@
+"""`Engine`, which is a way to carry out a run, and the table of engines by name.
+
+To add an engine, subclass `Engine` in this folder and name the class in `ENGINES`. This module
+imports neither JAX nor any engine, so that listing or choosing one costs nothing.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from qfleet.errors import InputError, notify, unknown_name
+
+if TYPE_CHECKING:
+    from qfleet.config.settings import Config
+    from qfleet.messages import Listener
+    from qfleet.runs.plans import EnvPlan, Plan
+
+PlanType = TypeVar("PlanType", bound="Plan")
+
+
+class EngineEntry(NamedTuple):
+    """An engine's line in the table: what it is, and its class as `module:name`."""
+
+    about: str
+    engine: str
+
+
+# By the value of the setting `launch`.
+ENGINES = {
+    "local": EngineEntry("Every role in this process", "qfleet.launch.local:LocalEngine"),
+    "launchpad": EngineEntry(
+        "A process for each role, on Launchpad and Reverb",
+        "qfleet.launch.launchpad.engine:LaunchpadEngine",
+    ),
+    "ray": EngineEntry(
+        "A Ray actor for each role, on this machine or a cluster",
+        "qfleet.launch.ray.engine:RayEngine",
+    ),
+    "compiled": EngineEntry(
+        "One loop on the device, for environments in JAX",
+        "qfleet.launch.compiled.engine:CompiledEngine",
+    ),
+}
+_LOG_ENGINE = "qfleet.launch.log.engine:LogEngine"
+
+
+def engine_for(config: Config) -> Engine[Any]:
+    """The engine that `launch` names, or the log's if there is `data`. Imports only that one."""
+    if config.launch not in ENGINES:
+        raise unknown_name("launch", config.launch, ENGINES)
+    name = ENGINES[config.launch].engine if config.data is None else _LOG_ENGINE
+    module, _, kind = name.partition(":")
+    return getattr(importlib.import_module(module), kind)()
+
+
+class Engine(abc.ABC, Generic[PlanType]):
+    """A way to carry out a run: where its roles go, and what it cannot do.
+
+    The methods are called in the order in which they stand here. A dry run calls only the two
+    checks, so those must not depend on what this machine has.
+    """
+
+    tables: ClassVar[tuple[str, ...]] = ("embedded",)  # Values of `replay`, the default first.
+    takes_address: ClassVar[bool] = False
+    takes_private_network: ClassVar[bool] = False
+    learns_here: ClassVar[bool] = True  # The learner is in the caller's process.
+    actors_take_turns: ClassVar[bool] = False  # They share one process with the evaluator.
+
+    def check_settings(self, config: Config) -> None:
+        """Refuses settings that this engine cannot honour. An override calls this one too.
+
+        It is called before the environment is read, and again once every default is resolved.
+        """
+        if config.private_network and not self.takes_private_network:
+            raise InputError(
+                "private_network needs launch=launchpad, or launch=ray with no address. "
+                "Add that, or leave it out."
+            )
+        if config.address and not self.takes_address:
+            raise InputError("address names a Ray cluster. Add launch=ray, or leave it out.")
+
+    def require_installed(self, config: Config) -> None:
+        """Refuses to start if a package or a tool is missing, without importing it if it can."""
+
+    def devices(self, config: Config) -> contextlib.AbstractContextManager[None]:
+        """Starts JAX in the caller's process, before planning imports the user's modules."""
+        from qfleet.learners.devices import opened
+        from qfleet.system.backends import cpu_only, has_opened_accelerator
+
+        if self.learns_here:
+            return opened(config)
+        if has_opened_accelerator() and config.learner_device != "cpu":
+            notify(
+                "This process has opened the accelerator, and may hold memory that the learner's "
+                "needs. Compute with JAX only after train, or set "
+                "XLA_PYTHON_CLIENT_PREALLOCATE=false."
+            )
+        return cpu_only()
+
+    def check_plan(self, plan: PlanType) -> None:
+        """Refuses a run for what its environment or its log has turned out to be."""
+
+    @abc.abstractmethod
+    def prepare(self, plan: PlanType) -> PlanType:
+        """Refuses a run that will not fit in memory, and finds any saved replay. Writes nothing."""
+
+    def groups(self, plans: Sequence[PlanType]) -> list[list[PlanType]]:
+        """Sorts several seeds into groups that train at once. By default each trains alone."""
+        return [[plan] for plan in plans]
+
+    @abc.abstractmethod
+    def run(self, plans: Sequence[PlanType], listeners: Sequence[Listener]) -> None:
+        """Trains one of the `groups`, until each run's directory holds its summary."""
+
+
+class EnvEngine(Engine["EnvPlan"]):
+    """An engine whose runs act in an environment."""
+
+    def prepare(self, plan: EnvPlan) -> EnvPlan:
+        self.require_memory(plan)
+        return plan.with_saved_replay()
+
+    def require_memory(self, plan: EnvPlan) -> None:
+        """Refuses a run whose learner, actors or table cannot fit on this machine."""
+        from qfleet.replay.capacity import check_memory
+        from qfleet.runs.checks import check_sizes
+
+        check_sizes(plan.task, self.actors_take_turns)
+        check_memory(plan.config, plan.task.layout)
