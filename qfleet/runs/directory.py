@@ -57,6 +57,15 @@ class RunDirectory:
         name = f"{env}-{agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return cls(Path("runs") / re.sub(r"[^\w.-]+", "-", name).strip(".-"))
 
+    @classmethod
+    def of_policy(cls, policy: str | os.PathLike[str]) -> "RunDirectory":
+        """The run that holds a policy, which is named by its run's directory or by its own file."""
+        named = cls(policy)
+        if not named.path.is_file():
+            return named
+        folder = named.path.resolve().parent
+        return cls(folder.parent if folder.name == named.checkpoints.name else folder)
+
     def seeds(self) -> list["RunDirectory"]:
         """The runs within, if this is not a run but a folder of seeds."""
         configs = [] if self.config.exists() else sorted(self.path.glob("seed-*/config.toml"))
