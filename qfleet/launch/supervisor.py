@@ -14,6 +14,8 @@ SECONDS_TO_CLOSE = 3  # For a worker with nothing to save.
 
 
 class Worker(Protocol):
+    """Something that runs a role, and can be started again: a process, a thread or a Ray actor."""
+
     name: str
     max_restarts: int
     saves: bool  # Once asked to stop, it may take as long as it needs.

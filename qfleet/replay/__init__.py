@@ -1,1 +1,1 @@
-"""Prioritised replay: one interface, an embedded table and a Reverb table."""
+"""Prioritised replay: the items, the interface of a table, the embedded table and the limiter."""

@@ -1,5 +1,6 @@
-"""Where observations lie: in arrays as they are, or compressed one by one."""
+"""The host memory in which a store keeps observations: plain arrays, or LZ4 blocks."""
 
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,13 @@ _HEADER_BYTES = 4  # Python's lz4 writes the size before a block.
 _decompress_in_c: Any = types.ExternalFunction(
     "LZ4_decompress_safe", types.intc(types.uintp, types.uintp, types.intc, types.intc)
 )
-llvmlite.binding.load_library_permanently(lz4.block._block.__file__)
+_lz4_extension: Any = inspect.getmodule(lz4.block.decompress)
+llvmlite.binding.load_library_permanently(_lz4_extension.__file__)
 
 
 class PlainCells:
+    """Observations as they are, in one array for each of their fields."""
+
     def __init__(self, layout: Layout) -> None:
         self._arrays = {
             name: np.empty((0, *shape), dtype)
@@ -56,7 +60,7 @@ class PlainCells:
 
 
 class CompressedCells:
-    """LZ4, which unpacks an Atari frame in a few microseconds."""
+    """Observations compressed one by one. LZ4 unpacks an Atari frame in a few microseconds."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -80,13 +84,14 @@ class CompressedCells:
         return into
 
     def read(self, slots: np.ndarray, into: Observation) -> None:
-        """`into` holds contiguous arrays. A lone one is written directly."""
+        """Unpacks into contiguous arrays. A lone array is written directly, with no copy."""
         dtype, places = self._layout.observation_dtype, self._places[slots.ravel()]
         first, *others = into.values()
         records = np.empty(slots.shape, dtype) if others else first
         _decompress(places, records.ctypes.data, dtype.itemsize)
-        for name in into if others else ():
-            into[name][...] = records[name]
+        if others:
+            for name, array in into.items():
+                array[...] = records[name]
 
     def size_on_disk(self, count: int) -> int:
         return sum(map(len, self._blobs[:count])) + 4 * count
@@ -98,12 +103,12 @@ class CompressedCells:
 
 
 def frames_per_part(layout: Layout) -> int:
-    """For going through a whole table in little memory."""
+    """How many frames to handle at once, so that going through a table takes little memory."""
     return max(1, _BYTES_READ_AT_ONCE // layout.observation_dtype.itemsize)
 
 
 def saved_observations(folder: Path, layout: Layout) -> Iterator[Observation]:
-    """What either kind saved, in order and a part at a time."""
+    """The observations that either kind of cells saved, in order and a part at a time."""
     part = frames_per_part(layout)
     if (folder / "lengths.npy").exists():
         lengths = np.load(folder / "lengths.npy").tolist()

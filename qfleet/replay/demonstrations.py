@@ -1,6 +1,9 @@
-"""Demonstrations beside a table of any kind. They have their own, so nothing evicts them."""
+"""Sampling from demonstrations and from play together.
 
-from typing import Any, NamedTuple
+Demonstrations have a table of their own, so that nothing evicts them.
+"""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +27,7 @@ class WithDemonstrations:
         self._has_played = False
 
     def sample(self, count: int) -> Sample:
-        """Draws in full from both, since on Reverb each size of draw is a graph to build."""
+        """Draws `count` items from each table, and picks between the two row by row."""
         shown = self._shown.sample(count)
         self._has_played = self._has_played or len(self._played) > 0
         if not self._has_played:
@@ -45,7 +48,7 @@ class WithDemonstrations:
             jax.tree.map(mix, shown.data, played.data) | {"is_demo": is_demo},
         )
 
-    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:
+    def update_priorities(self, keys: _Keys, priorities: np.ndarray) -> None:
         self._shown.update_priorities(keys.shown[keys.is_demo], priorities[keys.is_demo])
         if not keys.is_demo.all():
             self._played.update_priorities(keys.played[~keys.is_demo], priorities[~keys.is_demo])

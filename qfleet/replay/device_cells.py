@@ -15,17 +15,17 @@ _SMALLEST_FRAME_BYTES = 1024  # Smaller ones are cheaper to send than a further 
 SHARE_OF_MEMORY = 0.6  # The rest is for the updates.
 
 
-def fits_device(layout: Layout, slots: int, device: Any) -> bool:
-    """Some allocators do not tell what is free, and then no room is counted on."""
+def fits_device(layout: Layout, slots: int, device: jax.Device) -> bool:
+    """Whether so many frames should go to the device. If it hides its free memory, they do not."""
     frame_bytes, memory = layout.observation_dtype.itemsize, device.memory_stats() or {}
     free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
     return frame_bytes >= _SMALLEST_FRAME_BYTES and slots * frame_bytes <= SHARE_OF_MEMORY * free
 
 
 class DeviceCells:
-    """Has a fixed number of `slots`. A device works in order, so no write overtakes a read."""
+    """A fixed number of observations on a device, which works in order: no write passes a read."""
 
-    def __init__(self, layout: Layout, slots: int, device: Any) -> None:
+    def __init__(self, layout: Layout, slots: int, device: jax.Device) -> None:
         self.slots = slots
         arrays = layout.observation.items()
         # Flat, since a TPU would pad the last two axes of each frame.
@@ -37,7 +37,7 @@ class DeviceCells:
         self._take = jax.jit(functools.partial(gather, {n: shape for n, (_, shape) in arrays}))
 
     def put(self, slots: np.ndarray, observations: Observation) -> None:
-        """Pads them to one of four sizes in each doubling, since each size is compiled."""
+        """Writes observations, padded to one of four sizes in a doubling: each size is compiled."""
         step = 2 ** max(0, len(slots).bit_length() - 3)
         size = -(-len(slots) // step) * step
         rows = {name: np.empty((size, x.shape[1]), x.dtype) for name, x in self._arrays.items()}

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from qfleet.config.learning import LearningSettings
 from qfleet.errors import InputError
 from qfleet.replay.cells import saved_observations
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.sum_tree import SumTree
 from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, Sample
+from qfleet.seeds import derive_seed
 from qfleet.system.kernels import kernel
 
 Columns = dict[str, np.ndarray]
@@ -43,7 +45,7 @@ class EmbeddedTable:
 
     @staticmethod
     def overhead_per_item(layout: Layout) -> int:
-        """In bytes, beside its one observation."""
+        """The bytes that an item takes beside its one observation."""
         bookkeeping = 18  # Its tree nodes, a reference count and a free-list entry.
         return _item_dtype(layout).itemsize + bookkeeping
 
@@ -146,8 +148,27 @@ class EmbeddedTable:
         self._tree.set(slots, priorities**self._exponent)
 
 
+def open_embedded_table(
+    settings: LearningSettings,
+    layout: Layout,
+    saved: Path | None = None,
+    store: ObservationStore | None = None,
+) -> EmbeddedTable:
+    """A table as the settings ask, filled from the folder `saved`.
+
+    It keeps its observations in `store`, by default a simple one on the host.
+    """
+    capacity = layout.items_for(settings.max_replay_size)
+    seed = derive_seed(settings.seed, "table")
+    store = store or ObservationStore(layout, settings.replay_compression)
+    table = EmbeddedTable(layout, capacity, settings.priority_exponent, seed, store)
+    if saved:
+        table.restore(saved)
+    return table
+
+
 def _item_dtype(layout: Layout) -> np.dtype[Any]:
-    """One record, so that drawing an item costs one cache miss and not one for each field."""
+    """An item as one record, so that drawing it costs one cache miss, not one for each field."""
     pointers = [(name, np.int32, (width,)) for name, width in layout.pointers.items()]
     return np.dtype([(_PRIORITY, np.float64), *pointers, *layout.fields.items()], align=True)
 

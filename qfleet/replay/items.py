@@ -35,6 +35,8 @@ class Steps(NamedTuple):
 
 
 class Transitions(NamedTuple):
+    """A batch of n-step transitions. `r_t` is the discounted sum, and `discount_t` holds gamma."""
+
     s_tm1: Any
     a_tm1: Any
     r_t: Any
@@ -46,9 +48,10 @@ class Transitions(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Each array is [batch, time, ...]. A sequence goes on through the ends of episodes.
+    """A batch of sequences for a recurrent agent (Kapturowski et al., 2019), [batch, time, ...].
 
-    An episode's last observation has a place of its own, which is not a valid step.
+    A sequence goes on through the ends of episodes. An episode's last observation has a place of
+    its own, which is not a valid step.
     """
 
     s: Any  # The burn-in, then one observation for each step, then the one after the last.
@@ -63,7 +66,7 @@ class Sequences(NamedTuple):
 
 
 class Rollouts(NamedTuple):
-    """A block of steps. Each array is [environments, time, ...]."""
+    """A block of steps that an agent without replay learns from, [environments, time, ...]."""
 
     s_tm1: Any
     a_tm1: Any
@@ -78,20 +81,21 @@ class Rollouts(NamedTuple):
 def n_step_transitions(
     trajectory: Trajectory, rows: Any, starts: Any, n_step: int, single_steps: int = 0
 ) -> Transitions:
-    """One from each (row, start). A return stops where its episode or the trajectory ends."""
+    """Cuts a transition at each (row, start). Its return stops where the episode or row ends."""
 
     def at(nest: Any, time: Any) -> Any:
         return jax.tree.map(lambda x: x[rows if time.ndim == 1 else rows[:, None], time], nest)
 
     end = trajectory.ended.shape[1] - 1
     times = (starts[:, None] + np.arange(n_step)).clip(max=end)
-    reward, discount, ended = at(trajectory[2:5], times)
+    reward, discount, ended = at((trajectory.reward, trajectory.discount, trajectory.ended), times)
     window = sum_window(reward, discount, ended | (times == end))
     steps = None
     if single_steps:
         inside = window.steps[:, None] > np.arange(single_steps)
         each = starts[:, None] + (inside.cumsum(axis=1) - 1)
-        a_tm1, reward, discount, _, s_t = at(trajectory[1:6], each)
+        columns = (trajectory.a_tm1, trajectory.reward, trajectory.discount, trajectory.s_t)
+        a_tm1, reward, discount, s_t = at(columns, each)
         steps = Steps(a_tm1, reward * inside, discount * inside + ~inside, s_t)
     s_tm1, a_tm1, extras = at((trajectory.s_tm1, trajectory.a_tm1, trajectory.extras), starts)
     s_t = at(trajectory.s_t, starts + window.steps - 1)
@@ -99,9 +103,10 @@ def n_step_transitions(
 
 
 def to_sequences(steps: Trajectory, taken: Any, burn_in: int, xp: Any = np) -> Sequences:
-    """Last observations push the latest steps out. The next sequence, which overlaps, has them.
+    """Makes a sequence of each row of steps. `xp` is NumPy or JAX's version of it.
 
-    `xp` is NumPy or JAX's version of it.
+    Each episode's last observation takes a place, which pushes a step out of the sequence's end.
+    The next sequence overlaps this one, and so has that step.
     """
     count, length = steps.ended.shape
     rows, time = np.arange(count)[:, None], np.arange(length)
@@ -110,17 +115,25 @@ def to_sequences(steps: Trajectory, taken: Any, burn_in: int, xp: Any = np) -> S
     order = ranks.argsort(axis=1)[:, : length + 1]
     s = jax.tree.map(lambda *x: xp.concatenate(x, axis=1)[rows, order], steps.s_tm1, steps.s_t)
     trained = order[:, burn_in:-1]
-    *columns, taken, extras = jax.tree.map(
-        lambda x: x[rows, trained % length], (*steps[1:5], taken, steps.extras)
+    a_tm1, r_t, discount_t, ended, taken, extras = jax.tree.map(
+        lambda x: x[rows, trained % length],
+        (steps.a_tm1, steps.reward, steps.discount, steps.ended, taken, steps.extras),
     )
-    return Sequences._make([s, *columns, taken & (trained < length), None, None, extras])
+    is_valid = taken & (trained < length)
+    return Sequences(s, a_tm1, r_t, discount_t, ended, is_valid, extras=extras)
 
 
 def to_transitions(batch: Sequences, s: Any, n_step: int, single_steps: int = 0) -> Transitions:
-    """One for each step: [batch * time, ...]. `s` stands for the observations after burn-in."""
+    """Cuts a transition at each step of each sequence: [batch * time, ...].
+
+    `s` stands for the observations after burn-in, and may be features made from them.
+    """
     count, length = batch.r_t.shape
-    s_tm1, s_t = (jax.tree.map(lambda x, i=i: x[:, i : i + length], s) for i in (0, 1))
-    steps = Trajectory(None, *batch[1:5], s_t, batch.extras)
+    s_tm1 = jax.tree.map(lambda x: x[:, :length], s)
+    s_t = jax.tree.map(lambda x: x[:, 1 : length + 1], s)
+    steps = Trajectory(
+        None, batch.a_tm1, batch.r_t, batch.discount_t, batch.ended, s_t, batch.extras
+    )
     rows, starts = np.divmod(np.arange(count * length), length)
     return n_step_transitions(steps, rows, starts, n_step, single_steps)._replace(
         s_tm1=jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), s_tm1),
@@ -129,6 +142,6 @@ def to_transitions(batch: Sequences, s: Any, n_step: int, single_steps: int = 0)
 
 
 def mixed_priority(errors: Any, is_valid: Any) -> Any:
-    """From each step's priority, which is 0 where the step is not valid."""
+    """A sequence's priority, from those of its steps, which must be 0 where they are not valid."""
     mean = errors.sum(axis=1) / is_valid.sum(axis=1).clip(min=1)
     return _SHARE_OF_LARGEST * errors.max(axis=1) + (1 - _SHARE_OF_LARGEST) * mean

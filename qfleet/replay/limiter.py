@@ -52,7 +52,7 @@ class RateLimiter:
         return {name: getattr(self, name) for name in names}
 
     def restore(self, saved: dict[str, Any], size: int) -> None:
-        """`size` is what the table holds now. Counts made under another ratio are dropped."""
+        """Takes up saved counts, unless their ratio was another. The table now holds `size`."""
         self.size = size
         if saved["samples_per_insert"] == self.samples_per_insert:
             self.credit, self.samples = saved["credit"], saved["samples"]
@@ -64,7 +64,7 @@ class RateLimiter:
 
 
 class TakingTurns(RateLimiter):
-    """For rollouts: each block pays for one call, which must come before the next block."""
+    """The limiter of rollouts: each block pays for one call, which must come before the next block."""
 
     def __init__(self, samples_per_insert: float | None, samples_per_call: int) -> None:
         super().__init__(samples_per_insert, 0, samples_per_call, 0)

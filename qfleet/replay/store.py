@@ -1,7 +1,12 @@
-"""Holds each observation once, for as long as something points at it."""
+"""The observation store, which holds each observation once for as long as an item points at it."""
 
 import collections
-from concurrent.futures import Future, wait
+import math
+import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +16,14 @@ from qfleet.envs.spec import Observation
 from qfleet.errors import notify
 from qfleet.replay.cells import CompressedCells, PlainCells, frames_per_part
 from qfleet.replay.device_cells import DeviceCells
-from qfleet.replay.readers import Readers
 from qfleet.replay.table import Layout
+from qfleet.system.hardware import usable_cores
 from qfleet.system.kernels import kernel
 
 _DRAWS_UNDER_WAY = 4
+_MOST_THREADS = 8
+_BYTES_PER_TASK = 2**22  # Each task takes the GIL a few times, so it should last far longer.
+_WORTH_A_THREAD = 2**19
 
 
 class ObservationStore:
@@ -66,17 +74,19 @@ class ObservationStore:
             slots, reads = self._draws.popleft()
             wait(reads)
             self.release(slots)
-        # Held, so that inserts may go on meanwhile.
-        self.hold(held := np.concatenate(list(pointers.values()), axis=None))
+        held = np.concatenate(list(pointers.values()), axis=None)
+        self.hold(held)  # So that inserts may go on during the reads.
         started = {name: self._readers.start(self._cells.read, x) for name, x in pointers.items()}
         reads = [read for _, reads in started.values() for read in reads]
         self._draws.append((held, reads))
         return {name: arrays for name, (arrays, _) in started.items()}, reads
 
     def hold(self, slots: np.ndarray) -> None:
+        """Adds a reference to each slot."""
         _hold(self._references, slots.ravel())
 
     def release(self, slots: np.ndarray) -> None:
+        """Takes a reference from each slot, and frees those that have none left."""
         self._free_count = _release(self._references, slots.ravel(), self._free, self._free_count)
 
     def size_on_disk(self) -> int:
@@ -131,3 +141,44 @@ def _release(references: np.ndarray, slots: np.ndarray, free: np.ndarray, free_c
             free[free_count] = slot
             free_count += 1
     return free_count
+
+
+class Readers:
+    """Threads that decompress and stack sampled observations ahead of the learner."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._frame_bytes = layout, layout.observation_dtype.itemsize
+        self._threads = ThreadPoolExecutor(min(_MOST_THREADS, usable_cores()), "reader")
+        self._unused: dict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def is_worthwhile(self, frames: int) -> bool:
+        return frames * self._frame_bytes >= _WORTH_A_THREAD
+
+    def start(
+        self, read: Callable[[np.ndarray, Observation], None], slots: np.ndarray
+    ) -> tuple[Observation, list[Future[None]]]:
+        """Arrays for the observations in [items, frames] slots, and the tasks that fill them."""
+        arrays = self._layout.observation.items()
+        into = {name: self._buffer((*slots.shape, *shape), kind) for name, (kind, shape) in arrays}
+        rows = max(1, _BYTES_PER_TASK // (slots.shape[1] * self._frame_bytes))
+        parts = [slice(start, start + rows) for start in range(0, len(slots), rows)]
+        return into, [
+            self._threads.submit(read, slots[part], {name: x[part] for name, x in into.items()})
+            for part in parts
+        ]
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _buffer(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        """An array whose memory is used again once no view of it is left, JAX's included.
+
+        New memory would cost a page fault for every 4 KB, which is more than filling it.
+        """
+        count = math.prod(shape)
+        size = max(1, count * np.dtype(dtype).itemsize)
+        unused = self._unused[size]
+        memory = unused.pop() if unused else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        array = np.frombuffer(memory, dtype, count)
+        weakref.finalize(array, unused.append, memory)
+        return array.reshape(shape)

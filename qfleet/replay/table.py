@@ -55,7 +55,7 @@ class Layout:
         return self.pointers["steps_s_t"] // self.pointers["s_t"]
 
     def items_for(self, transitions: int) -> int:
-        """Settings count transitions, and tables items."""
+        """How many items hold so many transitions. Settings count those, and tables items."""
         return -(-transitions // self.period)
 
     @property
@@ -64,7 +64,7 @@ class Layout:
 
     @property
     def sampled_bytes(self) -> int:
-        """Of the observations that one item brings to a batch."""
+        """The size of the observations that one item brings to a batch."""
         return sum(self.pointers.values()) * self.observation_dtype.itemsize
 
 
@@ -89,6 +89,8 @@ class Block(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """Items drawn from a table, each with its key and the chance with which it was drawn."""
+
     keys: Any  # Made of uint64. They stay on the host: JAX would cut them to 32 bits.
     probabilities: np.ndarray
     data: Any  # From a table, an observation for each pointer, an array for each field.
@@ -110,7 +112,7 @@ class TableSampler(Protocol):
         """Draws independently, with replacement."""
 
     def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:
-        """Keys of items that have since been removed are passed over."""
+        """Sets the priorities of items. Keys of those that have been removed are passed over."""
 
 
 class Saveable(Protocol):
@@ -125,7 +127,7 @@ class Saveable(Protocol):
 
 
 class Table(TableWriter, TableSampler, Saveable, Protocol):
-    """Samples in proportion to priority ** exponent, and removes the oldest item when full."""
+    """Prioritised replay: it samples by priority ** exponent, and drops the oldest when full."""
 
     def close(self) -> None: ...
 
@@ -138,8 +140,9 @@ def packed(columns: dict[str, np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
     return records
 
 
-def total_priority(drawn: Any, exponent: float) -> float:
+def total_priority(drawn: Sample, exponent: float) -> float:
     """The sum of priority ** exponent over a table, from any one item drawn from it."""
+    assert drawn.priorities is not None
     return float(drawn.priorities[-1] ** exponent / drawn.probabilities[-1])
 
 
@@ -194,7 +197,7 @@ class RecentObservations:
 
 
 class RolloutQueue:
-    """Stands in the table's place, and holds one block until the learner takes it."""
+    """The table of an agent without replay, which holds one block until the learner takes it."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -213,7 +216,7 @@ class RolloutQueue:
         self._waiting.append(observations | block.fields)
 
     def sample(self, count: int) -> Sample:
-        """`count` is the number of environments."""
+        """Hands over the block. `count` is the number of environments."""
         return Sample(None, np.ones(count), self._waiting.pop())
 
     def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.replay.opening import open_table
+from qfleet.launch.tables import open_table
 from tests.support import TINY, layout_of, rows_of
 
 N_STEP = 3

@@ -1,7 +1,7 @@
 import pytest
 
 from qfleet.launch.launchpad import membership as module
-from qfleet.launch.launchpad.protocol import Beat, RunInfo, Shard
+from qfleet.launch.launchpad.membership import Beat, RunInfo, Shard
 
 
 @pytest.fixture

@@ -10,9 +10,8 @@ import pytest
 import qfleet
 from qfleet.cli import main
 from qfleet.config.layers import new_config
-from qfleet.launch.launchpad import unix
-from qfleet.launch.launchpad.network import OneHost
-from qfleet.launch.launchpad.secret import make_secret_file
+from qfleet.launch.isolation import private_folder
+from qfleet.launch.launchpad.transport import OneHost, make_secret_file
 from qfleet.messages import Disconnected
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
@@ -183,7 +182,7 @@ def test_a_run_whose_actors_have_given_up_ends_too(tmp_path, run_dir):
     ("shard", "seen"), [("127.0.1.1:7701", "trainer:7701"), ("10.0.0.9:7701", "10.0.0.9:7701")]
 )
 def test_a_shard_beside_the_learner_is_found_from_other_hosts(shard, seen):
-    from qfleet.launch.launchpad.acting import as_seen_from_afar
+    from qfleet.launch.launchpad.actor_node import as_seen_from_afar
 
     assert as_seen_from_afar(shard, "trainer:7700") == seen
 
@@ -238,7 +237,7 @@ def test_an_actor_that_the_learner_turns_away_hears_why_and_no_traceback_is_prin
     def report_block(slot):
         raise Disconnected(f"Actor {slot} has lost its slot.")
 
-    with unix.private_folder() as folder:
+    with private_folder() as folder:
         address = f"{unix.SCHEME}{folder}/learner"
         node = learner._LearnerNode(protocol.Node("0", address, OneHost(folder)), None, shards=1)
         node._serve()

@@ -44,7 +44,7 @@ def torso(observation):
     ],
 )
 def test_what_the_learner_asks_for(wanted, nodes, needs):
-    from qfleet.launch.ray.placement import accelerators_for
+    from qfleet.launch.ray.driver import accelerators_for
 
     config = new_config("cartpole", {"learner_device": wanted, "learner_devices": 2})
     assert accelerators_for(config, nodes) == needs

@@ -14,7 +14,7 @@ import os, pathlib, signal, time
 from qfleet.system import interrupts
 from qfleet.errors import InputError, RunError
 from qfleet.launch.supervisor import supervise
-from qfleet.launch.workers import Process
+from qfleet.launch.forking import ForkedWorker
 
 def say(text):
     os.write(1, f"{text}\\n".encode())
@@ -35,7 +35,7 @@ def after(*names):
 def run(*workers):
     try:
         with interrupts.held():
-            supervise([Process(n, role, "os", 2, saves) for n, role, saves in workers], bool)
+            supervise([ForkedWorker(n, role, "os", 2, saves) for n, role, saves in workers], bool)
     except (InputError, RunError) as error:
         say(f"{type(error).__name__}: {error}")
 """
@@ -66,7 +66,7 @@ def role(parent):
     life = len(list(pathlib.Path().glob("life-*")))
     pathlib.Path(f"life-{life}").touch()
     assert parent.is_restart == bool(life)
-    parent.tell(3)
+    parent.set_max_restarts(3)
     if life < 2:
         os.kill(os.getpid(), [signal.SIGKILL, signal.SIGTERM][life])
         with interrupts.allowed():

@@ -12,7 +12,7 @@ from qfleet.agents.task import Task
 from qfleet.config.learning import LearningSettings
 from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
-from qfleet.replay.opening import open_table
+from qfleet.launch.tables import open_table
 from qfleet.replay.table import Layout
 
 KINDS = [

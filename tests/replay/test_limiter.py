@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from qfleet.config.learning import LearningSettings
 from qfleet.learners.learner import make_limiter
-from qfleet.replay.table import Layout
+from qfleet.replay.table import ItemKind, Layout
 
 TRANSITIONS = Layout({}, {}, {})
 
@@ -46,7 +46,7 @@ def test_actors_that_deliver_together_need_not_wait_but_a_second_round_must():
 
 
 def test_a_rollout_that_was_lost_in_a_restart_is_not_waited_for():
-    limiter = make_limiter(LearningSettings(), Layout({}, {}, {}, is_rollout=True), envs=4)
+    limiter = make_limiter(LearningSettings(), Layout({}, {}, {}, kind=ItemKind.ROLLOUT), envs=4)
     limiter.record_inserts(3)
     assert (limiter.can_insert(), limiter.can_sample()) == (False, True)
     limiter.restore(limiter.save(), size=0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qfleet.config.learning import LearningSettings
-from qfleet.replay.opening import open_table
+from qfleet.launch.tables import open_table
 from qfleet.replay.table import Block, Layout
 from tests.support import TABLES
 

@@ -24,7 +24,7 @@ _LIBPYTHON = Path(sys.base_prefix, "lib", f"libpython{sysconfig.get_python_versi
 
 
 def require_installed(*modules: str) -> None:
-    """Checks cheaply, without importing."""
+    """Refuses modules that are not installed. It imports none of them."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             here = f"Python {platform.python_version()} on {sys.platform} {platform.machine()}"
@@ -70,7 +70,7 @@ def tensorflow_library() -> ctypes.CDLL:
 
 
 def export_libpython() -> None:
-    """For the processes of `lp.launch`, which load the wheels before any of our code runs."""
+    """Puts libpython on the search path: `lp.launch`'s processes need it before our code runs."""
     if _LIBPYTHON.exists():
         paths = [*os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep), str(_LIBPYTHON.parent)]
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))

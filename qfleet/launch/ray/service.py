@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import pickle
 import socket
 import threading
 import time
@@ -10,9 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+import ray
+
 from qfleet.errors import InputError, RunError, concealed, concealing_errors
-from qfleet.launch.ray.link import pack
 from qfleet.launch.supervisor import POLL_SECONDS
+from qfleet.launch.tables import open_learner_table
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import (
@@ -21,22 +25,34 @@ from qfleet.messages import (
     Disconnected,
     EvaluationJob,
     EvaluationReport,
+    Params,
     Permit,
     Snapshot,
 )
 from qfleet.replay.capacity import check_memory
 from qfleet.replay.table import Block
-from qfleet.runs.own_table import open_own_table
 from qfleet.runs.plan import Plan
 from qfleet.runs.trainer import Trainer
 from qfleet.system.restarts import Crash
 from qfleet.system.xla import on_host
 
 _MOST_UNREAD_ROWS = 1000
+_MOST_INLINE_BYTES = 96_000  # Ray puts a reply of over 100 KiB in the object store by itself.
 _SECONDS_TO_OUTWAIT_A_LOCK = 120  # A learner on a node that Ray gave up on lives a little longer.
 
 
+def pack(params: Params) -> "bytes | ray.ObjectRef[Params]":
+    """Parameters as they go to actors: bytes if they are small, and otherwise a reference.
+
+    Small ones ride in the reply, since lending out a reference takes Ray several more calls.
+    """
+    is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(params)) <= _MOST_INLINE_BYTES
+    return pickle.dumps(params) if is_small else ray.put(params)
+
+
 class LearnerService:
+    """Trains on a thread of its own, and answers the calls of actors and the evaluator."""
+
     def __init__(
         self, plan: Plan, probe: Path | None, is_restart: bool, stop: threading.Event
     ) -> None:
@@ -98,7 +114,7 @@ class LearnerService:
         self._trainer.selection.queue.report_returns(name, report)
 
     def _fetch(self, held: int) -> Snapshot | None:
-        """Actors that leave their forward pass to this process need no parameters."""
+        """Any newer parameters. Actors that leave their forward pass to this process need none."""
         return None if self._trainer.acting_device else self._variables.fetch(held)
 
     def _train(self, plan: Plan) -> None:
@@ -122,7 +138,7 @@ class LearnerService:
             plan = plan.after_crash().with_table()
         elif self._is_on_cluster:  # The caller's machine may be another.
             check_memory(plan.config, plan.task.layout)
-        self._table = _Locked(open_own_table(plan))
+        self._table = _LockedTable(open_learner_table(plan))
         self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
         with contextlib.closing(self._trainer):
             self._variables = VariableServer(self._trainer.coordinator, pack)
@@ -132,8 +148,8 @@ class LearnerService:
             yield self._trainer
 
 
-class _Locked:
-    """Lets one thread at a time into a table: blocks arrive while the trainer samples."""
+class _LockedTable:
+    """A table that lets in one thread at a time: blocks arrive while the trainer samples."""
 
     def __init__(self, table: Any) -> None:
         self._table = table

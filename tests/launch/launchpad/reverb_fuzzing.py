@@ -13,7 +13,7 @@ import sys
 
 import numpy as np
 
-from qfleet.launch.launchpad.reverb.items import ROWS_PER_CHUNK, Batch
+from qfleet.launch.launchpad.reverb.encoding import ROWS_PER_CHUNK, SampleBuffer
 
 _EXTREMES = [0, 1, 127, 128, 2**31, 2**32 - 1, 2**32, 2**61, 2**63 - 1, 2**63, 2**64 - 1, 2**70]
 _LONGEST_RESPONSE = 2**18
@@ -152,7 +152,7 @@ def read(wires, widths, count, fence, filler):
     """The items, or None if they are refused. They go in every other row, and nothing else may."""
     from qfleet.launch.launchpad.reverb.samples import read_samples
 
-    batch = Batch(2 * count + 1, [(np.dtype(f"V{width}"), 1) for width in widths])
+    batch = SampleBuffer(2 * count + 1, [(np.dtype(f"V{width}"), 1) for width in widths])
     batch.data[:] = batch.keys[:] = batch.priorities[:] = batch.probabilities[:] = filler
     rows, items = np.arange(1, 2 * count, 2), None
     try:

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from qfleet.errors import InputError
-from qfleet.launch.launchpad import unix
+from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import import_launchpad_module
-from qfleet.launch.launchpad.network import Network, OneHost
-from qfleet.launch.launchpad.reverb.table import ReverbTable
+from qfleet.launch.launchpad.reverb.server import ReverbTable
+from qfleet.launch.launchpad.transport import ManyHosts, OneHost, serve_privately
 from tests.replay.test_tables import LAYOUT
 from tests.support import wait_for
 
@@ -37,7 +37,7 @@ def courier():
 
 @pytest.fixture
 def folder():
-    with unix.private_folder() as folder:
+    with private_folder() as folder:
         yield folder
 
 
@@ -71,7 +71,7 @@ def test_a_private_server_has_no_port_and_drops_whoever_came_early(courier, fold
         return server
 
     with early:
-        server = unix.serve_privately(start_and_be_reached, f"unix:{folder}/server")
+        server = serve_privately(start_and_be_reached, f"unix:{folder}/server")
         server.Bind("echo", lambda value: value)
         early.settimeout(60)
         while early.recv(1000):
@@ -101,9 +101,9 @@ def test_reverb_answers_nobody_on_the_port_that_it_starts_on(folder):
 
 
 def test_only_a_peer_with_the_secret_has_anything_unpickled(tmp_path, courier, folder, start):
-    network = Network(folder, SECRET)
+    network = ManyHosts(folder, SECRET)
     address = serve_echo(network, start)
-    for way_in in (address, Network(folder, SECRET.upper()).reach(address)):
+    for way_in in (address, ManyHosts(folder, SECRET.upper()).reach(address)):
         with pytest.raises(Exception, match=r"(?i)deadline"):
             courier.Client(way_in, call_timeout=1).echo(MakesFolder(tmp_path / "stranger"))
     member = courier.Client(network.reach(address), call_timeout=60)
@@ -115,7 +115,7 @@ def test_only_a_peer_with_the_secret_has_anything_unpickled(tmp_path, courier, f
 
 
 def test_a_silent_client_holds_nobody_up_and_a_closed_one_leaves_nothing(courier, folder, start):
-    network = Network(folder, SECRET)
+    network = ManyHosts(folder, SECRET)
     address = serve_echo(network, start)
     port = int(address.rpartition(":")[2])
     with socket.create_connection(("127.0.0.1", port)):
@@ -126,7 +126,7 @@ def test_a_silent_client_holds_nobody_up_and_a_closed_one_leaves_nothing(courier
 
 
 def test_secrets_that_do_not_agree_are_named(folder, start):
-    address = serve_echo(Network(folder, SECRET), start)
+    address = serve_echo(ManyHosts(folder, SECRET), start)
     with pytest.raises(InputError, match="has another secret"):
-        Network(folder, SECRET.upper()).connect(address)
-    Network(folder, SECRET).connect(address).close()
+        ManyHosts(folder, SECRET.upper()).connect(address)
+    ManyHosts(folder, SECRET).connect(address).close()

@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from qfleet.launch.launchpad.reverb.table import ReverbTable
+from qfleet.launch.launchpad.reverb.server import ReverbTable
 from tests.replay.test_tables import LAYOUT, Harness
 from tests.support import ROOT
 

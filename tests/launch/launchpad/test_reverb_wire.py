@@ -7,9 +7,8 @@ import pytest
 
 from qfleet.launch.launchpad.extra import import_launchpad_module
 from qfleet.launch.launchpad.reverb.client import ReverbClient
-from qfleet.launch.launchpad.reverb.inserts import insert_request
-from qfleet.launch.launchpad.reverb.items import TABLE, Batch
-from qfleet.launch.launchpad.reverb.table import ReverbTable
+from qfleet.launch.launchpad.reverb.encoding import TABLE, SampleBuffer, insert_request
+from qfleet.launch.launchpad.reverb.server import ReverbTable
 from tests.launch.launchpad.reverb_fuzzing import fuzz
 from tests.replay.test_tables import LAYOUT
 
@@ -30,7 +29,7 @@ def random_rows(count, width):
 
 
 def drawn(client, count, widths):
-    batch = Batch(count, [(np.dtype([("bytes", "u1", (width,))]), 1) for width in widths])
+    batch = SampleBuffer(count, [(np.dtype([("bytes", "u1", (width,))]), 1) for width in widths])
     client.draw(batch, np.arange(count))
     return batch
 

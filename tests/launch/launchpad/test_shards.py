@@ -5,8 +5,8 @@ import contextlib
 import numpy as np
 import pytest
 
-from qfleet.launch.launchpad.reverb.shards import ShardedTable
-from qfleet.launch.launchpad.reverb.table import ReverbTable
+from qfleet.launch.launchpad.reverb.client import ShardedTable
+from qfleet.launch.launchpad.reverb.server import ReverbTable
 from tests.replay.test_tables import LAYOUT, Harness
 
 pytestmark = pytest.mark.launchpad

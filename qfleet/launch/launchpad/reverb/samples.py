@@ -14,7 +14,7 @@ import numpy as np
 from numba import types
 
 from qfleet.launch.launchpad.extra import tensorflow_library
-from qfleet.launch.launchpad.reverb.items import ROWS_PER_CHUNK, Batch
+from qfleet.launch.launchpad.reverb.encoding import ROWS_PER_CHUNK, SampleBuffer
 from qfleet.system.kernels import kernel
 
 _VARINT, _DOUBLE, _MESSAGE = 0, 1, 2  # Protobuf's wire types.
@@ -32,7 +32,7 @@ _OPTIONS: Any = {"_nrt": False, "forceinline": True}
 _compiled: Any = functools.partial(kernel, boundscheck=True, **_OPTIONS)
 
 
-def read_samples(responses: Iterable[bytes], batch: Batch, rows: np.ndarray) -> None:
+def read_samples(responses: Iterable[bytes], batch: SampleBuffer, rows: np.ndarray) -> None:
     """Fills these rows of the batch with the items of one stream, or raises `ValueError`."""
     cells = np.zeros((len(batch.columns), 3), np.int64)  # A row for each column of an item.
     begun = np.zeros(1, np.int64)  # The number of items.
@@ -40,8 +40,15 @@ def read_samples(responses: Iterable[bytes], batch: Batch, rows: np.ndarray) -> 
     for response in responses:
         _read_response(
             np.frombuffer(response, np.uint8),
-            *(rows, batch.keys.view(np.int64), batch.probabilities, batch.priorities),
-            *(batch.columns, batch.data, cells, begun, scratch),
+            rows,
+            batch.keys.view(np.int64),
+            batch.probabilities,
+            batch.priorities,
+            batch.columns,
+            batch.data,
+            cells,
+            begun,
+            scratch,
         )
     if begun[0] != len(rows) or cells[:, _IS_AWAITED].any():
         raise ValueError(_BROKEN)
@@ -60,7 +67,7 @@ def _read_response(
     begun: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    """An item's description comes first. Its chunks follow, perhaps in the next response."""
+    """Reads one response. An item's description comes first, and its chunks may be in the next."""
     entry_end = 0
     while entry_end < len(wire):
         _, end, entry_end = _field(wire, entry_end, len(wire))

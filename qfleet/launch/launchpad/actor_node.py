@@ -10,17 +10,18 @@ from qfleet.actors.variable_cache import VariableCache
 from qfleet.agents.task import Task
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
+from qfleet.launch.forking import Parent
 from qfleet.launch.launchpad.extra import import_launchpad_module
-from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver, courier
-from qfleet.launch.launchpad.protocol import Node, RunInfo
-from qfleet.launch.launchpad.reverb.shards import ShardedTable
+from qfleet.launch.launchpad.membership import Heartbeat, Node, RunInfo, RunIsOver
+from qfleet.launch.launchpad.reverb.client import ShardedTable
 from qfleet.launch.supervisor import POLL_SECONDS
-from qfleet.launch.workers import Parent
 from qfleet.messages import Disconnected
 from qfleet.system import interrupts
 from qfleet.system.backends import start_on_one_cpu_thread
 
-import_launchpad_module("grpc")  # Here it comes before the fork, so that actors share it.
+# Both are imported before the fork, so that actors share them.
+courier = import_launchpad_module("courier")
+import_launchpad_module("grpc")
 
 _RESTARTED = "The learner has restarted."
 
@@ -32,10 +33,10 @@ def play(
     make_task: Callable[[RunInfo], Task],
     slot: int | None = None,
 ) -> None:
-    """An actor with no `slot` is given one by the learner."""
+    """Acts or evaluates until the run ends. An actor with no `slot` is given one by the learner."""
 
     def on_end(reason: Exception) -> None:  # This thread may be in a call that never returns.
-        parent.tell(None if isinstance(reason, RunIsOver) else reason)
+        parent.report_end(None if isinstance(reason, RunIsOver) else reason)
 
     def is_stale(first: RunInfo, newest: RunInfo) -> str | None:
         return _RESTARTED if newest.boot != first.boot else None
@@ -46,7 +47,7 @@ def play(
     heartbeat = Heartbeat(node, role, is_stale, on_end)
     try:
         info = heartbeat.wait()
-        parent.tell(info.config.max_restarts)
+        parent.set_max_restarts(info.config.max_restarts)
         while role != "actor" and not info.read("evaluation_copies"):  # The first actor evaluates.
             heartbeat.check()
             node.show_health()
@@ -54,12 +55,12 @@ def play(
         with interrupts.allowed():
             task = make_task(info)
         addresses = heartbeat.wait(until=lambda info: info.addresses).addresses
-        learner: Any = _Learner(heartbeat.learner)
+        learner: Any = _CourierLink(heartbeat.learner)
         with contextlib.ExitStack() as stack:
             player: Any
             if role == "actor":
                 table = _reach_table(task, addresses, node)
-                cache = VariableCache(_Learner(heartbeat.learner), info.boot)
+                cache = VariableCache(_CourierLink(heartbeat.learner), info.boot)
                 stack.callback(cache.close)
                 learner.fetch = cache.fetch
                 slot = learner.take_slot(node.id, slot)
@@ -79,7 +80,7 @@ def play(
 
 
 def task_from_info(own: Mapping[str, Any], info: RunInfo) -> Task:
-    """`own` may hold this node's `env` and `env_kwargs`."""
+    """The run's task, made on this node. `own` may hold this node's `env` and `env_kwargs`."""
     config = info.config
     if own.get("env", config.env) != config.env:
         raise InputError(f"This node has env={own['env']}, but the run trains on {config.env}.")
@@ -92,14 +93,14 @@ def task_from_info(own: Mapping[str, Any], info: RunInfo) -> Task:
 
 
 def as_seen_from_afar(shard: str, learner: str) -> str:
-    """A shard that reached the learner over the loopback is on the learner's host."""
+    """A shard's address for other hosts. One that announced the loopback is beside the learner."""
     host, _, port = shard.rpartition(":")
     is_loopback = host.startswith("127.") or host in ("[::1]", "localhost")
     return f"{learner.rpartition(':')[0]}:{port}" if is_loopback else shard
 
 
 def _reach_table(task: Task, addresses: list[str], node: Node) -> ShardedTable:
-    """Asks each shard once: a write to one that cannot be reached would wait without a word."""
+    """The table, once each shard has answered. A write to a lost one would wait without a word."""
     addresses = [as_seen_from_afar(address, node.learner) for address in addresses]
     reached = [node.network.reach(address) for address in addresses]
     table = ShardedTable(task.layout, reached, task.config.priority_exponent, int(node.id, 16))
@@ -112,10 +113,11 @@ def _reach_table(task: Task, addresses: list[str], node: Node) -> ShardedTable:
     return table
 
 
-class _Learner:
-    """Calls have no time-out, so a partition only delays them.
+class _CourierLink:
+    """The learner, as an actor or the evaluator sees it through Courier.
 
-    Courier sends one again after a broken connection, so each must be safe to repeat.
+    Calls have no time-out, so a partition only delays them. Courier sends one again after a broken
+    connection, so each must be safe to repeat.
     """
 
     def __init__(self, address: str) -> None:

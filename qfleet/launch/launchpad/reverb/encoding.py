@@ -1,13 +1,22 @@
-"""The two forms in which items go to a Reverb server, and come back."""
+"""How blocks become Reverb's items, and how sampled items become arrays again.
+
+An item takes one of two forms. With small observations it is one row of bytes, and many rows go in
+one request, which this module writes: Reverb's own writers take an item at a time, which costs more
+than acting does. With large ones, each frame is a chunk of its own, to which items refer.
+"""
 
 import contextlib
-from typing import Any
+import functools
+import os
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from qfleet.launch.launchpad.extra import reverb_library
-from qfleet.launch.launchpad.reverb.inserts import insert_request
 from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, packed
+
+if TYPE_CHECKING:
+    from qfleet.launch.launchpad.reverb.client import ReverbClient
 
 TABLE = "replay"
 _SMALLEST_FRAME = 256  # Bytes. Below this, a chunk of its own costs more than sending copies.
@@ -16,17 +25,23 @@ _BYTES_PER_ITEM, _BYTES_PER_COLUMN = 1000, 200  # Roughly what Reverb itself kee
 _MOST_PENDING = 48  # Items. From 50, Reverb's writer prints a warning for every tenth.
 _ROWS_PER_REQUEST = 4096
 _ALIGNMENT = 64
+_VARINT, _DOUBLE, _MESSAGE = 0, 1, 2  # Protobuf's wire types.
+_DT_UINT8 = 4
+_SNAPPY_LITERAL = 63 << 2  # What follows is a length of four bytes, less one, and plain bytes.
+
+Wire = np.ndarray  # Bytes: a row for each message, or one row that all of them share.
 
 
 def is_streamed(layout: Layout) -> bool:
+    """Whether observations are large enough to be sent once each, and not copied into items."""
     return layout.observation_dtype.itemsize >= _SMALLEST_FRAME
 
 
-def items_for(layout: Layout) -> "Rows":
-    return Streams(layout) if is_streamed(layout) else Rows(layout)
+def form_for(layout: Layout) -> "RowForm":
+    return StreamForm(layout) if is_streamed(layout) else RowForm(layout)
 
 
-class Batch:
+class SampleBuffer:
     """Room for sampled items. `parts` lists the dtypes of their columns, and how many have each."""
 
     def __init__(self, count: int, parts: list[tuple[np.dtype[Any], int]]) -> None:
@@ -43,8 +58,8 @@ class Batch:
         self.columns = np.array(columns)  # Where each starts in `data`, its stride and its width.
 
 
-class Rows:
-    """Each item is one row, with copies of its observations. Small ones are fastest so."""
+class RowForm:
+    """Items as rows that hold copies of their observations, which is fastest for small ones."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -60,23 +75,27 @@ class Rows:
     @property
     def bytes_per_record(self) -> int:
         """Roughly what an item adds to the one protobuf in which Reverb saves them all."""
-        columns = 1 + is_streamed(self._layout) * sum(self._layout.pointers.values())
-        return 50 + 21 * columns
+        return 50 + 21 * self._columns
+
+    @property
+    def _columns(self) -> int:
+        return 1
 
     def shard_of(self, block: Block, turn: int) -> int:
+        """A number that picks the block's shard. Rows go to each in turn."""
         return turn
 
-    def insert(self, block: Block, client: Any) -> None:
-        """`client` is a `ReverbClient`. Waits for as long as its server is away."""
+    def insert(self, block: Block, client: "ReverbClient") -> None:
+        """Writes the block's items. Waits for as long as the server is away."""
         priorities = self.priority_check.of_block(block)
         if not self._recent.is_repeat(block):
             observations = packed(block.observations, self._layout.observation_dtype)
             self._write(block, observations, priorities, client)
 
-    def empty_batch(self, count: int) -> Batch:
-        return Batch(count, [(self._dtype, 1)])
+    def empty_buffer(self, count: int) -> SampleBuffer:
+        return SampleBuffer(count, [(self._dtype, 1)])
 
-    def unpack(self, batch: Batch) -> dict[str, Any]:
+    def unpack(self, batch: SampleBuffer) -> dict[str, Any]:
         rows = batch.parts[0][:, 0]
         return self._arrays([rows[pointer] for pointer in self._layout.pointers], rows)
 
@@ -92,7 +111,9 @@ class Rows:
         }
         return stacks | {name: fields[name].copy() for name in self._layout.fields}
 
-    def _write(self, block: Block, new: np.ndarray, priorities: np.ndarray, client: Any) -> None:
+    def _write(
+        self, block: Block, new: np.ndarray, priorities: np.ndarray, client: "ReverbClient"
+    ) -> None:
         rows = _as_bytes(packed(self._recent.resolve(block, new)[0] | block.fields, self._dtype))
         # Rows share chunks, which saves memory. A sample fetches its whole chunk, though, so
         # large rows go alone.
@@ -103,8 +124,8 @@ class Rows:
             client.send_items(request, len(rows[part]))
 
 
-class Streams(Rows):
-    """Each frame is sent once, as a compressed chunk to which items refer."""
+class StreamForm(RowForm):
+    """Items that refer to frames, each of which is sent once, as a compressed chunk."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -115,18 +136,21 @@ class Streams(Rows):
     @property
     def bytes_per_item(self) -> int:
         own = self._layout.period * self._layout.observation_dtype.itemsize + self._fields.itemsize
-        columns = sum(self._layout.pointers.values()) + 1
-        return own + _BYTES_PER_ITEM + columns * _BYTES_PER_COLUMN
+        return own + _BYTES_PER_ITEM + self._columns * _BYTES_PER_COLUMN
+
+    @property
+    def _columns(self) -> int:
+        return sum(self._layout.pointers.values()) + 1
 
     def shard_of(self, block: Block, turn: int) -> int:
         """A stream stays on one server, since its items refer to frames of earlier blocks."""
         return block.writer
 
-    def empty_batch(self, count: int) -> Batch:
+    def empty_buffer(self, count: int) -> SampleBuffer:
         stacks = [(self._layout.observation_dtype, n) for n in self._layout.pointers.values()]
-        return Batch(count, [*stacks, (self._fields, 1)])
+        return SampleBuffer(count, [*stacks, (self._fields, 1)])
 
-    def unpack(self, batch: Batch) -> dict[str, Any]:
+    def unpack(self, batch: SampleBuffer) -> dict[str, Any]:
         return self._arrays(batch.parts[:-1], batch.parts[-1][:, 0])
 
     def close(self) -> None:
@@ -134,7 +158,9 @@ class Streams(Rows):
             with contextlib.suppress(RuntimeError):  # The server may have gone first.
                 self._writers.popitem()[1].Close()
 
-    def _write(self, block: Block, new: np.ndarray, priorities: np.ndarray, client: Any) -> None:
+    def _write(
+        self, block: Block, new: np.ndarray, priorities: np.ndarray, client: "ReverbClient"
+    ) -> None:
         writer = self._writer_of(block, len(new), client)
         references = np.empty(len(new), object)
         references[:] = [writer.Append([frame, None])[0] for frame in _as_bytes(new)]
@@ -150,8 +176,8 @@ class Streams(Rows):
                 writer.Flush(0, -1)
         writer.EndEpisode(False, None)  # A flush that also resets its 32-bit count of steps.
 
-    def _writer_of(self, block: Block, new: int, client: Any) -> Any:
-        """It keeps as many frames alive as this block can point at."""
+    def _writer_of(self, block: Block, new: int, client: "ReverbClient") -> Any:
+        """The writer of a block's stream, set to keep alive every frame that the block points at."""
         options = reverb_library().ConstantChunkerOptions
         if block.writer not in self._writers:
             self._writers[block.writer] = client.new_writer(options(ROWS_PER_CHUNK, ROWS_PER_CHUNK))
@@ -164,3 +190,74 @@ class Streams(Rows):
 
 def _as_bytes(records: np.ndarray) -> np.ndarray:
     return records.view(np.uint8).reshape(len(records), records.itemsize)
+
+
+def insert_request(table: str, rows: np.ndarray, priorities: np.ndarray, per_chunk: int) -> bytes:
+    """A request of Reverb's InsertStream, with an item for each row of bytes.
+
+    Sending it twice adds nothing. Numbers that vary are written at full width, so that every item
+    has its fields in the same places. The fields are those of Reverb 0.7's `reverb_service.proto`
+    and `schema.proto`.
+    """
+    count, width = rows.shape
+    per_chunk = min(per_chunk, count)
+    content = np.pad(rows, [(0, -count % per_chunk), (0, 0)]).reshape(-1, per_chunk * width)
+    size = content.shape[1]
+    chunk, offset = np.divmod(np.arange(count), per_chunk)
+    keys = np.frombuffer(os.urandom(8 * (count + len(content) + 1)), np.uint64)
+    item_keys, chunk_keys, episode = keys[:count], keys[count:-1], keys[-1:]
+
+    snappy = [_varint(size), _bytes(bytes([_SNAPPY_LITERAL]) + (size - 1).to_bytes(4, "little"))]
+    shape = [_message(2, _integer(1, length)) for length in (per_chunk, width)]
+    tensor = [_integer(1, _DT_UINT8), _message(2, *shape), _message(4, *snappy, content)]
+    chunks = _message(
+        1,
+        _integer(1, chunk_keys),
+        _message(2, _integer(1, episode), _integer(3, per_chunk - 1)),  # SequenceRange
+        _message(5, _message(1, *tensor)),
+        _integer(6, 1),  # The number of tensors.
+    )
+    cell = _message(1, _integer(1, chunk_keys[chunk]), _integer(2, offset), _integer(3, 1))
+    items = _message(
+        2,
+        _integer(1, item_keys),
+        _message(2, _bytes(table.encode())),
+        _joined(_varint(5 << 3 | _DOUBLE), priorities.astype("<f8")[:, None].view(np.uint8)),
+        _message(8, _message(1, cell, _integer(2, 1))),  # One column, which is squeezed.
+    )
+    return chunks.tobytes() + items.tobytes()
+
+
+def _message(number: int, *parts: Wire) -> Wire:
+    length = sum(part.shape[1] for part in parts)
+    return _joined(_varint(number << 3 | _MESSAGE), _varint(length), *parts)
+
+
+def _integer(number: int, value: int | np.ndarray) -> Wire:
+    digits = _varint(value) if isinstance(value, int) else _wide_varints(value)
+    return _joined(_varint(number << 3 | _VARINT), digits)
+
+
+@functools.lru_cache(1000)
+def _varint(value: int) -> Wire:
+    """A number as protobuf writes it: seven bits to a byte, whose eighth says that more follow."""
+    shifts = range(0, max(1, value.bit_length()), 7)
+    return _bytes(bytes(value >> n & 127 | 128 * (n < shifts[-1]) for n in shifts))
+
+
+def _wide_varints(values: np.ndarray) -> Wire:
+    digits = values.astype(np.uint64)[:, None] >> np.arange(0, 70, 7, dtype=np.uint64)
+    return digits.astype(np.uint8) & 127 | np.array([128] * 9 + [0], np.uint8)
+
+
+def _bytes(data: bytes) -> Wire:
+    return np.frombuffer(data, np.uint8)[None]
+
+
+def _joined(*parts: Wire) -> Wire:
+    whole = np.empty((max(map(len, parts)), sum(part.shape[1] for part in parts)), np.uint8)
+    end = 0
+    for part in parts:
+        start, end = end, end + part.shape[1]
+        whole[:, start:end] = part
+    return whole

@@ -13,13 +13,12 @@ from typing import Any
 from qfleet.actors.variable_cache import pack
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, RunError, notify
-from qfleet.launch.launchpad.heartbeat import courier
-from qfleet.launch.launchpad.membership import Membership
-from qfleet.launch.launchpad.protocol import Node, RunInfo
-from qfleet.launch.launchpad.reverb.items import is_streamed
-from qfleet.launch.launchpad.reverb.shards import ShardedTable
+from qfleet.launch.forking import Parent
+from qfleet.launch.launchpad.extra import import_launchpad_module
+from qfleet.launch.launchpad.membership import Membership, Node, RunInfo
+from qfleet.launch.launchpad.reverb.client import ShardedTable
+from qfleet.launch.launchpad.reverb.encoding import is_streamed
 from qfleet.launch.supervisor import POLL_SECONDS, SECONDS_TO_CLOSE
-from qfleet.launch.workers import Parent
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Disconnected, Listener
@@ -33,6 +32,8 @@ from qfleet.system.backends import cpu_only, start_without_async_dispatch
 from qfleet.system.xla import on_host
 from qfleet.version import VERSION
 
+courier = import_launchpad_module("courier")
+
 _SECONDS_BETWEEN_REMINDERS = 30
 _LINGER_SECONDS = (3, 20)  # The least and the most: a node that is restarting must hear it too.
 
@@ -44,7 +45,10 @@ def learn(
     shards: int,
     listener: Listener | None = None,
 ) -> None:
-    """`make_plan` gives None for a run that has finished. With no `listener`, this node prints."""
+    """Trains, serves the other nodes, and then tells them that the run is over.
+
+    `make_plan` gives None for a run that has finished. With no `listener`, this node prints.
+    """
     node.network.require_free(node.learner)
     start_without_async_dispatch()
     with interrupts.allowed(), cpu_only():  # The plan says which device to open.
@@ -53,7 +57,7 @@ def learn(
     learner = _LearnerNode(node, plan, shards)
     try:
         if plan:
-            parent.tell(plan.config.max_restarts)
+            parent.set_max_restarts(plan.config.max_restarts)
             if is_streamed(plan.task.layout) and plan.config.actors % shards:
                 notify(
                     "With observations this large each actor writes to one shard, so shards fill "
@@ -77,7 +81,7 @@ def learn(
 
 
 def _answer(method: Callable[..., Any], *arguments: Any) -> Any:
-    """Turning a caller away is no fault, and Courier would print its traceback."""
+    """Calls a method, and returns a refusal as a value: Courier would print its traceback."""
     try:
         return method(*arguments)
     except Disconnected as refusal:
@@ -85,6 +89,8 @@ def _answer(method: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class _LearnerNode:
+    """The learner's Courier server, and its watch over the other nodes."""
+
     def __init__(self, node: Node, plan: Plan | None, shards: int) -> None:
         self._node = node
         self._server: Any = None
@@ -103,7 +109,7 @@ class _LearnerNode:
         self._members = Membership(info, node.say)
 
     def train(self, plan: Plan, listener: Listener) -> dict[str, Any]:
-        """Returns the summary."""
+        """Trains to the end of the run, and returns the summary."""
         trainer = self._trainer = Trainer(plan, lambda: self._open_table(plan), listener)
         with contextlib.closing(trainer):
             coordinator, queue = trainer.coordinator, trainer.selection.queue
@@ -127,10 +133,11 @@ class _LearnerNode:
                 return
             self._serve()
         least, most = (time.monotonic() + seconds for seconds in _LINGER_SECONDS)
-        # With a run that was already over, there is no knowing which nodes are still to call.
-        while not interrupts.is_pending() and time.monotonic() < (
-            least if self._trainer and members.has_told_everyone() else most
-        ):
+        while not interrupts.is_pending():
+            # With a run that was already over, there is no knowing which nodes are still to call.
+            all_know = self._trainer is not None and members.has_told_everyone()
+            if time.monotonic() >= (least if all_know else most):
+                break
             time.sleep(0.05)
         self._server.Stop()
 
@@ -149,7 +156,10 @@ class _LearnerNode:
             self._server.Bind(method.__name__, functools.partial(_answer, method))
 
     def _open_table(self, plan: Plan) -> ShardedTable:
-        """The run directory is ours by now, so replay nodes may write beside our checkpoints."""
+        """Starts serving, and waits for every shard.
+
+        The run directory is ours by now, so replay nodes may write beside our checkpoints.
+        """
         self._serve()
         port = self._node.learner.rpartition(":")[2]
         self._node.say(f"The learner is at port {port}, for the run in {plan.directory.path}")

@@ -6,26 +6,31 @@ import time
 from pathlib import Path
 
 from qfleet.errors import InputError, notify
-from qfleet.launch.launchpad.heartbeat import Heartbeat, RunIsOver
-from qfleet.launch.launchpad.protocol import Node, RunInfo, Shard
-from qfleet.launch.launchpad.reverb.table import ReverbTable
-from qfleet.launch.workers import Parent
-from qfleet.replay.capacity import check_memory
+from qfleet.launch.forking import Parent
+from qfleet.launch.launchpad.membership import Heartbeat, Node, RunInfo, RunIsOver, Shard
+from qfleet.launch.launchpad.reverb.server import (
+    ReverbTable,
+    check_reverb_memory,
+    open_reverb_table,
+    shard_config,
+    shard_folder,
+    usable_reverb_save,
+)
 from qfleet.replay.table import Layout
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.saved_replay import (
     ReplaySaver,
     holds_replay,
-    shard_config,
-    shard_folder,
-    usable_replay,
 )
 from qfleet.system.files import writing
 from qfleet.system.malloc import use_one_arena
 
 
 def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | None) -> None:
-    """An `address` with no host stands for this node's own towards the learner."""
+    """Holds one shard until the run ends.
+
+    An `address` with no host stands for this node's own address towards the learner.
+    """
     if parent.is_another_process:
         use_one_arena()
     node.network.require_free(address)
@@ -35,18 +40,19 @@ def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | N
         if index >= info.shards:
             raise InputError(f"The learner has --shards {info.shards}: no shard {index}.")
         config, run_id = shard_config(info.config, info.shards), info.run_id
-        parent.tell(config.max_restarts)
+        parent.set_max_restarts(config.max_restarts)
         layout = Layout.from_json(info.read("layout"))
         if not node.is_quiet:  # The caller of a program has checked.
-            check_memory(config, layout)
+            check_reverb_memory(config, layout)
         root = _checkpoint_folder(run_dir, index, info.shards)
-        has_save = root and holds_replay(root)
-        table = ReverbTable(
+        saved = None
+        if root and holds_replay(root):
+            saved = usable_reverb_save(root, config, run_id, node.say)
+        table = open_reverb_table(
+            config,
             layout,
-            layout.items_for(config.max_replay_size),
-            config.priority_exponent,
+            saved,
             staging=(root or Path(node.network.folder)) / ".reverb.partial",
-            saved=usable_replay(root, config, run_id, node.say) if root and has_save else None,
             serve=lambda start: node.network.serve(start, address, shares_port=True),
         )
         address = node.network.public_address(address, node.learner)
@@ -78,7 +84,7 @@ def _save_until_the_end(
 
 
 def _is_stale(first: RunInfo, newest: RunInfo) -> str | None:
-    """A table outlives its learner, so long as the next one wants the same table."""
+    """Why the node must start over. A table outlives its learner if the next wants the same one."""
 
     def table(info: RunInfo) -> tuple[int, float]:
         config = shard_config(info.config, info.shards)

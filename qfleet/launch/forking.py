@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 from qfleet.errors import InputError, RunError, concealed, concealing_errors
@@ -24,9 +25,9 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 class Parent:
-    """The supervisor, as its worker sees it."""
+    """The supervising process, as its worker sees it."""
 
-    def __init__(self, pipe: Any, is_restart: bool) -> None:
+    def __init__(self, pipe: Connection, is_restart: bool) -> None:
         self._pipe, self._pid, self._sending = pipe, os.getpid(), threading.Lock()
         self.is_restart = is_restart
 
@@ -34,19 +35,27 @@ class Parent:
     def is_another_process(self) -> bool:
         return os.getpid() != self._pid
 
-    def tell(self, news: int | BaseException | None) -> None:
-        """A number is the run's `max_restarts`. Anything else is how the role has ended.
+    def set_max_restarts(self, count: int) -> None:
+        """Passes on the run's `max_restarts`, which a node learns only once it has joined."""
+        self._send(count)
 
-        The first ending counts. The worker then has a few seconds to close what it has open.
+    def report_end(self, error: BaseException | None) -> None:
+        """Says how the role has ended. Only the first report counts.
+
+        The worker then has a few seconds to close what it has open.
         """
+        self._send(error)
+
+    def _send(self, news: int | BaseException | None) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._pipe.send(news)
 
 
-class Process:
-    """The parent must have started no thread or device: a child that used it would hang.
+class ForkedWorker:
+    """A role in a forked process.
 
-    `module` is imported before the fork, so that workers share it and restart quickly.
+    The parent must have started no thread or device: a child that used it would hang. `module` is
+    imported before the fork, so that workers share it and restart quickly.
     """
 
     def __init__(
@@ -69,7 +78,8 @@ class Process:
         is_alive = self._child.is_alive()
         with contextlib.suppress(EOFError, OSError):
             while not self._ending and self._pipe.poll():
-                if isinstance(news := self._pipe.recv(), int):
+                news = self._pipe.recv()
+                if isinstance(news, int):
                     self.max_restarts = news
                 else:
                     self._ending = (news, time.monotonic() + SECONDS_TO_CLOSE)
@@ -97,20 +107,20 @@ class Process:
             self._pipe.close()
         self._child = None
 
-    def _spawn(self, pipe: Any, parent: Parent) -> None:
+    def _spawn(self, pipe: Connection, parent: Parent) -> None:
         arguments = [parent, os.getpid()]
         self._child = multiprocessing.get_context("fork").Process(target=self._main, args=arguments)
         gc.freeze()  # A collection writes to every object, and so would copy the shared pages.
         with pipe:
             self._child.start()
 
-    def _main(self, parent: Parent, parent_pid: int) -> None:
+    def _main(self, parent: Parent, supervisor_pid: int) -> None:
         os.setpgid(0, 0)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It may still write to the terminal.
         libc = ctypes.CDLL(None)
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         libc.prctl(_PR_SET_NAME, f"qfleet {self.name}".encode())  # For `top`.
-        if os.getppid() == parent_pid:
+        if os.getppid() == supervisor_pid:
             self._run(parent)
         sys.stdout.flush()
         os._exit(0)  # Threads may be stuck in calls to nodes that have gone.
@@ -119,15 +129,15 @@ class Process:
         try:
             with concealing_errors():
                 self._role(parent)
-            parent.tell(None)
+            parent.report_end(None)
         except (InputError, RunError, Disconnected, KeyboardInterrupt) as error:
-            parent.tell(error)
+            parent.report_end(error)
         except BaseException:
-            parent.tell(Crash(concealed(traceback.format_exc()).rstrip()))
+            parent.report_end(Crash(concealed(traceback.format_exc()).rstrip()))
 
 
-class Thread(Process):
-    """For Launchpad's `local_mt`. A thread cannot be ended, so none takes another's place."""
+class ThreadWorker(ForkedWorker):
+    """A role in a thread. A thread cannot be ended, so none takes another's place."""
 
     def start(self, is_restart: bool) -> None:
         if is_restart:
@@ -141,7 +151,7 @@ class Thread(Process):
     def kill(self) -> None:
         self._child = None
 
-    def _spawn(self, pipe: Any, parent: Parent) -> None:
+    def _spawn(self, pipe: Connection, parent: Parent) -> None:
         def main() -> None:
             interrupts.raised_by(self._signal)
             self._run(parent)

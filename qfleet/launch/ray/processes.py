@@ -1,0 +1,217 @@
+"""The Ray actors that hold the roles, and the link by which a role reaches the learner.
+
+A process imports JAX and the rest only once it has work: one that died while starting would be
+started again without end, unseen by the driver.
+"""
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ray
+
+from qfleet.errors import InputError, RunError, concealed, concealing_errors
+from qfleet.launch.hosting import Mailbox
+from qfleet.launch.supervisor import POLL_SECONDS
+from qfleet.messages import (
+    ActorId,
+    BlockReport,
+    Disconnected,
+    EvaluationJob,
+    EvaluationReport,
+    Permit,
+    Snapshot,
+)
+from qfleet.system.restarts import Crash
+
+if TYPE_CHECKING:
+    from qfleet.actors.forward import Choice
+    from qfleet.agents.task import Task
+    from qfleet.envs.spec import Observation
+    from qfleet.replay.table import Block
+
+_SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.
+
+
+class News(NamedTuple):
+    """What a call to work returns. Errors come back as values, so that Ray does not log them."""
+
+    rows: Sequence[dict[str, float]] = ()
+    has_ended: bool = False
+    error: Exception | None = None
+
+
+class _RoleProcess:
+    """A Ray actor that plays a role. Ray names its process and its log lines after the subclass.
+
+    On a cluster there is no mailbox at hand, and Ray passes on what is printed.
+    """
+
+    def __init__(self, mailbox: Mailbox | None) -> None:
+        self._has_crashed = False
+        sys.unraisablehook = _report_unless_exit
+        if mailbox:  # Ray's own logs either grow without end or, if rotated, lose the last lines.
+            mailbox.redirect_output()
+
+    def ready(self) -> None:
+        """Returns only in a process that has not crashed. Ray then asks the one that replaces it."""
+        if self._has_crashed:
+            time.sleep(5)
+            os._exit(1)  # The driver never heard of the crash, as after a partition.
+
+    def work(self, *arguments: Any) -> News:
+        try:
+            with concealing_errors():
+                news = self._work(*arguments)
+        except (InputError, RunError) as error:
+            news = News(error=error)
+        except (Exception, SystemExit):
+            news = News(error=Crash(concealed(traceback.format_exc()).rstrip()))
+        self._has_crashed = isinstance(news.error, Crash)
+        return news
+
+    def _work(self, job: bytes, *arguments: Any) -> News:
+        """Plays until the learner has gone, and is then called again."""
+        from qfleet.system.backends import start_on_one_cpu_thread
+
+        start_on_one_cpu_thread()
+        _play(_unpickled(job), *arguments)
+        return News()
+
+
+class LearnerProcess(_RoleProcess):
+    """The learner's process. Its methods run side by side, in Ray's threads."""
+
+    def __init__(self, mailbox: Mailbox | None) -> None:
+        super().__init__(mailbox)
+        self._has_started, self._stop = threading.Event(), threading.Event()
+        self._service: Any = None
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def serve(self, method: str, *arguments: Any) -> Any:
+        self._has_started.wait()
+        try:
+            return self._service.serve(method, *arguments)
+        except Disconnected as error:
+            return error
+
+    def _work(self, job: bytes, *arguments: Any) -> News:
+        """Starts training unless it has, and tells what has happened since the last call."""
+        if self._service is None:
+            from qfleet.launch.ray.service import LearnerService
+            from qfleet.system.backends import cpu_only, start_without_async_dispatch
+
+            start_without_async_dispatch()
+            with cpu_only():  # The plan says which device to open.
+                plan = _unpickled(job)
+            probe, is_restart = arguments
+            self._service = LearnerService(plan, probe, is_restart, self._stop)
+            self._has_started.set()
+        return News(*self._service.news())
+
+
+class ActorProcess(_RoleProcess):
+    """An actor's process."""
+
+
+class EvaluatorProcess(_RoleProcess):
+    """The evaluator's process."""
+
+
+def _report_unless_exit(unraisable: Any) -> None:
+    """Hides the SystemExit by which Ray ends a worker, which may be raised in a finaliser."""
+    if unraisable.exc_type is not SystemExit:
+        sys.__unraisablehook__(unraisable)
+
+
+def _unpickled(data: bytes) -> Any:
+    try:
+        return pickle.loads(data)
+    except ImportError as error:
+        raise InputError(
+            f"A Ray worker cannot import what the run needs ({error}). Install it on every node."
+        ) from None
+
+
+def _play(task: "Task", learner: Any, slot: int | None) -> None:
+    """Acts in this slot, or with none evaluates, until the learner has gone."""
+    link = RayLink(learner)
+    with contextlib.suppress(Disconnected):
+        if slot is None:
+            role = task.evaluator(link, on_progress=lambda: None)
+        else:
+            actor = task.actor(slot, link, link, remote=True, on_progress=lambda: None)
+            role = task.with_any_evaluation(actor, link)
+        with contextlib.closing(role):
+            while True:
+                role.step(_SECONDS_PER_WAIT)
+    time.sleep(POLL_SECONDS)
+
+
+class RayLink:
+    """The learner, as an actor or the evaluator sees it through Ray.
+
+    A block and its report ride on the request for the next permit, so one call is in flight.
+    """
+
+    def __init__(self, learner: Any) -> None:
+        self._learner = learner
+        self._block: Block
+        self._delivery: tuple[Block, BlockReport] | None = None
+        self._stored: Any = None
+
+    def join(self, slot: int) -> ActorId:
+        _get(self._learner.ready.options(max_task_retries=-1).remote())
+        actor_id, stored = self._call("join", slot)
+        self._stored = stored or Snapshot(-1, None)
+        return actor_id
+
+    def insert(self, block: "Block") -> None:
+        self._block = block
+
+    def report_block(self, actor_id: ActorId, report: BlockReport) -> None:
+        self._delivery = (self._block, report)
+
+    def request_permit(self, actor_id: ActorId, timeout: float) -> Permit | None:
+        delivery, self._delivery = self._delivery, None
+        permit, stored = self._call("exchange", actor_id, delivery, self._stored.version, timeout)
+        self._stored = stored or self._stored
+        return permit
+
+    def fetch(self, held_version: int) -> Snapshot | None:
+        """The parameters of the last reply. Large ones come from this node's object store."""
+        version, packed = self._stored
+        if version == held_version:
+            return None
+        return Snapshot(version, pickle.loads(packed) if type(packed) is bytes else _get(packed))
+
+    def choose(self, observation: "Observation") -> "Choice":
+        return self._call("choose", observation)
+
+    def take_job(self, timeout: float) -> EvaluationJob | None:
+        _get(self._learner.ready.options(max_task_retries=-1).remote())
+        return self._call("take_job", timeout)
+
+    def report_returns(self, name: str, report: EvaluationReport) -> None:
+        self._call("report_returns", name, report)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        result = _get(self._learner.serve.remote(method, *arguments))
+        if isinstance(result, Disconnected):
+            raise result
+        return result
+
+
+def _get(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        raise Disconnected("The learner has gone.") from error
