@@ -1,11 +1,9 @@
-"""Runs a plan on Ray or Launchpad."""
+"""Runs a plan on Ray or Launchpad, until training.py calls the engines itself."""
 
-from qfleet.launch.hosting import run_hosted
-from qfleet.launch.launchpad import engine as launchpad
-from qfleet.launch.ray import engine as ray
+from qfleet.launch.engine import engine_for
 from qfleet.messages import Listener
-from qfleet.runs.plan import Plan
+from qfleet.runs.plans import EnvPlan
 
 
-def run(plan: Plan, listener: Listener) -> None:
-    run_hosted(ray.HOSTING if plan.config.launch == "ray" else launchpad.HOSTING, plan, listener)
+def run(plan: EnvPlan, listener: Listener) -> None:
+    engine_for(plan.config).run([plan], [listener])

@@ -7,6 +7,7 @@ host, the host supervises the run's workers, and all of them report to the calle
 The host and Ray's workers import this module, so it imports nothing heavy.
 """
 
+import abc
 import contextlib
 import dataclasses
 import json
@@ -22,12 +23,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, NamedTuple
 
 import psutil
 
 from qfleet.errors import InputError, RunError, concealed, spell_command
-from qfleet.launch.isolation import UNSHARE, bring_up_loopback, private_folder
+from qfleet.launch.engine import EnvEngine
+from qfleet.launch.isolation import (
+    UNSHARE,
+    bring_up_loopback,
+    private_folder,
+    require_private_network,
+)
 from qfleet.launch.supervisor import SECONDS_TO_CLOSE, Worker, supervise
 from qfleet.messages import Listener
 from qfleet.system import interrupts
@@ -35,20 +42,52 @@ from qfleet.system.pickling import pickled
 from qfleet.system.restarts import KILLED, Crash
 
 if TYPE_CHECKING:
-    from qfleet.runs.plan import Plan
+    from qfleet.config.settings import Config
+    from qfleet.runs.plans import EnvPlan
 
 _CACHE_SETTINGS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 _MOST_OUTPUT_BYTES = 2**24
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
-class Hosting(NamedTuple):
-    """How an engine is run in a host."""
+class HostedEngine(EnvEngine):
+    """An engine whose roles have processes of their own, which a host starts."""
 
-    module: str  # The host's main module, which calls `serve_caller`.
-    make_job: Callable[["Plan"], object]  # What the host is sent.
-    chatter: re.Pattern[str]  # Lines of the libraries' output that the user is spared.
-    restarts_host: bool  # Whether a host that was killed is started again.
+    learns_here = False
+    takes_private_network = True
+    host_module: ClassVar[str]  # The host's main module, which calls `serve_caller`.
+    chatter: ClassVar[re.Pattern[str]]  # Lines of the libraries' output that the user is spared.
+    restarts_host: ClassVar[bool]  # Whether a host that was killed is started again.
+
+    def check_settings(self, config: "Config") -> None:
+        from qfleet.agents.registry import recipe_of
+
+        super().check_settings(config)
+        if not recipe_of(config.agent).has_replay:
+            raise InputError(
+                f"{config.agent} learns from each rollout as soon as it is made, and keeps no "
+                f"replay. On launch={config.launch}, actors run ahead of the learner, and their "
+                "rollouts would be stale. Use launch=local, with vectorization=workers for more "
+                "cores."
+            )
+
+    def require_installed(self, config: "Config") -> None:
+        if config.private_network:
+            require_private_network()
+
+    @abc.abstractmethod
+    def make_job(self, plan: "EnvPlan") -> object:
+        """What the host is sent."""
+
+    def run(self, plans: Sequence["EnvPlan"], listeners: Sequence[Listener]) -> None:
+        """Starts the host, and relays its rows and output until the run ends."""
+        plan = _without_callback(plans[0])
+        job = pickled(self.make_job(plan), "env, env_kwargs, agent or torso")
+        with private_folder() as folder:
+            mailbox = Mailbox(Path(folder))
+            mailbox.job.write_bytes(job)
+            supervise([_Host(self, plan, mailbox, listeners[0])], interrupts.is_pending)
+        interrupts.check()
 
 
 class Mailbox(NamedTuple):
@@ -95,17 +134,6 @@ class Mailbox(NamedTuple):
             messages.write(f"{json.dumps([kind, body])}\n".encode())
 
 
-def run_hosted(hosting: Hosting, plan: "Plan", listener: Listener) -> None:
-    """The caller's side: starts the host, and relays its rows and output until the run ends."""
-    plan = _without_callback(plan)
-    job = pickled(hosting.make_job(plan), "env, env_kwargs, agent or torso")
-    with private_folder() as folder:
-        mailbox = Mailbox(Path(folder))
-        mailbox.job.write_bytes(job)
-        supervise([_Host(hosting, plan, mailbox, listener)], interrupts.is_pending)
-    interrupts.check()
-
-
 def serve_caller(run_job: Callable[[Any, Mailbox], None]) -> None:
     """The host's side: runs the caller's job, and then kills what is left of this process group."""
     mailbox, caller = Mailbox(Path(sys.argv[1])), int(sys.argv[2])
@@ -142,9 +170,9 @@ class _Host:
     name, saves = "launcher", True
 
     def __init__(
-        self, hosting: Hosting, plan: "Plan", mailbox: Mailbox, listener: Listener
+        self, engine: HostedEngine, plan: "EnvPlan", mailbox: Mailbox, listener: Listener
     ) -> None:
-        self._hosting, self._plan, self._mailbox = hosting, plan, mailbox
+        self._engine, self._plan, self._mailbox = engine, plan, mailbox
         self._listener: Listener | None = listener
         self.max_restarts = plan.config.max_restarts
         self._process: subprocess.Popen[bytes] | None = None
@@ -157,7 +185,7 @@ class _Host:
         command = [
             sys.executable,
             "-m",
-            self._hosting.module,
+            self._engine.host_module,
             str(mailbox.folder),
             str(os.getpid()),
         ]
@@ -191,7 +219,7 @@ class _Host:
             raise self._error
         if self._deadline or self._plan.directory.finished_summary(self._plan.config.steps):
             return True
-        if not self._hosting.restarts_host:
+        if not self._engine.restarts_host:
             command = spell_command("resume", self._plan.directory.path)
             raise RunError(f"The run was stopped from outside. Go on with: {command}")
         raise Crash(KILLED)
@@ -213,10 +241,10 @@ class _Host:
                 time.sleep(0.02)
             with self._mailbox.output.open("ab") as output:
                 output.write(b"\n")  # A worker's last words may lack it.
-            print_new_output(self._output, self._hosting.chatter)
+            print_new_output(self._output, self._engine.chatter)
 
     def _relay(self) -> None:
-        print_new_output(self._output, self._hosting.chatter)
+        print_new_output(self._output, self._engine.chatter)
         for message in new_messages(self._messages):
             if isinstance(message, Exception):
                 self._error = self._error or message
@@ -228,7 +256,7 @@ class _Host:
                     raise
 
 
-def _without_callback(plan: "Plan") -> "Plan":
+def _without_callback(plan: "EnvPlan") -> "EnvPlan":
     """The plan less `on_metrics`, which is called in the caller's process, and need not pickle."""
     config = dataclasses.replace(plan.config, on_metrics=None)
     return dataclasses.replace(plan, task=dataclasses.replace(plan.task, config=config))

@@ -1,6 +1,7 @@
 """The table of a learner that holds its own: embedded, on a Reverb server, or a rollout queue.
 
-This is the one place that chooses among them. The local engine, Ray and the Acme-style agents use it.
+This is the one place that chooses among them. The local engine, Ray and the Acme-style
+agents use it.
 """
 
 from pathlib import Path
@@ -20,7 +21,7 @@ from qfleet.replay.table import ItemKind, Layout, RolloutQueue, Table
 from qfleet.runs.saved_replay import usable_replay
 
 if TYPE_CHECKING:
-    from qfleet.runs.plan import Plan
+    from qfleet.runs.plans import EnvPlan
 
 _FRAMES_PER_TRANSITION = 1.25  # The end of an episode adds a frame or two.
 
@@ -74,7 +75,7 @@ def open_table(
     return open_embedded_table(settings, layout, saved, store)
 
 
-def open_learner_table(plan: "Plan") -> Table:
+def open_learner_table(plan: "EnvPlan") -> Table:
     """Opens a run's table, with its frames as near the learner's device as they fit."""
     config, layout, store = plan.config, plan.task.layout, None
     if layout.kind is ItemKind.ROLLOUT:
@@ -85,7 +86,8 @@ def open_learner_table(plan: "Plan") -> Table:
         store = ObservationStore(
             layout, config.replay_compression, reads_ahead=True, on_device=cells
         )
-    return open_table(config, layout, plan.saved_replay, plan.directory.reverb_staging, store)
+    staging = plan.directory.path / ".reverb.partial"
+    return open_table(config, layout, plan.saved_replay, staging, store)
 
 
 def _device_cells(config: Config, layout: Layout) -> DeviceCells | None:

@@ -50,5 +50,5 @@ class WithDemonstrations:
 
     def update_priorities(self, keys: _Keys, priorities: np.ndarray) -> None:
         self._shown.update_priorities(keys.shown[keys.is_demo], priorities[keys.is_demo])
-        if not keys.is_demo.all():
+        if keys.played is not None and not keys.is_demo.all():
             self._played.update_priorities(keys.played[~keys.is_demo], priorities[~keys.is_demo])

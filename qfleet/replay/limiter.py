@@ -64,7 +64,7 @@ class RateLimiter:
 
 
 class TakingTurns(RateLimiter):
-    """The limiter of rollouts: each block pays for one call, which must come before the next block."""
+    """The limiter of rollouts: each block pays for one call, which comes before the next block."""
 
     def __init__(self, samples_per_insert: float | None, samples_per_call: int) -> None:
         super().__init__(samples_per_insert, 0, samples_per_call, 0)

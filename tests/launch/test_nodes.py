@@ -11,7 +11,7 @@ import qfleet
 from qfleet.cli import main
 from qfleet.config.layers import new_config
 from qfleet.launch.isolation import private_folder
-from qfleet.launch.launchpad.transport import OneHost, make_secret_file
+from qfleet.launch.launchpad.transport import UNIX, OneHost, make_secret_file
 from qfleet.messages import Disconnected
 from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
 from tests.launch.node_fleet import Fleet
@@ -238,7 +238,7 @@ def test_an_actor_that_the_learner_turns_away_hears_why_and_no_traceback_is_prin
         raise Disconnected(f"Actor {slot} has lost its slot.")
 
     with private_folder() as folder:
-        address = f"{unix.SCHEME}{folder}/learner"
+        address = f"{UNIX}{folder}/learner"
         node = learner._LearnerNode(protocol.Node("0", address, OneHost(folder)), None, shards=1)
         node._serve()
         node._bind(report_block)

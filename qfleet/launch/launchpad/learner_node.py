@@ -24,7 +24,7 @@ from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Disconnected, Listener
 from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.diagnosis import require_learning
-from qfleet.runs.plan import Plan
+from qfleet.runs.plans import EnvPlan
 from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed
 from qfleet.system import interrupts
@@ -41,7 +41,7 @@ _LINGER_SECONDS = (3, 20)  # The least and the most: a node that is restarting m
 def learn(
     parent: Parent,
     node: Node,
-    make_plan: Callable[[], Plan | None],
+    make_plan: Callable[[], EnvPlan | None],
     shards: int,
     listener: Listener | None = None,
 ) -> None:
@@ -91,7 +91,7 @@ def _answer(method: Callable[..., Any], *arguments: Any) -> Any:
 class _LearnerNode:
     """The learner's Courier server, and its watch over the other nodes."""
 
-    def __init__(self, node: Node, plan: Plan | None, shards: int) -> None:
+    def __init__(self, node: Node, plan: EnvPlan | None, shards: int) -> None:
         self._node = node
         self._server: Any = None
         self._trainer: Trainer | None = None
@@ -108,7 +108,7 @@ class _LearnerNode:
         info = RunInfo(VERSION, run_id, boot, json.dumps(about), shards, [], is_over=not plan)
         self._members = Membership(info, node.say)
 
-    def train(self, plan: Plan, listener: Listener) -> dict[str, Any]:
+    def train(self, plan: EnvPlan, listener: Listener) -> dict[str, Any]:
         """Trains to the end of the run, and returns the summary."""
         trainer = self._trainer = Trainer(plan, lambda: self._open_table(plan), listener)
         with contextlib.closing(trainer):
@@ -155,7 +155,7 @@ class _LearnerNode:
         for method in methods:
             self._server.Bind(method.__name__, functools.partial(_answer, method))
 
-    def _open_table(self, plan: Plan) -> ShardedTable:
+    def _open_table(self, plan: EnvPlan) -> ShardedTable:
         """Starts serving, and waits for every shard.
 
         The run directory is ours by now, so replay nodes may write beside our checkpoints.

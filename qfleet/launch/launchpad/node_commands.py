@@ -16,6 +16,7 @@ from qfleet.config.layers import agreed_settings, new_config, repeated_config
 from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify
+from qfleet.launch.engine import engine_for
 from qfleet.launch.forking import ForkedWorker
 from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import reverb_library
@@ -26,7 +27,7 @@ from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
 from qfleet.system import interrupts
 
 if TYPE_CHECKING:
-    from qfleet.runs.plan import Plan
+    from qfleet.runs.plans import EnvPlan
 
 
 class NodeOptions(NamedTuple):
@@ -43,23 +44,25 @@ def learner_settings(preset: str | None, settings: dict[str, Any]) -> dict[str, 
     if settings.get("launch", "launchpad") != "launchpad" or "private_network" in settings:
         raise InputError("A node takes neither launch nor private_network. Leave them out.")
     settings = settings | {"launch": "launchpad", "private_network": False}
-    if not (settings.get("run_dir") or new_config(preset, settings).run_dir):
+    run_dir = settings.get("run_dir") or new_config(preset, settings).run_dir
+    if not run_dir:
         raise InputError("The learner needs --run-dir, to find its run again after a restart.")
-    return settings
+    return settings | {"run_dir": run_dir}
 
 
 def run_learner(
     options: NodeOptions, shards: int, preset: str | None, settings: dict[str, Any]
 ) -> None:
     """Starts a run, or goes on with the one in its directory, and serves it to the other nodes."""
-    directory = RunDirectory(settings.get("run_dir") or new_config(preset, settings).run_dir)
-    max_restarts = _config(directory, preset, settings).max_restarts
+    directory = RunDirectory(settings["run_dir"])
+    config = _config(directory, preset, settings)
+    engine_for(config).check_settings(config)
     from qfleet.launch.launchpad.learner_node import learn
 
     make_plan = functools.partial(_plan, directory, preset, settings)
     role = functools.partial(learn, make_plan=make_plan, shards=shards)
     with directory.reserved():
-        _supervise("learner", role, options, saves=True, max_restarts=max_restarts)
+        _supervise("learner", role, options, saves=True, max_restarts=config.max_restarts)
 
 
 def run_replay(options: NodeOptions, index: int, address: str, run_dir: str | None) -> None:
@@ -117,7 +120,9 @@ def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any
     return new_config(preset, settings)
 
 
-def _plan(directory: RunDirectory, preset: str | None, settings: dict[str, Any]) -> "Plan | None":
+def _plan(
+    directory: RunDirectory, preset: str | None, settings: dict[str, Any]
+) -> "EnvPlan | None":
     """The plan of the run in the directory or of a new one, or None if the run has finished."""
     from qfleet.runs.plan import plan_new, plan_resumed
 

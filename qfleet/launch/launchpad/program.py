@@ -23,7 +23,7 @@ from qfleet.messages import Listener
 from qfleet.system import interrupts
 
 if TYPE_CHECKING:
-    from qfleet.runs.plan import Plan
+    from qfleet.runs.plans import EnvPlan
 
 
 class Deferred:
@@ -50,15 +50,10 @@ class ProgramJob(NamedTuple):
     max_restarts: int
 
     @classmethod
-    def of(cls, plan: "Plan") -> "ProgramJob":
-        return cls(
-            Deferred(plan),
-            Deferred(plan.task),
-            str(plan.directory.path),
-            plan.config.actors,
-            plan.shards,
-            plan.config.max_restarts,
-        )
+    def of(cls, plan: "EnvPlan") -> "ProgramJob":
+        from qfleet.launch.launchpad.engine import LaunchpadEngine
+
+        return LaunchpadEngine().make_job(plan)
 
 
 class _WorkerArguments(NamedTuple):
@@ -155,7 +150,7 @@ def _replay(node: Node, index: int, address: str, run_dir: str, parent: Parent) 
 def _learn(node: Node, job: ProgramJob, listener: Listener | None, parent: Parent) -> None:
     from qfleet.launch.launchpad.learner_node import learn
 
-    def make_plan() -> "Plan":
+    def make_plan() -> "EnvPlan":
         return job.plan.get().after_crash() if parent.is_restart else job.plan.get()
 
     learn(parent, node, make_plan, job.shards, listener)

@@ -2,7 +2,8 @@
 
 Courier and Reverb listen on every interface, take nothing but a port, and have no authentication.
 Their clients do take `unix:` addresses, and gRPC accepts connections from whatever socket its
-descriptor names. So each server is moved from its port to a Unix socket that only this user can open.
+descriptor names. So each server is moved from its port to a Unix socket that only this user can
+open.
 
 Between hosts, a node's own port forwards to that socket only the connections that have proved the
 run's secret. A client connects to a Unix socket of its own process, which gives that proof.
@@ -229,7 +230,7 @@ def authenticate(peer: socket.socket, secret: bytes, as_server: bool) -> None:
 
 
 def _limit_waiting(peer: socket.socket, seconds: int) -> None:
-    """Sets the kernel's time-out. `Connection` reads the descriptor, so Python's would not hold."""
+    """Sets the kernel's time-out, since `Connection` reads the descriptor and not the socket."""
     peer.settimeout(None)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 

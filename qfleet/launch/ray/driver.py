@@ -69,7 +69,7 @@ class _RayWorker:
         handle: Any,
         arguments: Callable[[bool], tuple[Any, ...]],
         learner: Any,
-        placement: Placement,
+        placement: "Placement",
         mailbox: Mailbox,
         max_restarts: int,
     ) -> None:

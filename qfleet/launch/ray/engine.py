@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from qfleet.config.settings import Config
 from qfleet.errors import InputError
-from qfleet.launch.hosting import Hosting
-from qfleet.runs.plan import Plan
+from qfleet.launch.hosting import HostedEngine
+from qfleet.runs.plans import EnvPlan
 
 REMEDY = 'Install the ray extra: pip install ".[ray]" in a checkout of qfleet.'
 
@@ -20,9 +20,44 @@ REMEDY = 'Install the ray extra: pip install ".[ray]" in a checkout of qfleet.'
 class RayJob(NamedTuple):
     """What the host is sent."""
 
-    plan: Plan
+    plan: EnvPlan
     address: str | None
     own_modules: list[str]  # Paths of the user's code that a cluster's workers will lack.
+
+
+class RayEngine(HostedEngine):
+    """Each role as a Ray actor, on a Ray of the run's own or on a cluster. Replay is embedded."""
+
+    tables = ("embedded",)
+    takes_address = True
+    host_module = "qfleet.launch.ray.host"
+    chatter = re.compile(
+        r"\.ready failed\. There are infinite retries|PYTHON worker processes have been started"
+    )
+    restarts_host = False  # The driver dies with the cluster.
+
+    def check_settings(self, config: Config) -> None:
+        super().check_settings(config)
+        if config.private_network and config.address:
+            raise InputError(
+                "private_network needs launch=ray with no address, since it would cut the run off "
+                "from the cluster. Leave one of them out."
+            )
+
+    def require_installed(self, config: Config) -> None:
+        require_ray()
+        super().require_installed(config)
+
+    def require_memory(self, plan: EnvPlan) -> None:
+        if not cluster_address(plan.config):  # On a cluster, the learner checks its own node.
+            super().require_memory(plan)
+
+    def make_job(self, plan: EnvPlan) -> RayJob:
+        address = cluster_address(plan.config)
+        if not address:
+            return RayJob(plan, None, [])
+        _check_cluster(plan, address)
+        return RayJob(plan, address, _own_modules())
 
 
 def require_ray() -> None:
@@ -36,10 +71,7 @@ def cluster_address(config: Config) -> str | None:
     return None if address == "local" else address
 
 
-def make_ray_job(plan: Plan) -> RayJob:
-    address = cluster_address(plan.config)
-    if not address:
-        return RayJob(plan, None, [])
+def _check_cluster(plan: EnvPlan, address: str) -> None:
     if plan.config.private_network:
         raise InputError(f"private_network would cut this run off from the Ray at {address}.")
     if "://" in address:
@@ -52,7 +84,6 @@ def make_ray_job(plan: Plan) -> RayJob:
             f"{plan.directory.path} is inside the job's working directory, which Ray deletes. "
             "Give an absolute run_dir."
         )
-    return RayJob(plan, address, _own_modules())
 
 
 def _joined_cluster() -> str | None:
@@ -84,13 +115,3 @@ def _own_modules() -> list[str]:
         if is_source and not (is_sent or is_installed):
             paths.append(str(path))
     return paths
-
-
-HOSTING = Hosting(
-    "qfleet.launch.ray.host",
-    make_ray_job,
-    chatter=re.compile(
-        r"\.ready failed\. There are infinite retries|PYTHON worker processes have been started"
-    ),
-    restarts_host=False,  # The driver dies with the cluster.
-)

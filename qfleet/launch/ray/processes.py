@@ -60,7 +60,7 @@ class _RoleProcess:
             mailbox.redirect_output()
 
     def ready(self) -> None:
-        """Returns only in a process that has not crashed. Ray then asks the one that replaces it."""
+        """Returns only in a process that has not crashed. Otherwise Ray asks its successor."""
         if self._has_crashed:
             time.sleep(5)
             os._exit(1)  # The driver never heard of the crash, as after a partition.

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import pickle
 import socket
 import threading
@@ -16,7 +17,7 @@ import ray
 
 from qfleet.errors import InputError, RunError, concealed, concealing_errors
 from qfleet.launch.supervisor import POLL_SECONDS
-from qfleet.launch.tables import open_learner_table
+from qfleet.launch.tables import check_table_memory, find_saved_table, open_learner_table
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import (
@@ -29,9 +30,8 @@ from qfleet.messages import (
     Permit,
     Snapshot,
 )
-from qfleet.replay.capacity import check_memory
 from qfleet.replay.table import Block
-from qfleet.runs.plan import Plan
+from qfleet.runs.plans import EnvPlan
 from qfleet.runs.trainer import Trainer
 from qfleet.system.restarts import Crash
 from qfleet.system.xla import on_host
@@ -54,7 +54,7 @@ class LearnerService:
     """Trains on a thread of its own, and answers the calls of actors and the evaluator."""
 
     def __init__(
-        self, plan: Plan, probe: Path | None, is_restart: bool, stop: threading.Event
+        self, plan: EnvPlan, probe: Path | None, is_restart: bool, stop: threading.Event
     ) -> None:
         if probe and not probe.exists():
             raise InputError(
@@ -117,7 +117,7 @@ class LearnerService:
         """Any newer parameters. Actors that leave their forward pass to this process need none."""
         return None if self._trainer.acting_device else self._variables.fetch(held)
 
-    def _train(self, plan: Plan) -> None:
+    def _train(self, plan: EnvPlan) -> None:
         try:
             with concealing_errors(), opened(plan.config), self._started(plan) as trainer:
                 while not (self._stop.is_set() or trainer.is_done):
@@ -129,15 +129,18 @@ class LearnerService:
         self._has_ended.set()
 
     @contextlib.contextmanager
-    def _started(self, plan: Plan) -> Iterator[Trainer]:
+    def _started(self, plan: EnvPlan) -> Iterator[Trainer]:
         if self._is_restart:
             deadline = time.monotonic() + _SECONDS_TO_OUTWAIT_A_LOCK
             while plan.directory.is_locked() and time.monotonic() < deadline:
                 if self._stop.wait(POLL_SECONDS):
                     break
-            plan = plan.after_crash().with_table()
-        elif self._is_on_cluster:  # The caller's machine may be another.
-            check_memory(plan.config, plan.task.layout)
+            plan = plan.after_crash()
+            if plan.checkpoint and plan.directory.has_metrics():
+                saved = find_saved_table(plan.directory.checkpoints, plan.config, plan.run_id)
+                plan = dataclasses.replace(plan, saved_replay=saved)
+        if self._is_on_cluster:  # The caller's machine may be another.
+            check_table_memory(plan.config, plan.task.layout)
         self._table = _LockedTable(open_learner_table(plan))
         self._trainer = Trainer(plan, lambda: self._table, self._rows.append)
         with contextlib.closing(self._trainer):

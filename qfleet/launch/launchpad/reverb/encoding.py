@@ -177,7 +177,7 @@ class StreamForm(RowForm):
         writer.EndEpisode(False, None)  # A flush that also resets its 32-bit count of steps.
 
     def _writer_of(self, block: Block, new: int, client: "ReverbClient") -> Any:
-        """The writer of a block's stream, set to keep alive every frame that the block points at."""
+        """The writer of a block's stream, set to keep every frame that the block points at."""
         options = reverb_library().ConstantChunkerOptions
         if block.writer not in self._writers:
             self._writers[block.writer] = client.new_writer(options(ROWS_PER_CHUNK, ROWS_PER_CHUNK))
