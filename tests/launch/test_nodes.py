@@ -232,17 +232,19 @@ def test_a_learner_runs_no_code_that_only_a_stored_config_names(tmp_path, run_di
 
 @pytest.mark.launchpad
 def test_an_actor_that_the_learner_turns_away_hears_why_and_no_traceback_is_printed(capfd):
-    from qfleet.launch.launchpad import acting, learner, protocol
+    from qfleet.launch.launchpad import actor_node, learner_node, membership
 
     def report_block(slot):
         raise Disconnected(f"Actor {slot} has lost its slot.")
 
     with private_folder() as folder:
         address = f"{UNIX}{folder}/learner"
-        node = learner._LearnerNode(protocol.Node("0", address, OneHost(folder)), None, shards=1)
+        node = learner_node._LearnerNode(
+            membership.Node("0", address, OneHost(folder)), None, shards=1
+        )
         node._serve()
         node._bind(report_block)
         with pytest.raises(Disconnected, match=r"^Actor 3 has lost its slot"):
-            acting._Learner(address).report_block(3)
+            actor_node._CourierLink(address).report_block(3)
         node._server.Stop()
     assert "Traceback" not in capfd.readouterr().err

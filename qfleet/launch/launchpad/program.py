@@ -162,6 +162,10 @@ def _play(node: Node, task: Deferred, role: str, slot: int | None, parent: Paren
     play(parent, node, role, lambda _: task.get(), slot)
 
 
+if TYPE_CHECKING:
+    lp: Any = None  # Going too.
+
+
 def __getattr__(name: str) -> Any:  # Going, once training.py no longer asks for it.
     if name == "lp":
         return import_launchpad_module("launchpad")

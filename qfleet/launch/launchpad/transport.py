@@ -321,7 +321,7 @@ def _replace(descriptor: int, listener: socket.socket) -> None:
 
 
 def _watches_of(descriptor: int) -> list[tuple[int, int, int]]:
-    """Each epoll instance that watches a descriptor, with the events and the data that gRPC gave."""
+    """Each epoll instance that watches a descriptor, with the events and data that gRPC gave."""
     watch = re.compile(rf"^tfd: +{descriptor} +events: +(\w+) +data: +(\w+)", re.MULTILINE)
     found = []
     for info in Path("/proc/self/fdinfo").iterdir():
