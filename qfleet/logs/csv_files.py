@@ -3,18 +3,31 @@
 import collections
 import csv
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from qfleet.envs.cell_values import name_key
 from qfleet.errors import InputError
-from qfleet.logs.cells import ROWS_TO_JUDGE_BY, Dialect, has, plain_numbers, trimmed
+from qfleet.logs.cell_values import name_key
+from qfleet.logs.column_values import (
+    ROWS_TO_JUDGE_BY,
+    Dialect,
+    any_contains,
+    plain_numbers,
+    trimmed,
+)
+from qfleet.logs.table_parts import (
+    MOST_TITLE_LINES,
+    TablePart,
+    check_width,
+    header_merit,
+    header_name,
+    is_named,
+)
 
-MOST_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
 _MOST_HEADER_LINES = 200  # A header's cells may be wrapped.
 _BLOCK_BYTES = 2**22
@@ -41,40 +54,57 @@ class CsvFile:
         # Every row may end in a delimiter that the header lacks, or the other way round.
         [(width, _)] = collections.Counter(map(len, rows or [header])).most_common(1)
         names = [header_name(cell) for cell in header]
-        self.names = names if any(names[width:]) else (names + [""] * width)[:width]
-        self._named = len(header)
-        self.dialect = Dialect.of(self._delimiter, itertools.chain(*rows), mark)
+        if not any(names[width:]):
+            names = names[:width] + [""] * (width - len(names))
+        self.names = names
+        self._header_width = len(header)
+        self._dialect = Dialect.of(self._delimiter, itertools.chain(*rows), mark)
 
-    def columns(self, as_text: Container[str]) -> list[list[pa.Array]]:
-        """Each in chunks. Long fractions are read at once to save memory, unless `as_text`."""
+    def read(self, as_text: Container[str]) -> TablePart:
+        """All its named columns. Those whose `name_key` is in `as_text` keep their spelling."""
+        check_width(len(self.names), self._name)
+        columns = zip(self.names, self._columns(as_text), strict=True)
+        named = [(name, chunks) for name, chunks in columns if is_named(name)]
+        return TablePart(self._name, named, self._place, self._dialect)
+
+    def _columns(self, as_text: Container[str]) -> list[list[pa.Array]]:
         columns: list[list[pa.Array]] = [[] for _ in self.names]
         for cells in self._blocks():
-            if any(x.null_count < len(x) for x in cells[self._named :]):
-                raise self._uneven(lambda row: any(map(str.strip, row[self._named :])))
+            if any(x.null_count < len(x) for x in cells[self._header_width :]):
+                raise self._uneven(lambda row: any(map(str.strip, row[self._header_width :])))
             for name, chunks, chunk in zip(self.names, columns, cells, strict=True):
                 chunks.append(chunk if name_key(name) in as_text else self._compact(chunk))
         return columns
 
-    def place(self, row: int) -> str:
-        for line, _ in itertools.islice(self._rows(), row, None):
-            return f"{self._name}, line {line}"
-        return f"{self._name}, row {row + 1}"
+    def _place(self, row: int) -> str:
+        found = next(itertools.islice(self._rows(), row, None), None)
+        if found is None:
+            return f"{self._name}, row {row + 1}"
+        return f"{self._name}, line {found[0]}"
 
     def _compact(self, cells: pa.Array) -> pa.Array:
-        """Whole numbers stay text, since they may be identifiers that a float would round."""
-        mark = self.dialect.likely_mark
-        if not mark or cells.nbytes <= 10 * len(cells) or not has(cells[:100], mark):
+        """Long fractions as floats, which take less memory than their text.
+
+        Whole numbers stay text, since they may be identifiers that a float would round.
+        """
+        mark = self._dialect.likely_mark
+        if not mark or cells.nbytes <= 10 * len(cells) or not any_contains(cells[:100], mark):
             return cells
         numbers = plain_numbers(cells, mark)
         return cells if numbers is None else numbers
 
     def _blocks(self) -> Iterator[list[pa.Array]]:
-        """Arrow's own stream reads ahead on a thread, which can abort a process as it exits."""
+        """The columns of each few megabytes of the file.
+
+        Arrow's own stream is not used: it reads ahead on a thread, which can abort a process as it
+        exits.
+        """
         with self._open() as file:
             for _ in range(self._title_lines + self._header_lines):
                 file.readline()
             while text := file.read(_BLOCK_BYTES) + file.readline():
-                parts, is_in_quotes = [text], text.count('"') % 2
+                parts = [text]
+                is_in_quotes = text.count('"') % 2  # A block must not end within a cell.
                 while is_in_quotes and (line := file.readline()):
                     parts.append(line)
                     is_in_quotes ^= line.count('"') % 2
@@ -84,6 +114,8 @@ class CsvFile:
                 yield cells
 
     def _parsed(self, block: bytes) -> list[pa.Array]:
+        """A block's columns, as text, less its blank rows."""
+
         def skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
             return "error" if row.text.strip(f'{self._delimiter} \t"') else "skip"
 
@@ -108,7 +140,7 @@ class CsvFile:
         return [x.filter(is_filled) for x in cells]
 
     def _refuse_swallowed_rows(self, cells: list[pa.Array]) -> None:
-        """A stray quote makes one cell of all the rows up to the next."""
+        """Refuses a stray quote, which makes one cell of all the rows up to the next."""
         for index, column in enumerate(cells):
             if b"\n" not in bytes(column.buffers()[-1] or b""):  # Far quicker than cell by cell.
                 continue
@@ -135,12 +167,12 @@ class CsvFile:
                     'Remove it, or write the cell as "a ""quoted"" word".'
                 )
             if is_odd(row):
-                more = "more" if len(row) > self._named else "fewer"
+                more = "more" if len(row) > self._header_width else "fewer"
                 return InputError(f"{self._name}, line {line}, has {more} cells than the header.")
         return InputError(f"Cannot read {self._name} as CSV: its quotes or cells are uneven.")
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """With their first lines, which Arrow does not tell. It is slow, and only for messages."""
+        """Each row with its first line, which Arrow does not tell. It is slow, and for messages."""
         skipped = self._title_lines + self._header_lines
         with self._open() as file:
             reader, line = self._reader(itertools.islice(file, skipped, None)), skipped + 1
@@ -154,17 +186,6 @@ class CsvFile:
 
     def _reader(self, lines: Iterator[str]) -> Any:
         return csv.reader(lines, delimiter=self._delimiter)
-
-
-def header_name(cell: str) -> str:
-    """The name in a header's cell, on one line."""
-    return " ".join(line.strip() for line in cell.strip().strip('"').strip().splitlines())
-
-
-def header_merit(cells: Sequence[str], landmark: str) -> tuple[bool, int]:
-    """Of the first rows, the header is the widest that has the landmark, or else of any."""
-    names = [name_key(name) for name in map(header_name, cells) if name]
-    return name_key(landmark) in names and len(names) > 1, len(names)
 
 
 def _find_header(lines: list[str], landmark: str) -> tuple[int, str]:
@@ -182,7 +203,10 @@ def _find_header(lines: list[str], landmark: str) -> tuple[int, str]:
 
 
 def _owned_by_arrow(data: bytes) -> pa.Buffer:
-    """A thread that frees Python's own bytes would need the interpreter, which may have gone."""
+    """A copy in Arrow's memory.
+
+    A thread that frees Python's own bytes would need the interpreter, which may have gone.
+    """
     buffer = pa.allocate_buffer(len(data))
     pa.FixedSizeBufferWriter(buffer).write(data)
     return buffer

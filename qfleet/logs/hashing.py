@@ -15,6 +15,7 @@ def mixed(words: np.ndarray) -> np.ndarray:
 
 
 def combined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A hash of each pair, which depends on their order."""
     return mixed(mixed(first) + second.astype(np.uint64))
 
 
@@ -31,12 +32,12 @@ def of_rows(array: np.ndarray) -> np.ndarray:
 
 
 def made_distinct(hashes: np.ndarray) -> np.ndarray:
-    """Tells equal ones apart by counting them, so that any order gives the same set."""
+    """The hashes with equal ones told apart by count, so that any order gives the same set."""
     return combined(hashes, copy_numbers(hashes))
 
 
 def copy_numbers(hashes: np.ndarray) -> np.ndarray:
-    """For each, how many equal ones come before it."""
+    """For each hash, how many equal ones come before it."""
     order = np.argsort(hashes, kind="stable")
     in_order, numbers = hashes[order], np.empty(len(hashes), np.int64)
     numbers[order] = np.arange(len(hashes)) - in_order.searchsorted(in_order)

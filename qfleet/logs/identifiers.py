@@ -8,10 +8,11 @@ import re
 
 import numpy as np
 
-from qfleet.envs.cell_values import words_of
-from qfleet.logs.rows import Rows
+from qfleet.logs.cell_values import words_of
+from qfleet.logs.episode_rows import EpisodeRows
 
-_FEW_VALUES, _MANY_VALUES = 20, 50
+_FEW_VALUES = 20
+_MANY_VALUES = 50
 _FEW_EPISODES = 4
 _FEW_EPISODES_AMONG_MANY = 9  # Where there are many values, and each episode has one.
 _LONGEST_SCALE = 101  # Consecutive values, as of an age or a percentage.
@@ -24,7 +25,7 @@ _NAME_OF_IDENTIFIER = re.compile(
 )
 
 
-def rare_values(rows: Rows, codes: np.ndarray, count: int) -> np.ndarray:
+def rare_values(rows: EpisodeRows, codes: np.ndarray, count: int) -> np.ndarray:
     """Whether each of `count` values is in only a few episodes. A code of -1 is an empty cell.
 
     A value that is in more than a tenth of the episodes is never rare, however small the log. A
@@ -34,7 +35,8 @@ def rare_values(rows: Rows, codes: np.ndarray, count: int) -> np.ndarray:
     is_first = np.append(True, codes[1:] != codes[:-1])
     is_first[rows.starts[:-1]] = True
     firsts = np.flatnonzero(is_first & (codes >= 0))
-    pairs = (np.searchsorted(rows.starts, firsts, "right") - 1) * count + codes[firsts]
+    episode_of = np.searchsorted(rows.starts, firsts, "right") - 1
+    pairs = episode_of * count + codes[firsts]  # One number for an episode and a value.
     pairs.sort()
     distinct = pairs[np.diff(pairs, prepend=-1) != 0]
     is_one_of_many = count > _MANY_VALUES and len(distinct) <= episodes
@@ -44,7 +46,7 @@ def rare_values(rows: Rows, codes: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(distinct % max(count, 1), minlength=count) <= few
 
 
-def are_identifiers(rows: Rows, name: str, cells: np.ndarray) -> bool:
+def are_identifiers(rows: EpisodeRows, name: str, cells: np.ndarray) -> bool:
     """Whether whole numbers are names, as account numbers are, and not amounts.
 
     An income singles out an episode as surely as an account number does. So there must also be a
@@ -77,7 +79,10 @@ def are_identifiers(rows: Rows, name: str, cells: np.ndarray) -> bool:
 
 
 def _have_form_of_identifiers(values: np.ndarray, episodes: np.ndarray) -> bool:
-    """`values` are sorted and distinct, and `episodes` says in how many episodes each is."""
+    """Whether numbers look like serial numbers, account numbers or hashes.
+
+    `values` are sorted and distinct, and `episodes` says in how many episodes each is.
+    """
     is_consecutive = values[-1] - values[0] == len(values) - 1
     if is_consecutive and np.ptp(episodes) <= 1 and len(values) > _LONGEST_SCALE:
         return True

@@ -1,4 +1,4 @@
-"""Logged episodes, end to end in a few arrays."""
+"""The `Log`: episodes from any source, end to end in a few arrays."""
 
 import dataclasses
 import functools
@@ -9,13 +9,14 @@ import numpy as np
 
 from qfleet.actors.scores import Score
 from qfleet.envs.arrays import MASK
-from qfleet.envs.columns import Column
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.table_columns import Column
 from qfleet.errors import InputError, printable
 from qfleet.logs import hashing
 from qfleet.logs.episodes import Episode
 
-_ROWS_TO_JUDGE_BY, _VISITS_IN_A_TABLE = 10_000, 10
+_ROWS_TO_JUDGE_BY = 10_000
+_VISITS_IN_A_TABLE = 10  # Of each state, on average, for a log to count as tabular.
 
 
 class UnsureOrder(InputError):
@@ -24,7 +25,10 @@ class UnsureOrder(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Log:
-    """A row is an observation, with the action and the reward that followed it."""
+    """Logged episodes with their `Spec`. Its length is the number of episodes.
+
+    A row is an observation, with the action and the reward that followed it.
+    """
 
     spec: Spec
     observations: Observation
@@ -49,13 +53,15 @@ class Log:
                 name: np.concatenate([x.observations[name] for x in episodes])
                 for name in spec.arrays()
             },
-            np.concatenate([padded(spec.encode(x.actions)) for x in episodes]).astype(np.int32),
-            np.concatenate([padded(x.rewards) for x in episodes]).astype(np.float64),
-            np.cumsum([0, *(len(x.rewards) + 1 for x in episodes)]),
-            np.array([x.discounts[-1] == 0 for x in episodes]),
-            np.ones(len(episodes), bool),
-            np.arange(len(episodes), dtype=np.uint32),
-            np.ones(len(episodes), bool),
+            actions=np.concatenate([padded(spec.encode(x.actions)) for x in episodes]).astype(
+                np.int32
+            ),
+            rewards=np.concatenate([padded(x.rewards) for x in episodes]).astype(np.float64),
+            starts=np.cumsum([0, *(len(x.rewards) + 1 for x in episodes)]),
+            terminated=np.array([x.discounts[-1] == 0 for x in episodes]),
+            has_last_observation=np.ones(len(episodes), bool),
+            ids=np.arange(len(episodes), dtype=np.uint32),
+            is_whole=np.ones(len(episodes), bool),
         )
 
     def __len__(self) -> int:
@@ -63,11 +69,12 @@ class Log:
 
     @functools.cached_property
     def steps(self) -> np.ndarray:
+        """The number of steps in each episode."""
         return np.diff(self.starts) - self.has_last_observation
 
     @functools.cached_property
     def transitions(self) -> np.ndarray:
-        """Each episode's steps whose outcome is known, which a cut-off one's last may not be."""
+        """The number of steps whose outcome is known. A cut-off episode's last may not be."""
         return np.where(self.terminated, self.steps, np.diff(self.starts) - 1)
 
     @property
@@ -76,7 +83,7 @@ class Log:
 
     @property
     def score(self) -> Score | None:
-        """The logger's, if the rows make whole episodes."""
+        """The logger's own mean return, or None if the rows make no whole episode."""
         return Score.of(self.returns[self.is_whole].tolist()) if self.is_whole.any() else None
 
     @functools.cached_property
@@ -92,6 +99,7 @@ class Log:
 
     @property
     def checksum(self) -> int:
+        """The log's identity, which no order of its episodes changes."""
         return zlib.crc32(np.sort(hashing.combined(self.fingerprints, self.terminated)))
 
     @property
@@ -106,19 +114,20 @@ class Log:
         return np.arange(self.starts[-1]) - np.repeat(self.starts[:-1], np.diff(self.starts))
 
     def is_step(self) -> np.ndarray:
-        """For each row. The others are last observations."""
+        """Whether each row is a step. The others are last observations."""
         is_step = np.ones(self.starts[-1], bool)
         is_step[self.starts[1:] - 1] = ~self.has_last_observation
         return is_step
 
     def step_hashes(self) -> np.ndarray:
-        """Of each row's observation, action and reward."""
+        """A hash of each row's observation, action and reward."""
         hashes = hashing.combined(hashing.of_rows(self.actions), hashing.of_rows(self.rewards))
         for name in sorted(self.observations):
             hashes = hashing.combined(hashes, hashing.of_rows(self.observations[name]))
         return hashes
 
     def only(self, episodes: np.ndarray) -> "Log":
+        """The log of these episodes alone."""
         lengths = np.diff(self.starts)[episodes]
         starts = np.concatenate([[0], lengths.cumsum()])
         rows = np.arange(starts[-1]) + np.repeat(self.starts[episodes] - starts[:-1], lengths)
@@ -148,7 +157,11 @@ class Log:
         return self.only(np.sort(drawn[:count]))
 
     def episodes(self) -> Iterator[Episode]:
-        """A terminated one's last observation, on which nothing depends, repeats the one before."""
+        """Each episode that has a transition, in the form of a demonstration.
+
+        If one terminated with no last observation, the one before is repeated: nothing depends on
+        it.
+        """
         for index in self.transitions.nonzero()[0]:
             steps = self.starts[index] + np.arange(self.transitions[index])
             shown = np.append(steps, min(steps[-1] + 1, self.starts[index + 1] - 1))
@@ -159,29 +172,39 @@ class Log:
 
 
 def describe(log: Log) -> str:
-    """The log and its spaces, for the start of a run."""
-
-    def listed(items: Sequence[object], most: int) -> str:
-        rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-        return ", ".join(map(str, items[:most])) + rest
-
-    def kind(column: Column) -> str:
-        text = f"one of {listed([*map(repr, column.labels)], 4)}" if column.labels else "a number"
-        return f"{printable(column.name)} ({text}{', or empty' * column.has_gaps})"
-
+    """The log and its spaces in three lines, for the start of a run."""
     spec = log.spec
-    fields = [*map(kind, spec.columns)] or [
-        f"{x.name} {x.dtype}{list(x.shape)}" for x in spec.leaves
-    ]
-    allowed = f" {printable(spec.mask_key)} says which are allowed." * (MASK in log.observations)
-    episodes = (
-        f"in {len(log):,} episodes, of which {log.terminated.sum():,} terminate and the rest are "
-        "cut off"
-    )
-    if not log.is_whole.any():
+    if log.is_whole.any():
+        episodes = (
+            f"in {len(log):,} episodes, of which {log.terminated.sum():,} terminate and the rest "
+            "are cut off"
+        )
+    else:
         episodes = "that do not follow on, each with its own next observation"
+    if spec.columns:
+        fields = [_describe_column(column) for column in spec.columns]
+    else:
+        fields = [f"{leaf.name} {leaf.dtype}{list(leaf.shape)}" for leaf in spec.leaves]
+    actions = [repr(action) for action in spec.actions.table.tolist()]
+    allowed = ""
+    if MASK in log.observations:
+        allowed = f" {printable(spec.mask_key)} says which are allowed."
     return (
         f"The log has {log.steps.sum():,} steps {episodes}.\n"
-        f"  Observation: {listed(fields, 30)}.\n"
-        f"  Actions: {listed([*map(repr, spec.actions.table.tolist())], 20)}.{allowed}"
+        f"  Observation: {_listed(fields, 30)}.\n"
+        f"  Actions: {_listed(actions, 20)}.{allowed}"
     )
+
+
+def _describe_column(column: Column) -> str:
+    kind = "a number"
+    if column.labels:
+        kind = f"one of {_listed([repr(label) for label in column.labels], 4)}"
+    if column.has_gaps:
+        kind += ", or empty"
+    return f"{printable(column.name)} ({kind})"
+
+
+def _listed(items: Sequence[str], most: int) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest

@@ -86,6 +86,6 @@ def without(rows, *names):
 
 def read(source, **settings):
     from qfleet.config.layers import new_config
-    from qfleet.logs.sources import load_new_log
+    from qfleet.logs.reading import read_log
 
-    return load_new_log(new_config(None, {"data": source, **settings}), None)
+    return read_log(new_config(None, {"data": source, **settings}), None)

@@ -11,9 +11,9 @@ import onnxruntime
 import pytest
 
 import qfleet
-from qfleet.envs import cell_values
-from qfleet.logs.tables import Table
-from qfleet.policy.columns import as_rows, flattened
+from qfleet.logs import cell_values
+from qfleet.logs.log_table import LogTable
+from qfleet.logs.serving import as_rows, flattened
 from qfleet.policy.export.columns import ML_OPSET, column_inputs, joined_columns
 from qfleet.policy.export.graph import Graph, tensor_info
 from tests.logs import writers
@@ -156,7 +156,7 @@ def fuzz_cell(rng, path):
         with contextlib.suppress(cell_values.NotANumber):
             cell_values.number_of(cell)
     try:
-        table = Table(path, "reward", ())
+        table = LogTable(path, "reward")
         numbers, (mark, _) = table.numbers("x"), table.notation("x")
     except qfleet.InputError:
         return
@@ -175,7 +175,7 @@ def fuzz_file(rng, path):
         data[rng.randrange(len(data))] = rng.randrange(256)
     path.write_bytes(data)
     try:
-        table = Table(path, "reward", ())
+        table = LogTable(path, "reward")
     except qfleet.InputError:
         return
     for name in table.names if len(table) else ():

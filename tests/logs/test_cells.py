@@ -13,9 +13,9 @@ import pytest
 
 import qfleet
 from qfleet.envs.arrays import SpecError
-from qfleet.logs.sources import load_log_for
-from qfleet.logs.tables import Table, write_frame
-from qfleet.policy.columns import as_rows, flattened
+from qfleet.logs.log_table import LogTable, write_frame
+from qfleet.logs.reading import read_log_for
+from qfleet.logs.serving import as_rows, flattened
 from tests.logs import tabular, writers
 
 SOME_DAYS = [*(f"{n} days" for n in range(12)), "never"]
@@ -24,7 +24,7 @@ SOME_DAYS = [*(f"{n} days" for n in range(12)), "never"]
 def numbers(tmp_path, cells, delimiter=",", beside="1", mark=None):
     rows = [{"x": cell, "reward": beside} for cell in cells]
     (path := tmp_path / "log.csv").write_text(writers.csv_text(rows, delimiter), "utf-8")
-    table = Table(path, "reward", (), mark)
+    table = LogTable(path, "reward", (), mark)
     assert table.is_numeric("x")
     return table.numbers("x").tolist()
 
@@ -115,7 +115,7 @@ def test_the_setting_that_the_refusal_names_settles_it(tmp_path):
 
 def test_decimal_commas_in_one_column_put_the_points_of_another_in_doubt(tmp_path):
     rows = [{"text": "1.016", "number": 1.016, "reward": "0,5"}]
-    table = Table(writers.workbook(tmp_path / "log.xlsx", Log=rows), "reward", ())
+    table = LogTable(writers.workbook(tmp_path / "log.xlsx", Log=rows), "reward")
     assert table.numbers("number").tolist() == [1.016]
     with pytest.raises(qfleet.InputError, match="thousands"):
         table.numbers("text")
@@ -135,7 +135,7 @@ def test_amounts_in_two_units_are_not_mixed(tmp_path):
         served(spec, {"load": 0, "x": "€3"})
     log_with(tmp_path, lambda n: f"{n % 9} €")
     with pytest.raises(qfleet.InputError, match="has x in €"):
-        load_log_for(spec, str(tmp_path / "log.csv"), {})
+        read_log_for(spec, str(tmp_path / "log.csv"))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_a_date_orders_steps_and_is_no_feature(tmp_path, form):
     days = [datetime.datetime(2024, 12, 25) + datetime.timedelta(31 * n) for n in range(6)]
     log = log_with(tmp_path, lambda n: days[n % 6].strftime(form))
     assert [column.name for column in log.spec.columns] == ["load"]
-    order = Table(tmp_path / "log.csv", "reward", ()).order("x")[:6]
+    order = LogTable(tmp_path / "log.csv", "reward").order("x")[:6]
     assert (np.diff(order) > 0).all()
 
 
@@ -273,7 +273,7 @@ def test_rare_labels_among_categories_count_as_empty_and_stay_private(tmp_path, 
     assert log.spec.columns[1].labels == ("shop", "web")
     assert np.isnan(log.observations["observation"][:30, 1]).all()
     assert math.isnan(served(log.spec, {"load": 0, "x": "Person 1"})[1])
-    load_log_for(log.spec, str(tmp_path / "log.csv"), {})
+    read_log_for(log.spec, str(tmp_path / "log.csv"))
     assert "Person" not in capsys.readouterr().err + json.dumps(dataclasses.asdict(log.spec))
 
 

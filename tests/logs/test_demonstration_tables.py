@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import qfleet
 from qfleet.envs.spaces import make_spec
-from qfleet.logs.sources import load_demonstrations
+from qfleet.logs.reading import read_demonstrations
 from tests.envs.quirky import Cue, train_cue
 
 SPEC = make_spec(spaces.Box(-9, 9, (2,)), spaces.Discrete(3), {})
@@ -21,7 +21,7 @@ LINES = CLEAN.splitlines()
 
 def read(tmp_path, text, spec=SPEC, name="shown.csv"):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_demonstrations(str(tmp_path / name), spec)
+    return read_demonstrations(str(tmp_path / name), spec)
 
 
 def test_an_episode_that_merely_stops_is_cut_off(tmp_path):
@@ -83,11 +83,10 @@ def test_any_number_of_different_actions_go_to_their_bins(tmp_path):
 
 
 def test_another_format_is_refused_with_the_list(tmp_path):
-    with pytest.raises(qfleet.InputError, match=r"no format.*\.csv, \.tsv, \.npz"):
+    with pytest.raises(qfleet.InputError, match=r"no format.*\.csv, \.tsv, .*\.npz"):
         read(tmp_path, "[{}]", name="shown.xml")
 
 
-@pytest.mark.slow
 def test_a_file_of_perfect_play_teaches_it(tmp_path):
     env, lines = Cue(), ["o0,o1,o2,action,reward,terminated"]
     for seed in range(5):

@@ -12,7 +12,7 @@ from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.config.layers import new_config
 from qfleet.config.learning import LearningSettings
-from qfleet.logs.sources import load_demonstrations
+from qfleet.logs.reading import read_demonstrations
 from qfleet.replay.demonstrations import WithDemonstrations
 from qfleet.replay.opening import open_table
 from tests.accelerator.support import Screens
@@ -34,7 +34,6 @@ def opening(**changes):
     return episode | {"rewards": 1.0 * last, "terminations": last} | changes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_twenty_demonstrations_open_a_lock_and_outlast_the_table_and_a_resume(run_dir, pairing):
     settings = {
@@ -54,7 +53,6 @@ def test_twenty_demonstrations_open_a_lock_and_outlast_the_table_and_a_resume(ru
     assert 0.5 < [row for row in rows_of(run_dir) if "loss" in row][-1]["demonstration_share"] <= 1
 
 
-@pytest.mark.slow
 def test_dqn_does_not_open_it_on_the_same_budget(run_dir):
     assert learn(run_dir, task("Lock"), steps=4000).summary["eval_return"] == 0
     assert not any(row.get("episode_return") for row in rows_of(run_dir))
@@ -86,7 +84,7 @@ def test_recorded_episodes_are_the_evaluated_ones_and_follow_the_environments_ru
     file = tmp_path / "shown.safetensors"
     command = ["eval", str(run_dir), "--json", "--episodes", "7", "--record", str(file)]
     assert main(command) == 0
-    episodes = load_demonstrations(str(file), spec_of("CartPole-v1"))
+    episodes = read_demonstrations(str(file), spec_of("CartPole-v1"))
     assert [e.rewards.sum() for e in episodes] == json.loads(capsys.readouterr().out)["returns"]
     env = gymnasium.make("CartPole-v1").unwrapped
     for observations, actions, _, discounts in episodes:
@@ -112,13 +110,12 @@ def test_rows_of_a_npz_file_are_cut_into_episodes(tmp_path):
     rows |= {"actions": [1, 2, 1, 2, 2], "rewards": range(5), "terminations": [0, 1, 0, 0, 0]}
     np.savez(tmp_path / "rows.npz", **rows)
     config = new_config(None, {"env": toy("Masked"), "env_kwargs": {"source": "observation"}})
-    episodes = load_demonstrations(str(tmp_path / "rows.npz"), Task.of(config).spec)
+    episodes = read_demonstrations(str(tmp_path / "rows.npz"), Task.of(config).spec)
     states = [episode.observations["observation/step"].tolist() for episode in episodes]
     assert states == [[0, 1, 2], [0, 1], [0, 1, 2]]
     assert [episode.discounts.tolist() for episode in episodes] == [[1, 0], [1], [1, 1]]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.full
 def test_a_minari_dataset_serves_by_its_id_or_as_it_is(run_dir, tmp_path, monkeypatch):
@@ -129,7 +126,7 @@ def test_a_minari_dataset_serves_by_its_id_or_as_it_is(run_dir, tmp_path, monkey
     for action in (1, 1, 2, 1, 2, 2):
         collector.step(action)
     dataset = collector.create_dataset("lake/path-v0")
-    [episode] = load_demonstrations(dataset, spec_of("FrozenLake-v1"))
+    [episode] = read_demonstrations(dataset, spec_of("FrozenLake-v1"))
     assert episode.observations["observation"].tolist() == [0, 4, 8, 9, 13, 14, 15]
     settings = {"env_kwargs": {"is_slippery": False}, "pretraining_steps": 200, "steps": 10}
     result = learn(run_dir, "FrozenLake-v1", "dqfd", demonstrations="lake/path-v0", **settings)
@@ -167,7 +164,7 @@ def test_a_demonstrated_action_that_its_mask_forbids_is_refused():
     episode = {"observations": [0, 1], "actions": [0], "rewards": [0], "terminations": [0]}
     episode["infos"] = {"action_mask": [[0, 1, 1]] * 2}
     with pytest.raises(qfleet.InputError, match="actions holds one that its action_mask forbids"):
-        load_demonstrations([episode], spec_of(toy("Masked")))
+        read_demonstrations([episode], spec_of(toy("Masked")))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -181,11 +178,11 @@ def test_what_minari_does_by_itself_is_named(tmp_path, monkeypatch, capsys):
         collector.step(1)
         collector.create_dataset(name)
     screens = spec_of("tests.accelerator.support:Screens")
-    load_demonstrations("screens-v0", screens)
+    read_demonstrations("screens-v0", screens)
     assert "JPEG" in capsys.readouterr().err
     with pytest.raises(qfleet.InputError, match="record_infos=True"):
-        load_demonstrations("masked-v0", spec_of(toy("Masked")))
+        read_demonstrations("masked-v0", spec_of(toy("Masked")))
     about = tmp_path / "screens-v0/data/metadata.json"
     about.write_text(about.read_text().replace(minari.__version__, "0.1.0"))
     with pytest.raises(qfleet.InputError, match=r"Minari cannot read it.*does not support"):
-        load_demonstrations("screens-v0", screens)
+        read_demonstrations("screens-v0", screens)

@@ -8,7 +8,7 @@ import pytest
 
 import qfleet
 from qfleet.launch.log.plan import plan_new
-from qfleet.logs.sources import load_log_for
+from qfleet.logs.reading import read_log_for
 from tests.logs import tabular
 from tests.logs.tabular import read, without, write
 
@@ -125,7 +125,7 @@ def test_a_next_column_that_is_not_the_next_step_does_not_break_episodes_up(tmp_
     for key, width in (("known", 2), ("ignore", 1)):
         log = read(path, columns={key: "next_x"})
         assert (len(log), len(log.spec.columns)) == (60, width)
-        assert load_log_for(log.spec, path, {}).checksum == log.checksum  # For a saved policy.
+        assert read_log_for(log.spec, path).checksum == log.checksum  # For a saved policy.
 
 
 def treatments(length, prize, episodes=300):

@@ -13,7 +13,7 @@ import xlsxwriter
 
 import qfleet
 from qfleet.config.files import read_config
-from qfleet.logs.tables import Table
+from qfleet.logs.log_table import LogTable
 from tests.logs import writers
 from tests.logs.tabular import read
 
@@ -59,7 +59,7 @@ def test_each_encoding_of_excel(tmp_path, name, encoding):
 def test_one_accent_at_the_end_of_a_long_file(tmp_path, encoding):
     text = "town,reward\n" + "Leeds,1\n" * 150_000 + "Málaga,1\n"
     (path := tmp_path / "log.csv").write_bytes(text.encode(encoding))
-    assert Table(path, "reward", ()).text("town").labels.to_pylist() == ["Leeds", "Málaga"]
+    assert LogTable(path, "reward").text("town").labels.to_pylist() == ["Leeds", "Málaga"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -105,18 +105,18 @@ def test_cells_merged_down_a_column_share_their_value(tmp_path):
         sheet.write_row("A1", ["size", "reward"])
         sheet.write_column("B2", [1, 2, 3])
         sheet.merge_range("A2:A3", 7)
-    sizes = Table(tmp_path / "a.xlsx", "reward", ()).numbers("size")
+    sizes = LogTable(tmp_path / "a.xlsx", "reward").numbers("size")
     np.testing.assert_equal(sizes, [7, 7, np.nan])
 
 
 def test_json_may_nest_leave_out_keys_and_mix_types(tmp_path):
     records = [{"id": 2**70, "user": {"age": 3}, "x": 1}, {"id": 2**70 + 1, "x": "-", "late": 2}]
-    table = Table(saved(tmp_path / "a.jsonl", writers.json_lines(records)), "x", ())
+    table = LogTable(saved(tmp_path / "a.jsonl", writers.json_lines(records)), "x")
     assert table.text("id").labels.to_pylist() == [str(2**70), str(2**70 + 1)]
     found = [table.numbers(name) for name in ("user.age", "x", "late")]
     np.testing.assert_equal(found, [[3, np.nan], [1, np.nan], [np.nan, 2]])
     with pytest.raises(qfleet.InputError, match="line 3, is not a JSON object"):
-        Table(saved(tmp_path / "a.jsonl", '{"x": 1}\n\n{"x": '), "x", ())
+        LogTable(saved(tmp_path / "a.jsonl", '{"x": 1}\n\n{"x": '), "x")
 
 
 def test_a_folder_gives_every_table_and_names_what_is_none(tmp_path, capsys):

@@ -9,13 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from qfleet.logs.held_out import training_episodes
-from qfleet.logs.sources import load_log_for
-from qfleet.logs.trained import TrainedEpisodes, read_trained
+from qfleet.logs.reading import read_log_for
+from qfleet.logs.table_layout import TableLayout
+from qfleet.logs.trained_episodes import TrainedEpisodes, read_record, training_episodes
 from qfleet.runs.policy_file import SavedPolicy
 from tests.logs import tabular
 from tests.logs.test_episodes import NAMES, shuffled
 from tests.support import ROOT
+
+ONE_DECISION = TableLayout(one_decision=True)
 
 
 class Run:
@@ -23,17 +25,16 @@ class Run:
 
     def __init__(self, folder, rows, layout):
         self._folder, self._layout = folder, layout
-        columns = {key: x for key, x in layout.items() if key != "one_decision"}
         path = tabular.write(folder / "log.csv", rows)
-        self.log = tabular.read(path, columns=columns, one_decision="one_decision" in layout)
+        self.log = tabular.read(path, columns=layout.columns, one_decision=layout.one_decision)
         self.training = training_episodes(self.log)
         self.held_out = np.setdiff1d(np.arange(len(self.log)), self.training)
         TrainedEpisodes.of(self.log, self.training).write(folder / "record.safetensors")
-        self.record = read_trained(folder / "record.safetensors")
+        self.record = read_record(folder / "record.safetensors")
 
     def read(self, rows):
         pyarrow.parquet.write_table(pa.Table.from_pylist(rows), self._folder / "other.parquet")
-        return load_log_for(self.log.spec, self._folder / "other.parquet", self._layout)
+        return read_log_for(self.log.spec, self._folder / "other.parquet", self._layout)
 
     def unseen(self, rows):
         log = self.read(rows)
@@ -42,7 +43,7 @@ class Run:
 
 @pytest.fixture(scope="module")
 def offers(tmp_path_factory):
-    return Run(tmp_path_factory.mktemp("offers"), tabular.offers(200), NAMES)
+    return Run(tmp_path_factory.mktemp("offers"), tabular.offers(200), TableLayout(NAMES))
 
 
 def profits_of(log):
@@ -92,7 +93,7 @@ def clicks(count, seed, kinds):
 
 @pytest.mark.parametrize("kinds", [3, 300, 20_000, 10**7])
 def test_a_fresh_log_of_single_decisions_is_not_taken_for_the_first(tmp_path, kinds):
-    run = Run(tmp_path, rows := clicks(10_000, 0, kinds), {"one_decision": True})
+    run = Run(tmp_path, rows := clicks(10_000, 0, kinds), ONE_DECISION)
     assert abs(run.log.rewards[run.held_out].mean() - 0.02) < 0.01
     for count in (2000, 10_000, 20_000):
         assert len(run.unseen(clicks(count, count, kinds))) > 0.99 * count
@@ -107,12 +108,12 @@ def test_a_fresh_log_of_single_decisions_is_not_taken_for_the_first(tmp_path, ki
 
 def test_two_logs_that_are_sorted_alike_are_not_the_same(tmp_path):
     first, fresh = (sorted(clicks(5000, seed, 3), key=lambda row: row["x"]) for seed in (0, 1))
-    assert len(Run(tmp_path, first, {"one_decision": True}).unseen(fresh)) == 5000
+    assert len(Run(tmp_path, first, ONE_DECISION).unseen(fresh)) == 5000
 
 
 @pytest.mark.parametrize("kinds", [3000, 20_000])
 def test_among_alike_episodes_as_many_are_left_out_as_were_trained_on(tmp_path, kinds):
-    run = Run(tmp_path, rows := clicks(10_000, 0, kinds), {"one_decision": True})
+    run = Run(tmp_path, rows := clicks(10_000, 0, kinds), ONE_DECISION)
     window = shuffled(rows[5000:] + clicks(5000, 1, kinds))
     unseen = run.unseen(window)
     assert len(unseen) == pytest.approx(1000 + 5000, rel=0.15)
@@ -121,12 +122,12 @@ def test_among_alike_episodes_as_many_are_left_out_as_were_trained_on(tmp_path, 
 
 def test_the_first_releases_record_still_protects(tmp_path):
     run = shutil.copytree(ROOT / "tests/data/format-1/cql", tmp_path / "run")
-    record, spec = read_trained(run / "trained-episodes.safetensors"), SavedPolicy.read(run).spec
+    record, spec = read_record(run / "trained-episodes.safetensors"), SavedPolicy.read(run).spec
     rows = pyarrow.parquet.read_table(run / "data.parquet").to_pylist()
     fresh = [row | {"age": 1.0} for row in tabular.play(50, lengths=(4,), seed=1)]
 
     def read(rows):
-        return load_log_for(spec, tabular.write(tmp_path / "log.csv", rows), {})
+        return read_log_for(spec, tabular.write(tmp_path / "log.csv", rows))
 
     own = read(rows)
     assert record.is_of(own)

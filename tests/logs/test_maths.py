@@ -15,9 +15,8 @@ from qfleet.config.layers import new_config
 from qfleet.envs.spaces import actions_of, make_spec
 from qfleet.launch.log.selection import is_surely_worse
 from qfleet.logs.batches import LogBatches
-from qfleet.logs.estimators.importance import ImportanceWeights, fitted_chances
-from qfleet.logs.estimators.steps import Decisions, Steps
-from qfleet.logs.estimators.worth import estimate_worth
+from qfleet.logs.estimators.methods import Decisions, ImportanceWeights, PolicySteps, fitted_chances
+from qfleet.logs.estimators.policy_value import estimate_value
 from qfleet.logs.log import Log
 from qfleet.replay.items import Transitions
 from tests.logs import tabular
@@ -123,7 +122,7 @@ def test_a_sequence_starts_with_an_episode_and_passes_over_held_out_ones():
 def test_importance_sampling_on_paper():
     log = log_of([2, 2, 1], [1, 10, 2, 20, 4], [True] * 3)
     ratios = np.array([2, 4, 2, 0, 4.0])
-    steps = Steps(log, Decisions(np.zeros((5, 1)), np.zeros(5, int), 1 * (ratios == 0)))
+    steps = PolicySteps(log, Decisions(np.zeros((5, 1)), np.zeros(5, int), 1 * (ratios == 0)))
     importance, even = ImportanceWeights(steps, ratios), np.ones(3)
     # The weights are 2, 2, 4 and then 8, 0, 4: the short episode keeps its own.
     np.testing.assert_allclose(importance.effective_sizes, [64 / 24, 144 / 80])
@@ -143,10 +142,9 @@ def decided(tmp_path, rows, policy=tabular.BEST):
 
 def worth_of(tmp_path, rows):
     log, decisions = decided(tmp_path, rows)
-    return estimate_worth(log, decisions, Score.of(log.returns))
+    return estimate_value(log, decisions, Score.of(log.returns))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lengths", "ending"),
     [
@@ -174,7 +172,6 @@ def test_a_reward_at_the_last_step_counts(tmp_path):
     assert worth_of(tmp_path, rows).estimate == pytest.approx(exact, rel=0.06)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dropped", [(), ("action_probability",)])
 def test_every_estimator_finds_the_exact_return_of_short_episodes(tmp_path, dropped):
     worth = worth_of(tmp_path, tabular.without(tabular.play(2000, (3,)), *dropped))
@@ -186,7 +183,7 @@ def test_every_estimator_finds_the_exact_return_of_short_episodes(tmp_path, drop
 def test_fitted_probabilities_are_the_loggers(tmp_path):
     log, decisions = decided(tmp_path, tabular.play(300))
     features = np.hstack([np.ones((len(log.rewards), 1), "f4"), decisions.inputs])
-    chances = fitted_chances(Steps(log, decisions), features)
+    chances = fitted_chances(PolicySteps(log, decisions), features)
     np.testing.assert_allclose(chances, decisions.inputs @ [0.7, 0.3, 0.3], atol=0.04)
 
 
@@ -198,7 +195,7 @@ def test_logged_probabilities_correct_for_a_cause_that_the_log_lacks():
     log = log_of([1] * 4000, 10.0 * is_keen, [True] * 4000)
     log = dataclasses.replace(log, probabilities=np.where(agrees, chances, 1 - chances))
     decisions = Decisions(random.normal(size=(4000, 1)), np.ones(4000, int), 1 * agrees)
-    worth = estimate_worth(log, decisions, Score.of(log.returns))
+    worth = estimate_value(log, decisions, Score.of(log.returns))
     assert worth.estimators["fitted_q"].mean == pytest.approx(9, abs=0.3)
     assert worth.estimate == pytest.approx(5, abs=0.5)
     assert worth.interval[0] < 5 < worth.interval[1]

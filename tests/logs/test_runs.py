@@ -31,8 +31,6 @@ from tests.support import (
     train_tiny,
 )
 
-pytestmark = pytest.mark.slow
-
 QUICK = {"steps": 600, "hidden_sizes": (16,), "target_update_period": 10, "learning_rate": 0.01}
 QUICK |= {"progress": False, "eval_every": 0}
 MACHINES = [{"wear": state} for state in tabular.STATES]

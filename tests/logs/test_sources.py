@@ -8,9 +8,9 @@ import pytest
 from gymnasium import spaces
 
 import qfleet
-from qfleet.envs.adapting import in_environment
 from qfleet.envs.spaces import make_spec
-from qfleet.logs.sources import load_log_for
+from qfleet.envs.table_observations import in_environment
+from qfleet.logs.reading import read_log_for
 from tests.agents.tasks import Guarded
 from tests.logs import tabular
 from tests.logs.test_runs import exported, learn, output_of
@@ -37,11 +37,11 @@ def test_another_log_is_read_by_the_names_and_categories_of_the_first(tmp_path, 
     rows = [row | {"site": site} for row, site in zip(ROWS, "ab", strict=True)]
     spec = tabular.read(tabular.write(tmp_path / "first.csv", rows)).spec
     other = [{"Site": site, "note": 1} | dict(reversed(ROWS[1].items())) for site in "bc"]
-    log = load_log_for(spec, str(path := tabular.write(tmp_path / "other.csv", other)), {})
+    log = read_log_for(spec, str(path := tabular.write(tmp_path / "other.csv", other)))
     np.testing.assert_equal(log.observations["observation"], [[0.5, 1, 1, 1], [0.5, 1, 1, np.nan]])
     assert "line 3: Site is 'c', which the policy does not know" in capsys.readouterr().err
     with pytest.raises(qfleet.InputError, match="no column gear, which the policy needs"):
-        load_log_for(spec, str(tabular.write(path, tabular.without(other, "gear"))), {})
+        read_log_for(spec, str(tabular.write(path, tabular.without(other, "gear"))))
 
 
 @pytest.mark.full

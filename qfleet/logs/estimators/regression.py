@@ -2,7 +2,9 @@
 
 import numpy as np
 
-_MOST_INPUTS, _MOST_ACTIONS, _MOST_PAIRS = 100, 20, 100
+_MOST_INPUTS = 100
+_MOST_ACTIONS = 20
+_MOST_PAIRS = 100  # Of an input and an action.
 _MATTERS = 0.01  # Of the variance.
 _CLEARLY = 8.0  # Standard deviations of what chance explains.
 
@@ -25,7 +27,7 @@ def action_features(inputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
 
 
 def clocks(times: np.ndarray, longest: int) -> np.ndarray:
-    """The time, and how near the start and the end are."""
+    """Features of each row's time: the time itself, and how near the start and the end are."""
     left = (longest - 1 - times).clip(min=0)
     near = [2 * np.exp(-x / span) for x in (times, left) for span in (0.1, 1 + longest / 10)]
     return np.stack([3 * times / longest, *near], axis=1).astype(np.float32)
@@ -58,7 +60,7 @@ def unexplained(given: np.ndarray, added: np.ndarray, y: np.ndarray) -> tuple[fl
 
 
 def noticeable_share(features: int, rows: int) -> float:
-    """Of the variance: what so many features explain never varies this much by chance."""
+    """A share of the variance that so many features never explain by chance."""
     return _CLEARLY * (2 * features) ** 0.5 / rows
 
 

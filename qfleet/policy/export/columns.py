@@ -1,4 +1,7 @@
-"""An input for each column of a table."""
+"""The inputs of an ONNX file whose policy was learned from a table: one for each column.
+
+The graph joins them into the field that training made of the same cells. It parses no text.
+"""
 
 import numpy as np
 import onnx
@@ -11,15 +14,22 @@ ML_OPSET = onnx.helper.make_opsetid(_ML, 2)
 
 
 def column_inputs(field: Field) -> dict[str, np.dtype]:
-    """Text is text, and NaN or unknown text stands for an empty cell."""
+    """The name and the type of each input. NaN or unknown text stands for an empty cell."""
+    inputs: dict[str, np.dtype] = {}
     offsets = field.offset or [0] * field.size
-    return {
-        field_name((x.name,)): np.dtype("str" if x.labels else "float64" if far else "float32")
-        for x, far in zip(field.columns, offsets, strict=True)
-    }
+    for column, offset in zip(field.columns, offsets, strict=True):
+        if column.labels:
+            kind = "str"
+        elif offset:  # It lies far from zero, so float32 would lose its changes.
+            kind = "float64"
+        else:
+            kind = "float32"
+        inputs[field_name((column.name,))] = np.dtype(kind)
+    return inputs
 
 
 def joined_columns(graph: Graph, field: Field) -> str:
+    """Adds the nodes that make the field of those inputs, and gives the name of their output."""
     parts = []
     for index, (name, kind) in enumerate(column_inputs(field).items()):
         if labels := field.columns[index].labels:

@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qfleet.config.logs import ENDS, IS_TRAINED_ON, ONE_DECISION, REWARD_OFFSET, SHOWN
-from qfleet.envs.cell_values import name_key
 from qfleet.envs.spec import Observation, Spec
-from qfleet.errors import InputError, notify
+from qfleet.errors import InputError, notify, spell_setting
 from qfleet.logs import ordering
+from qfleet.logs.column_values import TextColumn
 from qfleet.logs.log import Log
-from qfleet.logs.roles import Roles, listed, named
-from qfleet.logs.tables import Table
+from qfleet.logs.log_table import LogTable
+from qfleet.logs.table_layout import (
+    ROW,
+    Roles,
+    TableLayout,
+    add_to_columns,
+    spell_columns,
+    spell_entry,
+)
 
 NAMES_OF_ENDS = ("done", "dones", "is_done", "terminal", "terminals", "is_terminal", "timeout")
 _ROUNDING = 0.02  # Standard deviations, by which next_x may differ from the next row's x.
@@ -27,13 +32,13 @@ _MOST_BROKEN = 0.1  # Of the rows. With more, the episodes that are whole would 
 
 @dataclasses.dataclass
 class _Places:
-    """An entry for each row of the log."""
+    """What is known of each row of the log, which is called a place to tell it from a table's."""
 
     rows: np.ndarray  # Of the table.
-    ids: np.ndarray
+    ids: np.ndarray  # A checksum of its episode's name.
     rewards: np.ndarray
     is_step: np.ndarray  # Or else it only shows where the step before it led.
-    ends: np.ndarray
+    ends: np.ndarray  # It is the last of its episode.
     terminates: np.ndarray
     is_whole: np.ndarray  # No row is missing from its episode.
     is_added: np.ndarray  # It is read from the next_ columns of the step before it.
@@ -46,36 +51,39 @@ class _Places:
         return np.append(0, self.ends.nonzero()[0] + 1)
 
 
-class Rows:
-    """Arrays are sorted by episode and step. `order` gives the table's row for each place.
+class EpisodeRows:
+    """A table's columns in the order of a log: by episode, and then by step.
 
-    `layout` is the `columns` setting, with `one_decision` beside its keys.
+    Every array has an entry for each place in that order. Where a cut-off episode's last
+    observation stands in next_ columns, it is a place of its own.
     """
 
-    def __init__(self, source: Any, layout: Mapping[str, Any]) -> None:
-        exact = [str(layout.get(role, role)) for role in ("episode", "step", "action")]
-        as_text = {name_key(name) for name in (*exact, *listed(layout.get("episode", ())))}
-        landmark = str(layout.get("reward", "reward"))
-        self.table = table = Table(source, landmark, as_text, layout.get("decimal_mark"))
-        self.roles = roles = Roles(table, layout)
-        self.actions, self.others = roles.actions, roles.others
+    def __init__(
+        self, table: LogTable, roles: Roles, layout: TableLayout, trusts_order: bool = False
+    ) -> None:
+        """With `trusts_order`, rows that no column sorts are taken as they stand, unquestioned."""
+        self.table = table
+        self.roles = roles
         if not len(table):
             raise InputError(f"{table.name} holds no episode: there is only a header.")
-        self._places = places = self._find_episodes(layout)
-        if (is_missing := np.isnan(places.rewards) & places.is_step).any():
+        self._places = places = self._find_episodes(layout, trusts_order)
+        is_missing = np.isnan(places.rewards) & places.is_step
+        if is_missing.any():
             raise self._missing_reward(is_missing)
         places.rewards[~places.is_step] = 0
         if not roles.following or places.terminates.all():
             return
-        if not (strays := self._stray_next_columns(places)):
+        strays = self._stray_next_columns(places)
+        if not strays:
             self._places = self._with_next_observations(places)
-        elif SHOWN in layout:  # A saved policy has settled what it sees.
+        elif roles.is_for_policy:  # It has settled what it sees, so the next_ columns go unread.
             roles.following.clear()
         else:
             raise self._not_next_observations(strays)
 
     @property
     def order(self) -> np.ndarray:
+        """The table's row for each place."""
         return self._places.rows
 
     @property
@@ -87,46 +95,43 @@ class Rows:
         """Each episode's first place, and then the number of places."""
         return self._places.starts
 
-    @property
-    def terminated(self) -> np.ndarray:
-        """For each episode."""
-        return self._places.terminates[self._places.ends]
-
     def numbers(self, name: str) -> np.ndarray:
         values, is_added = self.table.numbers(name)[self.order], self._places.is_added
         if following := self.roles.following.get(name):
             values[is_added] = self.table.numbers(following)[self.order[is_added]]
         return values
 
-    def text(self, name: str) -> tuple[np.ndarray, Any]:
+    def text(self, name: str) -> TextColumn:
         is_added = self._places.is_added
         if name in self.roles.following and is_added.any():
             now, following, labels = self._both_as_text(name)
-            return np.where(is_added, following[self.order], now[self.order]), labels
+            codes = np.where(is_added, following[self.order], now[self.order])
+            return TextColumn(codes, labels)
         codes, labels = self.table.text(name)
-        return codes[self.order], labels
+        return TextColumn(codes[self.order], labels)
 
     def fault(self, name: str, is_bad: np.ndarray, fault: str) -> InputError:
+        """The error for the first cell of the table that `is_bad` marks."""
         if name in self.roles.following and self._places.is_added[is_bad].all():
             name = self.roles.following[name]
         return self.table.fault(name, self.order[is_bad].min(), fault)
 
     def warn_of_misspellings(self, name: str, codes: np.ndarray, labels: Sequence[str]) -> None:
-        """They may be one value that was typed in two ways, or truly two."""
+        """Names two labels that may be one value typed in two ways, such as Call and call."""
         first: dict[str, str] = {}
         for code, label in enumerate(labels):
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            if (other := first.setdefault(plain, label)) != label:
+            other = first.setdefault(plain, label)
+            if other != label:
                 fault = self.fault(name, codes == code, f"counts as another value than {other!r}")
                 notify(f"{fault} If they are one, spell them alike.")
                 return
 
-    def named(self, name: str, setting: str) -> str:
-        return named(self.table, name, setting)
-
     def as_log(self, spec: Spec, observations: Observation, actions: np.ndarray) -> Log:
-        """From arrays with an entry for each place."""
-        places, chances, observed = self._places, self._probabilities(), self._observed(spec)
+        """The log of these episodes, given the observation and the action at each place."""
+        places = self._places
+        chances = self._probabilities()
+        observed = self._observed(spec)
         lacking = [name for name in observed if name not in self.roles.following]
         if lacking and places.is_added.any():  # A part of the next observation is of no use.
             if not places.is_whole.any():
@@ -156,7 +161,7 @@ class Rows:
     def _observed(self, spec: Spec) -> list[str]:
         """The columns that a policy with this spec is shown."""
         if not spec.columns:
-            return self.others
+            return self.roles.others
         shown, mask = {self.table.find(x.name) for x in spec.columns}, spec.mask_key.lower()
         return [
             name
@@ -165,33 +170,37 @@ class Rows:
         ]
 
     def _probabilities(self) -> np.ndarray | None:
-        """None unless every step has one."""
-        if not (name := self.roles.probability):
+        """The logger's chance of each action, or None unless every step has one."""
+        name = self.roles.probability
+        if not name:
             return None
         values = np.where(self.is_step, self.numbers(name), 1)
-        if (is_bad := (values <= 0) | (values > 1 + 1e-6)).any():
+        is_bad = (values <= 0) | (values > 1 + 1e-6)
+        if is_bad.any():
             raise self.fault(name, is_bad, "is no probability of an action that was taken")
         return None if np.isnan(values).any() else values.astype(np.float32)
 
-    def _find_episodes(self, layout: Mapping[str, Any]) -> _Places:
+    def _find_episodes(self, layout: TableLayout, trusts_order: bool) -> _Places:
+        """Sorts the rows, and marks each episode's end by its name, its flags and the layout."""
         table, roles = self.table, self.roles
-        is_one_decision = bool(layout.get(ONE_DECISION))
         shows_ends = roles.names_episodes or roles.terminated or roles.truncated or roles.following
-        if not (shows_ends or is_one_decision):
+        if not (shows_ends or layout.one_decision):
             raise InputError(
                 f"{table.name} needs a column episode, terminated or truncated, to tell episodes "
-                "apart. If it has another name, say so, as in --columns episode=customer or "
-                "terminated=done. If each row is an episode of its own, add --one-decision."
+                f"apart. If it has another name, say so, as in {spell_columns(episode='customer')} "
+                f"or {spell_entry('terminated', 'done')}. If each row is an episode of its own, "
+                f"add {spell_setting('one_decision', True)}."
             )
-        sort = ordering.as_they_come if is_one_decision else ordering.by_episode
-        rows, is_last, ids = sort(table, roles)
-        terminates, truncates = (
-            table.flags(name)[rows] if name and not is_one_decision else np.zeros(len(rows), bool)
-            for name in (roles.terminated, roles.truncated)
-        )
-        ends = is_last | terminates | truncates
-        if not (is_one_decision or roles.following or layout.get(IS_TRAINED_ON)):
-            ordering.require_sure_order(table, roles, rows, ends)
+        if layout.one_decision:
+            rows, is_last, ids = ordering.as_they_come(table, roles)
+            terminates = np.zeros(len(rows), bool)
+            ends = is_last.copy()
+        else:
+            rows, is_last, ids = ordering.by_episode(table, roles)
+            terminates = self._flags(roles.terminated, rows)
+            ends = is_last | terminates | self._flags(roles.truncated, rows)
+            if not (roles.following or trusts_order):
+                ordering.require_sure_order(table, roles, rows, ends)
         places = _Places(
             rows,
             ids,
@@ -202,21 +211,29 @@ class Rows:
             is_whole=np.ones(len(rows), bool),
             is_added=np.zeros(len(rows), bool),
         )
-        if offset := int(layout.get(REWARD_OFFSET, 0)):
-            places = _with_rewards_moved(places, offset)
-        elif np.isnan(places.rewards).any() and not is_one_decision:
+        if layout.reward_offset:
+            places = _with_rewards_moved(places, layout.reward_offset)
+        elif np.isnan(places.rewards).any() and not layout.one_decision:
             self._find_last_observations(places, is_last)
         # Where no step is seen to lead anywhere, none does.
-        has_single_rows = places.ends.all() and not (roles.following or ENDS in layout)
-        if is_one_decision or has_single_rows:
-            places.ends[:] = places.terminates[:] = True
-        elif layout.get(ENDS) == "terminated":
+        has_single_rows = places.ends.all() and not roles.following and layout.ends is None
+        if layout.one_decision or has_single_rows:
+            places.ends[:] = True
+            places.terminates[:] = True
+        elif layout.ends == "terminated":
             places.terminates = places.ends.copy()
         return places
 
+    def _flags(self, name: str | None, rows: np.ndarray) -> np.ndarray:
+        """A column of flags at these rows, or all false if the table has no such column."""
+        return self.table.flags(name)[rows] if name else np.zeros(len(rows), bool)
+
     def _find_last_observations(self, places: _Places, is_last: np.ndarray) -> None:
-        """A last row with neither action nor reward shows where the step before it led."""
-        has_action = self.table.text(self.actions[0])[0][places.rows] >= 0
+        """Marks each last row with neither action nor reward as no step, but where one led.
+
+        Such a row also takes over the flags of the step before it.
+        """
+        has_action = self.table.text(self.roles.actions[0])[0][places.rows] >= 0
         follows_flag = np.append(False, (places.ends & ~is_last)[:-1])
         places.is_step = ~np.isnan(places.rewards) | has_action | ~(places.ends | follows_flag)
         takes_flag = (follows_flag & ~places.is_step).nonzero()[0]
@@ -229,8 +246,8 @@ class Rows:
         is_first = np.roll(self._places.ends, 1)
         if is_first.sum() > 1 and np.array_equal(is_missing, is_first):
             return InputError(
-                f"{fault} If a reward stands in the row after its action, add reward_offset=1 to "
-                "--columns."
+                f"{fault} If a reward stands in the row after its action, "
+                f"{add_to_columns(reward_offset=1)}."
             )
         return fault
 
@@ -252,9 +269,9 @@ class Rows:
         """Ends an episode where the next row does not follow on, and shows where each one led."""
         goes_on = (~places.ends).nonzero()[0]
         before, after = places.rows[goes_on], places.rows[goes_on + 1]
-        breaks, by_chance = self._differs(
-            before, np.stack([after, np.roll(after, len(after) // 2)]), list(self.roles.following)
-        )
+        unrelated = np.roll(after, len(after) // 2)  # They show how often rows differ by chance.
+        both = np.stack([after, unrelated])
+        breaks, by_chance = self._differs(before, both, list(self.roles.following))
         # Only where nothing else marks a cut-off does a break stand for one.
         if self.roles.names_episodes or self.roles.truncated:
             episodes = places.ends.cumsum() - places.ends
@@ -265,11 +282,15 @@ class Rows:
         places.ends[goes_on[breaks]] = True
         if is_loose:  # Any rows that seem to follow on do so by chance.
             self._require_ends_named()
-            places.ends[:], places.is_whole[:] = True, False
+            places.ends[:] = True
+            places.is_whole[:] = False
+        # Each cut-off episode gains a place, for the observation in its last row's next_ columns.
         is_open = places.ends & places.is_step & ~places.terminates & self._shows_next(places.rows)
         places = places.at(np.repeat(np.arange(len(is_open)), 1 + is_open))
         added = is_open.nonzero()[0] + np.arange(is_open.sum()) + 1
-        places.is_added[added], places.is_step[added], places.rewards[added] = True, False, 0
+        places.is_added[added] = True
+        places.is_step[added] = False
+        places.rewards[added] = 0
         places.ends[added - 1] = False
         return places
 
@@ -288,6 +309,7 @@ class Rows:
         return differs
 
     def _shows_next(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each of these rows has any next_ column filled."""
         is_filled = np.zeros(len(self.table), bool)
         for name, following in self.roles.following.items():
             if self.table.is_numeric(name):
@@ -306,7 +328,7 @@ class Rows:
         return now, following, labels
 
     def _require_ends_named(self) -> None:
-        for name in self.others:
+        for name in self.roles.others:
             if name.lower() in NAMES_OF_ENDS and name not in self.roles.known:
                 raise shows_an_end(self.table.name, name)
 
@@ -314,9 +336,9 @@ class Rows:
         following = ",".join(self.roles.following[name] for name in names)
         return InputError(
             f"In {self.table.name}, {following} is often not the next step's {','.join(names)}. If "
-            f"it was known before the action, add known={following} to --columns, or else "
-            f"ignore={following}. If it is the next observation and rows are missing, add step=row "
-            f"and ignore={self.roles.step}."
+            f"it was known before the action, {add_to_columns(known=following)}, or else "
+            f"{spell_entry('ignore', following)}. If it is the next observation and rows are "
+            f"missing, {add_to_columns(step=ROW, ignore=str(self.roles.step))}."
         )
 
     def _lacks_next(self, name: str) -> InputError:
@@ -324,15 +346,17 @@ class Rows:
         return InputError(
             f"In {self.table.name}, {following} is often not the next row's {base}, so the rows do "
             f"not follow on, and each needs its whole next observation. Add a column next_{name}, "
-            f"or add ignore={name} to --columns. If {following} is no next observation, add "
-            f"ignore={following} or known={following}."
+            f"or {add_to_columns(ignore=name)}. If {following} is no next observation, add "
+            f"{spell_entry('ignore', following)} or {spell_entry('known', following)}."
         )
 
 
 def shows_an_end(where: str, name: str) -> InputError:
+    """The error for a column such as done, which must not be taken for an observation."""
     return InputError(
         f"{where}: the column {name} shows that an episode ends, which is not known before the "
-        f"action. Say what it is by --columns terminated={name}, truncated={name} or ignore={name}."
+        f"action. Say what it is by {spell_columns(terminated=name)}, "
+        f"{spell_entry('truncated', name)} or {spell_entry('ignore', name)}."
     )
 
 

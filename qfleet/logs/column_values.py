@@ -1,6 +1,6 @@
 """Reads a whole column of cells as numbers, text or times.
 
-`envs/cell_values.py` says what a cell means. Here Arrow takes the plain numbers in bulk, and each
+`cell_values.py` says what a cell means. Here Arrow takes the plain numbers in bulk, and each
 different cell that is left is read there once.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qfleet.envs.cell_values import (
+from qfleet.logs.cell_values import (
     NO_NUMBER,
     NotANumber,
     amount_in,
@@ -25,7 +25,8 @@ from qfleet.envs.cell_values import (
 Chunks = Sequence[pa.Array]  # A column. Its chunks may differ in type, as its files do.
 
 ROWS_TO_JUDGE_BY = 1000  # A file's first rows, which show its dialect.
-_CELLS_TO_JUDGE_BY, _MARKED_CELLS_TO_JUDGE_BY = 20_000, 1000
+_CELLS_TO_JUDGE_BY = 20_000
+_MARKED_CELLS_TO_JUDGE_BY = 1000
 _MOST_LABELS_WITH_UNITS = 20  # Such as "30 min" and "2 h", which are then categories.
 _NO_NUMBER = pa.array(sorted(NO_NUMBER))
 _PLAIN = r"^[-+]?\d+({mark}\d+)?([eE][-+]?\d+)?$"
@@ -58,11 +59,15 @@ _HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 
 class BadCell(Exception):
+    """A cell cannot be read. `fault` ends a sentence that starts with the cell."""
+
     def __init__(self, row: int, fault: str) -> None:
         self.row, self.fault = row, fault
 
 
-class Text(NamedTuple):
+class TextColumn(NamedTuple):
+    """A column as categories."""
+
     codes: np.ndarray  # Each row's index among the labels, or -1 if it is empty.
     labels: pa.Array  # Sorted, so that the order of rows changes nothing.
 
@@ -77,10 +82,10 @@ class Dialect(NamedTuple):
 
     @classmethod
     def of(cls, delimiter: str, texts: Iterable[str], given_mark: str) -> "Dialect":
-        """From the cells of a file's first rows, unless the user has given the decimal mark."""
+        """The dialect that a file's first cells show, unless the user has given the mark."""
         if given_mark:
             return cls(delimiter, given_mark, is_mark_given=True)
-        marked = list({text: None for text in texts if "." in text or "," in text})
+        marked = list(dict.fromkeys(text for text in texts if "." in text or "," in text))
         sample = marked[:_CELLS_TO_JUDGE_BY]
         sure = marks_shown(sample, trusts_points=False)
         # Those who write 1.195 for 1195 use other delimiters, and decimal commas.
@@ -94,41 +99,46 @@ class Dialect(NamedTuple):
         return self.mark or ("." if self.trusts_points else "")
 
 
-class Numbers(NamedTuple):
+class NumberColumn(NamedTuple):
+    """A column as numbers, with the way that they were written."""
+
     values: np.ndarray  # NaN stands for an empty cell.
     mark: str  # The decimal mark that they were read with, if the cells or the file show it.
     unit: str
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
-    """With null for an empty cell."""
+    """Text cells without the space around them, and with null for an empty one."""
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
-def has(cells: pa.Array, text: str) -> bool:
+def any_contains(cells: pa.Array, text: str) -> bool:
     return bool(pc.any(pc.match_substring(cells, text)).as_py())
 
 
 def plain_numbers(cells: pa.Array, mark: str) -> pa.Array | None:
-    """The quick way, if each cell is empty or a bare number with no other mark than `mark`."""
+    """The cells as floats, if each is empty or a bare number with no other mark than `mark`.
+
+    This is the quick way, wholly in Arrow.
+    """
     if not pa.types.is_string(cells.type):
         return None if pa.types.is_temporal(cells.type) else cells.cast(pa.float64(), safe=False)
-    if mark != "." and has(cells, "."):
+    if mark != "." and any_contains(cells, "."):
         return None
     if mark == ",":
         cells = pc.replace_substring(cells, ",", ".")
-    if (numbers := _cast(cells)) is not None:
+    if (numbers := _cast_to_floats(cells)) is not None:
         return numbers
-    return _cast(pc.if_else(pc.is_in(pc.ascii_lower(cells), _NO_NUMBER), None, cells))
+    return _cast_to_floats(pc.if_else(pc.is_in(pc.ascii_lower(cells), _NO_NUMBER), None, cells))
 
 
-def as_numbers(chunks: Chunks, dialect: Dialect, unit: str = "") -> Numbers:
-    """All amounts must be in one unit, which is `unit` if that is given."""
+def as_numbers(chunks: Chunks, dialect: Dialect, unit: str = "") -> NumberColumn:
+    """A column's numbers. All must be in one unit, which is `unit` if that is given."""
     plain = [plain_numbers(chunk, dialect.likely_mark) for chunk in chunks]
     if all(numbers is not None for numbers in plain):
-        return Numbers(pa.chunked_array(plain, pa.float64()).to_numpy(), dialect.mark, unit)
-    del plain
+        return NumberColumn(pa.chunked_array(plain, pa.float64()).to_numpy(), dialect.mark, unit)
+    del plain  # It may be as large as the column.
     mark = _column_mark(chunks, dialect)
     values, start = np.empty(sum(map(len, chunks))), 0
     for chunk in chunks:
@@ -137,18 +147,19 @@ def as_numbers(chunks: Chunks, dialect: Dialect, unit: str = "") -> Numbers:
         except BadCell as error:
             raise BadCell(start + error.row, error.fault) from None
         start += len(chunk)
-    return Numbers(values, mark, unit)
+    return NumberColumn(values, mark, unit)
 
 
 def is_meant_as_numbers(chunks: Chunks) -> bool:
-    """Also with a few words among them, which are then faults and not categories."""
+    """Whether a column holds numbers. A few words among them are faults, not categories."""
     if not any(pa.types.is_string(chunk.type) for chunk in chunks):
         return not any(pa.types.is_temporal(chunk.type) for chunk in chunks)
     texts, counts = _sample(chunks)
-    is_plain = _flags(pc.match_substring_regex(texts, _PLAIN.format(mark="[.,]")))
+    is_plain = _as_numpy(pc.match_substring_regex(texts, _PLAIN.format(mark="[.,]")))
     numbers, words, units = counts[is_plain].tolist(), 0, set()
     for text, count in zip(texts.filter(~is_plain).to_pylist(), counts[~is_plain], strict=True):
-        if not (amount := amount_in(text)):
+        amount = amount_in(text)
+        if amount is None:
             words += count
         elif not np.isnan(amount.value(".")):
             numbers.append(count)
@@ -156,7 +167,7 @@ def is_meant_as_numbers(chunks: Chunks) -> bool:
     if len(units - {""}) > 1 and len(numbers) <= _MOST_LABELS_WITH_UNITS:
         return False
     # "7 days" or "09:00" beside "never" is a category.
-    is_bare = _flags(pc.match_substring_regex(texts, r"^[^\pL:]*$")) | is_plain
+    is_bare = _as_numpy(pc.match_substring_regex(texts, r"^[^\pL:]*$")) | is_plain
     share_of_words = 0.5 if is_bare.sum() > 10 else 0.01
     return bool(numbers and words <= sum(numbers) * share_of_words)
 
@@ -167,7 +178,7 @@ def is_date(chunks: Chunks) -> bool:
     return bool(counts[_are_dates(texts)].sum() > counts.sum() / 2)
 
 
-def as_text(chunks: Chunks) -> Text:
+def as_text(chunks: Chunks) -> TextColumn:
     encoded = pc.dictionary_encode(_of_one_type(chunks)).combine_chunks()
     labels = encoded.dictionary.cast(pa.string())
     indices = encoded.indices
@@ -177,7 +188,7 @@ def as_text(chunks: Chunks) -> Text:
     order = pc.sort_indices(labels).to_numpy()
     ranks = np.full(len(order) + 1, -1, np.int32)
     ranks[order] = np.arange(len(order))
-    return Text(ranks[indices.fill_null(-1).to_numpy()], labels.take(order))
+    return TextColumn(ranks[indices.fill_null(-1).to_numpy()], labels.take(order))
 
 
 def exact_order(chunks: Chunks) -> np.ndarray | None:
@@ -187,8 +198,10 @@ def exact_order(chunks: Chunks) -> np.ndarray | None:
     cells = _of_one_type(chunks)
     if pa.types.is_temporal(cells.type):
         return cells.cast(pa.int32() if cells.type.bit_width == 32 else pa.int64()).to_numpy()
-    kinds = [pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
-    for kind in kinds if pa.types.is_string(cells.type) else kinds[:1]:
+    kinds = [pa.int64()]
+    if pa.types.is_string(cells.type):
+        kinds += [pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
+    for kind in kinds:
         with contextlib.suppress(pa.ArrowInvalid):
             return cells.cast(kind).cast(pa.int64()).to_numpy()
     if pa.types.is_string(cells.type):
@@ -200,16 +213,18 @@ def exact_order(chunks: Chunks) -> np.ndarray | None:
 
 
 def local_times(chunks: Chunks) -> np.ndarray:
-    """Seconds, from dates as people write them.
+    """The seconds of dates that are written as people write them.
 
-    Refuses those whose order depends on whether the day or the month comes first.
+    Refuses dates whose order depends on whether the day or the month comes first.
     """
     codes, labels = as_text(chunks)
-    readings = _readings(labels)
-    if (is_unread := np.isnan(readings[0])).any():
+    readings = _date_readings(labels)
+    is_unread = np.isnan(readings[0])
+    if is_unread.any():
         raise BadCell(int(is_unread[codes].argmax()), "is neither a number nor a time")
     for other in readings[1:]:
-        if (differs := readings[0].argsort() != other.argsort()).any():
+        differs = readings[0].argsort() != other.argsort()
+        if differs.any():
             row = int((codes == readings[0].argsort()[differs.argmax()]).argmax())
             raise BadCell(row, "may have the day or the month first. Write it as 2024-12-31")
     return readings[0][codes]
@@ -223,7 +238,7 @@ def possible_times(chunks: Chunks) -> list[np.ndarray]:
         readings = [exact]
     else:
         codes, labels = as_text(dates)
-        readings = [reading[codes] for reading in _readings(labels)]
+        readings = [reading[codes] for reading in _date_readings(labels)]
     times = np.full((len(readings), sum(map(len, chunks))), np.nan)
     times[:, np.concatenate(are_dates)] = readings
     return list(times)
@@ -231,12 +246,12 @@ def possible_times(chunks: Chunks) -> list[np.ndarray]:
 
 def _are_dates(cells: pa.Array) -> np.ndarray:
     if pa.types.is_temporal(cells.type):
-        return _flags(cells.is_valid())
-    return _flags(pc.match_substring_regex(cells.cast(pa.string()), _DATE, ignore_case=True))
+        return _as_numpy(cells.is_valid())
+    return _as_numpy(pc.match_substring_regex(cells.cast(pa.string()), _DATE, ignore_case=True))
 
 
-def _readings(labels: pa.Array) -> list[np.ndarray]:
-    """Their seconds, under each of the formats that fit the most. NaN where it does not fit."""
+def _date_readings(labels: pa.Array) -> list[np.ndarray]:
+    """The labels' seconds under each format that fits the most. NaN where it does not fit."""
     digits = pc.struct_field(pc.extract_regex(labels, _FRACTION_OF_A_SECOND), "digits")
     fractions = pc.binary_join_element_wise("0", digits.fill_null("0"), ".").cast(pa.float64())
     labels = pc.replace_substring_regex(labels, _FRACTION_OF_A_SECOND, r"\1")
@@ -260,7 +275,7 @@ def _readings(labels: pa.Array) -> list[np.ndarray]:
     return [x for x in readings if np.isnan(x).sum() == fewest] or [np.full(len(labels), np.nan)]
 
 
-def _cast(cells: pa.Array) -> pa.Array | None:
+def _cast_to_floats(cells: pa.Array) -> pa.Array | None:
     try:
         cells[:100].cast(pa.float64())  # Arrow goes through every cell before it fails.
         return cells.cast(pa.float64())
@@ -291,13 +306,14 @@ def _spelled_numbers(cells: pa.Array, mark: str, unit: str) -> tuple[np.ndarray,
     is_plain = pc.match_substring_regex(labels, _PLAIN.format(mark=re.escape(mark)))
     bare = pc.replace_substring(pc.if_else(is_plain, labels, None), ",", ".")
     values = np.append(bare.cast(pa.float64()).to_numpy(zero_copy_only=False), np.nan)
-    others = np.flatnonzero(~_flags(is_plain))
+    others = np.flatnonzero(~_as_numpy(is_plain))
     first_rows = np.full(len(labels) + 1, len(codes))
     np.minimum.at(first_rows, codes, np.arange(len(codes)))
     others = others[first_rows[others].argsort()]  # So that the first fault is the one named.
     for code, text in zip(others, labels.take(others).to_pylist(), strict=True):
         row = int(first_rows[code])
-        if not (amount := amount_in(text)):
+        amount = amount_in(text)
+        if amount is None:
             raise BadCell(row, "is not a number")
         try:
             values[code] = amount.value(mark, unit)
@@ -321,5 +337,5 @@ def _of_one_type(chunks: Chunks) -> pa.ChunkedArray:
     return pa.chunked_array([chunk.cast(pa.string()) for chunk in chunks], pa.string())
 
 
-def _flags(booleans: pa.Array) -> np.ndarray:
+def _as_numpy(booleans: pa.Array) -> np.ndarray:
     return booleans.fill_null(False).to_numpy(zero_copy_only=False)

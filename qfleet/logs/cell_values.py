@@ -1,4 +1,4 @@
-"""What one cell of a table means: a label, a number, or nothing.
+"""What one cell of a table means: a label, a number, a flag, an action, or nothing.
 
 Training and a loaded policy both read cells here, so that they cannot disagree. It needs no Arrow.
 """
@@ -12,7 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# In a column of numbers these are empty. In a column of text they are labels like any other.
+from qfleet.envs.actions import Actions
+from qfleet.envs.arrays import SpecError
+from qfleet.envs.table_columns import Column
+from qfleet.logs.table_layout import spell_columns, spell_entry
+
+# Spellings of an empty cell in a column of numbers. Among text they are labels like any other.
 NO_NUMBER = frozenset(
     {"na", "n/a", "n.a.", "nat", "<na>", "null", "none", "\\n", "?"}
     | {"nan", "+nan", "-nan", "nan(ind)", "-nan(ind)"}
@@ -20,9 +25,10 @@ NO_NUMBER = frozenset(
 )
 EMAIL_ADDRESS = re.compile(r"[^\s@]@[\w-]+\.[^\W\d]")
 LARGEST = float(np.finfo(np.float32).max)
-_WORDS = {"true": 1.0, "false": 0.0}
-_WORDS |= {sign + x: float(sign + x) for sign in ("", "+", "-") for x in ("inf", "infinity")}
-_FLAG_WORDS = dict.fromkeys(["yes", "y", "t"], True) | dict.fromkeys(["no", "n", "f"], False)
+_INFINITIES = ("inf", "+inf", "-inf", "infinity", "+infinity", "-infinity")
+_WORDS = {"true": 1.0, "false": 0.0} | {word: float(word) for word in _INFINITIES}
+_FLAG_WORDS = {"yes": True, "y": True, "t": True, "no": False, "n": False, "f": False}
+_FLAGS_IN_A_LIST = ("0", "1", "0.0", "1.0", "false", "true")
 _TYPOGRAPHY = str.maketrans(
     {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"}
     | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", " ")
@@ -49,7 +55,7 @@ _GROUPED = {
 }
 _UNGROUPED = {".": re.compile(r"\d*\.?\d*"), ",": re.compile(r"\d*,?\d*")}
 
-# As Python, pandas and Excel write a duration or a time of day, and then as ISO 8601 does.
+# A duration or a time of day, as Python, pandas and Excel write it, and then as ISO 8601 does.
 _DURATIONS = (
     re.compile(
         r"(?:(?P<d>-?\d+) days?,? \+?|(?P<sign>-))?(?P<h>\d+):(?P<m>[0-5]\d):(?P<s>[0-5]\d(\.\d+)?)"
@@ -65,7 +71,10 @@ _LONGEST_NUMBER = 400  # Characters.
 
 
 class NotANumber(ValueError):
-    """Its text ends a sentence that starts with the cell: "which is not a number"."""
+    """A cell cannot be read as a number.
+
+    The message ends a sentence that starts with the cell, as "is not a number" does.
+    """
 
 
 class Amount(NamedTuple):
@@ -75,14 +84,15 @@ class Amount(NamedTuple):
     unit: str = ""
 
     def value(self, mark: str, unit: str = "") -> float:
-        """`mark` is the column's decimal mark and `unit` its unit, or "" where not known."""
+        """The number, given its column's decimal mark and unit, each "" where not known."""
         if unit and self.unit and self.unit != unit:
             raise NotANumber(f"is in {self.unit}, while the column is in {unit}")
         values = self.readings
         if self.is_ambiguous and not mark:
             raise NotANumber(
-                f"may hold a mark for thousands: it is {values['.']:g} with --columns "
-                f"decimal_mark=point, and {values[',']:g} with decimal_mark=comma"
+                f"may hold a mark for thousands: it is {values['.']:g} with "
+                f"{spell_columns(decimal_mark='point')}, and {values[',']:g} with "
+                f"{spell_entry('decimal_mark', 'comma')}"
             )
         return values[mark] if mark in values else next(iter(values.values()))
 
@@ -102,12 +112,12 @@ def words_of(name: str) -> str:
 
 
 def composed(text: str) -> str:
-    """With each accent joined to its letter. macOS may write the two apart, and they look alike."""
+    """The text with each accent joined to its letter, since macOS may write the two apart."""
     return unicodedata.normalize("NFC", text)
 
 
 def is_empty(cell: Any) -> bool:
-    """None, blank text, or the missing value of NumPy or pandas."""
+    """Whether a cell is None, blank text, or the missing value of NumPy or pandas."""
     if isinstance(cell, str):
         return not cell.strip()
     return cell is None or str(cell).lower() in ("nan", "<na>", "nat")
@@ -126,14 +136,14 @@ def text_of(cell: Any) -> str | None:
     return composed(str(cell).strip())
 
 
-def shown(cell: Any) -> str:
-    """The cell for a message."""
+def quoted(cell: Any) -> str:
+    """The cell as a message shows it: short, and never an e-mail address."""
     text = text_of(cell) or ""
     return "an e-mail address" if EMAIL_ADDRESS.search(text) else repr(text[:80])
 
 
 def amount_in(text: str) -> Amount | None:
-    """None if the text is no number, amount, truth value or duration."""
+    """The number, amount, truth value or duration in a text, or None if it holds none."""
     text = " ".join(text.lower().translate(_TYPOGRAPHY).split())
     if not text or text in NO_NUMBER:
         return _under_either_mark(math.nan)
@@ -160,7 +170,10 @@ def marks_shown(texts: Iterable[str], trusts_points: bool) -> set[str]:
     """
     marks: set[str] = set()
     for text in texts:
-        if ("." not in text and "," not in text) or not (amount := amount_in(text)):
+        if "." not in text and "," not in text:
+            continue
+        amount = amount_in(text)
+        if amount is None:
             continue
         if len(amount.readings) == 1:
             marks.update(amount.readings)
@@ -189,7 +202,8 @@ def number_of(cell: Any, mark: str = "", unit: str = "") -> float:
         except (TypeError, ValueError):
             cell = text_of(cell) or ""
     text = str(cell)
-    if not (amount := amount_in(text)):
+    amount = amount_in(text)
+    if amount is None:
         raise NotANumber("is not a number")
     if amount.is_ambiguous and not mark:
         mark = sole_mark(marks_shown([text], trusts_points=True))
@@ -197,12 +211,72 @@ def number_of(cell: Any, mark: str = "", unit: str = "") -> float:
 
 
 def flag_of(text: str, if_empty: bool) -> bool | None:
-    """None if the text is neither true nor false."""
-    if not (amount := amount_in(text)):
+    """The truth value in a text, or None if it is neither true nor false."""
+    amount = amount_in(text)
+    if amount is None:
         return _FLAG_WORDS.get(text.lower())
-    if math.isnan(value := amount.value(".")):
+    value = amount.value(".")
+    if math.isnan(value):
         return if_empty
     return bool(value) if value in (0, 1) and not amount.unit else None
+
+
+def label_index(cell: Any, column: Column) -> float:
+    """The index of a cell among its column's labels. NaN if it is empty, or none of them."""
+    text = text_of(cell)
+    if text is None:
+        return math.nan
+    # A file may spell 1.0 either way, and a truth value in any letter case.
+    spellings = [str(cell).strip(), text]
+    if isinstance(cell, bool | np.bool_):
+        spellings += [text.lower(), text.upper()]
+    for spelling in spellings:
+        if spelling in column.label_indices:
+            return column.label_indices[spelling]
+    return math.nan
+
+
+def action_index(spelling: Any, actions: Actions) -> Any:
+    """The index of an action as a log spells it, or -1 if it is none of the actions."""
+    if actions.dtype == "str" and not actions.shape:
+        if str(spelling) in actions.labels:
+            return actions.labels.index(str(spelling))
+        labels, text = list(map(composed, actions.labels)), composed(str(spelling))
+        return labels.index(text) if text in labels else -1
+    try:
+        own = np.array(spelling, str if actions.dtype == "str" else np.float64)
+        if actions.labels and actions.table.dtype.kind == "f":
+            # A price may have been through float32 in one log, and not in another.
+            values = np.unique(actions.table)
+            nearest = values[abs(own[..., None] - values).argmin(axis=-1)]
+            own = np.where(np.isclose(own, nearest, rtol=1e-7, atol=0), nearest, own)
+        return actions.encode(own.reshape(1, *actions.shape))[0]
+    except (SpecError, ValueError):
+        return np.full(actions.exists.shape[:-1], -1)
+
+
+def listed_items(cell: Any, actions: Actions) -> list[str]:
+    """The items of a cell that is a list, or text such as "a|b" or "[0, 2]"."""
+    if not isinstance(cell, str):
+        return list(map(str, cell if isinstance(cell, set) else np.ravel(cell).tolist()))
+    inner = cell.strip().strip("[](){}")
+    if inner in actions.labels:
+        return [inner]
+    separator = next((mark for mark in "|;," if mark in inner), None)
+    in_quotes = re.findall(r"""['"]([^'"]+)['"]""", inner)
+    return in_quotes or [item.strip() for item in inner.split(separator) if item.strip()]
+
+
+def are_flags(items: list[str], actions: Actions) -> bool:
+    """Whether a cell's items can be a flag for each action."""
+    return len(items) == actions.count and all(item.lower() in _FLAGS_IN_A_LIST for item in items)
+
+
+def action_mask_of(items: list[str], actions: Actions, as_flags: bool) -> np.ndarray:
+    """Which actions a cell's items allow, read as flags or else as a list of actions."""
+    if as_flags:
+        return np.array([flag_of(item, if_empty=True) for item in items])
+    return np.isin(np.arange(actions.count), [action_index(item, actions) for item in items])
 
 
 def _under_either_mark(value: float) -> Amount:
@@ -210,6 +284,7 @@ def _under_either_mark(value: float) -> Amount:
 
 
 def _amount(parts: dict[str, str]) -> Amount | None:
+    """The amount in the groups of `_AMOUNT`, or None if they do not fit together."""
     sign = _SIGNS.get((parts["lead"] + parts["middle"] + parts["tail"]).replace(" ", ""))
     units = [parts[key] for key in ("before", "after", "measure") if parts[key]]
     if sign is None or len(units) > 1:
