@@ -1,4 +1,7 @@
-"""Makes checked arrays of what an environment gives, in whatever unambiguous form."""
+"""Makes checked arrays of what an environment gives, in whatever unambiguous form.
+
+A loose value is mended only after the strict reading has failed, so it costs others nothing.
+"""
 
 import contextlib
 import functools
@@ -10,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.errors import RunError
+from qfleet.errors import RunError, display_value
 
 MASK = "action_mask"
+KeyPath = tuple[str | int, ...]  # The keys and indices that lead to a leaf of a nest.
 _FEW = 64
 
 
@@ -21,6 +25,7 @@ class SpecError(RunError):
 
 
 def as_batch(values: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A numeric copy of `values`, each of which must have that shape. `name` is for messages."""
     try:
         array = np.array(values)
     except ValueError:
@@ -57,26 +62,28 @@ def numbers(values: Any, name: str) -> np.ndarray:
 def flags(values: Any, name: str) -> np.ndarray:
     """One truth value per environment. None is false."""
     with contextlib.suppress(ValueError):
-        if (array := np.array(values)).dtype == bool and array.ndim == 1:
+        array = np.array(values)
+        if array.dtype == bool and array.ndim == 1:
             return array
     return np.array([x is not None and _single(x, name, "true or false") != 0 for x in values])
 
 
 def is_finite(array: np.ndarray) -> bool:
-    """After a slow step the caches are cold, and Python adds a few numbers sooner than NumPy."""
+    # After a slow step the caches are cold, and Python adds a few numbers sooner than NumPy.
     if array.size <= _FEW and math.isfinite(sum(array.ravel().tolist())):
         return True
     return bool(np.isfinite(array).all())  # Finite numbers may have an infinite sum.
 
 
-def pick(nest: Any, path: tuple[str | int, ...], name: str) -> Any:
+def pick(nest: Any, path: KeyPath, name: str) -> Any:
+    """The leaf of a nest at that path."""
     try:
         return functools.reduce(operator.getitem, path, nest)
     except (KeyError, IndexError, TypeError):
         raise SpecError(f"{name} is missing.") from None
 
 
-def nest_of(leaves: dict[tuple[str | int, ...], Any]) -> Any:
+def nest_of(leaves: dict[KeyPath, Any]) -> Any:
     """Dicts and tuples, from the path of keys to each leaf."""
     if () in leaves:
         return leaves[()]
@@ -88,7 +95,7 @@ def nest_of(leaves: dict[tuple[str | int, ...], Any]) -> Any:
 
 
 def _as_numbers(array: np.ndarray, name: str) -> np.ndarray:
-    """A row of a table that also has text holds its numbers as objects."""
+    """Converts numbers that are held as objects, as in a row of a table that also has text."""
     if array.dtype == object and all(isinstance(x, Number | np.bool_) for x in array.flat):
         with contextlib.suppress(TypeError):  # They are complex.
             return array.astype(np.float64)
@@ -99,4 +106,4 @@ def _single(value: Any, name: str, kind: str) -> Any:
     try:
         return stacked([value], name, ()).item()
     except SpecError:
-        raise SpecError(f"{name} is not a single {kind}: {value!r}.") from None
+        raise SpecError(f"{name} is not a single {kind}: {display_value(value)}.") from None

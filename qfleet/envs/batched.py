@@ -7,10 +7,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from qfleet.envs.actions import rows_of
 from qfleet.envs.arrays import MASK, SpecError, flags, numbers
-from qfleet.envs.dm import DISCOUNT, NO_TURN
-from qfleet.envs.masks import rows_of
-from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.spec import DISCOUNT, NO_TURN, Observation, Spec
+from qfleet.errors import display_value
 from qfleet.seeds import derive_seed
 
 _FIVE_VALUES = "step must return observation, reward, terminated, truncated, info."
@@ -29,6 +29,8 @@ class Step(NamedTuple):
 
 
 class BatchedEnv(Protocol):
+    """`count` environments that take action indices, and reset by themselves when they end."""
+
     count: int
 
     def reset(self, seed: int) -> Observation: ...
@@ -61,7 +63,7 @@ class SyncEnvs:
 
     def reset(self, seed: int) -> Observation:
         seeds = [derive_seed(seed, "env", number) for number in self._numbers]
-        return self.stack_resets(
+        return self._stack_resets(
             [env.reset(seed=x) for env, x in zip(self._envs, seeds, strict=True)]
         )
 
@@ -72,7 +74,8 @@ class SyncEnvs:
             nests, rewards, terminations, truncations, infos = zip(*results, strict=True)
         except (TypeError, ValueError):
             raise SpecError(_FIVE_VALUES) from None
-        observation = self._spec.stack(nests, infos := _as_dicts(infos))
+        infos = _as_dicts(infos)
+        observation = self._spec.stack(nests, infos)
         discount, ended, final, taken = self._undiscounted, self._none, None, self._all
         if _may_hold_true(terminations + truncations):
             terminated = flags(terminations, "terminated")
@@ -87,7 +90,7 @@ class SyncEnvs:
                 _put(
                     observation,
                     finished,
-                    self.stack_resets([self._envs[i].reset(seed=None) for i in finished.tolist()]),
+                    self._stack_resets([self._envs[i].reset(seed=None) for i in finished.tolist()]),
                 )
         if DISCOUNT in infos[0]:
             discount = np.array([info[DISCOUNT] for info in infos], np.float64)
@@ -106,7 +109,7 @@ class SyncEnvs:
         for env in self._envs:
             env.close()
 
-    def stack_resets(self, resets: Sequence[tuple[Any, dict[str, Any]]]) -> Observation:
+    def _stack_resets(self, resets: Sequence[tuple[Any, dict[str, Any]]]) -> Observation:
         nests, infos = zip(*resets, strict=True)
         return self._spec.stack(nests, _as_dicts(infos))
 
@@ -128,10 +131,12 @@ class GymnasiumVectorEnvs:
         return self._flatten(*self._env.reset(seed=seed))
 
     def step(self, actions: np.ndarray) -> Step:
-        if len(result := self._env.step(self._own(actions))) != 5:
+        result = self._env.step(self._own(actions))
+        if len(result) != 5:
             raise SpecError(_FIVE_VALUES)
         nest, reward, terminated, truncated, info = result
-        observation = self._flatten(nest, info := info or {})
+        info = info or {}
+        observation = self._flatten(nest, info)
         terminated = flags(terminated, "terminated")
         ended = terminated | flags(truncated, "truncated")
         first, taken = ended, ~self._resetting
@@ -192,11 +197,11 @@ def _may_hold_true(values: tuple[Any, ...]) -> bool:
 
 
 def _as_dicts(infos: Sequence[Any]) -> Sequence[Any]:
-    """Only the first is looked at, unless they hold a mask or a discount."""
+    """The infos, with None as an empty dict. Only the first is checked, since few are read."""
     if isinstance(infos[0], dict):
         return infos
     if not isinstance(infos[0], Mapping | None) and infos[0] not in ([], (), ""):
-        raise SpecError(f"info is not a dict: {infos[0]!r}.")
+        raise SpecError(f"info is not a dict: {display_value(infos[0])}.")
     return [info or {} for info in infos]
 
 

@@ -1,139 +1,284 @@
-"""Reads a Spec from one open copy of an environment, and says what keeps it from being used."""
+"""Reads an environment into a `Spec` and an `EnvFactory`, or says what keeps it from being used.
 
+An environment's quirks end here: which fields count, where the mask is, what must be reseeded, and
+what is packed or centred. The rest of qfleet sees only the two results.
+"""
+
+import contextlib
 import copy
 import dataclasses
-import re
+import traceback
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from qfleet.config.settings import Config
-from qfleet.envs import fitting
+from qfleet.envs import adapters
+from qfleet.envs.actions import Actions, could_mean_either, read_masks, rows_of
+from qfleet.envs.adapters.interface import Env
 from qfleet.envs.arrays import MASK, SpecError
-from qfleet.envs.dm import NO_TURN
-from qfleet.envs.mask_sources import find_mask, refuse_reordered_actions, with_mask_in_info
-from qfleet.envs.masks import could_mean_either, read_masks, rows_of
+from qfleet.envs.games import OneSeat, SelfPlay, Team
+from qfleet.envs.introspection import layers_of
+from qfleet.envs.make import Blueprint, EnvFactory, signature_of
+from qfleet.envs.masks import find_mask, refuse_reordered_actions, with_mask_in_info
 from qfleet.envs.seeding import Reseeding, reseeding_for
-from qfleet.envs.spaces import actions_of, left_out, make_spec
-from qfleet.envs.spec import Spec
-from qfleet.envs.team import Team
-from qfleet.envs.turns import OneSeat, SelfPlay
-from qfleet.errors import InputError
+from qfleet.envs.spaces import (
+    Space,
+    actions_of,
+    left_out,
+    make_spec,
+    packed,
+    with_grey_images,
+    with_offsets,
+)
+from qfleet.envs.spec import NO_TURN, Spec
+from qfleet.envs.trials import has_unknown_wrappers, refuse_known_normalisers
+from qfleet.envs.workers import WorkerLimits
+from qfleet.errors import InputError, display_value
+from qfleet.seeds import own_global_generators
 
 _TRIAL_STEPS = 8
 _TRIAL_MOVES = 200  # Enough to end most games, and so to see whether they are zero-sum.
 
 
 class Inspection(NamedTuple):
+    """All that one look at an environment has found."""
+
+    factory: EnvFactory
     spec: Spec
-    action_mask: str | None  # As the setting, with auto settled.
-    needs_mask_wrapper: bool
+    settled: dict[str, Any]  # The settings that follow from it: envs_per_actor and action_mask.
+    # A new run is refused or warned for these two. A stored run was let through when it began.
     is_mask_ambiguous: bool
-    left_out: dict[str, Any]  # The spaces of fields that are no arrays of numbers.
-    reseeding: Reseeding
+    left_out: dict[str, Space]  # The spaces of the fields that are no arrays of numbers.
 
 
-def inspect_env(
-    env: Any, config: Config, is_jax: bool, is_seeded: bool, **choosing: Any
-) -> Inspection:
-    """`is_seeded` says that its copies are known to follow the seeds that they are given."""
-    is_vector, is_team = isinstance(env, VectorEnv), isinstance(env, Team)
-    prefix = "single_" if is_vector else "member_" if is_team else ""
-    space, action_space = (_space(env, f"{prefix}{x}_space") for x in ("observation", "action"))
-    actions = actions_of(action_space, **choosing)  # Refuses a space before anything is stepped.
-    reseeding = Reseeding.NONE if is_seeded else reseeding_for(env, lambda: _first_reset(env))
-    observation, info = _first_reset(env)
-    players = env.players if is_jax or isinstance(env, SelfPlay) else ()
+class _Reset(NamedTuple):
+    observation: Any
+    info: dict[str, Any]
 
-    def first_of(masks: Any) -> Any:
-        return rows_of(masks)[0] if is_vector else masks
 
-    name, shown = config.action_mask, observation[0] if is_team else observation
-    if name == "auto" and is_jax:
-        name = MASK
-    elif name == "auto":
-        told = {key: masks[0] for key, masks in info.items()} if is_team else info
-        name = find_mask(env, shown, told, lambda masks: read_masks(actions, [first_of(masks)]))
-    as_given = env
-    is_in_info = name != MASK and name not in getattr(space, "spaces", ())
-    if needs_wrapper := is_in_info and not (is_jax and name is None):
-        observation, info = _first_reset(env := with_mask_in_info(env, name))
-        if name and MASK not in info:
-            raise InputError(f"action_mask is {name}, but no key or method has that name.")
-    spec = make_spec(space, action_space, info, config.observation_keys, name, **choosing)
-    agents = env.unwrapped.agents if is_team else ()
+def inspect(config: Config, *, branched: bool = False) -> Inspection:
+    """Makes one copy of the environment, reads it and closes it.
+
+    `branched` says that the agent chooses each dimension of an action on its own. The config and
+    the global generators are left as they were.
+    """
+    blueprint = Blueprint.of(config)
+    with own_global_generators(0), contextlib.closing(blueprint.make(0)) as env:
+        return _inspect_copy(env, blueprint, config, branched)
+
+
+def _inspect_copy(env: Env, blueprint: Blueprint, config: Config, branched: bool) -> Inspection:
+    is_jax = adapters.is_jax(env)
+    is_trusted = is_jax or blueprint.is_trusted
+    if not is_trusted:
+        refuse_known_normalisers(env)
+    space, action_space = _spaces_of(env)
+    actions = actions_of(action_space, config.action_bins, branched)  # Refuses before any step.
+
+    ignores_reset_seed = getattr(env.unwrapped, "ignores_reset_seed", False)
+    follows_its_seed = blueprint.takes_seed if ignores_reset_seed else is_trusted
+    reseeding = Reseeding.NONE if follows_its_seed else reseeding_for(env, lambda: _reset(env))
+
+    first = _reset(env)
+    mask_name = _mask_name(env, first, actions, config.action_mask)
+    needs_mask_wrapper = _needs_mask_wrapper(env, space, mask_name)
+    stepped = env
+    if needs_mask_wrapper:
+        stepped = with_mask_in_info(env, mask_name)
+        first = _reset(stepped)
+        if mask_name and MASK not in first.info:
+            raise InputError(f"action_mask is {mask_name}, but no key or method has that name.")
+
+    keys = config.observation_keys
     spec = dataclasses.replace(
-        spec, agents=agents, marks_absence=is_team, mask_layout=config.mask_layout, players=players
+        make_spec(space, action_space, first.info, keys, mask_name, config.action_bins, branched),
+        agents=env.agents if isinstance(env, Team) else (),
+        marks_absence=isinstance(env, Team),
+        mask_layout=config.mask_layout,
+        players=_players_of(env),
     )
-    try:
-        spec.flatten(observation, info) if is_vector else spec.stack([observation], [info])
-    except SpecError as error:
-        raise InputError(f"The environment breaks its spec at reset: {error}") from None
-    is_ambiguous = False
-    if spec.mask_source and not config.mask_layout:
-        mask = spec.mask_in(info if spec.mask_source == "info" else shown)
-        mask = mask[0] if is_team and spec.mask_source == "info" else first_of(mask)
-        is_ambiguous = could_mean_either(actions, mask)
-    if players and not is_jax:
-        _play(env, spec, observation, info, _TRIAL_MOVES)
+    _require_spec_kept(env, spec, first)
+    is_mask_ambiguous = _is_mask_ambiguous(env, spec, first)
+    if isinstance(env, SelfPlay):
+        _play_at_random(stepped, spec, first, _TRIAL_MOVES)
     if not config.has_own_torso:
         if config.normalize_observations == "auto":
-            spec = fitting.with_grey_images(spec, space)
-            if not (is_vector or is_team or is_jax or players):
-                first = copy.deepcopy(observation)
-                spec = fitting.with_offsets(spec, first, lambda: _play(env, spec, first, info))
-        spec = spec if is_jax else fitting.packed(spec)
-    if isinstance(env.unwrapped, OneSeat):  # So that a fault of the game shows before a run begins.
-        _play(env, spec, *_first_reset(env))
-    if name and spec.mask_source:
-        refuse_reordered_actions(as_given, name)
-    not_numbers = left_out(space, config.observation_keys)
-    return Inspection(spec, name, needs_wrapper, is_ambiguous, not_numbers, reseeding)
+            spec = _fitted_to_values(stepped, spec, space, first)
+        if not is_jax:
+            spec = packed(spec)
+    if isinstance(env, OneSeat):  # So that a fault of the game shows before a run begins.
+        _play_at_random(stepped, spec, _reset(stepped))
+    if mask_name and spec.mask_source:
+        refuse_reordered_actions(env, mask_name)
+    if config.opponent != "random" and not spec.players and config.seat is None:
+        raise InputError("opponent is for a game of turns, and this is none. Leave it out.")
+
+    actors_at_once = 1 if config.launch == "local" else config.actors
+    factory = EnvFactory(
+        blueprint=blueprint,
+        limits=WorkerLimits(config.step_timeout, config.max_restarts, actors_at_once),
+        fixed_count=env.num_envs if isinstance(env, VectorEnv) else None,
+        is_jax=is_jax,
+        has_unknown_wrappers=has_unknown_wrappers(env),
+        ignores_reset_seed=ignores_reset_seed,
+        reseeding=reseeding,
+        action_mask=mask_name,
+        needs_mask_wrapper=needs_mask_wrapper,
+    )
+    settled = {
+        "envs_per_actor": _envs_per_actor(config, factory.fixed_count),
+        "action_mask": mask_name,
+    }
+    return Inspection(factory, spec, settled, is_mask_ambiguous, left_out(space, keys))
 
 
-def _space(env: Any, name: str) -> Any:
-    space = getattr(env, name, None)
+def _spaces_of(env: Env) -> tuple[Space, Space]:
+    """The observation and action spaces of one copy, or of one member of a team."""
+    prefix = ""
+    if isinstance(env, VectorEnv):
+        prefix = "single_"
+    elif isinstance(env, Team):
+        prefix = "member_"
+    return _space(env, f"{prefix}observation_space"), _space(env, f"{prefix}action_space")
+
+
+def _space(env: Env, name: str) -> Space:
+    space: Any = getattr(env, name, None)
     if type(space).__module__.startswith("gym."):
         raise InputError(
             f"The environment's {name} is one of the old gym package. Take it from "
             "gymnasium.spaces instead."
         )
-    if hasattr(space, "sample"):
-        return space
-    raise InputError(f"The environment's {name} must be one of gymnasium.spaces, not {space!r}.")
+    if not hasattr(space, "sample"):
+        raise InputError(
+            f"The environment's {name} must be one of gymnasium.spaces, not {display_value(space)}."
+        )
+    return space
 
 
-def _first_reset(env: Any) -> tuple[Any, dict[str, Any]]:
+def _players_of(env: Any) -> tuple[str | int, ...]:
+    return env.players if adapters.is_jax(env) or isinstance(env, SelfPlay) else ()
+
+
+def _mask_name(env: Env, first: _Reset, actions: Actions, setting: str | None) -> str | None:
+    """The setting `action_mask`, with auto settled."""
+    if setting != "auto":
+        return setting
+    if adapters.is_jax(env):
+        return MASK
+    observation, info = first
+    if isinstance(env, Team):  # Its first member stands for all.
+        observation, info = observation[0], {key: values[0] for key, values in info.items()}
+
+    def check(mask: Any) -> None:
+        read_masks(actions, [rows_of(mask)[0] if isinstance(env, VectorEnv) else mask])
+
+    return find_mask(env, observation, info, check)
+
+
+def _needs_mask_wrapper(env: Env, space: Space, mask_name: str | None) -> bool:
+    """Whether a mask must be moved to its usual place in the info, or be hidden there."""
+    if mask_name == MASK or mask_name in getattr(space, "spaces", ()):
+        return False
+    return mask_name is not None or not adapters.is_jax(env)  # JAX's infos hold no mask to hide.
+
+
+def _is_mask_ambiguous(env: Env, spec: Spec, first: _Reset) -> bool:
+    if not spec.mask_source or spec.mask_layout:
+        return False
+    if spec.mask_source == "info":
+        mask = spec.mask_in(first.info)
+        if isinstance(env, Team):
+            mask = mask[0]
+    else:
+        mask = spec.mask_in(first.observation[0] if isinstance(env, Team) else first.observation)
+    if isinstance(env, VectorEnv):
+        mask = rows_of(mask)[0]
+    return could_mean_either(spec.actions, mask)
+
+
+def _require_spec_kept(env: Env, spec: Spec, first: _Reset) -> None:
     try:
-        first = env.reset(seed=0)
+        if isinstance(env, VectorEnv):
+            spec.flatten(first.observation, first.info)
+        else:
+            spec.stack([first.observation], [first.info])
+    except SpecError as error:
+        raise InputError(f"The environment breaks its spec at reset: {error}") from None
+
+
+def _fitted_to_values(env: Env, spec: Spec, space: Space, first: _Reset) -> Spec:
+    """Marks the grey images and, for one plain simulator, the numbers that need an offset."""
+    spec = with_grey_images(spec, space)
+    if isinstance(env, VectorEnv) or adapters.is_jax(env) or spec.agents or spec.players:
+        return spec
+    kept = _Reset(copy.deepcopy(first.observation), first.info)  # The next step may overwrite it.
+    return with_offsets(spec, kept.observation, lambda: _play_at_random(env, spec, kept))
+
+
+def _envs_per_actor(config: Config, fixed_count: int | None) -> int:
+    """If `max_copies` cuts their number, about a quarter of the copies are left to evaluate."""
+    wanted, most, actors = fixed_count or config.envs_per_actor, config.max_copies, config.actors
+    if not most or config.launch == "compiled":
+        return wanted
+    if actors * (fixed_count or 1) > most:
+        each = f" with a vector of {fixed_count} each" if fixed_count else ""
+        raise InputError(
+            f"max_copies={most} is too few for actors={actors}{each}. Raise it, or lower that."
+        )
+    if actors * wanted <= most:
+        return wanted
+    return max(1, (most - max(1, most // 4)) // actors)
+
+
+def _reset(env: Env) -> _Reset:
+    """Resets with a fixed seed, and refuses a `reset` that is not written as Gymnasium's."""
+    try:
+        result: Any = env.reset(seed=0)
     except TypeError as error:
-        if not re.search(r"reset\(\) (got an unexpected keyword|missing|takes)", str(error)):
+        if not _has_uncallable_reset(env, error):
             raise
         raise InputError(
             f"The environment's reset cannot be called ({error}). Write it as "
             "`def reset(self, *, seed=None, options=None)`, and begin it with "
             "`super().reset(seed=seed)`."
         ) from None
-    if not (
-        isinstance(first, tuple | list) and len(first) == 2 and isinstance(first[1], dict | None)
-    ):
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not is_pair or not isinstance(result[1], dict | None):
         raise InputError("The environment's reset must return (observation, info).")
-    while NO_TURN in (first[1] or ()):  # The seat says if it never gets one.
-        first = env.reset()
-    return first[0], first[1] or {}
+    while NO_TURN in (result[1] or ()):  # `OneSeat` raises if it never gets a turn.
+        result = env.reset()
+    return _Reset(result[0], result[1] or {})
 
 
-def _play(
-    env: Any, spec: Spec, observation: Any, info: Any, steps: int = _TRIAL_STEPS
-) -> list[Any]:
-    """A few observations of random play, as the environment gives them."""
+def _has_uncallable_reset(env: Env, error: TypeError) -> bool:
+    """Whether some layer's `reset` was never entered, and does not take Gymnasium's keywords."""
+    entered = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    layers = layers_of(env)
+    if isinstance(env.unwrapped, Team | SelfPlay | OneSeat):
+        game = env.unwrapped.adapted
+        layers += [game, getattr(game, "unwrapped", game)]
+    for layer in layers:
+        signature = signature_of(layer.reset)
+        if signature is None or getattr(layer.reset, "__code__", None) in entered:
+            continue
+        try:
+            signature.bind(seed=0, options=None)
+        except TypeError:
+            return True
+    return False
+
+
+def _play_at_random(env: Any, spec: Spec, first: _Reset, steps: int = _TRIAL_STEPS) -> list[Any]:
+    """The observations of a few steps of one copy, as the environment gives them."""
+    observation, info = first
     random, seen = np.random.default_rng(0), []
     for _ in range(steps):
         indices = spec.random_actions(spec.stack([observation], [info or {}]), random)
-        observation, _, terminated, truncated, info = env.step(
-            spec.actions.for_each_env(indices)[0]
-        )
+        [action] = spec.actions.for_each_env(indices)
+        observation, _, terminated, truncated, info = env.step(action)
         if terminated or truncated:
             observation, info = env.reset()
         seen.append(copy.deepcopy(observation))

@@ -1,7 +1,7 @@
-"""Makes the seed of `reset` count in a simulator that seeds itself.
+"""Makes each copy's episodes follow from its seed, wherever the simulator draws from.
 
-Many make their generators from a constant, and ignore that seed. Every copy would then play the
-same episodes.
+Many simulators make their generators from a constant, and ignore the seed of `reset`. Every copy
+would then play the same episodes. Others draw from the global generators, which copies share.
 """
 
 import copy
@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from qfleet.envs.members import members
+from qfleet.envs.introspection import members
 from qfleet.seeds import derive_seed
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
@@ -32,10 +32,11 @@ class Reseeding(enum.Enum):
 
 
 def reseeding_for(env: Any, reset: Callable[[], Any]) -> Reseeding:
-    """Takes a new copy, and a function that resets it, always with the same seed."""
+    """Finds out what a new copy needs. `reset` resets it, always with the same seed."""
     as_made = _next_draws(env)
     reset()
-    if not (after_reset := _next_draws(env)):
+    after_reset = _next_draws(env)
+    if not after_reset:
         return Reseeding.NONE
     _reseed(_generators_of(env), 0)
     reset()
@@ -52,8 +53,36 @@ def with_reseeding(env: Any, reseeding: Reseeding) -> Any:
     return wrapper(env, reseeding)
 
 
+class OwnGenerators:
+    """An environment that finds the global generators of NumPy and Python as it left them.
+
+    Its draws then do not depend on which other copies share its process.
+    """
+
+    def __init__(self, make: Callable[[int], Any], seed: int) -> None:
+        self._numpy = np.random.MT19937(derive_seed(seed, "numpy"))
+        self._python = random.Random(derive_seed(seed, "python")).getstate()
+        self._env = self._call(make, seed)
+
+    def reset(self, seed: int | None = None) -> Any:
+        return self._call(self._env.reset, seed=seed)
+
+    def step(self, action: Any) -> Any:
+        return self._call(self._env.step, action)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        np.random.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        result = function(*arguments, **keywords)
+        self._python = random.getstate()
+        return result
+
+
 class _Reseeds:
-    """Reseeds all generators just before a reset, which overrules that for those that it seeds."""
+    """Reseeds every generator just before a reset. Those that the reset seeds end up as it says."""
 
     env: Any
 
@@ -98,7 +127,7 @@ def _generators_of(env: Any) -> list[Generator]:
 
 
 def _reseed(generators: Sequence[Generator], seed: int) -> None:
-    """In place, since whatever else refers to a generator must see it too."""
+    """Reseeds in place, since whatever else refers to a generator must see it too."""
     for index, generator in enumerate(generators):
         own_seed = derive_seed(seed, "generator", index)
         if isinstance(generator, random.Random):

@@ -1,34 +1,42 @@
-"""Reads Gymnasium's spaces into a Spec, and refuses those that qfleet cannot learn on."""
+"""Reads Gymnasium's spaces into a `Spec`, and fits the reading of its fields to what they hold."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from qfleet.envs.actions import Actions
-from qfleet.envs.arrays import MASK
-from qfleet.envs.fields import Field, field_name
-from qfleet.envs.spec import Spec
+from qfleet.envs.arrays import MASK, KeyPath
+from qfleet.envs.spec import Field, Spec, field_name
 from qfleet.errors import InputError, unknown_name
 
-Path = tuple[str | int, ...]
-_MOST_ACTIONS = 2**16
+Space = spaces.Space[Any]
 _NUMERIC = spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete
+_MOST_ACTIONS = 2**16
+_MOST_FIELDS = 32  # Each costs a few microseconds a step, and an argument of every JAX call.
+_FAR_FROM_ZERO = 2**14  # Times a number's changes. Of those, float32 then keeps under 10 bits.
+_LARGE = 100  # For a smaller number, it is not worth stepping the environment to see its changes.
 
 
 def make_spec(
-    observation_space: Any,
-    action_space: Any,
+    observation_space: Space,
+    action_space: Space,
     info: dict[str, Any],
     keys: Sequence[str] = (),
     mask_key: str | None = MASK,
-    **choosing: Any,
+    bins: int | None = None,
+    branched: bool = False,
 ) -> Spec:
-    """`info` is that of a reset, which may hold a mask. `choosing` is for `actions_of`."""
+    """The spec of two spaces, or a refusal if qfleet cannot learn on them.
+
+    `info` is that of a reset, which may hold a mask. With `keys`, only those fields are kept.
+    """
     has_mask = isinstance(observation_space, spaces.Dict) and mask_key in observation_space.spaces
-    leaves = {p: x for p, x in _kept(observation_space, keys).items() if p[:1] != (mask_key,)}
+    kept = _kept(observation_space, keys)
+    leaves = {path: leaf for path, leaf in kept.items() if path[:1] != (mask_key,)}
     if not leaves:
         raise InputError("The observation space is empty, so there is nothing to learn from.")
     fields = tuple(_field(path, x) for path, x in leaves.items() if isinstance(x, _NUMERIC))
@@ -39,19 +47,20 @@ def make_spec(
             "Discrete, MultiBinary or MultiDiscrete, or a Dict or Tuple of those. Name a function "
             "in wrappers that makes numbers of it."
         )
-    spec = Spec(fields, actions_of(action_space, **choosing), "info" if MASK in info else None)
+    actions = actions_of(action_space, bins, branched)
     if has_mask and mask_key:
-        return dataclasses.replace(spec, mask_source="observation", mask_key=mask_key)
-    return spec
+        return Spec(fields, actions, mask_source="observation", mask_key=mask_key)
+    return Spec(fields, actions, mask_source="info" if MASK in info else None)
 
 
-def left_out(observation_space: Any, keys: Sequence[str]) -> dict[str, Any]:
+def left_out(observation_space: Space, keys: Sequence[str]) -> dict[str, Space]:
     """The spaces of the fields that are no arrays of numbers, by their names."""
     leaves = _kept(observation_space, keys).items()
     return {field_name(path): space for path, space in leaves if not isinstance(space, _NUMERIC)}
 
 
-def leaves_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_of(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The spaces within nested Dicts and Tuples, with their paths. Keys come in sorted order."""
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):
             yield from leaves_of(space[key], (*path, key))
@@ -62,7 +71,8 @@ def leaves_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, space
 
 
-def actions_of(space: Any, bins: int | None = None, branched: bool = False) -> Actions:
+def actions_of(space: Space, bins: int | None = None, branched: bool = False) -> Actions:
+    """The actions of a space. `bins` cuts each dimension of a Box of floats into so many."""
     if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f" and bins:
         if not space.is_bounded():
             raise InputError(f"action_bins needs a Box of floats with finite bounds, not {space}.")
@@ -83,13 +93,15 @@ def _discrete_actions(space: Any) -> Actions:
     leaves = dict(leaves_of(space))
     choices = list(map(_choices, leaves.values()))
     if not choices or None in choices:
-        is_box = isinstance(space, spaces.Box)
+        fault, other_remedy = "not supported", ""
+        if isinstance(space, spaces.Box):
+            fault, other_remedy = "continuous", ", or use agent=bdq or action_bins"
         raise InputError(
-            f"The action space {space} is {'continuous' if is_box else 'not supported'}: qfleet "
-            "needs discrete actions. Wrap the environment so that it takes a Discrete or "
-            f"MultiDiscrete action{', or use agent=bdq or action_bins' * is_box}."
+            f"The action space {space} is {fault}: qfleet needs discrete actions. Wrap the "
+            f"environment so that it takes a Discrete or MultiDiscrete action{other_remedy}."
         )
-    sizes, starts = (sum(parts, ()) for parts in zip(*choices, strict=True))
+    sizes = tuple(size for leaf_sizes, _ in choices for size in leaf_sizes)
+    starts = tuple(start for _, leaf_starts in choices for start in leaf_starts)
     if () in leaves:
         return Actions(_ints(space.shape), sizes, starts, str(space.dtype))
     parts = tuple((path, _ints(leaf.shape), str(leaf.dtype)) for path, leaf in leaves.items())
@@ -98,10 +110,10 @@ def _discrete_actions(space: Any) -> Actions:
 
 def _choices(space: Any) -> Any:
     """How many values each element takes, and the lowest of them. None if they are not discrete."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return _ints(space.n if isinstance(space, spaces.Discrete) else space.nvec), _ints(
-            space.start
-        )
+    if isinstance(space, spaces.Discrete):
+        return _ints(space.n), _ints(space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _ints(space.nvec), _ints(space.start)
     if isinstance(space, spaces.MultiBinary):
         return _ints(np.full(space.shape, 2)), _ints(np.zeros(space.shape))
     if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "biu":
@@ -110,7 +122,7 @@ def _choices(space: Any) -> Any:
     return None
 
 
-def _field(path: Path, space: Any) -> Field:
+def _field(path: KeyPath, space: Any) -> Field:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Field(path, _ints(space.shape), "int32", *_choices(space))
     if isinstance(space, spaces.MultiBinary):
@@ -122,17 +134,93 @@ def _field(path: Path, space: Any) -> Field:
     return Field(path, _ints(space.shape), stored, scale=1 / 255 if is_pixels else 1.0)
 
 
-def _kept(space: Any, keys: Sequence[str]) -> dict[Path, Any]:
+def _kept(space: Space, keys: Sequence[str]) -> dict[KeyPath, Any]:
+    """The leaves that `observation_keys` keeps. A key names a leaf, or a nest that holds it."""
     leaves = dict(leaves_of(space))
     if not keys:
         return leaves
-    names = {p: {"/".join(map(str, p[: n + 1])) for n in range(len(p))} for p in leaves}
-    if not (known := set().union(*names.values())):
+    names = {path: _names_along(path) for path in leaves}
+    known = set().union(*names.values())
+    if not known:
         raise InputError("observation_keys is for a Dict, and this observation has no keys.")
-    for key in sorted(set(keys) - known):
-        raise unknown_name("name in observation_keys", key, sorted(known))
+    if unknown := set(keys) - known:
+        raise unknown_name("name in observation_keys", min(unknown), sorted(known))
     return {path: leaf for path, leaf in leaves.items() if not names[path].isdisjoint(keys)}
+
+
+def _names_along(path: KeyPath) -> set[str]:
+    return {"/".join(map(str, path[:length])) for length in range(1, len(path) + 1)}
 
 
 def _ints(values: Any) -> tuple[int, ...]:
     return tuple(int(value) for value in np.ravel(values))
+
+
+def with_grey_images(spec: Spec, space: Space) -> Spec:
+    """Marks as an image each table of floats that is large, and has the bounds of pixels."""
+    leaves = dict(leaves_of(space))
+
+    def marked(field: Field) -> Field:
+        if len(field.shape) != 2 or min(field.shape) < 16 or not field.dtype.startswith("float"):
+            return field
+        bounds = leaves[field.path].low.min(), leaves[field.path].high.max()
+        return dataclasses.replace(field, is_grey_image=bounds in ((0, 1), (-1, 1), (0, 255)))
+
+    return dataclasses.replace(spec, fields=tuple(map(marked, spec.fields)))
+
+
+def with_offsets(spec: Spec, first: Any, play: Callable[[], Sequence[Any]]) -> Spec:
+    """Gives an offset to each field whose changes float32 would lose.
+
+    `first` is an observation. `play` gives more, and is called only if a field is in doubt.
+    """
+
+    def values(field: Field, nests: Sequence[Any]) -> np.ndarray:
+        return np.array([np.ravel(field.pick(nest)) for nest in nests], np.float64)
+
+    def is_suspect(field: Field) -> bool:
+        is_wide = field.dtype == "float32" and np.asarray(field.pick(first)).dtype.itemsize > 4
+        return is_wide and bool(abs(values(field, [first])).max(initial=0) > _LARGE)
+
+    def centred(field: Field) -> Field:
+        seen = values(field, nests)
+        change = np.ptp(seen, axis=0)
+        is_far = (change > 0) & (abs(seen[0]) > _FAR_FROM_ZERO * change)
+        return dataclasses.replace(field, offset=tuple(seen[0].tolist())) if is_far.any() else field
+
+    if not any(map(is_suspect, spec.fields)):
+        return spec
+    nests = [first]
+    with contextlib.suppress(Exception):  # The run will meet that fault too, and explain it.
+        nests += play()
+        fields = tuple(centred(x) if is_suspect(x) else x for x in spec.fields)
+        return dataclasses.replace(spec, fields=fields)
+    return spec
+
+
+def packed(spec: Spec) -> Spec:
+    """Joins many small fields into two: the discrete ones, and the others."""
+    if len(spec.fields) <= _MOST_FIELDS:
+        return spec
+    small = [field for field in spec.fields if field.scale == 1 and not field.is_image]
+    # Equal sizes side by side are made one-hot at once.
+    discrete = sorted((field for field in small if field.categories), key=lambda x: x.categories)
+    groups = {"*discrete": discrete, "*numbers": [x for x in small if not x.categories]}
+    joined = [_packed_field(name, members) for name, members in groups.items() if len(members) > 1]
+    members = {member for field in joined for member in field.members}
+    return dataclasses.replace(
+        spec, fields=(*joined, *(x for x in spec.fields if x not in members))
+    )
+
+
+def _packed_field(name: str, members: list[Field]) -> Field:
+    offset = tuple(x for each in members for x in each.offset or (0.0,) * each.size)
+    return Field(
+        (name,),
+        (len(offset),),
+        "int32" if members[0].categories else "float32",
+        tuple(size for member in members for size in member.categories),
+        tuple(start for member in members for start in member.starts),
+        offset=offset if any(offset) else (),
+        members=tuple(members),
+    )

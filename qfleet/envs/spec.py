@@ -1,55 +1,223 @@
-"""What an environment shows and takes, in a form that can be stored with a policy.
+"""The `Spec`: what an environment shows and takes, in a form that is stored with a policy.
 
-Inside qfleet an observation is a flat dict of arrays, whatever nest it came in, and an action
-is an index from 0 (see `Actions`).
+Inside qfleet an observation is a flat dict of arrays, whatever nest it came in, and an action is an
+index from 0. A `Field` describes one of those arrays, a `FieldReader` takes it out of what the
+environment gives, and `Actions` maps the indices back.
+
+The attributes of these dataclasses are the stored form, by `dataclasses.asdict`. A new one needs a
+default that means what older files meant.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from qfleet.envs.actions import Actions
-from qfleet.envs.arrays import MASK, SpecError, nest_of
+from qfleet.envs.actions import Actions, read_masks, rows_of
+from qfleet.envs.arrays import MASK, KeyPath, SpecError, as_batch, is_finite, nest_of, pick, stacked
 from qfleet.envs.columns import Column
-from qfleet.envs.fields import Field, frozen
-from qfleet.envs.masks import read_masks, rows_of
 
 Observation = dict[str, np.ndarray]
 # What acting adds to an observation: with several discounts, and for an agent with a state.
 GAMMA, LAST_ACTION, LAST_REWARD = "gamma", "last_action", "last_reward"
 VISITED = "visited"  # With a novelty bonus: the count of `Visits`.
 STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
-PRESENT = "present"  # Whether each agent of a team is still there. It comes in the info.
+
+# The keys under which adapters pass through Gymnasium's info what its `step` has no place for.
+PRESENT = "present"  # Whether each agent of a team is still there.
+DISCOUNT = "qfleet_discount"  # From 0 to 1 in dm-env, and -1 in self-play when the turn passes.
+NO_TURN = "qfleet_no_turn"  # The game was over before the seat's first turn: the action is ignored.
+
 _LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
+
+
+def field_name(path: KeyPath) -> str:
+    return "/".join(["observation", *map(str, path)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """The description of one array of an observation.
+
+    The attributes up to `scale` say what the environment shows, and they alone are compared. The
+    others say how a run chose to read it.
+    """
+
+    path: KeyPath  # The keys that lead to it; empty if it is the whole observation.
+    shape: tuple[int, ...]
+    dtype: str
+    categories: tuple[int, ...] = ()  # For discrete data: how many values each element takes,
+    starts: tuple[int, ...] = ()  # and the lowest of them.
+    scale: float = 1.0  # Brings pixel values to the range 0 to 1.
+    # Taken off each element before it is cut to float32, which would lose its changes.
+    offset: tuple[float, ...] = dataclasses.field(default=(), compare=False)
+    is_grey_image: bool = dataclasses.field(default=False, compare=False)  # Though of floats.
+    # If it is packed: the small fields that it holds end to end, so that their number costs little.
+    members: tuple["Field", ...] = dataclasses.field(default=(), compare=False)
+    columns: tuple[Column, ...] = dataclasses.field(default=(), compare=False)  # Of a log's table.
+
+    @functools.cached_property
+    def name(self) -> str:
+        return field_name(self.path)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_image(self) -> bool:
+        if self.categories or len(self.shape) not in (2, 3):
+            return False
+        if len(self.shape) == 2:
+            return self.is_grey_image or (self.dtype == "uint8" and min(self.shape) >= 16)
+        return min(self.shape[1:] if self.channels_first else self.shape[:2]) >= 5
+
+    @property
+    def channels_first(self) -> bool:
+        return len(self.shape) == 3 and self.shape[0] < min(self.shape[1:])
+
+    def pick(self, nest: Any) -> Any:
+        """This field's part of an observation, as it is."""
+        return pick(nest, self.path, self.name)
+
+    def batch(self, nest: Any) -> np.ndarray:  # TEMPORARY
+        return reader_of(self).batch(nest)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Field":
+        values = _with_tuples(data)
+        values["members"] = tuple(cls.from_json(member) for member in data.get("members", ()))
+        values["columns"] = tuple(Column(**_with_tuples(x)) for x in data.get("columns", ()))
+        return cls(**values)
+
+
+class FieldReader:
+    """Takes one field out of an environment's observations, as a checked array of its own."""
+
+    def __init__(self, field: Field) -> None:
+        self.field = field
+        self._dtype = np.dtype(field.dtype)
+        self._starts, self._sizes = np.array(field.starts), np.array(field.categories)
+        self._offset = np.reshape(field.offset, field.shape) if field.offset else None
+
+    def stack(self, nests: Sequence[Any]) -> np.ndarray:
+        """Reads a list of observations."""
+        field = self.field
+        values = [field.pick(nest) for nest in nests] if field.path else nests
+        return self._checked(stacked(values, field.name, field.shape))
+
+    def batch(self, nest: Any) -> np.ndarray:
+        """Reads one nest whose arrays already have a batch axis."""
+        field = self.field
+        return self._checked(as_batch(field.pick(nest), field.name, field.shape))
+
+    def leaves(self, array: Any) -> dict[KeyPath, Any]:
+        """Undoes `batch`: the environment's own arrays, by their paths. It works on JAX's too."""
+        return {self.field.path: self._with_offset(array)}
+
+    def _with_offset(self, array: Any) -> Any:
+        return array if self._offset is None else array + self._offset
+
+    def _checked(self, array: np.ndarray) -> np.ndarray:
+        field = self.field
+        if array.dtype.kind == "f" and not is_finite(array):
+            raise SpecError(f"{field.name} holds NaN or infinity.")
+        if field.categories:
+            index = array.reshape(len(array), len(self._sizes)) - self._starts
+            if ((index < 0) | (index >= self._sizes) | (index % 1 != 0)).any():
+                raise SpecError(f"{field.name} holds a value outside its discrete space.")
+        if self._offset is not None:
+            array = array - self._offset
+        if array.dtype == self._dtype:
+            return array
+        converted = array.astype(self._dtype)
+        if converted.dtype.kind == "f":
+            if not is_finite(converted):
+                raise SpecError(f"{field.name} holds a value too large for {field.dtype}.")
+        elif (converted != array).any():
+            raise SpecError(f"{field.name} holds {array.dtype} values that are not {field.dtype}.")
+        return converted
+
+
+class _PackedReader(FieldReader):
+    """Reads the members of a packed field into one row each."""
+
+    def __init__(self, field: Field) -> None:
+        super().__init__(field)
+        self._members = [FieldReader(member) for member in field.members]
+        self._pick_members: Callable[[Any], Any] = functools.partial(_pick_each, field.members)
+        if all(len(member.path) == 1 for member in field.members):
+            self._pick_members = operator.itemgetter(*(x.path[0] for x in field.members))
+
+    def stack(self, nests: Sequence[Any]) -> np.ndarray:
+        try:
+            rows = [np.concatenate(self._pick_members(nest), axis=None) for nest in nests]
+            return self._checked(as_batch(rows, self.field.name, self.field.shape))
+        except (SpecError, LookupError, TypeError, ValueError):  # One by one, to name the culprit.
+            return self._joined([member.stack(nests) for member in self._members])
+
+    def batch(self, nest: Any) -> np.ndarray:
+        return self._joined([member.batch(nest) for member in self._members])
+
+    def leaves(self, array: Any) -> dict[KeyPath, Any]:
+        array = self._with_offset(array)
+        leaves, start = {}, 0
+        for member in self.field.members:
+            part = array[..., start : start + member.size]
+            leaves[member.path] = part.reshape(*array.shape[:-1], *member.shape)
+            start += member.size
+        return leaves
+
+    def _joined(self, arrays: list[np.ndarray]) -> np.ndarray:
+        return np.hstack([x.reshape(len(x), -1) for x in arrays]).astype(self._dtype)
+
+
+def reader_of(field: Field) -> FieldReader:
+    return _PackedReader(field) if field.members else FieldReader(field)
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """An environment's or a log's observations, actions, masks and players."""
+
     fields: tuple[Field, ...]
     actions: Actions
-    mask_source: str | None = None  # "observation", "info" or None.
+    mask_source: Literal["observation", "info"] | None = None
     agents: tuple[str | int, ...] = ()  # Of a team. Each array then has an axis for them, first.
     mask_key: str = MASK  # In the observation. In the info it always has the usual name.
     mask_layout: str | None = None  # As the setting.
     players: tuple[str | int, ...] = ()  # The two sides, in self-play.
     marks_absence: bool = False  # Whether a team's observations have `PRESENT`.
 
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Spec":
+        values = _with_tuples(data)
+        values["fields"] = tuple(Field.from_json(field) for field in data["fields"])
+        values["actions"] = Actions(**_with_tuples(data["actions"]))
+        return cls(**values)
+
     @functools.cached_property
     def member(self) -> "Spec":
-        """What one agent shows and takes."""
+        """What one agent of a team shows and takes."""
         return dataclasses.replace(self, agents=(), marks_absence=False)
 
     @functools.cached_property
     def leaves(self) -> tuple[Field, ...]:
-        """The fields as the environment has them."""
+        """The fields as the environment has them, with none packed."""
         return tuple(leaf for field in self.fields for leaf in field.members or [field])
+
+    @functools.cached_property
+    def readers(self) -> dict[str, FieldReader]:
+        """A reader for each field, by its name."""
+        return {field.name: reader_of(field) for field in self.fields}
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        """Of the log that it was inferred from, if any. They are then its only field."""
+        """The columns of the log that it was inferred from, if any. They are its only field."""
         return self.fields[0].columns
 
     @property
@@ -61,65 +229,17 @@ class Spec:
         """The shape of one observation's values. An action is their argmax on the last axis."""
         return (*self._team_axis, *self.actions.exists.shape)
 
-    def stack(self, nests: Sequence[Any], infos: Sequence[dict[str, Any]]) -> Observation:
-        """Several environments' observations as one checked batch."""
-        if self.agents:
-            masks = [{MASK: mask} for info in infos for mask in info.get(MASK, ())]
-            flat = self.member.stack([each for nest in nests for each in nest], masks or [{}])
-            flat = {name: x.reshape(len(nests), -1, *x.shape[1:]) for name, x in flat.items()}
-            if self.marks_absence:
-                flat[PRESENT] = np.ones((len(nests), len(self.agents)), bool)
-                for row, info in zip(flat[PRESENT], infos, strict=False):
-                    row[:] = info.get(PRESENT, True)
-            return flat
-        flat = {field.name: field.stack(nests) for field in self.fields}
-        if self.mask_source:
-            holders = infos if self.mask_source == "info" else nests
-            flat[MASK] = self._masks([self.mask_in(holder) for holder in holders])
-        elif MASK in infos[0]:
-            raise SpecError(_LATE_MASK)
-        return flat
-
-    def flatten(self, nest: Any, info: dict[str, Any]) -> Observation:
-        """A checked copy of observations that are already batched."""
-        if self.agents:
-            infos = [{MASK: list(masks)} for masks in zip(*info.get(MASK, ()), strict=True)]
-            members = list(map(self.member.flatten, nest, infos or [{}] * len(nest)))
-            flat = {name: np.stack([m[name] for m in members], axis=1) for name in members[0]}
-            if self.marks_absence:
-                flat[PRESENT] = np.ones(flat[self.fields[0].name].shape[:2], bool)
-            return flat
-        flat = {field.name: field.batch(nest) for field in self.fields}
-        if self.mask_source:
-            flat[MASK] = self._masks(
-                rows_of(self.mask_in(info if self.mask_source == "info" else nest))
-            )
-        elif MASK in info:
-            raise SpecError(_LATE_MASK)
-        return flat
-
-    def nest(self, flat: dict[str, Any]) -> Any:
-        """Undoes `flatten`, less the mask."""
-        return nest_of({k: x for f in self.fields for k, x in f.leaves(flat[f.name]).items()})
-
     def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each array in a flat observation."""
         arrays = {field.name: (field.dtype, field.shape) for field in self.fields}
-        arrays |= {MASK: ("bool", self.actions.exists.shape)} if self.mask_source else {}
-        arrays |= {PRESENT: ("bool", ())} if self.marks_absence else {}
+        if self.mask_source:
+            arrays[MASK] = "bool", self.actions.exists.shape
+        if self.marks_absence:
+            arrays[PRESENT] = "bool", ()
         return {name: (kind, (*self._team_axis, *shape)) for name, (kind, shape) in arrays.items()}
 
-    def random_actions(self, observation: Observation, random: np.random.Generator) -> np.ndarray:
-        """Among those that the observation of one environment allows, with a batch axis."""
-        allowed = observation.get(MASK, self.actions.exists)
-        return (self.actions.exists * (allowed + random.random((1, *self.choices)))).argmax(-1)
-
-    def encode(self, actions: np.ndarray) -> np.ndarray:
-        """The checked indices of a batch of the environment's own actions."""
-        flat = actions.reshape(-1, *actions.shape[2:]) if self.agents else actions
-        return self.actions.encode(flat).reshape(len(actions), *self.choices[:-1])
-
     def difference_from(self, other: "Spec") -> str | None:
+        """In words, the first way in which the two are not the same task. None if they are."""
         if self.agents != other.agents:
             return f"its agents are {self.agents}, not {other.agents}"
         if self.actions != other.actions:
@@ -130,23 +250,90 @@ class Spec:
             return "one has action masks and the other has not"
         return None
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Spec":
-        fields = tuple(map(Field.from_json, data["fields"]))
-        actions = Actions(**{name: frozen(x) for name, x in data["actions"].items()})
-        others = {name: frozen(x) for name, x in data.items() if name not in ("fields", "actions")}
-        return cls(fields, actions, **others)
+    def stack(self, nests: Sequence[Any], infos: Sequence[dict[str, Any]]) -> Observation:
+        """Several environments' observations as one checked batch."""
+        if self.agents:
+            return self._stack_teams(nests, infos)
+        flat = {name: reader.stack(nests) for name, reader in self.readers.items()}
+        if self.mask_source:
+            holders = infos if self.mask_source == "info" else nests
+            flat[MASK] = self._read_masks([self.mask_in(holder) for holder in holders])
+        elif MASK in infos[0]:
+            raise SpecError(_LATE_MASK)
+        return flat
+
+    def flatten(self, nest: Any, info: dict[str, Any]) -> Observation:
+        """A checked copy of observations that are already batched."""
+        if self.agents:
+            return self._flatten_teams(nest, info)
+        flat = {name: reader.batch(nest) for name, reader in self.readers.items()}
+        if self.mask_source:
+            holder = info if self.mask_source == "info" else nest
+            flat[MASK] = self._read_masks(rows_of(self.mask_in(holder)))
+        elif MASK in info:
+            raise SpecError(_LATE_MASK)
+        return flat
+
+    def nest(self, flat: dict[str, Any]) -> Any:
+        """Undoes `flatten`, less the mask."""
+        leaves = {}
+        for name, reader in self.readers.items():
+            leaves.update(reader.leaves(flat[name]))
+        return nest_of(leaves)
 
     def mask_in(self, holder: Any) -> Any:
-        """Takes the observation or the info, as `mask_source` says."""
+        """The mask as it is given. `holder` is the observation or the info, by `mask_source`."""
         key = MASK if self.mask_source == "info" else self.mask_key
         if key not in holder:
             raise SpecError(f"{key} is missing from the {self.mask_source}; reset gave one.")
         return holder[key]
 
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """The checked indices of a batch of the environment's own actions."""
+        flat = actions.reshape(-1, *actions.shape[2:]) if self.agents else actions
+        return self.actions.encode(flat).reshape(len(actions), *self.choices[:-1])
+
+    def random_actions(self, observation: Observation, random: np.random.Generator) -> np.ndarray:
+        """A random allowed action for the observation of one environment, with a batch axis."""
+        allowed = observation.get(MASK, self.actions.exists)
+        return (self.actions.exists * (allowed + random.random((1, *self.choices)))).argmax(-1)
+
     @property
     def _team_axis(self) -> tuple[int, ...]:
         return (len(self.agents),) if self.agents else ()
 
-    def _masks(self, values: Any) -> np.ndarray:
+    def _read_masks(self, values: Any) -> np.ndarray:
         return read_masks(self.actions, values, self.mask_layout)
+
+    def _stack_teams(self, nests: Sequence[Any], infos: Sequence[dict[str, Any]]) -> Observation:
+        member_nests = [member for team in nests for member in team]
+        member_infos = [{MASK: mask} for info in infos for mask in info.get(MASK, ())]
+        flat = self.member.stack(member_nests, member_infos or [{}])
+        flat = {name: x.reshape(len(nests), -1, *x.shape[1:]) for name, x in flat.items()}
+        if self.marks_absence:
+            flat[PRESENT] = np.ones((len(nests), len(self.agents)), bool)
+            for row, info in zip(flat[PRESENT], infos, strict=False):
+                row[:] = info.get(PRESENT, True)
+        return flat
+
+    def _flatten_teams(self, nest: Any, info: dict[str, Any]) -> Observation:
+        """`nest` has a batch for each member, and the info a list of masks for each team."""
+        infos = [{MASK: list(masks)} for masks in zip(*info.get(MASK, ()), strict=True)]
+        members = list(map(self.member.flatten, nest, infos or [{}] * len(nest)))
+        flat = {name: np.stack([each[name] for each in members], axis=1) for name in members[0]}
+        if self.marks_absence:
+            flat[PRESENT] = np.ones(flat[self.fields[0].name].shape[:2], bool)
+        return flat
+
+
+def _pick_each(members: Sequence[Field], nest: Any) -> list[Any]:
+    return [member.pick(nest) for member in members]
+
+
+def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
+    """A JSON object, with its lists as the tuples that they were."""
+    return {name: _as_tuples(value) for name, value in data.items()}
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

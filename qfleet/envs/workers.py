@@ -1,30 +1,64 @@
-"""Environments in worker processes, each of which steps many into shared memory."""
+"""Environments in worker processes, as the process that acts sees them.
+
+It is the one pool behind `vectorization=workers`, where each worker steps many copies, and
+`vectorization=subprocess`, where each steps one. `worker_process.py` is the other end.
+"""
 
 import contextlib
 import math
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from qfleet.envs.batched import Step, joined
 from qfleet.envs.spec import Observation, Spec
-from qfleet.envs.worker import Rows, shared_records
-from qfleet.envs.worker_link import Limits, WorkerLink
+from qfleet.envs.worker_process import MakeEnv, SharedRows, shared_records
 from qfleet.errors import InputError, RunError
 from qfleet.system.hardware import usable_cores
 from qfleet.system.pickling import pickled
-from qfleet.system.restarts import RestartPolicy
+from qfleet.system.restarts import Crash, RestartPolicy, cause_of_exit
+
+T = TypeVar("T")
 
 _SECONDS_PER_WORKER = 1e-4  # What each costs the parent in a step.
 _MOST_PER_CORE = 8
 _SECONDS_TO_CLOSE = 2
+_LONGER_TO_START = 10
+_SECONDS_FOR_LAST_WORDS = 0.5
+# A new interpreter, since a forked one would hang in JAX, and share the learner's device.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from qfleet.envs.worker_process import serve; serve(*map(int, sys.argv[1:4]))"
+)
+_VARIABLES = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1"}
+
+
+class EpisodesLost(RunError):
+    """A worker has been replaced, so the environments must be reset."""
+
+
+class WorkerLimits(NamedTuple):
+    """The settings that bound a pool's patience and its share of the machine."""
+
+    step_timeout: float | None
+    max_restarts: int
+    actors: int  # How many step at once, and so share the cores.
 
 
 def worker_count(envs: int, cores: float, seconds: float, cpu_seconds: float) -> int:
-    """From the cost of one step. Steps that mostly wait leave room for several workers a core."""
+    """How many workers to start, given one step's seconds by the clock and on the CPU.
+
+    Steps that mostly wait leave room for several workers on a core.
+    """
     per_core = min(_MOST_PER_CORE, max(1, int(seconds / max(cpu_seconds, 1e-9))))
     # A step of all takes envs * seconds / workers + workers * _SECONDS_PER_WORKER.
     quickest = math.sqrt(envs * seconds / _SECONDS_PER_WORKER)
@@ -33,35 +67,44 @@ def worker_count(envs: int, cores: float, seconds: float, cpu_seconds: float) ->
 
 
 class WorkerEnvs:
-    """Its two `groups` can be stepped apart. No result depends on the number of workers."""
+    """A batch of environments that worker processes step into shared memory.
+
+    Its two `groups` can be stepped apart, so that one steps while the other gets its actions. No
+    result depends on the number of workers. With `one_each`, every copy has a worker to itself.
+    """
 
     def __init__(
         self,
-        make: Callable[[int], Any],
+        make: MakeEnv,
         spec: Spec,
         count: int,
         seed: int,
-        limits: Limits,
+        limits: WorkerLimits,
         one_each: bool = False,
     ) -> None:
-        self.count, job = count, _job(make, spec, count, seed)
+        self.count = count
+        job = pickled_job(make, spec, count, seed)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())
             records, policy = shared_records(file, spec, count), RestartPolicy()
-            self._workers: list[WorkerLink] = []
+            self._workers: list[_WorkerLink] = []
             stack.callback(self._close_workers)
-            self._workers.append(first := WorkerLink(0, job, file, limits, policy))
-            cores = usable_cores() / limits.actors
-            workers = count if one_each else worker_count(count, cores, *first.ask("time_steps"))
-            # Or what a copy draws would depend on which others share its worker.
-            own_generators = not one_each and first.ask("trial_used_global_generators")
+            first = _WorkerLink(0, job, file, limits, policy)
+            self._workers.append(first)
+            workers, own_generators = count, False
+            if not one_each:
+                cores = usable_cores() / limits.actors
+                workers = worker_count(count, cores, *first.ask("time_steps"))
+                # Without its own, what a copy draws would depend on which others share its worker.
+                own_generators = first.ask("trial_used_global_generators")
             for index in range(1, workers):
-                self._workers.append(WorkerLink(index, job, file, limits, policy))
+                self._workers.append(_WorkerLink(index, job, file, limits, policy))
             halves = [x for x in (range(count // 2), range(count // 2, count)) if x]
             for index, worker in enumerate(self._workers):
-                shares = {x.start: x[(index - x.start) % workers :: workers] for x in halves}
-                worker.open({group: x for group, x in shares.items() if x}, own_generators)
-            self.groups = [Group(slice(x.start, x.stop), records, self._workers) for x in halves]
+                worker.open(_shares_of(index, workers, halves), own_generators)
+            self.groups = [
+                WorkerGroup(slice(x.start, x.stop), records, self._workers) for x in halves
+            ]
             self._resources = stack.pop_all()
 
     def reset(self, seed: int) -> Observation:
@@ -83,23 +126,29 @@ class WorkerEnvs:
             worker.end(deadline)
 
 
-def ask_a_worker(question: str, make: Callable[[int], Any], spec: Spec, limits: Limits) -> Any:
-    """Asks a worker of its own about the environment. None if that cannot run there."""
+def run_in_a_worker(
+    trial: Callable[[MakeEnv, Spec], T], make: MakeEnv, spec: Spec, limits: WorkerLimits
+) -> T | None:
+    """Calls `trial` in a process of its own, which a step may crash. None if it fails there."""
     with contextlib.suppress(InputError, RunError), tempfile.TemporaryFile() as file:
-        job, limits = _job(make, spec, 1, 0), limits._replace(max_restarts=0)
-        worker = WorkerLink(0, job, file, limits, RestartPolicy())
+        job, limits = pickled_job(make, spec, 1, 0), limits._replace(max_restarts=0)
+        worker = _WorkerLink(0, job, file, limits, RestartPolicy())
         try:
-            return worker.ask(question)
+            return worker.ask("run_trial", trial)
         finally:
             worker.end(time.monotonic() + _SECONDS_TO_CLOSE)
     return None
 
 
-class Group:
+class WorkerGroup:
     """Some `rows` of the environments. `send` starts a step, and `step` waits for it."""
 
-    def __init__(self, rows: slice, records: np.ndarray, workers: list[WorkerLink]) -> None:
-        self.rows, self.count, self._shared = rows, rows.stop - rows.start, Rows.of(records[rows])
+    def __init__(self, rows: slice, records: np.ndarray, workers: list["_WorkerLink"]) -> None:
+        self.rows, self.count, self._shared = (
+            rows,
+            rows.stop - rows.start,
+            SharedRows.of(records[rows]),
+        )
         self._workers = [worker for worker in workers if rows.start in worker.shares]
         self._is_stepping = False
 
@@ -129,11 +178,148 @@ class Group:
         return Step(self._observation(), ended, taken, reward, discount, ended, final)
 
     def close(self) -> None:
-        """The workers belong to the whole batch."""
+        """Does nothing, since the workers belong to the whole batch."""
 
     def _observation(self) -> Observation:
         return {name: x.copy() for name, x in self._shared.observation.items()}
 
 
-def _job(make: Any, spec: Spec, count: int, seed: int) -> bytes:
-    return pickled((make, spec, count, seed), "env or env_kwargs", "use vectorization=subprocess")
+def pickled_job(make: MakeEnv, spec: Spec, count: int, seed: int) -> bytes:
+    """What a worker is sent first. Refuses an environment that cannot be pickled."""
+    remedy = "use vectorization=sync, with max_copies=1 if a process can hold only one copy"
+    return pickled((make, spec, count, seed), "env or env_kwargs", remedy)
+
+
+def _shares_of(worker: int, workers: int, groups: list[range]) -> dict[int, range]:
+    """A worker's environments in each group where it has any. They are dealt out in turn."""
+    shares = {}
+    for group in groups:
+        share = group[(worker - group.start) % workers :: workers]
+        if share:
+            shares[group.start] = share
+    return shares
+
+
+class _WorkerLink:
+    """One worker process: its commands, which it answers in order, its time-outs and restarts."""
+
+    def __init__(
+        self, index: int, job: bytes, file: BinaryIO, limits: WorkerLimits, policy: RestartPolicy
+    ) -> None:
+        self._index, self._job, self._file = index, job, file
+        self._limits, self._policy = limits, policy
+        self.shares: dict[int, range] = {}  # Its environments' numbers in each group.
+        self._own_generators = False
+        self._seeds: dict[int, int] = {}
+        self._start()
+
+    def ask(self, *command: Any) -> Any:
+        """The answer to a command, which is sent again if the worker had to be restarted."""
+        while True:
+            self._send(*command)
+            if answers := self._await_all():
+                return answers[-1]
+
+    def open(self, shares: dict[int, range], own_generators: bool) -> None:
+        self.shares, self._own_generators = shares, own_generators
+        self._send("open", shares, own_generators)
+
+    def reset(self, group: int, seed: int) -> None:
+        self._seeds[group] = seed
+        self._send("reset", group, seed)
+
+    def await_reset(self) -> None:
+        while not self._await_all():
+            pass
+
+    def step(self, group: int) -> None:
+        self._send("step", group)
+
+    def await_step(self) -> None:
+        try:
+            self._answer(1)
+        except Crash as crash:
+            self._restart(crash)
+            raise EpisodesLost(f"The {self._name} failed in the middle of an episode.") from None
+
+    def stop(self) -> None:
+        self._answers.close()
+        self._link.close()
+
+    def end(self, deadline: float) -> None:
+        """Gives the worker until the deadline to close its environments, and then kills it."""
+        self.stop()
+        if self._process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(0, deadline - time.monotonic()))
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With what its simulators started.
+            self._process.wait()
+
+    @property
+    def _name(self) -> str:
+        numbers = [str(number) for share in self.shares.values() for number in share]
+        if not numbers:
+            return f"worker {self._index}"
+        if len(numbers) > 4:
+            numbers = [*numbers[:2], "...", numbers[-1]]
+        return f"worker {self._index} (environments {', '.join(numbers)})"
+
+    def _start(self) -> None:
+        self._link, far_end = socket.socketpair()
+        self._answers = self._link.makefile("rb")
+        with far_end:
+            handed = far_end.fileno(), self._file.fileno()
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *map(str, [*handed, os.getpid(), *sys.path])],
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": "1", **os.environ, **_VARIABLES},
+                pass_fds=handed,
+                start_new_session=True,  # Ctrl-C is for the parent, which decides when it ends.
+            )
+        self._owed = 0
+        self._send("load", self._job)
+
+    def _restart(self, crash: Crash) -> None:
+        self.end(time.monotonic() + _SECONDS_FOR_LAST_WORDS)
+        cause = str(crash) or cause_of_exit(self._process.returncode)
+        self._policy.allow(self._name, self._limits.max_restarts, Crash(cause))
+        self._start()
+        self.open(self.shares, self._own_generators)
+        for group, seed in self._seeds.items():  # The parent may have reset one group already.
+            self.reset(group, seed)
+
+    def _send(self, *command: Any) -> None:
+        self._owed += 1
+        with contextlib.suppress(OSError):  # Its death shows when its answer is awaited.
+            self._link.sendall(pickle.dumps(command))
+
+    def _await_all(self) -> list[Any]:
+        """The answers that it owes, or none if it had to be restarted."""
+        try:
+            return [self._answer(_LONGER_TO_START) for _ in range(self._owed)]
+        except Crash as crash:
+            self._restart(crash)
+            return []
+
+    def _answer(self, patience: float) -> Any:
+        """The next answer, within `patience` times the time-out of a step."""
+        timeout = self._limits.step_timeout
+        seconds = None if timeout is None else timeout * patience
+        if seconds != self._link.gettimeout():
+            self._link.settimeout(seconds)
+        try:
+            answer = pickle.load(self._answers)
+        except TimeoutError:
+            os.kill(self._process.pid, signal.SIGUSR1)
+            cause = f"It hung for {seconds:g} s (see step_timeout), at the place above."
+            raise Crash(cause) from None
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
+            raise Crash from None
+        self._owed -= 1
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+Group = WorkerGroup  # MOVED

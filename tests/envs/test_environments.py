@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 import qfleet
 from qfleet.config.settings import Config
-from qfleet.envs.masks import read_masks
+from qfleet.envs.actions import read_masks
 from qfleet.envs.source import EnvSource
 from qfleet.envs.spaces import make_spec
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, last_state, toy, train_tiny

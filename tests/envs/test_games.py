@@ -16,7 +16,7 @@ from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.config.presets import games
 from qfleet.config.settings import Config
-from qfleet.envs.atari import _seeds
+from qfleet.envs.adapters.atari import _seeds
 from qfleet.errors import InputError
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import qfleet
+from qfleet.envs.actions import could_mean_either, from_array, read_masks
 from qfleet.envs.arrays import SpecError
-from qfleet.envs.masks import could_mean_either, from_array, read_masks
 from qfleet.envs.spaces import actions_of
 from tests.envs.quirky import Cue, Guarded, PaddedMask, planned, played, train_cue
 from tests.support import LAUNCHPAD, RAY, in_full_only

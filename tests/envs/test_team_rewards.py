@@ -6,7 +6,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import qfleet
-from qfleet.envs.team import Team
+from qfleet.envs.games import Team
 from tests.envs.quirky import name_the_cue, planned, train_cue
 from tests.support import in_full_only
 

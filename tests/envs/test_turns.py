@@ -7,8 +7,8 @@ import pytest
 
 import qfleet
 from qfleet.envs.batched import joined
-from qfleet.envs.dm import DISCOUNT
-from qfleet.envs.turns import OneSeat, SelfPlay
+from qfleet.envs.games import OneSeat, SelfPlay
+from qfleet.envs.spec import DISCOUNT
 from tests.agents.games import (
     ByLuck,
     Folding,
@@ -189,7 +189,7 @@ def test_pgx_and_pettingzoo_agree_on_a_game_of_tic_tac_toe():
     pgx = pytest.importorskip("pgx")
     from pettingzoo.classic.tictactoe.tictactoe import raw_env
 
-    from qfleet.envs.in_jax.pgx import PgxEnv
+    from qfleet.envs.adapters.pgx import PgxEnv
 
     games = []
     for env in (PgxEnv(pgx.make("tic_tac_toe")), SelfPlay(raw_env())):

@@ -1,4 +1,7 @@
-"""A worker's process, which steps its share of the environments into shared memory."""
+"""The program of a worker process, which steps its share of the environments into shared memory.
+
+A run may start one for each environment, so this imports little, and no JAX.
+"""
 
 import faulthandler
 import os
@@ -20,20 +23,18 @@ import numpy as np
 
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import SyncEnvs
-from qfleet.envs.global_generators import OwnGenerators
-from qfleet.envs.sharing import share_a_simulator
+from qfleet.envs.seeding import OwnGenerators
 from qfleet.envs.spec import Observation, Spec
-from qfleet.envs.trials import refusal_after_trials
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed, seed_global_generators
 from qfleet.system.output import outliving_readers
 from qfleet.system.restarts import Crash
 
+MakeEnv = Callable[[int], Any]  # Makes one copy from a seed.
 _MOST_TRIAL_STEPS, _TRIAL_SECONDS = 20, 0.1
-_STEPS_TO_IMPORT = 3
 
 
-class Rows(NamedTuple):
+class SharedRows(NamedTuple):
     """Views of shared memory, with a row for each of some environments."""
 
     action: np.ndarray
@@ -45,13 +46,17 @@ class Rows(NamedTuple):
     final_observation: Observation
 
     @classmethod
-    def of(cls, records: np.ndarray) -> "Rows":
-        parts = (records[field] for field in cls._fields)
-        return cls._make({n: x[n] for n in x.dtype.names} if x.dtype.names else x for x in parts)
+    def of(cls, records: np.ndarray) -> "SharedRows":
+        views: list[Any] = []
+        for field in cls._fields:
+            view = records[field]
+            names = view.dtype.names  # An observation is itself a record.
+            views.append({name: view[name] for name in names} if names else view)
+        return cls._make(views)
 
 
 def shared_records(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
-    """One for each environment, with the fields of `Rows`."""
+    """Maps the file as a record for each environment, with the fields of `SharedRows`."""
     observation = [(name, *array) for name, array in spec.arrays().items()]
     fields: list[Any] = [("action", "i8", spec.choices[:-1]), ("reward", "f8"), ("discount", "f8")]
     fields += [("observation", observation), ("final_observation", observation)]
@@ -61,8 +66,8 @@ def shared_records(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
     return np.asarray(np.memmap(file, dtype, "r+", shape=count))
 
 
-def exit_with_parent(parent: int) -> None:
-    """A stuck simulator would otherwise outlive a killed run, and hold its directory's lock."""
+def _exit_with_parent(parent: int) -> None:
+    """Ends this process when the parent has gone, or a stuck simulator would outlive its run."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -74,26 +79,26 @@ def exit_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class _Worker:
-    """Each method is a command of the parent's. A group is named by its first row."""
+class _WorkerCommands:
+    """The commands that the parent can send, a method for each. A group goes by its first row."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._groups: dict[int, tuple[Rows, SyncEnvs]] = {}
+        self._groups: dict[int, tuple[SharedRows, SyncEnvs]] = {}
 
     def load(self, job: bytes) -> None:
-        self._make: Callable[[int], Any]
+        self._make: MakeEnv
         self._make, self._spec, count, self._seed = pickle.loads(job)
         self._records = shared_records(self._file, self._spec, count)
 
-    def time_steps(self, most: int = _MOST_TRIAL_STEPS) -> tuple[float, float]:
+    def time_steps(self) -> tuple[float, float]:
         """A step's seconds by the clock and on the CPU, from random play in one further copy."""
         seed_global_generators(derive_seed(self._seed, "trial"))
         rng = np.random.default_rng(self._seed)
         costs: list[tuple[float, float]] = []
         with closing(SyncEnvs([self._make(self._seed)], self._spec)) as envs:
             observation, end = envs.reset(self._seed), time.perf_counter() + _TRIAL_SECONDS
-            while not costs or (len(costs) < most and time.perf_counter() < end):
+            while not costs or (len(costs) < _MOST_TRIAL_STEPS and time.perf_counter() < end):
                 actions = self._spec.random_actions(observation, rng)
                 clock, cpu = time.perf_counter(), time.process_time()
                 observation = envs.step(actions).observation
@@ -102,27 +107,20 @@ class _Worker:
         return clock, cpu
 
     def trial_used_global_generators(self) -> bool:
+        """Whether the copy that `time_steps` played drew from them."""
         following = np.random.random(), random.random()
         seed_global_generators(derive_seed(self._seed, "trial"))
         return following != (np.random.random(), random.random())
 
-    def imports_jax(self) -> bool:
-        self.time_steps(_STEPS_TO_IMPORT)
-        return "jax" in sys.modules
-
-    def shares_a_simulator(self) -> bool:
-        with closing(self._make(0)) as watched, closing(self._make(0)) as other:
-            return share_a_simulator(watched, other, self._spec)
-
-    def refusal_after_trials(self) -> str | None:
-        return refusal_after_trials(partial(self._make, 0), self._spec)
+    def run_trial(self, trial: Callable[[MakeEnv, Spec], Any]) -> Any:
+        return trial(self._make, self._spec)
 
     def open(self, shares: dict[int, range], own_generators: bool) -> None:
         seed_global_generators(derive_seed(self._seed, "worker", *(x[0] for x in shares.values())))
         make: Any = partial(OwnGenerators, self._make) if own_generators else self._make
         for group, numbers in shares.items():
             envs = [make(derive_seed(self._seed, "make", number)) for number in numbers]
-            rows = Rows.of(self._records[numbers.start : numbers.stop : numbers.step])
+            rows = SharedRows.of(self._records[numbers.start : numbers.stop : numbers.step])
             self._groups[group] = rows, SyncEnvs(envs, self._spec, numbers=numbers)
 
     def reset(self, group: int, seed: int) -> None:
@@ -147,11 +145,11 @@ class _Worker:
 
 @outliving_readers()
 def serve(link: int, memory: int, parent: int) -> None:
-    """Takes two file descriptors. It ends when the parent closes the first."""
-    exit_with_parent(parent)
+    """Answers commands until the parent closes `link`. That and `memory` are file descriptors."""
+    _exit_with_parent(parent)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # To show where it hangs.
-    connection, worker = socket.socket(fileno=link), _Worker(os.fdopen(memory, "r+b"))
+    connection, worker = socket.socket(fileno=link), _WorkerCommands(os.fdopen(memory, "r+b"))
     commands = open(link, "rb", closefd=False)  # noqa: SIM115
     for descriptor in (link, memory):  # Or a simulator's own process would hide this one's death.
         os.set_inheritable(descriptor, False)

@@ -4,14 +4,26 @@ Stacking frames and clipping rewards are left to the actor, so that replay gets 
 and scores stay raw.
 """
 
+import functools
+import inspect
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from qfleet.config.declare import declarations
 from qfleet.config.games import GameSettings
-from qfleet.envs.dm import DISCOUNT
+from qfleet.config.settings import Config
+from qfleet.envs.adapters.gymnasium import registration_of
+from qfleet.envs.adapters.interface import (
+    AdapterOptions,
+    Env,
+    Maker,
+    library_threads,
+    unknown_keyword_error,
+)
+from qfleet.envs.spec import DISCOUNT
 from qfleet.errors import InputError, import_extra
 
 _STICKY_ACTIONS = 0.25  # Machado et al., 2018.
@@ -34,7 +46,31 @@ _OWNED = {
 }
 
 
+def find(env_id: str, config: Config) -> Maker | None:
+    import_extra("ale_py", "atari")  # It registers the ids.
+    registered = registration_of(env_id.removeprefix("ale_py:"))
+    if registered is None:
+        return None
+    game = registered.kwargs["game"]
+    settings = GameSettings(**{name: getattr(config, name) for name in declarations(GameSettings)})
+    vector = functools.partial(_make_games, game, settings, library_threads(config))
+    return Maker(functools.partial(AtariGame, game, settings), vector, is_trusted=True)
+
+
+def adapt(env: VectorEnv, options: AdapterOptions) -> Env:
+    """Takes a vector of ale-py that the user has made."""
+    games: Any = env.unwrapped
+    if games.batch_size != games.num_envs:
+        raise InputError(
+            "This AtariVectorEnv answers with only some of its games at a time. Leave out its "
+            "batch_size."
+        )
+    return _WholeGames(env)
+
+
 class AtariGames(VectorEnv):
+    """Several games, stepped by ale-py's threads. A lost life may show as a discount of 0."""
+
     def __init__(
         self, game: str, settings: GameSettings, count: int, threads: int, /, **keywords: Any
     ) -> None:
@@ -95,21 +131,8 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
         return self._screen[0, 0] if self._twin else None
 
 
-def with_whole_games(env: VectorEnv) -> VectorEnv:
-    """A user's vector of ale-py, watched for ends at which no game ends. Any other as it is."""
-    games: Any = env.unwrapped
-    if not any(kind.__module__ == "ale_py.vector_env" for kind in type(games).__mro__):
-        return env
-    if games.batch_size != games.num_envs:
-        raise InputError(
-            "This AtariVectorEnv answers with only some of its games at a time. Leave out its "
-            "batch_size."
-        )
-    return _WholeGames(env)
-
-
 class _WholeGames(VectorWrapper):
-    """Nothing tells whether `life_loss_info` is set, until a game goes on after its end."""
+    """Refuses a vector with `life_loss_info`, which shows only when a game outlasts its end."""
 
     def reset(self, **options: Any) -> Any:
         frames, info = self.env.reset(**options)
@@ -131,6 +154,13 @@ class _WholeGames(VectorWrapper):
         return result
 
 
+def _make_games(
+    game: str, settings: GameSettings, threads: int, count: int, /, **keywords: Any
+) -> AtariGames:
+    keywords.pop("render_mode", None)  # Only a single game is ever filmed.
+    return AtariGames(game, settings, count, threads, **keywords)
+
+
 def _open(game: str, settings: GameSettings, count: int, keywords: dict[str, Any]) -> Any:
     sticky = settings.sticky_actions
     protocol = {
@@ -148,20 +178,22 @@ def _open(game: str, settings: GameSettings, count: int, keywords: dict[str, Any
     vector_env = import_extra("ale_py.vector_env", "atari")
     try:
         return vector_env.AtariVectorEnv(game, count, **protocol | keywords)
-    except TypeError as error:
-        if "incompatible" not in str(error):
-            raise
+    except TypeError:
+        known = inspect.signature(vector_env.AtariVectorEnv).parameters
+        if unknown := keywords.keys() - known:
+            raise unknown_keyword_error(min(unknown)) from None
         names = ", ".join(keywords)
         raise InputError(f"ale-py cannot take the type of a value among {names}.") from None
 
 
 def _allowed(keywords: dict[str, Any]) -> dict[str, Any]:
-    for name in sorted(keywords.keys() & _OWNED):
+    if owned := keywords.keys() & _OWNED:
+        name = min(owned)
         remedy = f"Use the setting {_OWNED[name]}." if _OWNED[name] else "Leave it out."
         raise InputError(f"env_kwargs cannot set {name} for an Atari game. {remedy}")
     return keywords
 
 
 def _seeds(seed: int | None, count: int) -> np.ndarray | None:
-    """ale-py would count up from the seed, which can overflow and can meet another actor's."""
+    """A seed for each game. ale-py would count up, which can overflow or meet another actor's."""
     return None if seed is None else np.random.default_rng(seed).integers(2**31, size=count)

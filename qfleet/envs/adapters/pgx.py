@@ -1,5 +1,6 @@
 """pgx's games: alone or in self-play as pure functions, and one seat by PettingZoo's interface."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,26 +8,54 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from qfleet.config import references
+from qfleet.config.settings import Config
+from qfleet.envs.adapters.in_jax import EnvState, JaxEnv, JaxStep, key_on_cpu, splitting
+from qfleet.envs.adapters.interface import AdapterOptions, Env, Maker
 from qfleet.envs.arrays import MASK
-from qfleet.envs.in_jax.base import EnvState, JaxEnv, Outcome, key_on_cpu, splitting
-from qfleet.envs.turns import refuse_self_play
+from qfleet.envs.games import self_play_error
+from qfleet.errors import unknown_name
+
+
+def find(env_id: str, config: Config) -> Maker:
+    return Maker(functools.partial(_make, env_id.partition(":")[2]), is_trusted=True)
+
+
+def adapt(env: Any, options: AdapterOptions) -> Env:
+    return PgxEnv(env)
+
+
+def as_turns(env: Any) -> "PgxTurns":
+    return PgxTurns(env)
+
+
+def _make(name: str, /, **keywords: Any) -> Any:
+    pgx = references.import_module("pgx")
+    if name not in pgx.available_envs():
+        raise unknown_name("pgx game", name, pgx.available_envs())
+    keywords.pop("render_mode", None)
+    game = pgx.make(name)
+    return type(game)(**keywords) if keywords else game
 
 
 class PgxEnv(JaxEnv):
+    """A game of pgx for one player, or for two in self-play."""
+
     def __init__(self, env: Any) -> None:
         if env.num_players > 2:
-            raise refuse_self_play(f"pgx's {env.id} has {env.num_players}", _players(env))
+            raise self_play_error(f"pgx's {env.id} has {env.num_players}", _players(env))
         super().__init__()
         self._env = env
         self.players = _players(env) if env.num_players == 2 else ()
         self.observation_space, self.action_space = _spaces(env)
 
     def _reset(self, key: jax.Array) -> EnvState:
-        return EnvState(_shown(state := self._env.init(key)), state)
+        state = self._env.init(key)
+        return EnvState(_shown(state), state)
 
-    def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+    def _step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, JaxStep]:
         mover, state = state.current_player, self._env.step(state, action, key)
-        outcome = Outcome(_shown(state), state.rewards[mover], state.terminated, state.truncated)
+        outcome = JaxStep(_shown(state), state.rewards[mover], state.terminated, state.truncated)
         if not self.players:
             return state, outcome
         sign = jnp.where(state.current_player == mover, 1.0, -1.0)
@@ -34,7 +63,7 @@ class PgxEnv(JaxEnv):
 
 
 class PgxTurns:
-    """As much of the AEC interface as `OneSeat` needs. pgx draws who moves first."""
+    """A game of pgx with as much of the AEC interface as `OneSeat` needs. pgx draws who begins."""
 
     def __init__(self, env: Any) -> None:
         self.possible_agents = _players(env)

@@ -1,17 +1,62 @@
-"""Finds the objects that a simulator holds, however deep and under whatever names."""
+"""Looks inside a user's environment: at its layers of wrappers, and the objects that it holds."""
 
 import collections
+import contextlib
+import functools
 import gc
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 _MOST_OBJECTS = 50_000
 _LONGEST = 1000  # A longer container holds data, and only its beginning is looked at.
 _HOLD_NOTHING = (str, bytes, int, float, type(None), np.generic, types.CodeType, types.ModuleType)
 _FRAMEWORKS = ("builtins", "abc", "typing", "collections", "logging", "numpy", "gymnasium")
+
+
+class Call(NamedTuple):
+    """One call of a layer's method, as `watching` saw it."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    result: Any
+
+
+def is_wrapper(layer: Any) -> bool:
+    return isinstance(layer, gymnasium.Wrapper | VectorWrapper)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The simulator, then each wrapper around it. A `SyncVectorEnv`'s first copy stands for all."""
+    if isinstance(env, SyncVectorEnv):
+        return [*layers_of(env.envs[0]), env]
+    return [*layers_of(env.env), env] if is_wrapper(env) else [env]
+
+
+@contextlib.contextmanager
+def watching(layer: Any, methods: Sequence[str], note: Callable[[Call], Any]) -> Iterator[None]:
+    """Tells `note` of each call of those methods, before the layer above has its result."""
+
+    def watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)  # Gymnasium checks the signature of `reset`.
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            result = method(*arguments, **keywords)
+            note(Call(name, arguments, keywords, result))
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in methods:
+            method = getattr(layer, name)
+            setattr(layer, name, watched(name, method))
+            stack.callback(setattr, layer, name, method)
+        yield
 
 
 def members(root: Any) -> Iterator[Any]:
@@ -21,7 +66,8 @@ def members(root: Any) -> Iterator[Any]:
     """
     waiting, seen = collections.deque([root]), {id(root): root}
     while waiting:
-        yield (holder := waiting.popleft())
+        holder = waiting.popleft()
+        yield holder
         if len(seen) >= _MOST_OBJECTS:
             continue
         for member in _held_by(holder)[:_LONGEST]:
@@ -31,7 +77,7 @@ def members(root: Any) -> Iterator[Any]:
 
 
 def attributes_of(holder: Any) -> Mapping[str, Any]:
-    """Its own, found without running any of its code."""
+    """An object's own attributes, found without running any of its code."""
     try:
         return object.__getattribute__(holder, "__dict__")
     except (AttributeError, TypeError):
@@ -59,7 +105,7 @@ def _held_by(holder: Any) -> list[Any]:
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
-    """The global variables that it uses, less the functions and classes of other packages."""
+    """The global variables that a function uses, less other packages' functions and classes."""
     variables, package = function.__globals__, _package(function)
     named = [variables[name] for name in _names_in(function.__code__) if name in variables]
     is_code = (type, types.FunctionType)
