@@ -130,7 +130,7 @@ class LogTable:
         return values
 
     def notation(self, name: str) -> tuple[str, str]:
-        """The decimal mark and the unit of a column's numbers, each "" where none is quoted."""
+        """The decimal mark and the unit of a column's numbers, each "" where none is shown."""
         if name_key(name) not in self._notations:
             self.numbers(name)
         return self._notations[name_key(name)]

@@ -3,8 +3,11 @@
 import dataclasses
 import datetime
 import decimal
+import functools
 import json
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +20,7 @@ from qfleet.logs.log_table import LogTable, write_frame
 from qfleet.logs.reading import read_log_for
 from qfleet.logs.serving import as_rows, flattened
 from tests.logs import tabular, writers
+from tests.support import ROOT
 
 SOME_DAYS = [*(f"{n} days" for n in range(12)), "never"]
 
@@ -29,15 +33,20 @@ def numbers(tmp_path, cells, delimiter=",", beside="1", mark=None):
     return table.numbers("x").tolist()
 
 
+@functools.cache
+def noise(count):
+    """A load, an action and a reward for each of so many rows."""
+    random = np.random.default_rng(0)
+    return [(random.normal(), "ab"[random.integers(2)], random.normal()) for _ in range(count)]
+
+
 def log_with(tmp_path, cell_of, name="x", episodes=600, steps=1, **settings):
     """`cell_of` takes the number of the episode. The log's rows are in that order."""
-    random = np.random.default_rng(0)
-    rows = [
-        {"load": random.normal(), name: cell, "action": random.choice(["a", "b"])}
-        | {"reward": random.normal(), "terminated": step == steps - 1}
-        for cell in map(cell_of, range(episodes))
-        for step in range(steps)
-    ]
+    rows = []
+    for index, (load, action, reward) in enumerate(noise(episodes * steps)):
+        episode, step = divmod(index, steps)
+        row = {"load": load, name: cell_of(episode), "action": action, "reward": reward}
+        rows.append(row | {"terminated": step == steps - 1})
     return tabular.read(tabular.write(tmp_path / "log.csv", rows), **settings)
 
 
@@ -199,6 +208,7 @@ def test_a_date_orders_steps_and_is_no_feature(tmp_path, form):
     assert (np.diff(order) > 0).all()
 
 
+@functools.cache
 def scattered(n, low, high):
     return int(np.random.default_rng(n).integers(low, high))
 
@@ -275,6 +285,16 @@ def test_rare_labels_among_categories_count_as_empty_and_stay_private(tmp_path, 
     assert math.isnan(served(log.spec, {"load": 0, "x": "Person 1"})[1])
     read_log_for(log.spec, str(tmp_path / "log.csv"))
     assert "Person" not in capsys.readouterr().err + json.dumps(dataclasses.asdict(log.spec))
+
+
+def test_a_policy_from_a_table_acts_without_the_data_extra():
+    program = (
+        "import sys; sys.modules['pyarrow'] = None\n"
+        "import qfleet.logs.reading\n"
+        "print(qfleet.load('tests/data/format-1/cql')({'wear': 'new', 'age': 1}))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert said.strip() in tabular.ACTIONS
 
 
 def test_the_copy_of_a_frame_holds_no_cell_of_an_unused_column(tmp_path):

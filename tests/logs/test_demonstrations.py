@@ -1,6 +1,7 @@
 """DQfD, and the ways to give it demonstrations."""
 
 import contextlib
+import functools
 import json
 
 import gymnasium
@@ -23,6 +24,7 @@ from tests.support import LAUNCHPAD, LOCAL, RAY, TABLES, in_full_only, rows_of, 
 from tests.toy_envs import Masked
 
 
+@functools.cache
 def spec_of(env):
     return Task.of(new_config(None, {"env": env})).spec
 
@@ -99,9 +101,9 @@ def test_recorded_episodes_are_the_evaluated_ones_and_follow_the_environments_ru
     assert main(command) == 2
     assert "exists already" in capsys.readouterr().err
     with pytest.raises(qfleet.InputError, match="another environment: observation differs"):
-        train_tiny(tmp_path / "other", "Acrobot-v1", agent="dqfd", demonstrations=file)
+        read_demonstrations(str(file), spec_of("Acrobot-v1"))
     with pytest.raises(qfleet.InputError, match="holds no demonstrations"):
-        train_tiny(tmp_path / "other", agent="dqfd", demonstrations=run_dir / "policy.safetensors")
+        read_demonstrations(str(run_dir / "policy.safetensors"), spec_of("CartPole-v1"))
 
 
 def test_rows_of_a_npz_file_are_cut_into_episodes(tmp_path):
@@ -153,10 +155,15 @@ def test_a_minari_dataset_serves_by_its_id_or_as_it_is(run_dir, tmp_path, monkey
         ("absent/dataset-v0", "which is no file"),
     ],
 )
-def test_what_does_not_fit_is_refused_by_field(run_dir, monkeypatch, demonstrations, message):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(run_dir.parent / "minari"))
+def test_what_does_not_fit_is_refused_by_field(tmp_path, monkeypatch, demonstrations, message):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     with pytest.raises(qfleet.InputError, match=message):
-        train_tiny(run_dir, task("Lock"), agent="dqfd", demonstrations=demonstrations)
+        read_demonstrations(demonstrations, spec_of(task("Lock")))
+
+
+def test_demonstrations_are_refused_before_anything_is_made(run_dir):
+    with pytest.raises(qfleet.InputError, match="action holds a value outside"):
+        train_tiny(run_dir, task("Lock"), agent="dqfd", demonstrations=[opening(actions=[4] * 12)])
     assert not run_dir.exists()
 
 

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.launch.log.plan import plan_new
+from qfleet.logs.log_checks import require_rewards_beside_actions, require_usable_ends
 from qfleet.logs.reading import read_log_for
+from qfleet.logs.table_layout import TableLayout
 from tests.logs import tabular
-from tests.logs.tabular import read, without, write
-
-NAMES = {"episode": "customer", "action": "offer", "reward": "profit"}
+from tests.logs.tabular import NAMES, read, shuffled, wearing, without, write
 
 
-def planned(path, **settings):
+def checked(path, **settings):
     """The log that a run would train on, once all is checked."""
-    given = {"data": path, "run_dir": path.parent / "run", "progress": False}
-    return plan_new(None, given | settings).log
+    log, columns = read(path, **settings), settings.get("columns", {})
+    require_usable_ends(log, columns)
+    require_rewards_beside_actions(log, columns)
+    return log
 
 
 def transitions_of(log):
@@ -31,32 +32,9 @@ def transitions_of(log):
     return sorted(found, key=lambda step: (*step[:3], step[3] is None, step[3] or 0))
 
 
-def wearing(episodes=60):
-    """A machine that pays its health and wears, or is repaired. Some break down for good."""
-    draw, rows = random.Random(0), []
-    for episode in range(episodes):
-        x = draw.randrange(4)
-        for step in range(12):
-            action = draw.randrange(2)
-            after, breaks = 3 if action else max(x - 1, 0), not (x or action or draw.randrange(3))
-            rows.append(
-                {"episode": episode, "step": step, "x": x, "action": action}
-                | {"reward": -1 if action else x, "next_x": after}
-                | {"terminated": int(breaks), "truncated": int(step == 11 and not breaks)}
-            )
-            if breaks:
-                break
-            x = after
-    return rows
-
-
 def true_transitions(rows):
     steps = [(r["x"], r["action"], r["reward"], r["terminated"], r["next_x"]) for r in rows]
     return [(x, a, r, None if ends else after) for x, a, r, ends, after in sorted(steps)]
-
-
-def shuffled(rows):
-    return random.Random(1).sample(rows, len(rows))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +53,7 @@ def shuffled(rows):
 )
 def test_next_columns_are_the_next_observation(tmp_path, arrange, dropped, is_whole):
     rows = arrange(wearing())
-    log = planned(write(tmp_path / "log.csv", without(rows, *dropped)))
+    log = checked(write(tmp_path / "log.csv", without(rows, *dropped)))
     assert transitions_of(log) == true_transitions(rows)
     if "truncated" in dropped and is_whole:  # A new episode may begin where the last one stopped.
         assert log.is_whole.all()
@@ -112,7 +90,7 @@ def test_loose_rows_need_all_of_the_next_observation_and_show_no_history(tmp_pat
     with pytest.raises(qfleet.InputError, match="Add a column next_y, or add ignore=y"):
         read(path)
     with pytest.raises(qfleet.InputError, match="nothing to remember"):
-        planned(path, columns={"ignore": "y"}, memory="gru")
+        qfleet.train(data=path, run_dir=tmp_path / "run", columns={"ignore": "y"}, memory="gru")
     with pytest.raises(qfleet.InputError, match="terminated=done"):
         read(write(path, [{"done": row.pop("terminated")} | row for row in shuffled(rows[::2])]))
 
@@ -145,10 +123,10 @@ def treatments(length, prize, episodes=300):
 def test_a_prize_in_the_last_row_is_not_dropped(tmp_path, length, prize):
     path = write(tmp_path / "log.csv", treatments(length, prize))
     with pytest.raises(qfleet.InputError, match=r"last rows are unlike.*ends=terminated"):
-        planned(path)
-    assert planned(path, columns={"ends": "terminated"}).transitions.sum() == 300 * length
-    assert not planned(path, columns={"ends": "truncated"}).terminated.any()
-    assert not planned(write(path, treatments(length, prize=0))).terminated.any()
+        checked(path)
+    assert checked(path, columns={"ends": "terminated"}).transitions.sum() == 300 * length
+    assert not checked(path, columns={"ends": "truncated"}).terminated.any()
+    assert not checked(write(path, treatments(length, prize=0))).terminated.any()
 
 
 def test_rare_prizes_in_last_rows_are_not_dropped(tmp_path):
@@ -157,15 +135,15 @@ def test_rare_prizes_in_last_rows_are_not_dropped(tmp_path):
         for row in rows[place::300]:
             row["reward"] += 100
         path = write(tmp_path / f"{place}.csv", rows)
-    assert not planned(path).terminated.any()
+    assert not checked(path).terminated.any()
     with pytest.raises(qfleet.InputError, match="last rows are unlike"):
-        planned(tmp_path / "5.csv")
+        checked(tmp_path / "5.csv")
 
 
 def test_short_episodes_are_refused_for_the_share_of_steps_that_would_be_lost(tmp_path):
     rows = [row | {"x": row["x"] + n % 4} for n, row in enumerate(treatments(4, prize=0))]
     with pytest.raises(qfleet.InputError, match="last steps are 25% of all"):
-        planned(write(tmp_path / "log.csv", rows))
+        checked(write(tmp_path / "log.csv", rows))
 
 
 def test_episodes_that_end_for_a_cause_in_their_state_need_saying_so(tmp_path):
@@ -176,23 +154,23 @@ def test_episodes_that_end_for_a_cause_in_their_state_need_saying_so(tmp_path):
             rows.append({"episode": episode, "x": x, "action": draw.randrange(2), "reward": 1})
             x += rows[-1]["action"] - 0.5 + draw.gauss(0, 0.5)
     with pytest.raises(qfleet.InputError, match=r"end in states unlike.*ends=terminated"):
-        planned(write(tmp_path / "log.csv", rows))
+        checked(write(tmp_path / "log.csv", rows))
     rows = without(tabular.play(100, lengths=range(5, 30)), "terminated")
-    assert not planned(write(tmp_path / "log.csv", rows)).terminated.any()
+    assert not checked(write(tmp_path / "log.csv", rows)).terminated.any()
 
 
 def test_each_row_may_be_a_decision_of_its_own(tmp_path):
     rows = treatments(1, 5)
-    named = planned(write(tmp_path / "log.csv", rows))
+    named = checked(write(tmp_path / "log.csv", rows))
     assert (len(named), named.transitions.sum(), named.terminated.all()) == (300, 300, True)
     path = write(tmp_path / "log.csv", without(rows, "episode"))
     with pytest.raises(qfleet.InputError, match="--one-decision"):
-        planned(path)
-    assert planned(path, one_decision=True).checksum == named.checksum
+        checked(path)
+    assert checked(path, one_decision=True).checksum == named.checksum
     rows[1]["episode"] = 0  # As when a timestamp names the episodes, and two are the same.
     with pytest.raises(qfleet.InputError, match=r"Only 1 of the log's 300 steps.*--one-decision"):
-        planned(write(path, rows))
-    assert planned(path, one_decision=True).checksum == named.checksum
+        checked(write(path, rows))
+    assert checked(path, one_decision=True).checksum == named.checksum
 
 
 @pytest.mark.parametrize("names", ["subject,block", ["Subject", "block"]])
@@ -332,15 +310,34 @@ def test_other_times_beside_one_in_order_are_no_fault(tmp_path):
 @pytest.mark.parametrize(("offset", "where"), [(1, "before"), (-1, "after")])
 def test_rewards_that_stand_a_row_away_from_their_actions(tmp_path, offset, where):
     rows = tabular.offers(100)
-    plain = planned(write(tmp_path / "log.csv", rows), columns=NAMES)
+    plain = checked(write(tmp_path / "log.csv", rows), columns=NAMES)
     profits = np.roll(np.reshape([row["profit"] for row in rows], (100, 20)), offset, axis=1)
     profits[:, 0 if offset > 0 else -1] = 0
     moved = [row | {"profit": x} for row, x in zip(rows, profits.ravel(), strict=True)]
     path = write(tmp_path / "log.csv", moved)
     with pytest.raises(qfleet.InputError, match=f"row {where},.* reward_offset={offset} "):
-        planned(path, columns=NAMES)
-    log = planned(path, columns=NAMES | {"reward_offset": offset})
+        checked(path, columns=NAMES)
+    log = checked(path, columns=NAMES | {"reward_offset": offset})
     kept = plain.times() != (19 if offset > 0 else 0)
     np.testing.assert_equal(log.rewards[log.is_step()], plain.rewards[kept])
     np.testing.assert_equal(log.actions[log.is_step()], plain.actions[kept])
-    assert planned(path, columns=NAMES | {"reward_offset": 0}).steps.sum() == 2000
+    assert checked(path, columns=NAMES | {"reward_offset": 0}).steps.sum() == 2000
+
+
+def test_a_saved_policy_may_trust_the_order_and_lack_what_its_run_ignored(tmp_path):
+    log = read(write(tmp_path / "log.csv", rows := tabular.play(20)))
+    rows = without([row | {"order_day": 20 - row["step"]} for row in rows], "step")
+    path, layout = write(tmp_path / "log.csv", rows), TableLayout({"ignore": "note"})
+    with pytest.raises(qfleet.InputError, match=r"Unknown column .* 'note'"):
+        read_log_for(log.spec, path, layout, trusts_order=True)
+    with pytest.raises(qfleet.InputError, match="order_day goes back in time"):
+        read_log_for(log.spec, path, layout, allows_missing_columns=True)
+    again = read_log_for(log.spec, path, layout, trusts_order=True, allows_missing_columns=True)
+    assert again.checksum == log.checksum
+
+
+def test_a_refusal_in_python_names_no_flag(tmp_path, monkeypatch):
+    monkeypatch.delenv(qfleet.errors.CALLER_VARIABLE)
+    with pytest.raises(qfleet.InputError, match='"ends": "terminated"') as caught:
+        checked(write(tmp_path / "log.csv", treatments(3, prize=5)))
+    assert "--" not in str(caught.value)

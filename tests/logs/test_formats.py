@@ -7,13 +7,16 @@ import uuid
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import xlsxwriter
 
 import qfleet
 from qfleet.config.files import read_config
+from qfleet.logs import formats
 from qfleet.logs.log_table import LogTable
+from qfleet.logs.table_parts import part_of_columns
 from tests.logs import writers
 from tests.logs.tabular import read
 
@@ -204,3 +207,16 @@ def test_python_objects_in_polars_are_read_by_their_text():
     polars = pytest.importorskip("polars")
     ids = polars.Series("episode", [uuid.UUID(int=n // 2) for n in range(24)], polars.Object)
     assert_holds_the_rows(read(polars.DataFrame(ROWS).with_columns(ids)))
+
+
+def test_a_new_format_is_one_row_with_its_reader(tmp_path, monkeypatch):
+    def read_feather(path, options):
+        table = pyarrow.feather.read_table(path)
+        columns = zip(table.column_names, table.columns, strict=True)
+        return [part_of_columns(str(path), columns, options.mark)]
+
+    feather = formats.FileFormat("Feather", (".feather",), read_feather)
+    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, feather))
+    pyarrow.feather.write_feather(pa.Table.from_pylist(ROWS), tmp_path / "a.feather")
+    assert_holds_the_rows(read(tmp_path / "a.feather"))
+    assert_holds_the_rows(read(tmp_path))

@@ -14,7 +14,7 @@ from qfleet.logs.table_layout import TableLayout
 from qfleet.logs.trained_episodes import TrainedEpisodes, read_record, training_episodes
 from qfleet.runs.policy_file import SavedPolicy
 from tests.logs import tabular
-from tests.logs.test_episodes import NAMES, shuffled
+from tests.logs.tabular import NAMES, shuffled
 from tests.support import ROOT
 
 ONE_DECISION = TableLayout(one_decision=True)

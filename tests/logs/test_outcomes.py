@@ -6,8 +6,7 @@ import pytest
 
 import qfleet
 from tests.logs import tabular
-from tests.logs.tabular import read, without, write
-from tests.logs.test_episodes import NAMES, shuffled, wearing
+from tests.logs.tabular import NAMES, read, shuffled, wearing, without, write
 
 COSTS = {"nothing": 0, "mail": 0.5, "coupon": 0.5}
 

@@ -1,5 +1,6 @@
 """Whole runs on logs: training, resuming, the policy, its export and its estimate."""
 
+import functools
 import itertools
 import json
 import resource
@@ -7,7 +8,6 @@ import shutil
 import signal
 
 import numpy as np
-import onnxruntime
 import pyarrow.parquet
 import pytest
 
@@ -18,6 +18,7 @@ from qfleet.runs.policy_file import SavedPolicy
 from tests.agents.test_own_head import Average
 from tests.envs.quirky import Cue
 from tests.logs import tabular
+from tests.logs.short_runs import exported, learn, output_of
 from tests.support import (
     LAUNCHPAD,
     RAY,
@@ -27,12 +28,11 @@ from tests.support import (
     qfleet_command,
     rows_of,
     same_arrays,
+    summary_of,
     toy,
     train_tiny,
 )
 
-QUICK = {"steps": 600, "hidden_sizes": (16,), "target_update_period": 10, "learning_rate": 0.01}
-QUICK |= {"progress": False, "eval_every": 0}
 MACHINES = [{"wear": state} for state in tabular.STATES]
 BEST = [tabular.ACTIONS[action] for action in tabular.BEST]
 
@@ -42,19 +42,28 @@ def log(tmp_path_factory):
     return tabular.write(tmp_path_factory.mktemp("logs") / "machines.csv", tabular.play(200))
 
 
-def learn(run_dir, data, **settings):
-    return qfleet.train(data=data, run_dir=run_dir, **QUICK | settings)
+@pytest.fixture(scope="module")
+def trained(log):
+    """Gives each agent's run on the log, which is made once. To change one, copy it."""
+
+    @functools.cache
+    def run_of(agent):
+        few = {"num_quantiles": 8} if agent == "qr-cql" else {}
+        return learn(log.parent / agent, log, agent=agent, **few).run_dir
+
+    return run_of
 
 
-def output_of(capsys, *words, status=0):
-    capsys.readouterr()
-    assert main(list(map(str, words))) == status
-    return capsys.readouterr()
+@pytest.fixture(scope="module")
+def resumed(trained):
+    """Gives a copy of each agent's run that has been resumed."""
 
+    @functools.cache
+    def run_of(agent):
+        copy = shutil.copytree(trained(agent), trained(agent).with_name(f"{agent}-resumed"))
+        return qfleet.resume(copy, steps=700).run_dir
 
-def exported(run_dir):
-    assert main(["export", str(run_dir)]) == 0
-    return onnxruntime.InferenceSession(run_dir / "policy.onnx")
+    return run_of
 
 
 def rows_of_cue(episodes=40, noise=1.0):
@@ -70,16 +79,16 @@ def rows_of_cue(episodes=40, noise=1.0):
 
 
 @pytest.mark.parametrize("agent", OFFLINE)
-def test_each_agent_learns_resumes_and_exports(run_dir, log, agent):
-    few = {"num_quantiles": 8} if agent == "qr-cql" else {}
-    summary = learn(run_dir, log, agent=agent, **few).summary
+def test_each_agent_learns_resumes_and_exports(trained, resumed, agent):
+    run_dir = trained(agent)
+    summary = summary_of(run_dir)
     actions = ["run"] * 3 if agent == "bc" else BEST
     assert qfleet.load(run_dir)(MACHINES).tolist() == actions
     exact = tabular.exact_return([*map(tabular.ACTIONS.index, actions)], (20,))
     assert summary["eval_interval"][0] < exact < summary["eval_interval"][1]
 
-    rows = rows_of(run_dir)
-    assert qfleet.resume(run_dir, steps=700).summary["learner_steps"] == 700
+    rows, run_dir = rows_of(run_dir), resumed(agent)
+    assert summary_of(run_dir)["learner_steps"] == 700
     assert rows_of(run_dir)[: len(rows)] == rows
     shown = {"observation/wear": np.array(tabular.STATES)}
     values, chosen = exported(run_dir).run(["q_values", "action"], shown)
@@ -161,8 +170,8 @@ def test_onnx_takes_the_same_columns(messy):
     assert actions.tolist() == ["mend"] * 3
 
 
-def test_an_estimate_leaves_out_the_episodes_that_were_trained_on(run_dir, log, tmp_path, capsys):
-    learn(run_dir, log)
+def test_an_estimate_leaves_out_the_episodes_that_were_trained_on(trained, log, tmp_path, capsys):
+    run_dir = trained("cql")
     exact, fresh = tabular.exact_return(tabular.BEST, (20,)), tabular.play(200, seed=1)
     fresh[5]["action"] = "sell"
     for path, episodes in [(log, 40), (tabular.write(tmp_path / "fresh.csv", fresh), 200)]:
@@ -210,8 +219,8 @@ def test_loose_transitions_are_learned_from_and_give_no_estimate(run_dir, tmp_pa
     assert "show no whole episode" in output_of(capsys, "eval", run_dir, "--data", path).out
 
 
-def test_a_policy_that_is_surely_worse_is_not_kept(run_dir, log):
-    learn(run_dir, log)
+def test_a_policy_that_is_surely_worse_is_not_kept(run_dir, trained):
+    shutil.copytree(trained("cql"), run_dir)
     qfleet.resume(run_dir, steps=1200, cql_weight=1000)  # It turns into a clone of the logger.
     assert qfleet.load(run_dir, last=True)(MACHINES).tolist() == ["run"] * 3
     assert qfleet.load(run_dir)(MACHINES).tolist() == BEST
@@ -255,13 +264,18 @@ def carried():
         yield pytest.param("cql", *pairing.values, id=pairing.id, marks=pairing.marks)
 
 
+@pytest.fixture(scope="module")
+def from_cues(tmp_path_factory):
+    """Gives each agent's run on a log of `Cue`, which is made once."""
+    path = tabular.write(tmp_path_factory.mktemp("cues") / "log.csv", rows_of_cue(noise=0.5))
+    return functools.cache(lambda agent: learn(path.parent / agent, path, agent=agent).run_dir)
+
+
 @pytest.mark.parametrize(("agent", "pairing"), list(carried()))
-def test_init_from_carries_a_policy_into_online_training(run_dir, tmp_path, capsys, agent, pairing):
-    learn(
-        first := tmp_path / "first",
-        tabular.write(tmp_path / "log.csv", rows_of_cue(noise=0.5)),
-        agent=agent,
-    )
+def test_init_from_carries_a_policy_into_online_training(
+    run_dir, tmp_path, from_cues, capsys, agent, pairing
+):
+    first = from_cues(agent)
     assert (
         "Mean return 10 " in output_of(capsys, "eval", first, "--env", "tests.envs.quirky:Cue").out
     )
@@ -292,19 +306,17 @@ def test_a_policy_that_was_trained_online_is_estimated_and_its_recording_is_a_lo
     assert qfleet.load(tmp_path / "pupil")(np.eye(3)).tolist() == [0, 1, 2]
 
 
-def test_a_frame_is_kept_for_a_resume_and_gives_the_same_run_as_its_file(run_dir, log, tmp_path):
+def test_a_frame_is_kept_for_a_resume_and_gives_the_same_run_as_its_file(run_dir, log, resumed):
     frame = pytest.importorskip("pandas").read_csv(log).sample(frac=1, random_state=0)
     with_secret = frame.assign(secret="ann@example.com", ticket=[f"t{n}" for n in frame.index])
-    learn(run_dir, with_secret, steps=100, columns={"ignore": "secret"})
-    learn(tmp_path / "file", log, steps=100)
-    for folder in (run_dir, tmp_path / "file"):
-        qfleet.resume(folder, steps=200)
+    learn(run_dir, with_secret, columns={"ignore": "secret"})
+    qfleet.resume(run_dir, steps=700)
     kept = pyarrow.parquet.read_table(run_dir / "data.parquet")
     assert kept["secret"].null_count == kept["ticket"].null_count == len(frame)
-    assert same_arrays(last_state(run_dir), last_state(tmp_path / "file"))
+    assert same_arrays(last_state(run_dir), last_state(resumed("cql")))
     for change in ({"reward": 1}, {"wear": "new"}):
         with pytest.raises(qfleet.InputError, match="no longer those that the run has trained on"):
-            qfleet.resume(run_dir, steps=300, data=with_secret.assign(**change))
+            qfleet.resume(run_dir, steps=800, data=with_secret.assign(**change))
 
 
 def test_a_frame_that_the_disk_cannot_hold_leaves_no_run_behind(run_dir, log):
@@ -355,15 +367,15 @@ def test_what_cannot_work_is_refused_before_anything_is_made(run_dir, log, setti
     assert not run_dir.exists()
 
 
-def test_a_run_goes_on_and_is_estimated_on_a_log_whose_order_is_now_in_doubt(tmp_path):
-    def write(name, seed):
-        rows = [row | {name: 20 - row["step"]} for row in tabular.play(60, seed=seed)]
-        return tabular.write(tmp_path / "log.csv", tabular.without(rows, "step"))
+def test_a_run_goes_on_and_is_estimated_on_its_log_whose_order_is_now_in_doubt(
+    run_dir, trained, tmp_path
+):
+    def in_doubt(seed):
+        rows = [row | {"order_day": 20 - row["step"]} for row in tabular.play(200, seed=seed)]
+        return str(tabular.write(tmp_path / f"{seed}.csv", tabular.without(rows, "step")))
 
-    run, path = str(tmp_path / "run"), write("fuel", seed=0)
-    learn(run, path, steps=5, observation_keys=["wear"])
-    write("order_day", seed=0)
-    assert main(["eval", run, "--data", str(path)]) == 0
-    assert main(["resume", run, "--steps", "10"]) == 0
-    write("order_day", seed=1)
-    assert main(["eval", run, "--data", str(path)]) == 2
+    run = str(shutil.copytree(trained("cql"), run_dir))
+    own, other = in_doubt(seed=0), in_doubt(seed=1)
+    assert main(["eval", run, "--data", own]) == 0
+    assert main(["resume", run, "--data", own, "--steps", "700"]) == 0
+    assert main(["eval", run, "--data", other]) == 2

@@ -13,7 +13,7 @@ from qfleet.envs.table_observations import in_environment
 from qfleet.logs.reading import read_log_for
 from tests.agents.tasks import Guarded
 from tests.logs import tabular
-from tests.logs.test_runs import exported, learn, output_of
+from tests.logs.short_runs import exported, learn, output_of
 
 NEST = spaces.Dict(speed=spaces.Box(-9e9, 9e9, (2,), np.float64), gear=spaces.Discrete(5))
 ROWS = [
