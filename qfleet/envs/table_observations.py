@@ -11,8 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from qfleet.envs.arrays import SpecError
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Field, Spec
 from qfleet.errors import InputError
 
 

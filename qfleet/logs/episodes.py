@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from qfleet.envs.actions import from_array
 from qfleet.envs.arrays import MASK, SpecError, as_batch
 from qfleet.envs.batched import Step
-from qfleet.envs.masks import from_array
 from qfleet.envs.spec import PRESENT, Observation, Spec
 from qfleet.errors import InputError, spell_command
 from qfleet.system.tensors import TensorFile, read_tensors, write_tensors
@@ -141,7 +141,8 @@ def _read_again(observations: Observation, recorded: Spec, spec: Spec) -> Observ
         {n: x.reshape(-1, *x.shape[len(leading) :]) for n, x in observations.items()}
     )
     fields = {
-        field.name: field.batch(nest).reshape(*leading, *field.shape) for field in spec.fields
+        field.name: spec.readers[field.name].batch(nest).reshape(*leading, *field.shape)
+        for field in spec.fields
     }
     return fields | {MASK: observations[MASK]} if spec.mask_source else fields
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 from qfleet.config.references import GIVEN_IN_PYTHON
 from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK, SpecError
-from qfleet.envs.fitting import packed
-from qfleet.envs.spaces import make_spec
+from qfleet.envs.spaces import make_spec, packed
 from qfleet.envs.spec import Spec
 from qfleet.envs.table_observations import in_environment
 from qfleet.errors import InputError, import_extra, notify, spell_command, spell_setting

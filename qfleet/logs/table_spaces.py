@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qfleet.envs.actions import read_masks
 from qfleet.envs.arrays import MASK, nest_of
-from qfleet.envs.fields import Field
-from qfleet.envs.masks import read_masks
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Field, Spec
 from qfleet.envs.table_columns import Column
 from qfleet.envs.table_observations import columns_of_leaves, numbered
 from qfleet.errors import InputError, notify, spell_command
@@ -166,7 +165,7 @@ def matched_log(rows: EpisodeRows, spec: Spec, allows_other_actions: bool = Fals
             [x for x in rows.roles.others if x not in masks], spec, rows.table.name
         )
         nest = nest_of({x.path: _matrix(rows, names, x.shape) for x, names in leaves.items()})
-        observations = {field.name: field.batch(nest) for field in spec.fields}
+        observations = {field.name: spec.readers[field.name].batch(nest) for field in spec.fields}
     if spec.mask_source and not masks:
         raise InputError(
             f"{rows.table.name} has no column {spec.mask_key}, which says what actions are allowed."

@@ -6,7 +6,7 @@ The graph joins them into the field that training made of the same cells. It par
 import numpy as np
 import onnx
 
-from qfleet.envs.fields import Field, field_name
+from qfleet.envs.spec import Field, field_name
 from qfleet.policy.export.graph import Graph, integers
 
 _ML = "ai.onnx.ml"
