@@ -3,29 +3,41 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from qfleet.actors.adders import make_adder
-from qfleet.actors.alternating import AlternatingLoops
-from qfleet.actors.context import Context
+from qfleet.actors.carry import Tally
 from qfleet.actors.exploration import epsilons, make_exploration
 from qfleet.actors.forward import Behaviour, Forward
 from qfleet.actors.inference import Inference, OwnInference, RemoteInference
-from qfleet.actors.loop import ActingLoop
+from qfleet.actors.loop import ActingLoop, AlternatingLoops
 from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
-from qfleet.envs.worker_link import EpisodesLost
-from qfleet.envs.workers import WorkerEnvs
+from qfleet.envs.workers import EpisodesLost, WorkerEnvs
 from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
 from qfleet.messages import ActorLink, BlockReport
-from qfleet.replay.table import Block, Layout, TableWriter
+from qfleet.replay.table import Block, ItemKind, Layout, TableWriter
 from qfleet.seeds import derive_seed
 from qfleet.system import interrupts
 
 
+class _Collected(NamedTuple):
+    block: Block
+    env_steps: int
+    returns: list[float]  # Of the episodes that ended.
+    reward_range: tuple[float, float]
+
+
 class Actor:
+    """The role that explores: for each permit of the coordinator, it writes one block to replay.
+
+    `make_envs` takes a seed. A `remote` actor has a process of its own. One in the learner's
+    process may be given a `device` to act on.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -36,26 +48,31 @@ class Actor:
         coordinator: ActorLink,
         slot: int,
         remote: bool,
-        device: Any = None,
+        device: jax.Device | None = None,
     ) -> None:
-        """An actor in the learner's process may be given a `device` to act on."""
         self._config = config
         self._behaviour = behaviour
-        self._table, self._period = table, layout.period
+        self._table = table
+        self._period = layout.period
         self._coordinator = coordinator
+        self._is_remote = remote
+        self.slot = slot
         # A lone actor beside the table can leave new items at the largest priority so far.
-        self._sets_priorities = (remote or config.actors > 1) and not layout.is_rollout
+        is_alone = not remote and config.actors == 1
+        self._sets_priorities = not is_alone and layout.kind is not ItemKind.ROLLOUT
         self._reward_size = NOTHING_SEEN
-        self.slot, self._id = slot, coordinator.join(slot)
+        self._id = coordinator.join(slot)
         seed = derive_seed(config.seed, "actor", slot, self._id.incarnation)
-        seed = derive_seed(seed, "restart", self._id.restart) if self._id.restart else seed
+        if self._id.restart:
+            seed = derive_seed(seed, "restart", self._id.restart)
+        self._seed = seed
         self._inference: Inference
         if remote and config.inference == "learner":
             self._inference = RemoteInference(coordinator.choose)  # type: ignore[attr-defined]
         else:
-            forward = Forward(behaviour, seed, device=device)
+            forward = Forward(behaviour, seed, device)
             self._inference = OwnInference(forward, coordinator, background=remote)
-        self.envs, self._seed, self._is_remote = make_envs(seed), seed, remote
+        self.envs = make_envs(seed)
         self._gammas = np.array(config.gammas(slot * self.envs.count, self.envs.count))
         try:
             self._begin_episodes()
@@ -78,16 +95,22 @@ class Actor:
         with interrupts.allowed():
             while not (collected := self._collect(length, epsilon)):
                 restarts += 1
-        block, env_steps, returns, rewards = collected
-        self._table.insert(block)
-        busy = time.perf_counter() - started
-        stored, explored = block.items * self._period, float(epsilon.mean())
-        report = BlockReport(env_steps, stored, returns, explored, lag, busy, restarts, rewards)
+        self._table.insert(collected.block)
+        report = BlockReport(
+            env_steps=collected.env_steps,
+            items=collected.block.items * self._period,
+            episode_returns=collected.returns,
+            epsilon=float(epsilon.mean()),
+            policy_lag=lag,
+            busy_seconds=time.perf_counter() - started,
+            restarts=restarts,
+            reward_range=collected.reward_range,
+        )
         self._coordinator.report_block(self._id, report)
         return True
 
     def restart_episodes(self) -> None:
-        """Those under way are cut off where the last block ended."""
+        """Begins new episodes. Those under way are cut off where the last block ended."""
         self._seed = derive_seed(self._seed, "restart")
         self._begin_episodes()
         self._adder.restart(self._loop.first_observation)
@@ -97,27 +120,21 @@ class Actor:
         self.envs.close()
 
     def _begin_episodes(self) -> None:
-        config, envs, choose = self._config, self.envs, self._inference.choose
-
-        def make_loop(envs: BatchedEnv, rows: slice = slice(None)) -> ActingLoop:
-            shown = self._gammas[rows] if config.discounts else None
-            shape, counts = self._behaviour.last_action_shape, config.novelty_bonus > 0
-            context = Context(shape, shown, hides_rewards=True, counts_visits=counts)
-            owner = f"actor {self.slot}"
-            return ActingLoop(envs, choose, context, config.frame_stack, self._seed, owner)
-
         self._loop: ActingLoop | AlternatingLoops
-        if isinstance(envs, WorkerEnvs) and not self._is_remote:  # In a fleet, actors overlap.
-            self._loop = AlternatingLoops(envs.groups, make_loop)
+        # In a fleet, other actors use the time for which this one waits.
+        if isinstance(self.envs, WorkerEnvs) and not self._is_remote:
+            self._loop = AlternatingLoops(self.envs.groups, self._make_loop)
         else:
-            self._loop = make_loop(envs)
-        self._returns = np.zeros(envs.count)  # Of the episodes so far.
-        self._side = np.ones(envs.count)  # In self-play, they are the first player's.
+            self._loop = self._make_loop(self.envs, slice(None))
+        self._tally = Tally.begin(self.envs.count)
 
-    def _collect(
-        self, length: int, epsilon: np.ndarray
-    ) -> tuple[Block, int, list[float], Any] | None:
-        """The block, its steps, its returns and its rewards' range. None if a worker was lost."""
+    def _make_loop(self, envs: BatchedEnv, rows: slice) -> ActingLoop:
+        inputs = self._behaviour.inputs.with_gammas(self._gammas[rows])
+        choose, owner = self._inference.choose, f"actor {self.slot}"
+        return ActingLoop(envs, choose, inputs, self._seed, owner, hides_rewards=True)
+
+    def _collect(self, length: int, epsilon: np.ndarray) -> _Collected | None:
+        """Plays a block of steps. Gives None if a worker was lost."""
         try:
             moves, values = self._loop.run(self._exploration.noise(epsilon, length))
         except EpisodesLost:
@@ -126,26 +143,22 @@ class Actor:
         # A slow environment leaves the caches cold, so all that can wait is left for the end.
         env_steps, returns = 0, []
         for move in moves:
+            step = move.step
             self._adder.add(*move)
-            env_steps += int(np.count_nonzero(move.step.taken))
-            self._returns += self._side * move.step.reward
-            self._side[move.step.discount < 0] *= -1
-            if move.step.final_observation is not None:
-                returns += self._returns[move.step.ended].tolist()
-                self._returns[move.step.ended], self._side[move.step.ended] = 0, 1
-                self._exploration.end_episodes(move.step.ended)
+            env_steps += int(np.count_nonzero(step.taken))
+            self._tally = self._tally.after(step.reward, step.discount)
+            if step.final_observation is not None:
+                returns += self._tally.earned[step.ended].tolist()
+                self._tally = self._tally.restarted(step.ended)
+                self._exploration.end_episodes(step.ended)
         block = self._adder.build(values, self._priorities if self._sets_priorities else None)
         if self._sets_priorities and self._config.divides_rewards:
             rewards = block.fields["r_t"] / self._config.reward_scale
             least = self._behaviour.least_reward_size
             self._reward_size = updated_size(self._reward_size, rewards, least=least)
         rewards = np.array([move.step.reward for move in moves])
-        return (
-            block,
-            env_steps,
-            returns,
-            (float(rewards.min(initial=0)), float(rewards.max(initial=0))),
-        )
+        reward_range = float(rewards.min(initial=0)), float(rewards.max(initial=0))
+        return _Collected(block, env_steps, returns, reward_range)
 
     def _priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         size = self._reward_size["size"]  # Its own estimate, since it may hold no parameters.

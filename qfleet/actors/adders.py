@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from qfleet.actors.carry import first_stack, pushed
 from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
 from qfleet.envs.spec import Observation
-from qfleet.envs.stacking import FrameStack
 from qfleet.losses.returns import learned_reward
-from qfleet.replay.items import Trajectory, Transitions, n_step_transitions
-from qfleet.replay.rollouts import Rollouts
-from qfleet.replay.sequences import mixed_priority, to_sequences, to_transitions
-from qfleet.replay.table import Block, Layout
+from qfleet.replay.items import (
+    Rollouts,
+    Trajectory,
+    Transitions,
+    mixed_priority,
+    n_step_transitions,
+    to_sequences,
+    to_transitions,
+)
+from qfleet.replay.table import Block, ItemKind, Layout
 
 # From n-step targets and the values that they are for.
 Priority = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -30,8 +36,8 @@ class _Row(NamedTuple):
     ended: np.ndarray
     s_t: np.ndarray
     taken: np.ndarray
-    extras: Any
-    state: Any
+    extras: np.ndarray | None
+    state: np.ndarray | None
 
 
 class _Seen(NamedTuple):
@@ -51,18 +57,39 @@ class _Notes(NamedTuple):
 
 
 def make_adder(
-    config: Config, layout: Layout, writer: int, first: Observation, gammas: Any
+    config: Config, layout: Layout, writer: int, first: Observation, gammas: float | np.ndarray
 ) -> "Adder":
-    kind: type[Adder] = SequenceAdder if "s" in layout.pointers else NStepAdder
-    kind = RolloutAdder if layout.is_rollout else kind
-    rewards = (config.reward_clip, config.reward_scale)
-    return kind(layout, writer, first, config.n_step, gammas, config.frame_stack, *rewards)
+    """The adder for the layout's kind of item."""
+    adders = {
+        ItemKind.TRANSITION: NStepAdder,
+        ItemKind.SEQUENCE: SequenceAdder,
+        ItemKind.ROLLOUT: RolloutAdder,
+    }
+    return adders[layout.kind](
+        layout,
+        writer,
+        first,
+        config.n_step,
+        gammas,
+        config.frame_stack,
+        config.reward_clip,
+        config.reward_scale,
+    )
+
+
+class _Items(NamedTuple):
+    """What an adder has cut from its steps."""
+
+    columns: dict[str, Any]
+    priorities: np.ndarray | None
+    done: int  # How many of the steps no later item needs.
 
 
 class Adder:
-    """Sends each observation once; items point at observations by number.
+    """Collects an actor's steps, and cuts them into a block of items for replay.
 
-    Steps that a later item needs are carried over to the next block.
+    Each observation is sent once, and items point at observations by number. Steps that a later
+    item needs are carried over to the next block.
     """
 
     def __init__(
@@ -82,31 +109,48 @@ class Adder:
         self._observations: list[Observation] = []
         self._next_number = self._block_start = 0
         # Stacking the numbers just as the actor stacks the frames keeps the two alike.
-        self._numbers = FrameStack({"": self._number(first)}, frame_stack)
+        self._numbers = first_stack(self._number(first), frame_stack)
         self._steps: list[_Row] = []
         self._carried: Trajectory | None = None
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def add(self, actions: np.ndarray, step: Step, state: Any = None, extras: Any = None) -> None:
-        s_tm1 = self._numbers.frames[""]
-        s_t = self._numbers.push({"": self._number(step.observation)}, step.first)[""]
+    def add(
+        self,
+        actions: np.ndarray,
+        step: Step,
+        state: np.ndarray | None = None,
+        extras: np.ndarray | None = None,
+    ) -> None:
+        s_tm1 = self._numbers
+        s_t = self._numbers = pushed(s_tm1, self._number(step.observation), step.first)
         if step.final_observation is not None:
             s_t = s_t.copy()
             s_t[step.ended, :-1] = s_tm1[step.ended, 1:]
             s_t[step.ended, -1] = self._number(step.final_observation)
-        row = (s_tm1, actions, step.reward, step.discount, step.ended, s_t, step.taken)
-        self._steps.append(_Row(*row, extras, state))
+        self._steps.append(
+            _Row(
+                s_tm1,
+                actions,
+                step.reward,
+                step.discount,
+                step.ended,
+                s_t,
+                step.taken,
+                extras,
+                state,
+            )
+        )
 
     def restart(self, first: Observation) -> None:
         """Begins new episodes from outside. Any that were under way count as truncated."""
-        everyone = np.ones(len(self._numbers.frames[""]), bool)
+        everyone = np.ones(len(self._numbers), bool)
         if self._steps:
             self._steps[-1] = self._steps[-1]._replace(ended=everyone)
         elif self._carried is not None:
             self._carried.ended[:, -1:] = True
-        self._numbers.push({"": self._number(first)}, everyone)
+        self._numbers = pushed(self._numbers, self._number(first), everyone)
 
     def flush(self) -> None:
         """Says that no more steps will come after the episode that has just ended."""
@@ -124,7 +168,7 @@ class Adder:
         block = Block(
             self._writer,
             self._block_start,
-            keep_from=int(self._carried.s_tm1.numbers.min(initial=self._numbers.frames[""].min())),
+            keep_from=int(self._carried.s_tm1.numbers.min(initial=self._numbers.min())),
             observations={
                 name: np.concatenate([part[name] for part in self._observations])
                 for name in self._observations[0]
@@ -136,13 +180,13 @@ class Adder:
         self._observations, self._steps, self._block_start = [], [], self._next_number
         return block
 
-    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
-        """Their columns and priorities, and how many of the steps no later item needs."""
+    def _items(self, steps: Trajectory, priority: Priority | None) -> _Items:
         raise NotImplementedError
 
     def _trajectory(self, q_values: np.ndarray | None) -> Trajectory:
-        given: Any = (x[0] if x[0] is None else np.array(x) for x in zip(*self._steps, strict=True))
-        s_tm1, a_tm1, reward, discount, ended, s_t, taken, extras, state = given
+        """The steps since the last block, as arrays of shape [environments, time, ...]."""
+        columns = map(_stacked, zip(*self._steps, strict=True))
+        s_tm1, a_tm1, reward, discount, ended, s_t, taken, extras, state = columns
         q_tm1 = v_tm1 = v_t = None
         if q_values is not None:
             q_tm1 = np.take_along_axis(q_values[:-1], a_tm1[..., None], axis=-1)[..., 0]
@@ -158,6 +202,7 @@ class Adder:
         return jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
 
     def _number(self, observation: Observation) -> np.ndarray:
+        """Keeps a batch of observations for the next block, and gives their numbers."""
         self._observations.append(observation)
         start = self._next_number
         self._next_number += len(next(iter(observation.values())))
@@ -165,28 +210,28 @@ class Adder:
 
 
 class NStepAdder(Adder):
-    """A transition is complete after n steps, or at the end of its episode."""
+    """Makes n-step transitions. Each is complete after n steps, or at the end of its episode."""
 
-    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
+    def _items(self, steps: Trajectory, priority: Priority | None) -> _Items:
         pending, done = steps.extras.pending, max(0, steps.ended.shape[1] - self._n_step + 1)
         is_closed = steps.ended[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
         is_closed[:, :done] = True
         starts, rows = (is_closed & pending).T.nonzero()
         pending &= ~is_closed
-        single_steps = self._layout.pointers.get("steps_s_t", 0) // self._layout.pointers["s_t"]
+        single_steps = self._layout.single_steps
         items = n_step_transitions(steps, rows, starts, self._n_step, single_steps)
         columns = items._asdict() | {"s_tm1": items.s_tm1.numbers, "s_t": items.s_t.numbers}
         columns["extras"] = items.extras.extras
         if single_steps:
             each = items.steps._replace(s_t=items.steps.s_t.numbers)
             columns |= {f"steps_{name}": column for name, column in each._asdict().items()}
-        return columns, priority and _priorities(items, priority), done
+        return _Items(columns, _priorities(items, priority) if priority else None, done)
 
 
 class SequenceAdder(Adder):
-    """Every environment begins a sequence each `period` steps, whatever its episodes do."""
+    """Makes sequences. Every environment begins one each `period` steps, across episodes too."""
 
-    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
+    def _items(self, steps: Trajectory, priority: Priority | None) -> _Items:
         period, window = self._layout.period, self._burn_in + self._layout.length
         count, length = steps.ended.shape
         complete = max(0, (length - window) // period + 1)
@@ -198,11 +243,11 @@ class SequenceAdder(Adder):
         columns = items._asdict() | {"s": items.s.numbers, "extras": items.extras.extras}
         columns["state"] = None if states is None else states[rows, period * starts]
         if not (priority and complete):
-            return columns, None, complete * period
+            return _Items(columns, None, complete * period)
         trained = jax.tree.map(lambda x: x[:, self._burn_in :], items.s)
         errors = _priorities(to_transitions(items, trained, self._n_step), priority)
         errors = errors.reshape(items.is_valid.shape) * items.is_valid
-        return columns, mixed_priority(errors, items.is_valid), complete * period
+        return _Items(columns, mixed_priority(errors, items.is_valid), complete * period)
 
     def _trajectory(self, q_values: np.ndarray | None) -> Trajectory:
         """Padding fills the first burn-in, so that the very first steps are trained too."""
@@ -220,20 +265,32 @@ class SequenceAdder(Adder):
 
     @property
     def _burn_in(self) -> int:
-        depth = self._numbers.frames[""].shape[1]
+        depth = self._numbers.shape[1]
         return self._layout.pointers["s"] // depth - self._layout.length - 1
 
 
 class RolloutAdder(Adder):
-    """Each environment's whole block is one item. A short one is padded, to keep one shape."""
+    """Makes each environment's whole block one item. A short one is padded, to keep one shape."""
 
-    def _items(self, steps: Trajectory, priority: Priority | None) -> tuple[Any, Any, int]:
+    def _items(self, steps: Trajectory, priority: Priority | None) -> _Items:
         length, time = steps.ended.shape[1], np.arange(self._layout.period)
         steps = jax.tree.map(lambda x: x[:, time.clip(max=length - 1)], steps)
         ended, is_valid = steps.ended | (time >= length - 1), steps.extras.pending & (time < length)
-        s_tm1, s_t = steps.s_tm1.numbers, steps.s_t.numbers
-        rollouts = Rollouts._make([s_tm1, *steps[1:4], ended, s_t, is_valid, steps.extras.state])
-        return rollouts._asdict(), None, length
+        rollouts = Rollouts(
+            steps.s_tm1.numbers,
+            steps.a_tm1,
+            steps.reward,
+            steps.discount,
+            ended,
+            steps.s_t.numbers,
+            is_valid,
+            steps.extras.state,
+        )
+        return _Items(rollouts._asdict(), None, length)
+
+
+def _stacked(column: tuple[np.ndarray | None, ...]) -> Any:
+    return None if column[0] is None else np.array(column)
 
 
 def _priorities(items: Transitions, priority: Priority) -> np.ndarray:

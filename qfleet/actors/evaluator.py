@@ -4,16 +4,16 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+
+import jax
 
 from qfleet.actors.actor import Actor
+from qfleet.actors.carry import Arrays
 from qfleet.actors.forward import Behaviour, Choice, Forward
-from qfleet.actors.greedy import greedy_sample, play_greedily
-from qfleet.actors.horizon import wait_in_training
-from qfleet.actors.matches import Match
+from qfleet.actors.greedy import GreedyForward, Match, greedy_sample, play_greedily
+from qfleet.actors.scores import wait_in_training
 from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
-from qfleet.envs.spec import LAST_REWARD, Observation
 from qfleet.messages import EvaluationJob, EvaluationReport, EvaluatorLink, Horizon, Params
 from qfleet.system import interrupts
 
@@ -22,11 +22,15 @@ Search = Callable[[BatchedEnv, int, int], Horizon]
 
 
 class _WithoutRewards:
-    def __init__(self, forward: Forward) -> None:
-        self._forward, self.behaviour = forward, forward.behaviour
+    """A forward pass that is shown 0 for each reward."""
 
-    def __call__(self, params: Params, frames: Observation) -> Choice:
-        return self._forward(params, frames | {LAST_REWARD: 0 * frames[LAST_REWARD]})
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self.behaviour = forward.behaviour
+        self._names = forward.behaviour.inputs.for_greedy_play().rewards
+
+    def __call__(self, params: Params, frames: Arrays) -> Choice:
+        return self._forward(params, frames | {name: 0 * frames[name] for name in self._names})
 
 
 class Evaluator:
@@ -39,19 +43,21 @@ class Evaluator:
         envs: BatchedEnv,
         queue: EvaluatorLink,
         search: Search,
-        device: Any = None,
+        device: jax.Device | None = None,
         match: Match | None = None,
     ) -> None:
-        self._config, self._match = config, match
+        self._config = config
         self._forward = Forward(behaviour, device=device)
         self._envs = envs
         self._queue = queue
         self._search = search
+        self._match = match
 
     def warm_up(self, params: Params) -> None:
         """Plays one step, so that whatever an evaluation needs is compiled."""
-        forward = self._forward
-        next(play_greedily(forward, forward.place(params), self._envs, self._config, seed=0)[1])
+        params = self._forward.place(params)
+        _, moves = play_greedily(self._forward, params, self._envs, self._config, seed=0)
+        next(moves)
 
     def step(self, timeout: float) -> bool:
         """Runs one evaluation, if one is asked for within the time-out."""
@@ -69,14 +75,16 @@ class Evaluator:
         self._queue.report_returns(job.name, report._replace(busy_seconds=seconds))
         return True
 
+    def close(self) -> None:
+        self._envs.close()
+
     def _play(self, job: EvaluationJob) -> EvaluationReport:
-        params = self._forward.place(job.snapshot.params)
-        config = (
-            dataclasses.replace(self._config, eval_epsilon=1) if job.is_random else self._config
-        )
-        trials = self._trials(job)
-        samples = {
-            name: greedy_sample(
+        params, config = self._forward.place(job.snapshot.params), self._config
+        if job.is_random:
+            config = dataclasses.replace(config, eval_epsilon=1)
+        trials, samples = self._trials(job), {}
+        for name, (forward, match) in trials.items():
+            samples[name] = greedy_sample(
                 forward,
                 params,
                 self._envs,
@@ -87,22 +95,22 @@ class Evaluator:
                 spare_steps=job.spare_steps / len(trials),
                 match=match,
             )
-            for name, (forward, match) in trials.items()
-        }
-        played: dict[str, Any] = {"without_rewards": []}
-        played |= {name: sample.returns for name, sample in samples.items()}
+        returns = {name: sample.returns for name, sample in samples.items()}
         return EvaluationReport(
-            **played,
+            returns=returns["returns"],
+            without_rewards=returns.get("without_rewards", []),
+            against_random=returns.get("against_random", ()),
+            against_rival=returns.get("against_rival", ()),
             steps=sum(sample.steps for sample in samples.values()),
             busy_seconds=0,
             measure=samples["returns"].measure,
             horizon=samples["returns"].horizon,
         )
 
-    def _trials(self, job: EvaluationJob) -> dict[str, tuple[Any, Match | None]]:
+    def _trials(self, job: EvaluationJob) -> dict[str, tuple[GreedyForward, Match | None]]:
         """Who plays, and against whom, for each list of returns in the report."""
         forward, match = self._forward, self._match
-        trials: dict[str, tuple[Any, Match | None]] = {"returns": (forward, match)}
+        trials: dict[str, tuple[GreedyForward, Match | None]] = {"returns": (forward, match)}
         if self._config.memory != "none" and not job.is_random:
             # A caller need not pass rewards, so the policy that is kept must do without too.
             trials["without_rewards"] = _WithoutRewards(forward), match
@@ -113,18 +121,19 @@ class Evaluator:
             trials["against_rival"] = forward, Match(match.spec, rival=rival)
         return trials
 
-    def close(self) -> None:
-        self._envs.close()
-
 
 class EvaluatingActor:
     """An actor that lends its environments to each evaluation, which cuts its episodes off."""
 
     def __init__(self, actor: Actor, evaluator: Evaluator) -> None:
-        self._actor, self._evaluator, self.close = actor, evaluator, actor.close
+        self._actor = actor
+        self._evaluator = evaluator
 
     def step(self, timeout: float) -> bool:
         if self._evaluator.step(0):
             with interrupts.allowed():
                 self._actor.restart_episodes()
         return self._actor.step(timeout)
+
+    def close(self) -> None:
+        self._actor.close()

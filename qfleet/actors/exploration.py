@@ -1,9 +1,11 @@
 """Epsilon-greedy acting: a constant, a schedule, or Ape-X's ladder."""
 
-from typing import Any
+import math
+from types import ModuleType
 
 import numpy as np
 
+from qfleet.actors.carry import Array
 from qfleet.config.settings import Config
 
 # The chance of each length or less, for P(n) ~ 1 / n**2 (Dabney et al., 2021).
@@ -12,12 +14,12 @@ _LENGTHS_CDF = _WEIGHTS[:-1] / _WEIGHTS[-1]
 
 
 def ladder(rungs: int) -> np.ndarray:
-    """0.4 ** (1 + 7i / (N - 1)) (Horgan et al., 2018)."""
+    """Ape-X's epsilons, 0.4 ** (1 + 7i / (N - 1)) (Horgan et al., 2018)."""
     return 0.4 ** (1 + 7 * np.arange(rungs) / max(1, rungs - 1))
 
 
 def epsilons(settings: Config, slot: int, env_steps: int) -> np.ndarray:
-    """One for each environment of the actor in this slot."""
+    """The epsilon of each environment of the actor in this slot."""
     count = settings.envs_per_actor
     if settings.epsilon is not None:
         return np.full(count, settings.epsilon)
@@ -29,6 +31,12 @@ def epsilons(settings: Config, slot: int, env_steps: int) -> np.ndarray:
         return ladder(settings.actors * count)[slot % settings.actors :: settings.actors]
     done = min(1.0, env_steps / settings.epsilon_decay_steps)
     return np.full(count, (1 - done) * settings.epsilon_start + done * settings.epsilon_end)
+
+
+def for_each_choice(epsilon: Array, scores_shape: tuple[int, ...]) -> Array:
+    """Gives each environment's epsilon an axis for any agents and branches, which explore apart."""
+    inner_axes = len(scores_shape) - 2
+    return epsilon.reshape((-1,) + (1,) * inner_axes)
 
 
 def exploration_noise(
@@ -44,7 +52,7 @@ def exploration_noise(
 
 
 class HeldExploration:
-    """Keeps each choice to explore, and its action, for `hold` steps, across blocks too.
+    """Exploration that keeps each draw, and its action, for `hold` steps, across blocks too.
 
     Where progress needs a sustained push, dithering never finds it (Dabney et al., 2021).
     """
@@ -54,31 +62,34 @@ class HeldExploration:
         self._unused = np.empty((0, *shape))
 
     def noise(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
-        draws = max(0, -(-(steps - len(self._unused)) // self._hold))
-        epsilon = epsilon.reshape(-1, *[1] * (len(self._shape) - 2))  # For agents and branches.
+        draws = max(0, math.ceil((steps - len(self._unused)) / self._hold))
+        epsilon = for_each_choice(epsilon, self._shape)
         fresh = exploration_noise(epsilon, (draws, *self._shape), self._random)
         noise = np.concatenate([self._unused, fresh.repeat(self._hold, axis=0)])
         self._unused = noise[steps:]
         return noise[:steps]
 
     def end_episodes(self, ended: np.ndarray) -> None:
-        """A hold is short, so it goes on into the next episode."""
+        """Does nothing: a hold is short, so it goes on into the next episode."""
 
 
-def repeat_lengths(uniform: Any, xp: Any = np) -> Any:
+def repeat_lengths(uniform: Array, xp: ModuleType = np) -> Array:
     """From uniform numbers to ez-greedy's lengths. `xp` is NumPy or JAX's version of it."""
     return 1 + xp.searchsorted(_LENGTHS_CDF, uniform)
 
 
 class EzGreedy:
-    """Repeats each random action for a length with a heavy tail, so that no one length need fit."""
+    """Exploration that repeats each random action for a random length (Dabney et al., 2021).
+
+    The lengths have a heavy tail, so that no one length need fit the task.
+    """
 
     def __init__(self, shape: tuple[int, ...], random: np.random.Generator) -> None:
         self._shape, self._random = shape, random
         self._held, self._steps_left = np.zeros(shape), np.zeros(shape[:-1], int)
 
     def noise(self, epsilon: np.ndarray, steps: int) -> np.ndarray:
-        epsilon = epsilon.reshape(-1, *[1] * (len(self._shape) - 2))
+        epsilon = for_each_choice(epsilon, self._shape)
         noise = exploration_noise(epsilon, (steps, *self._shape), self._random)
         lengths = repeat_lengths(self._random.random(noise.shape[:-1])) * noise.any(axis=-1)
         for row, length in zip(noise, lengths, strict=True):
@@ -88,7 +99,7 @@ class EzGreedy:
         return noise
 
     def end_episodes(self, ended: np.ndarray) -> None:
-        """Or one long repeat could fill many episodes."""
+        """Stops the repeats of these environments, since a long one could fill many episodes."""
         self._steps_left[ended] = 0
 
 

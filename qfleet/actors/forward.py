@@ -1,12 +1,13 @@
 """The forward pass that acting needs from an algorithm."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from qfleet.envs.spec import STATE, Observation
+from qfleet.actors.carry import Array, Arrays, Inputs
 from qfleet.messages import Params
 from qfleet.system.backends import host_cpu
 from qfleet.system.xla import jit_for_one_thread, traced_for
@@ -15,24 +16,25 @@ from qfleet.system.xla import jit_for_one_thread, traced_for
 class Choice(NamedTuple):
     """What an agent makes of a batch of observations. Each array has the batch axis first."""
 
-    values: Any  # Of each action.
-    scores: Any = None  # What to take the best of, if not the values.
-    state: Any = None  # The next state, shaped like the first.
+    values: Array  # Of each action.
+    scores: Array = None  # What to take the best of, if not the values.
+    state: Any = None  # The next state, shaped like the first. An agent's may be any nest.
     extras: Any = None  # Arrays that are stored with the step, and reach the loss.
 
 
+Choose = Callable[[Arrays], Choice]  # From what a `Carry` shows. The scores are never None.
+
+
 class Behaviour(Protocol):
-    @property
-    def state_shape(self) -> tuple[int, ...] | None:
-        """Of one environment's state, which is an array of float32. None if there is no state."""
+    """The part of an `Algorithm` that actors use."""
 
     @property
-    def last_action_shape(self) -> tuple[int, ...] | None: ...
+    def inputs(self) -> Inputs: ...
 
     @property
     def least_reward_size(self) -> float: ...
 
-    def choose(self, params: Params, key: jax.Array | None, observation: Any) -> Choice:
+    def choose(self, params: Params, key: jax.Array | None, observation: Arrays) -> Choice:
         """Without a key there is no noise. Masked actions get minus infinity."""
 
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -47,32 +49,26 @@ class Forward:
     """
 
     def __init__(
-        self,
-        behaviour: Behaviour,
-        seed: int | None = None,
-        device: Any = None,
+        self, behaviour: Behaviour, seed: int | None = None, device: jax.Device | None = None
     ) -> None:
-        def forward(words: jax.Array, observation: Observation, *leaves: jax.Array) -> Any:
+        def forward(words: jax.Array, observation: Arrays, *leaves: jax.Array) -> list[jax.Array]:
             key = None if seed is None else jax.random.wrap_key_data(words, impl="threefry2x32")
             choice = behaviour.choose(self._structure.unflatten(leaves), key, observation)
-            # Each output costs time, so the values also serve as scores where there are none.
-            given = [index for index, part in enumerate(choice) if part is not None]
-            places = [given.index(i) if i in given else 0 if i == 1 else -1 for i in range(4)]
-            self._arrange = operator.itemgetter(*places)
-            return [choice[index] for index in given]
+            self._arrange = _arrangement(choice)
+            return [part for part in choice if part is not None]
 
-        self._device, platform = device, device.platform if device else "cpu"
+        platform = device.platform if device else "cpu"
         jit = jit_for_one_thread if platform == "cpu" else jax.jit
-        self._jitted: Any = jit(traced_for(platform, forward))
-        self.behaviour, self._state_shape = behaviour, behaviour.state_shape
+        self._jitted: Callable[..., list[jax.Array]] = jit(traced_for(platform, forward))
+        self.behaviour = behaviour
+        self._device = device
         self._words = np.array([seed or 0, 0], np.uint32)
         self._calls = 0
         self._params: Params = None
         self._structure: Any = None
 
-    def __call__(self, params: Params, observation: Observation) -> Choice:
+    def __call__(self, params: Params, observation: Arrays) -> Choice:
         """The parameters may be replaced between calls, but not changed in place."""
-        observation = self.with_state(observation)
         if params is not self._params:
             # Given their nest, JAX would walk it in every call.
             self._leaves, self._structure = jax.tree.flatten(params)
@@ -81,18 +77,25 @@ class Forward:
         self._calls += 1
         self._words[1] = self._calls % 2**32
         outputs = self._jitted(self._words, observation, *self._leaves)
-        for output in outputs if self._device else ():
-            output.copy_to_host_async()  # So that the copies overlap.
+        if self._device:
+            for output in outputs:
+                output.copy_to_host_async()  # So that the copies overlap.
         return Choice._make(self._arrange([*map(np.asarray, outputs), None]))
 
-    def with_state(self, observation: Observation) -> Observation:
-        """At first there is none to pass. Any will do, since an episode's start clears it."""
-        if not self._state_shape or STATE in observation:
-            return observation
-        count = len(next(iter(observation.values())))
-        return observation | {STATE: np.zeros((count, *self._state_shape), np.float32)}
-
     def place(self, params: Params) -> Params:
+        """Copies the parameters to where the pass runs, unless they are there."""
         device, leaf = self._device or host_cpu(), next(iter(jax.tree.leaves(params)), None)
         is_there = isinstance(leaf, jax.Array) and leaf.committed and leaf.device == device
         return params if is_there else jax.device_put(params, device)
+
+
+def _arrangement(choice: Choice) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """Picks a choice's parts from a list of those that it has, followed by None.
+
+    Each output of a compiled call costs time, so the values also serve as missing scores.
+    """
+    given = [name for name, part in choice._asdict().items() if part is not None]
+    places = {name: given.index(name) if name in given else -1 for name in Choice._fields}
+    if choice.scores is None:
+        places["scores"] = places["values"]
+    return operator.itemgetter(*places.values())

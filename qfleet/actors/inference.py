@@ -7,13 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from qfleet.actors.forward import Choice, Forward
-from qfleet.actors.variable_client import VariableClient
+from qfleet.actors.forward import Choice, Choose, Forward
+from qfleet.actors.variables import VariableClient
 from qfleet.envs.spec import Observation
 from qfleet.messages import Params, VariableSource
 
 
 class Inference(Protocol):
+    """What gives an actor its choices."""
+
     @property
     def lag(self) -> int:
         """Learner steps by which its parameters trail the newest that were announced."""
@@ -26,7 +28,7 @@ class Inference(Protocol):
 
 
 class OwnInference(VariableClient):
-    """With a copy of the parameters."""
+    """Runs the forward pass in the actor's process, with a copy of the parameters."""
 
     def __init__(self, forward: Forward, source: VariableSource, background: bool) -> None:
         super().__init__(source, background, forward.place)
@@ -41,7 +43,7 @@ class RemoteInference:
 
     lag = 0
 
-    def __init__(self, choose: Callable[[Observation], Choice]) -> None:
+    def __init__(self, choose: Choose) -> None:
         self._choose = choose
 
     def announce(self, version: int) -> None:
@@ -88,10 +90,13 @@ class InferenceServer:
         return answer.result()
 
     def _choose_all(self, observations: tuple[Observation, ...]) -> list[Choice]:
-        """Every actor has as many environments. Each size is compiled, so there are few sizes."""
+        """Answers all the requests, which are of one size, with one pass.
+
+        Each size of batch is compiled, so their number is padded to a power of two.
+        """
         count = len(observations)
-        padded = [*observations, *observations[: 2 ** (count - 1).bit_length() - count]]
-        parts = list(map(self._forward.with_state, padded))
+        padding = 2 ** (count - 1).bit_length() - count
+        parts = observations + observations[:padding]
         batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         choice = self._forward(self._newest(), batch)
         split = [[None] * count if x is None else np.split(x, len(parts))[:count] for x in choice]

@@ -1,65 +1,68 @@
 """The acting loop, which actors, evaluation, recording and video all share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from qfleet.actors.context import Context
-from qfleet.actors.forward import Choice
+from qfleet.actors.carry import Carry, Inputs
+from qfleet.actors.forward import Choose
 from qfleet.envs.arrays import SpecError
-from qfleet.envs.batched import BatchedEnv, Step
-from qfleet.envs.spec import STATE, Observation
-from qfleet.envs.stacking import FrameStack
+from qfleet.envs.batched import BatchedEnv, Step, joined
+from qfleet.envs.workers import WorkerGroup
 
 
 class Move(NamedTuple):
     """One step of each environment. Listeners, such as adders, have `add(*move)`."""
 
     actions: np.ndarray
-    step: Step
+    step: Step  # Its observations have the agent's inputs too.
     state: np.ndarray | None  # The agent's, before it saw the observation that it acted on.
     extras: np.ndarray | None
 
 
 class ActingLoop:
-    """Steps the environments by the best of `choose`, and keeps frame stacks and agent state."""
+    """Resets a batch of environments, and steps them by the best scores that `choose` gives.
+
+    `owner` names the role in messages. `hides_rewards` is as for `Carry.begin`.
+    """
 
     def __init__(
         self,
         envs: BatchedEnv,
-        choose: Callable[[Observation], Choice],
-        context: Context,
-        frame_stack: int,
+        choose: Choose,
+        inputs: Inputs,
         seed: int,
         owner: str,
+        hides_rewards: bool = False,
     ) -> None:
-        self._envs, self._choose, self._context, self._owner = envs, choose, context, owner
+        self._envs = envs
+        self._choose = choose
+        self._inputs = inputs
+        self._owner = owner
         try:
-            self.first_observation = context.first(envs.reset(seed))
+            self.carry = Carry.begin(inputs, envs.reset(seed), hides_rewards)
         except SpecError as error:
             raise self._blame(error) from None
-        self._stack = FrameStack(self.first_observation, frame_stack)
-        self.choice = choose(self._stack.frames)  # For the next step.
+        self.first_observation = self.carry.newest
+        self.choice = choose(self.carry.shown)  # For the next step.
         self.scores_shape: tuple[int, ...] = self.choice.scores.shape
-        self._state = None if self.choice.state is None else np.zeros_like(self.choice.state)
 
     def actions(self, noise: np.ndarray | None) -> np.ndarray:
-        """Those of the next step."""
+        """The actions of the next step."""
         scores = self.choice.scores
         return (scores if noise is None else scores + noise).argmax(-1)
 
     def step(self, noise: np.ndarray | None = None) -> Move:
-        """`noise` is added to the scores, to explore."""
-        actions, (_, _, state, extras) = self.actions(noise), self.choice
+        """Steps each environment once. `noise` is added to the scores, to explore."""
+        actions, choice, before = self.actions(noise), self.choice, self.carry
         try:
-            step = self._context.after(actions, self._envs.step(actions))
+            step = self._envs.step(actions)
         except SpecError as error:
             raise self._blame(error) from None
-        move, self._state = Move(actions, step, self._state, extras), state
-        frames = self._stack.push(step.observation, step.first)
-        self.choice = self._choose(frames if state is None else frames | {STATE: state})
-        return move
+        self.carry, step = before.after_step(self._inputs, actions, step, choice.state)
+        self.choice = self._choose(self.carry.shown)
+        return Move(actions, step, before.state, choice.extras)
 
     def run(self, noise: np.ndarray) -> tuple[list[Move], list[np.ndarray]]:
         """A step for each row of noise. Also gives the values before each, and after the last."""
@@ -71,3 +74,33 @@ class ActingLoop:
 
     def _blame(self, error: SpecError) -> SpecError:
         return SpecError(f"An environment of {self._owner} broke its spec: {error}")
+
+
+class AlternatingLoops:
+    """An acting loop for each group of workers, which together act as one loop would.
+
+    One group's environments step while another gets its actions (Petrenko et al., 2020).
+    """
+
+    def __init__(
+        self, groups: Sequence[WorkerGroup], make_loop: Callable[[BatchedEnv, slice], ActingLoop]
+    ) -> None:
+        self._parts = [(group, make_loop(group, group.rows)) for group in groups]
+        loops = [loop for _, loop in self._parts]
+        self.first_observation = joined([loop.first_observation for loop in loops])
+        self.scores_shape = (groups[-1].rows.stop, *loops[0].scores_shape[1:])
+
+    def run(self, noise: np.ndarray) -> tuple[list[Move], list[np.ndarray]]:
+        for group, loop in self._parts:
+            group.send(loop.actions(noise[0, group.rows]))
+        moves = []
+        values = [[loop.choice.values for _, loop in self._parts]]
+        for time in range(len(noise)):
+            latest = []
+            for group, loop in self._parts:
+                latest.append(loop.step(noise[time, group.rows]))
+                if time + 1 < len(noise):
+                    group.send(loop.actions(noise[time + 1, group.rows]))
+            moves.append(latest)
+            values.append([loop.choice.values for _, loop in self._parts])
+        return list(map(joined, moves)), list(map(joined, values))

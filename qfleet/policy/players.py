@@ -2,13 +2,11 @@
 
 A rule needs observations as the environment gives them, and may take actions that no run can. So
 this is the loop that a user would write, and not the acting loop, which works on checked arrays.
+Both score their episodes by `actors/scores.py`.
 """
 
 import contextlib
-import hashlib
-import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,28 +14,42 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from qfleet.actors.greedy import Sample
-from qfleet.actors.horizon import PlayLimits, limits_of, warm_up_steps
-from qfleet.agents.task import Task
+from qfleet.actors.carry import Tally
+from qfleet.actors.greedy import LONGEST_OPENING
+from qfleet.actors.scores import (
+    EpisodeSample,
+    PlayLimits,
+    ScoredEpisode,
+    are_same,
+    limits_of,
+    traced,
+)
+from qfleet.envs.actions import rows_of
 from qfleet.envs.arrays import MASK, flags, numbers
-from qfleet.envs.dm import NO_TURN, DmAsGymnasium
-from qfleet.envs.masks import rows_of
-from qfleet.envs.rules import Rule
-from qfleet.messages import Horizon, Measure
+from qfleet.envs.games import Rule
+from qfleet.envs.spec import DISCOUNT, NO_TURN
+from qfleet.messages import Horizon
 from qfleet.policy.loading import Policy
+from qfleet.runs.task import Task
 from qfleet.seeds import derive_seed, own_global_generators
 
 
 class Player(Protocol):
+    """A way to act on an environment's own observations. `begin` starts each episode."""
+
     def begin(self, seed: int) -> None: ...
 
     def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any: ...
 
 
 class PolicyPlayer:
+    """A loaded policy, which takes a random action with the chance `eval_epsilon`."""
+
     def __init__(self, policy: Policy, task: Task) -> None:
-        self._policy, self._spec = policy, task.spec
-        self._epsilon, self._random_player = task.config.eval_epsilon, RandomPlayer(task)
+        self._policy = policy
+        self._spec = task.spec
+        self._epsilon = task.config.eval_epsilon
+        self._random_player = RandomPlayer(task)
 
     def begin(self, seed: int) -> None:
         self._policy.reset()
@@ -47,7 +59,7 @@ class PolicyPlayer:
     def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
         mask = info[MASK] if self._spec.mask_source == "info" else None
         if agents := self._spec.agents:
-            masks = mask and dict(zip(agents, mask, strict=True))
+            masks = None if mask is None else dict(zip(agents, mask, strict=True))
             action = self._policy(dict(zip(agents, observation, strict=True)), masks, reward=reward)
             action = list(action.values())
         else:
@@ -57,7 +69,7 @@ class PolicyPlayer:
 
 
 class RandomPlayer:
-    """Takes only allowed actions."""
+    """Random play among the actions that are allowed."""
 
     def __init__(self, task: Task) -> None:
         self._spec = task.spec
@@ -72,10 +84,12 @@ class RandomPlayer:
 
 
 class RulePlayer:
-    """In a team the rule is asked for each agent."""
+    """A user's rule. In a team it is asked for each agent."""
 
     def __init__(self, name: str, rule: Callable[..., Any], task: Task) -> None:
-        self._name, self._given, self._is_team = name, rule, bool(task.spec.agents)
+        self._name = name
+        self._given = rule
+        self._is_team = bool(task.spec.agents)
 
     def begin(self, seed: int) -> None:
         self._rule = Rule(self._name, self._given)
@@ -87,52 +101,39 @@ class RulePlayer:
         return list(map(self._rule, observation, infos))
 
 
-class _Episode(NamedTuple):
-    earned: float
-    steps: int
-    has_ended: bool
-    fingerprint: bytes | None
-
-
-def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> Sample:
-    """One episode for each seed, which is given to `reset` as it is.
+def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> EpisodeSample:
+    """Plays one episode for each seed, which is given to `reset` as it is.
 
     Where only the constructor's seed counts, as in dm-env, each episode has a new copy.
     """
-    limits, episodes = limits_of(task.config, horizon), []
-    fingerprints: set[bytes | None] = set()
+    limits = limits_of(task.config, horizon)
+    episodes: list[ScoredEpisode] = []
+    are_alike = True  # Once two differ, no more need be traced.
     with contextlib.ExitStack() as stack:
         env = None
         for seed in seeds:
             with own_global_generators(seed):
-                if env is None or horizon.repeats or isinstance(env.unwrapped, DmAsGymnasium):
+                if env is None or horizon.repeats or task.source.ignores_reset_seed:
                     stack.close()
                     env = stack.enter_context(contextlib.closing(task.source.make(seed)))
                 player.begin(seed)
-                episode = _episode(player, env, seed, limits, len(fingerprints) < 2)
+                episode = _episode(player, env, seed, limits, is_traced=are_alike)
             episodes.append(episode)
-            fingerprints.add(episode.fingerprint)
-            if episode.has_ended:
+            are_alike = are_alike and are_same([episodes[0], episode])
+            if episode.cut_at is None:
                 horizon = horizon.joined(Horizon(longest=episode.steps))
             else:  # The others are not waited for.
                 horizon = horizon.joined(Horizon(waited=episode.steps))
                 limits = limits._replace(wait=limits.cut_at)
-    cut = sum(not episode.has_ended for episode in episodes)
-    measure = Measure(
-        is_per_step=limits.is_per_step,
-        cut=cut,
-        cut_at=limits.cut_at if cut else None,
-        are_identical=len(fingerprints) == 1 and len(episodes) > 1,
-    )
     steps = sum(episode.steps for episode in episodes)
-    return Sample([episode.earned for episode in episodes], measure, horizon, steps)
+    return EpisodeSample.of(episodes, horizon, steps, limits.is_per_step)
 
 
 def copies_repeat(player: Player, task: Task, seed: int, horizon: Horizon) -> bool:
     """Whether a copy plays one episode whatever the seed of `reset`, and another copy another."""
     limits = limits_of(task.config, horizon, is_final=False)
 
-    def fingerprints(made_with: int, resets: list[int]) -> set[bytes | None]:
+    def fingerprints(made_with: int, resets: list[int]) -> set[int | None]:
         found = set()
         with (
             own_global_generators(made_with),
@@ -148,38 +149,79 @@ def copies_repeat(player: Player, task: Task, seed: int, horizon: Horizon) -> bo
     return len(own) == 1 and own != fingerprints(seed + 1, [seed])
 
 
-def _episode(player: Player, env: Any, seed: int, limits: PlayLimits, is_traced: bool) -> _Episode:
+def _episode(
+    player: Player, env: Any, seed: int, limits: PlayLimits, is_traced: bool
+) -> ScoredEpisode:
     if isinstance(env, VectorEnv):
         env = _FirstOfVector(env)
-    (observation, info), reward = env.reset(seed=seed), 0.0
+    observation, info = env.reset(seed=seed)
     rewards: list[float] = []
-    has_ended, digest = False, hashlib.sha256()
+    reward, has_ended, fingerprint = 0.0, False, 0
     while len(rewards) < limits.wait and not has_ended:
         info = info or {}
         action = None if NO_TURN in info else player.act(observation, info, reward)
-        observation, reward, *endings, info = env.step(action)
-        rewards.append(reward := numbers([reward], "reward")[0])
+        observation, paid, *endings, info = env.step(action)
+        reward = numbers([paid], "reward")[0]
+        rewards.append(reward)
         has_ended = bool(flags(endings, "terminated or truncated").any())
         if is_traced:
-            for leaf in jax.tree.leaves((observation, reward)):
-                digest.update(np.asarray(leaf).tobytes())
-    if limits.is_per_step and not has_ended:
-        earned = statistics.fmean(rewards[warm_up_steps(limits.cut_at) :])
-    else:
-        earned = math.fsum(rewards if has_ended else rewards[: limits.cut_at])
-    return _Episode(earned, len(rewards), has_ended, digest.digest() if is_traced else None)
+            fingerprint = traced(fingerprint, reward, map(np.asarray, jax.tree.leaves(observation)))
+    return ScoredEpisode.of(rewards, has_ended, limits, fingerprint if is_traced else None)
+
+
+class GameResult(NamedTuple):
+    """How a game of turns went for one side."""
+
+    earned: float
+    has_ended: bool
+
+
+def longest_game(task: Task) -> int:
+    """The moves after which a game is cut off."""
+    return limits_of(task.config, Horizon()).cut_at
+
+
+def play_both_sides(
+    player: Player, rival: Player, task: Task, seeds: Sequence[int]
+) -> Iterator[tuple[GameResult, GameResult]]:
+    """`player`'s games as the first and as the second to move, after each seed's opening."""
+    with contextlib.closing(task.source.make(seeds[0])) as env:
+        for seed in seeds:
+            as_first = _game(player, rival, env, task, seed)
+            as_second = _game(rival, player, env, task, seed)
+            yield as_first, as_second._replace(earned=-as_second.earned)
+
+
+def _game(first: Player, second: Player, env: Any, task: Task, seed: int) -> GameResult:
+    """Plays one game, and gives its result for `first`."""
+    with own_global_generators(seed):
+        opener, opening = RandomPlayer(task), seed % (LONGEST_OPENING + 1)
+        for number, each in enumerate([first, second, opener]):
+            each.begin(derive_seed(seed, "side", number))
+        observation, info = env.reset(seed=seed)
+        tally, has_ended = Tally.begin(1), False
+        for time in range(longest_game(task)):
+            mover = first if tally.side[0] > 0 else second
+            action = (opener if time < opening else mover).act(observation, info, 0.0)
+            observation, reward, terminated, truncated, info = env.step(action)
+            has_ended = bool(terminated or truncated)
+            tally = tally.after(float(reward), 0.0 if has_ended else info[DISCOUNT])
+            if has_ended:
+                break
+    return GameResult(tally.earned.item(), has_ended)
 
 
 class _FirstOfVector:
-    """The other copies take the same actions, and are ignored."""
+    """The first copy of a vector environment, as a single one. The others take its actions too."""
 
     def __init__(self, env: VectorEnv) -> None:
         self._env = env
 
     def reset(self, seed: int) -> Any:
         count = self._env.num_envs
-        is_gymnasiums = hasattr(self._env.unwrapped, "env_fns")  # Alike, so every action is legal.
-        return self._first(*self._env.reset(seed=[seed] * count if is_gymnasiums else seed))  # type: ignore[arg-type]
+        # Gymnasium's own take a seed for each copy. All then play alike, so every action is legal.
+        seeds: Any = [seed] * count if hasattr(self._env.unwrapped, "env_fns") else seed
+        return self._first(*self._env.reset(seed=seeds))
 
     def step(self, action: Any) -> Any:
         space, count = self._env.single_action_space, self._env.num_envs

@@ -14,10 +14,10 @@ from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.config.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
+from qfleet.launch.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.opening import open_table
 from tests.support import TABLES
 from tests.toy_envs import Bandit, Counting
 

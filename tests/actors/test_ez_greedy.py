@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 from qfleet.actors.exploration import EzGreedy
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
 from qfleet.launch.compiled.acting import CompiledActor
+from qfleet.runs.task import Task
 
 COUNT, STEPS = 4000, 24
 
@@ -36,7 +36,6 @@ def test_a_repeat_starts_with_chance_epsilon_and_ends_with_its_episode():
     assert others.mean() == pytest.approx(0.3 * stats.zipf(2).sf(1), abs=0.02)
 
 
-@pytest.mark.slow
 def test_the_compiled_loop_repeats_alike():
     pytest.importorskip("gymnax")
     settings = {"launch": "compiled", "ez_greedy": True, "envs_per_actor": COUNT}

@@ -12,9 +12,8 @@ import pytest
 
 from qfleet.actors.forward import Forward
 from qfleet.actors.inference import InferenceServer
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
-from qfleet.envs.spec import STATE
+from qfleet.runs.task import Task
 from tests.agents.test_family import learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, rows_of, wait_for
 
@@ -59,7 +58,6 @@ def requests_for(algorithm, count):
 def test_requests_that_wait_share_a_pass_and_each_gets_its_own_answer(algorithm):
     params, forward = algorithm.init(jax.random.key(0)), Gated(algorithm)
     requests = requests_for(algorithm, 4)
-    del requests[2][STATE]  # An actor that has just started.
     answers = ask_together(InferenceServer(forward, lambda: params), forward, requests)
     assert forward.sizes == [2, 8]
     alone = Forward(algorithm)

@@ -13,9 +13,9 @@ from qfleet.actors.forward import Forward
 from qfleet.config.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, SyncEnvs
 from qfleet.launch.compiled.table import DeviceTable
+from qfleet.launch.tables import open_table
 from qfleet.learners.batches import ReplayBatches
-from qfleet.replay.opening import open_table
-from qfleet.replay.table import Layout
+from qfleet.replay.table import ItemKind, Layout
 from tests.actors.test_actor import fleet, spec_of
 from tests.support import TABLES, layout_of
 from tests.toy_envs import Counting
@@ -121,11 +121,8 @@ def test_half_of_the_episodes_show_their_rewards(seen):
 
 def test_first_priorities_on_paper():
     fields = dict.fromkeys(["r_t", "is_valid"], "unused")
-    layout, yes, no = (
-        Layout({}, {"s": 4}, fields, length=2, period=1),
-        np.array([True]),
-        np.array([False]),
-    )
+    layout = Layout({}, {"s": 4}, fields, length=2, period=1, kind=ItemKind.SEQUENCE)
+    yes, no = np.array([True]), np.array([False])
     adder = SequenceAdder(layout, 0, {"x": np.zeros(1)}, n_step=2, discount=0.5)
     for reward in (1.0, 2.0):
         adder.add(

@@ -6,8 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from qfleet.actors import variable_cache
-from qfleet.actors.variable_cache import VariableCache, pack
+from qfleet.actors import variables
+from qfleet.actors.variables import VariableCache, pack
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
 
@@ -36,8 +36,8 @@ class Learner:
 
 @pytest.fixture
 def clock(monkeypatch):
-    now = [variable_cache.time.time()]
-    monkeypatch.setattr(variable_cache.time, "time", lambda: now[0])
+    now = [variables.time.time()]
+    monkeypatch.setattr(variables.time, "time", lambda: now[0])
     return now
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from qfleet.actors.variable_client import VariableClient
+from qfleet.actors.variables import VariableClient
 from qfleet.messages import Snapshot
 from tests.support import wait_for
 

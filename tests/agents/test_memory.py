@@ -16,8 +16,6 @@ from tests.agents.test_own_head import Average
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, rows_of, toy, train_tiny
 from tests.toy_envs import Fork
 
-pytestmark = pytest.mark.slow
-
 RECALL = {"steps": 6000, "eval_episodes": 16, "discount": 0.8}
 
 

@@ -11,8 +11,6 @@ from tests.agents.games import PILE, minimax, shown
 from tests.agents.test_family import learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, rows_of
 
-pytestmark = pytest.mark.slow
-
 GAMES = "tests.agents.games"
 STONES, GAMMA = f"{GAMES}:Stones", 0.9
 

@@ -6,12 +6,10 @@ from pettingzoo import ParallelEnv
 
 import qfleet
 from qfleet.cli import main
-from qfleet.envs.team import Team
+from qfleet.envs.games import Team
 from tests.agents.tasks import Pair
 from tests.agents.test_family import exported, learn, task
 from tests.support import LAUNCHPAD, LOCAL, RAY, train_tiny
-
-pytestmark = pytest.mark.slow
 
 # With little exploration, two agents that are both wrong may never try being right together.
 PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2, "epsilon": 0.5}

@@ -16,8 +16,9 @@ from qfleet.cli import main
 from qfleet.config.settings import TORSOS
 from qfleet.envs.spaces import make_spec
 from qfleet.policy.export import export_policy
-from qfleet.runs.policy_file import describe_policy
+from qfleet.runs.policy_file import SavedPolicy, describe_policy
 from qfleet.system.tensors import write_tensors
+from tests.support import train_tiny
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -53,7 +54,7 @@ def save_policy(run_dir, space=VECTOR, actions=ACTIONS, info=(), **settings):
 
 
 def exported(run_dir, torso=None, last=False):
-    export_policy(run_dir, run_dir / "policy.onnx", last, torso)
+    export_policy(SavedPolicy.read(run_dir, last), run_dir / "policy.onnx", torso)
     return onnxruntime.InferenceSession(str(run_dir / "policy.onnx"))
 
 
@@ -120,7 +121,6 @@ def test_automatic_torsos(tmp_path, space, frame_stack):
     check_export(tmp_path, space, frame_stack=frame_stack, normalize_observations=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "torso", ["data-efficient", "glimpse", pytest.param("impala-btr", marks=pytest.mark.full)]
 )
@@ -294,17 +294,18 @@ def test_a_bad_output_is_refused(tmp_path, name, cause):
     save_policy(tmp_path)
     (tmp_path / "folder.onnx").mkdir()
     with pytest.raises(qfleet.InputError, match=cause):
-        export_policy(tmp_path, tmp_path / name, False, None)
+        export_policy(SavedPolicy.read(tmp_path), tmp_path / name)
 
 
 def test_without_onnx_the_error_names_the_extra(tmp_path, monkeypatch):
+    save_policy(tmp_path)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(qfleet.InputError, match=r"\.\[onnx\]"):
         exported(tmp_path)
 
 
 def test_best_and_last_policy_of_a_real_run(tmp_path):
-    qfleet.train("cartpole", steps=1500, hidden_sizes=(16, 8), run_dir=tmp_path, progress=False)
+    train_tiny(tmp_path, steps=200)
     env = gymnasium.make("CartPole-v1")
     # Another best policy, so that the two are sure to differ.
     save_policy(tmp_path, env.observation_space, env.action_space)

@@ -2,35 +2,41 @@
 
 import numpy as np
 
+from qfleet.actors.carry import STATE
 from qfleet.actors.forward import Choice, Forward
 from qfleet.agents.algorithm import Algorithm
-from qfleet.envs.columns import column_features
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import STATE
-from qfleet.logs.batches import shown_at
-from qfleet.logs.estimators.steps import Decisions
+from qfleet.envs.spec import Field
+from qfleet.envs.table_columns import column_features
+from qfleet.logs.batches import LogFrames
+from qfleet.logs.estimators.methods import Decisions
 from qfleet.logs.log import Log
 from qfleet.messages import Params
 
-_BATCH, _BATCH_WITH_MEMORY = 512, 64
-_MOST_INPUTS, _PROJECTED = 256, 32  # A larger field is projected at random.
+_BATCH = 512
+_BATCH_WITH_MEMORY = 64
+_MOST_INPUTS = 256  # A larger field is projected at random.
+_PROJECTED = 32
 _CLIP = 10.0
 
 
-class Decider:
+class PolicyOnLog:
+    """Runs a policy over logs, for the estimates of its worth. It compiles once for all."""
+
     def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm, self._forward = algorithm, Forward(algorithm)
+        self._inputs = algorithm.inputs.for_greedy_play()
+        self._forward = Forward(algorithm)
 
     def decisions(self, params: Params, log: Log) -> Decisions:
-        algorithm, choice = self._algorithm, self._choose(self._forward.place(params), log)
+        """The policy's action at each row, beside the logged one and the row's features."""
+        inputs, choice = self._inputs, self._choose(self._forward.place(params), log)
         chosen, taken = choice.scores.argmax(axis=-1), log.actions
         parts = [inputs_of(log)]
-        if algorithm.state_shape or algorithm.frame_stack > 1 or log.spec.has_images:
+        if inputs.follow_steps or inputs.frame_stack > 1 or log.spec.has_images:
             # The policy's values sum up what the observation alone does not plainly show.
             values = choice.values.reshape(len(chosen), -1)
             best = values.max(axis=1, keepdims=True)
             parts.append(_standardized(np.hstack([best, np.nan_to_num(values - best, neginf=0)])))
-        if algorithm.state_shape:
+        if inputs.state_shape:
             parts.append(_standardized(_projected(choice.state, _PROJECTED // 2)))
         if chosen.ndim > 1:
             joint = np.unique(np.vstack([chosen, taken]), axis=0, return_inverse=True)[1]
@@ -38,30 +44,37 @@ class Decider:
         return Decisions(np.hstack(parts, dtype=np.float32), chosen, taken)
 
     def _choose(self, params: Params, log: Log) -> Choice:
-        """A memory is fed the logged actions and rewards, one time after another."""
-        algorithm, times = self._algorithm, log.times()
+        """The choice at every row. A memory is fed the logged steps, one time after another."""
+        inputs, times = self._inputs, log.times()
+        frames = LogFrames(log, inputs)
         values, scores = np.zeros((2, len(times), *log.spec.choices), np.float32)
-        states = np.zeros((len(times), *(algorithm.state_shape or [0])), np.float32)
+        states = np.zeros((len(times), *(inputs.state_shape or [0])), np.float32)
         groups, size = [np.arange(len(times))], _BATCH
-        if algorithm.state_shape:
+        if inputs.state_shape:
             groups = np.split(np.argsort(times, kind="stable"), np.bincount(times).cumsum()[:-1])
             size = _BATCH_WITH_MEMORY
         for group in groups:
             for start in range(0, len(group), size):
                 rows = np.resize(group[start : start + size], size)  # One shape compiles once.
-                shown = shown_at(log, algorithm, rows, rows - times[rows])
-                shown |= {STATE: states[rows - 1]} if algorithm.state_shape else {}
+                shown = frames.at(rows, rows - times[rows])
+                if inputs.state_shape:
+                    shown[STATE] = states[rows - 1]  # An episode's start clears it.
                 values[rows], scores[rows], state, _ = self._forward(params, shown)
                 states[rows] = 0 if state is None else state
         return Choice(values, scores, states)
 
 
+Decider = PolicyOnLog  # MOVED
+
+
 def inputs_of(log: Log) -> np.ndarray:
     """Each row's observation, as numbers of about unit size."""
-    return np.hstack([_inputs(field, log.observations[field.name]) for field in log.spec.fields])
+    return np.hstack(
+        [_field_inputs(field, log.observations[field.name]) for field in log.spec.fields]
+    )
 
 
-def _inputs(field: Field, array: np.ndarray) -> np.ndarray:
+def _field_inputs(field: Field, array: np.ndarray) -> np.ndarray:
     x = array.reshape(len(array), -1)
     if field.columns:
         x = column_features(field.columns, x, np)

@@ -1,6 +1,7 @@
 """Writes a saved policy as ONNX."""
 
 from pathlib import Path
+from typing import Any
 
 from qfleet.errors import InputError
 from qfleet.runs.policy_file import SavedPolicy
@@ -8,10 +9,12 @@ from qfleet.system.backends import cpu_only
 from qfleet.system.files import prepare_output, write_atomically
 
 
-def export_policy(
-    run_dir: Path, output: Path, last: bool, torso: str | None, agent: str | None = None
-) -> None:
-    """Like loading, this runs no code that the files name: own torsos and heads are given."""
+def export_policy(saved: SavedPolicy, output: Path, torso: Any = None, agent: Any = None) -> None:
+    """Writes the policy to `output`, once the model has been checked against it.
+
+    Like loading, this runs no code that the files name: a user's own torso and agent are given,
+    as objects or as `module:name`.
+    """
     try:
         import onnx  # noqa: F401
     except Exception as error:  # A clash with protobuf is not an ImportError.
@@ -22,7 +25,6 @@ def export_policy(
         ) from None
     from qfleet.policy.export.model import policy_model
 
-    saved = SavedPolicy.read(run_dir, last)
     prepare_output(output, [".onnx"])
     with cpu_only():
         model = policy_model(saved, torso, agent)

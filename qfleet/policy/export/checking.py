@@ -7,18 +7,17 @@ import jax
 import numpy as np
 import onnx
 
+from qfleet.actors.carry import STATE, Arrays
 from qfleet.envs.arrays import MASK
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import STATE, Spec
+from qfleet.envs.spec import Field, Spec
 from qfleet.errors import InputError, notify
 from qfleet.policy.export.columns import column_inputs
-
-Arrays = dict[str, Any]
 
 _ROWS = 16
 _SCALES = (0.1, 1.0, 10.0)  # A spec does not say how large its numbers are.
 _SHARE_OF_EMPTY_CELLS = 0.2
-_TOLERANCE, _TOLERANCE_OF_FLOAT16 = 1e-3, 2e-2  # As a share of a row's largest value.
+_TOLERANCE = 1e-3  # As a share of a row's largest value.
+_TOLERANCE_OF_FLOAT16 = 2e-2
 
 
 def check_model(
@@ -34,7 +33,9 @@ def check_model(
         notify("With onnxruntime installed, export would also check the file against the policy.")
         return
     random, tolerance = np.random.default_rng(0), _tolerance(model)
-    state = {STATE: np.zeros((_ROWS, *inputs[STATE].shape[1:]), "f4")} if STATE in inputs else {}
+    state = {}
+    if STATE in inputs:
+        state[STATE] = np.zeros((_ROWS, *inputs[STATE].shape[1:]), np.float32)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # What it would log is in the error.
     serialized, providers = model.SerializeToString(), ["CPUExecutionProvider"]
@@ -89,7 +90,7 @@ def _random_values(
 
 
 def _as_given(arrays: Arrays, spec: Spec) -> Arrays:
-    """As the model takes them: a table by its columns, and numbers with their offsets."""
+    """The arrays as the model takes them: a table by columns, and numbers with their offsets."""
     given = dict(arrays)
     for field in spec.leaves:
         if field.offset:
@@ -119,7 +120,7 @@ def _require_close(name: str, found: np.ndarray, expected: np.ndarray, tolerance
 def _require_same_actions(
     found: np.ndarray, scores: np.ndarray, spec: Spec, tolerance: float
 ) -> None:
-    """Where two actions are all but equal, rounding may choose either."""
+    """Compares the actions, except where two are all but equal and rounding may choose either."""
     near_best = scores >= scores.max(-1, keepdims=True) - 2 * _margins(scores, tolerance)
     is_clear = (near_best.sum(-1) == 1).reshape(_ROWS, -1).all(-1)
     expected = spec.actions.decode(scores.argmax(-1)).reshape(found.shape)
@@ -128,14 +129,14 @@ def _require_same_actions(
 
 
 def _margins(expected: np.ndarray, tolerance: float) -> np.ndarray:
-    """For each row. One that is near 0 by chance is as uncertain as the others."""
+    """The error allowed in each row. One that is near 0 by chance is as uncertain as the others."""
     sizes = np.where(np.isfinite(expected), abs(expected), 0)
     largest = sizes.max(tuple(range(1, sizes.ndim)), keepdims=True, initial=0)
     return tolerance * np.maximum(largest, largest.mean())
 
 
 def _tolerance(model: onnx.ModelProto) -> float:
-    """A runtime may compute with more digits than float16 has."""
+    """The relative error allowed. A runtime may compute with more digits than float16 has."""
     casts = {node.attribute[0].i for node in model.graph.node if node.op_type == "Cast"}
     return _TOLERANCE_OF_FLOAT16 if onnx.TensorProto.FLOAT16 in casts else _TOLERANCE
 

@@ -29,6 +29,15 @@ def is_fixed(size: Any) -> bool:
     return not jax.export.is_symbolic_dim(size)
 
 
+def shape_of(atom: Any) -> tuple[Any, ...]:
+    """The shape of a jaxpr's variable or literal."""
+    return atom.aval.shape
+
+
+def dtype_of(atom: Any) -> np.dtype[Any]:
+    return atom.aval.dtype
+
+
 def integers(values: Any) -> np.ndarray:
     return np.array(values, np.int64)
 
@@ -39,6 +48,8 @@ def tensor_info(name: str, dtype: Any, shape: Shape) -> onnx.ValueInfoProto:
 
 
 class Graph:
+    """The nodes and constants of a model. `batch` is JAX's symbol for `batched_input`'s length."""
+
     def __init__(self, batch: Any, batched_input: str) -> None:
         self._batch = batch
         self._batched_input = batched_input
@@ -46,6 +57,7 @@ class Graph:
         self.constants: list[onnx.TensorProto] = []
 
     def add(self, operator: str, *inputs: Value, output: str = "", **attributes: Any) -> str:
+        """Adds a node, and gives the name of its result."""
         names = [self._name(value) for value in inputs]
         output = output or f"{operator}_{len(self.nodes)}"
         self.nodes.append(onnx.helper.make_node(operator, names, [output], **attributes))

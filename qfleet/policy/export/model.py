@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.export
@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
+from qfleet.actors.carry import STATE, Arrays, Inputs, Lookback
+from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK
-from qfleet.envs.spec import LAST_ACTION, LAST_REWARD, STATE, Spec
+from qfleet.envs.spec import Spec
 from qfleet.messages import Params
 from qfleet.policy.export.checking import check_model
 from qfleet.policy.export.columns import ML_OPSET, column_inputs, joined_columns
@@ -24,49 +26,22 @@ from qfleet.runs.policy_file import SavedPolicy
 from qfleet.version import FORMAT_VERSION
 
 # The newest that onnx 1.12 knows. It is the last release that installs beside Launchpad.
-_OPSET, _IR_VERSION = 17, 8
+_OPSET = 17
+_IR_VERSION = 8
 
 
-def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> onnx.ModelProto:
+def policy_model(saved: SavedPolicy, torso: Any, agent: Any) -> onnx.ModelProto:
+    """The policy's model. Refuses one that cannot be written, or that differs from the policy."""
     algorithm = saved.algorithm(torso, agent)
-    params, spec, depth = saved.params(algorithm), algorithm.spec, algorithm.frame_stack
-    arrays = dataclasses.replace(spec, fields=spec.leaves, marks_absence=False).arrays()
-    has_frames = {name: depth > 1 and name != MASK for name in arrays}
-
-    remembers = algorithm.state_shape is not None
-    # The state is the agent's own, then the last action plus 1, and last the reward since.
-    sizes = [math.prod(algorithm.state_shape or ()), math.prod(spec.choices[:-1]), 1]
-
-    def choice_of_one(params: Params, row: dict[str, Any]) -> tuple[Any, ...]:
-        flat = {n: row[n][None] if has else row[n][None, None] for n, has in has_frames.items()}
-        for field in (field for field in spec.fields if field.members):
-            parts = (
-                flat.pop(x.name).reshape(1, depth, *spec.choices[: bool(spec.agents)], -1)
-                for x in field.members
-            )
-            flat[field.name] = jnp.concatenate([x.astype(field.dtype) for x in parts], axis=-1)
-        if remembers:
-            own, action, reward = jnp.split(row[STATE], np.cumsum(sizes[:-1]))
-            flat[STATE] = own.reshape(1, *algorithm.state_shape or ())
-            flat[LAST_ACTION] = (action - 1).astype("int32").reshape(1, 1, *spec.choices[:-1])
-            flat[LAST_REWARD] = reward[None]
-        values, scores, state, _ = algorithm.choose(params, None, flat)
-        kept = (state.ravel(), 0 * row[STATE][-1:]) if remembers else ()
-        return (
-            values[0] / saved.settings["reward_scale"],
-            (values if scores is None else scores)[0],
-            *kept,
-        )
-
+    params, spec = saved.params(algorithm), algorithm.spec
+    policy = _RowPolicy(algorithm, saved.settings["reward_scale"])
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = {
-        name: jax.ShapeDtypeStruct((batch, *[depth] * has_frames[name], *shape), dtype)
-        for name, (dtype, shape) in arrays.items()
+        name: jax.ShapeDtypeStruct((batch, *shape), dtype)
+        for name, (dtype, shape) in policy.arrays().items()
     }
-    if remembers:
-        inputs[STATE] = jax.ShapeDtypeStruct((batch, sum(sizes)), "float32")
     # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
-    choose = jax.vmap(choice_of_one, (None, 0))
+    choose = jax.vmap(policy.choose, (None, 0))
     try:
         traced = jax.make_jaxpr(choose)(params, inputs)
     except NotImplementedError as error:
@@ -77,54 +52,150 @@ def policy_model(saved: SavedPolicy, torso: str | None, agent: str | None) -> on
         raise unsupported("an operation that needs a fixed batch size, as jax.debug does") from None
 
     graph, given, declared = _with_inputs(batch, spec, inputs)
-    q_values, scores, *kept = translate(graph, traced, jax.tree.leaves((params, given)))
+    q_values, scores, *state = translate(graph, traced, jax.tree.leaves((params, given)))
     graph.add("Identity", q_values, output="q_values")
-    action_shape = (batch, *[len(spec.agents)] * bool(spec.agents), *spec.actions.shape)
+    team_axis = (len(spec.agents),) if spec.agents else ()
+    action_shape = (batch, *team_axis, *spec.actions.shape)
     best = graph.add("ArgMax", scores, axis=-1, keepdims=0)
-    graph.add(
-        "Identity",
-        graph.reshape(_decoded(graph, best, spec.actions), action_shape),
-        output="action",
-    )
+    action = graph.reshape(_decoded(graph, best, spec.actions), action_shape)
+    graph.add("Identity", action, output="action")
     outputs = [
         tensor_info("q_values", traced.out_avals[0].dtype, (batch, *spec.choices)),
         tensor_info("action", spec.actions.dtype, action_shape),
     ]
-    if remembers:
-        taken = graph.add("Cast", graph.reshape(best, (batch, sizes[1])), to=onnx.TensorProto.FLOAT)
+    if state:
+        carried, no_reward = state
+        taken = graph.cast(graph.reshape(best, (batch, math.prod(spec.choices[:-1]))), np.float32)
         taken = graph.add("Add", taken, np.ones(1, np.float32))
-        graph.add("Concat", kept[0], taken, kept[1], axis=1, output="next_state")
+        graph.add("Concat", carried, taken, no_reward, axis=1, output="next_state")
         outputs.append(tensor_info("next_state", inputs[STATE].dtype, inputs[STATE].shape))
 
-    has_text = any(column.labels for column in spec.columns)
-    proto = onnx.helper.make_graph(
-        graph.nodes,
-        "policy",
-        [tensor_info(name, *kind) for name, kind in declared.items()],
-        outputs,
-        graph.constants,
-    )
+    infos = [tensor_info(name, dtype, shape) for name, (dtype, shape) in declared.items()]
+    proto = onnx.helper.make_graph(graph.nodes, "policy", infos, outputs, graph.constants)
+    model = _as_model(proto, algorithm)
+    check_model(model, functools.partial(jax.jit(choose), params), inputs, spec)
+    return model
+
+
+class _Unpacked(NamedTuple):
+    """The parts of a model's `state`, each for a batch of one."""
+
+    carried: Arrays
+    action: jax.Array  # -1 at the start of an episode.
+    reward: jax.Array
+
+
+class _StateVector:
+    """A policy's `Carry`, less its frames, as the one vector of float32 that a model passes on.
+
+    It holds the agent's state, what inputs keep of the whole episode, the last action plus 1, and
+    last the reward since. So zeros begin an episode, and the caller can fill in the reward.
+    """
+
+    def __init__(self, inputs: Inputs, action_shape: tuple[int, ...]) -> None:
+        self._like: Arrays = {}
+        if inputs.state_shape:
+            self._like[STATE] = np.zeros((1, *inputs.state_shape), np.float32)
+        self._like.update(inputs.with_lookback(Lookback.EPISODE).initial(1))
+        self._action_shape = action_shape
+        self._sizes = [*(x.size for x in self._like.values()), math.prod(action_shape), 1]
+        self.size = sum(self._sizes)
+
+    def unpack(self, vector: jax.Array) -> _Unpacked:
+        *parts, action, reward = jnp.split(vector, np.cumsum(self._sizes[:-1]))
+        carried = {}
+        for part, (name, like) in zip(parts, self._like.items(), strict=True):
+            carried[name] = part.reshape(like.shape).astype(like.dtype)
+        action = (action - 1).astype(jnp.int32).reshape(1, *self._action_shape)
+        return _Unpacked(carried, action, reward)
+
+    def pack(self, carried: Arrays) -> jax.Array:
+        """The part of the vector that comes before the action."""
+        parts = [carried[name].ravel().astype(jnp.float32) for name in self._like]
+        return jnp.concatenate(parts) if parts else jnp.zeros(0)
+
+
+class _RowPolicy:
+    """A policy as a pure function of one row of a model's inputs."""
+
+    def __init__(self, algorithm: Algorithm, reward_scale: float) -> None:
+        self._algorithm = algorithm
+        self._reward_scale = reward_scale
+        self._spec = algorithm.spec
+        self._inputs = algorithm.inputs.for_greedy_play()
+        self._state = _StateVector(self._inputs, self._spec.choices[:-1])
+
+    def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The dtype and shape of each array in a row. Fields are as the environment has them."""
+        spec = dataclasses.replace(self._spec, fields=self._spec.leaves, marks_absence=False)
+        arrays = {}
+        for name, (dtype, shape) in spec.arrays().items():
+            frames = (self._inputs.frame_stack,) if self._is_stacked(name) else ()
+            arrays[name] = dtype, (*frames, *shape)
+        if self._inputs.follow_steps:
+            arrays[STATE] = "float32", (self._state.size,)
+        return arrays
+
+    def choose(self, params: Params, row: Arrays) -> tuple[jax.Array, ...]:
+        """The values and the scores, and then any state's parts before and after the action."""
+        inputs, frames = self._inputs, self._frames(row)
+        newest = {name: x[:, -1] for name, x in frames.items()}
+        kept, first = inputs.initial(1, jnp), None
+        if inputs.follow_steps:
+            carried, action, reward = self._state.unpack(row[STATE])
+            if STATE in carried:
+                frames[STATE] = carried.pop(STATE)
+            kept = inputs.after_action(kept | carried, action, reward, jnp)
+            first = action.ravel()[:1] < 0
+        kept = inputs.after_observation(kept, newest, first, jnp)
+        frames.update({name: x[:, None] for name, x in inputs.shown(kept).items()})
+        choice = self._algorithm.choose(params, None, frames)
+        values = choice.values[0] / self._reward_scale
+        scores = (choice.values if choice.scores is None else choice.scores)[0]
+        if not inputs.follow_steps:
+            return values, scores
+        return values, scores, self._state.pack(kept | {STATE: choice.state}), 0 * row[STATE][-1:]
+
+    def _frames(self, row: Arrays) -> Arrays:
+        """The observation as the network takes it: a batch of one, with small fields packed."""
+        frames = {}
+        for name, x in row.items():
+            if name != STATE:
+                frames[name] = x[None] if self._is_stacked(name) else x[None, None]
+        team_axis = (len(self._spec.agents),) if self._spec.agents else ()
+        shape = (1, self._inputs.frame_stack, *team_axis, -1)
+        for field in self._spec.fields:
+            if field.members:
+                parts = [frames.pop(member.name).reshape(shape) for member in field.members]
+                frames[field.name] = jnp.concatenate([x.astype(field.dtype) for x in parts], -1)
+        return frames
+
+    def _is_stacked(self, name: str) -> bool:
+        return self._inputs.frame_stack > 1 and name != MASK
+
+
+def _as_model(graph: onnx.GraphProto, algorithm: Algorithm) -> onnx.ModelProto:
+    """The graph with its operator sets and metadata, checked by ONNX's own rules."""
+    opsets = [onnx.helper.make_opsetid("", _OPSET)]
+    if any(column.labels for column in algorithm.spec.columns):
+        opsets.append(ML_OPSET)
     model = onnx.helper.make_model(
-        proto,
-        opset_imports=[onnx.helper.make_opsetid("", _OPSET), *[ML_OPSET] * has_text],
-        ir_version=_IR_VERSION,
-        producer_name="qfleet",
+        graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="qfleet"
     )
     metadata = {
         "format_version": str(FORMAT_VERSION),
-        "frame_stack": str(depth),
-        "spec": json.dumps(dataclasses.asdict(spec)),
+        "frame_stack": str(algorithm.frame_stack),
+        "spec": json.dumps(dataclasses.asdict(algorithm.spec)),
     }
     onnx.helper.set_model_props(model, metadata)
     onnx.checker.check_model(model, full_check=True)
-    check_model(model, functools.partial(jax.jit(choose), params), inputs, spec)
     return model
 
 
 def _with_inputs(
     batch: Any, spec: Spec, arrays: dict[str, Any]
 ) -> tuple[Graph, dict[str, Value], dict[str, Any]]:
-    """A graph, its value for each of the arrays, and the type and shape of each of its inputs."""
+    """A new graph, its value for each array, and the type and shape of each of its inputs."""
     declared = {name: (x.dtype, x.shape) for name, x in arrays.items()}
     if (first := spec.leaves[0]).columns:
         shape = declared.pop(first.name)[1][:-1]
@@ -142,6 +213,7 @@ def _with_inputs(
 
 
 def _decoded(graph: Graph, indices: Value, actions: Actions) -> Value:
+    """The environment's own actions for these indices."""
     if not actions.branched:
         return graph.add("Gather", actions.table, indices)
     row_starts = integers(range(0, actions.table.size, actions.table.shape[1]))

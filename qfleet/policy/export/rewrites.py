@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from qfleet.policy.export.layout import dtype_of
+from qfleet.policy.export.graph import dtype_of
 
 Rewrite = Callable[..., jax.Array]  # (equation, *inputs) gives the equation's result.
 
@@ -24,6 +24,7 @@ _LAST_ERFC = 10.0  # Beyond it, float32 has only 0.
 
 
 def rewrite_of(equation: JaxprEqn) -> Rewrite | None:
+    """The equation's rewrite, if its primitive needs one for this type."""
     if not equation.invars:
         return None
     name, dtype = equation.primitive.name, dtype_of(equation.invars[0])
@@ -39,7 +40,7 @@ def _plain(equation: JaxprEqn, *inputs: Any) -> jax.Array:
 
 
 def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Rewrite:
-    """Its steps would overflow float16, or lose its few digits."""
+    """Computes in float32, since the steps would overflow float16 or lose its few digits."""
     return lambda equation, x: function(x.astype(jnp.float32)).astype(x.dtype)
 
 
@@ -53,7 +54,7 @@ def _expm1(x: jax.Array) -> jax.Array:
 
 
 def _log1p(x: jax.Array) -> jax.Array:
-    """Corrects by the share of x that the sum has kept (Goldberg, 1991)."""
+    """The log of the sum, corrected by the share of x that the sum has kept (Goldberg, 1991)."""
     total = 1 + x
     corrected = jnp.log(total) * (x / (total - 1))
     return jnp.where((total == 1) | (total == np.inf), x, corrected)
@@ -64,7 +65,7 @@ def _erf(x: jax.Array) -> jax.Array:
 
 
 def _erfc(x: jax.Array) -> jax.Array:
-    """For x above 0 it is t exp(-x^2) times a smooth function of t = 2 / (2 + x)."""
+    """For x above 0, erfc is t exp(-x^2) times a smooth function of t = 2 / (2 + x)."""
     t = 2 / (2 + abs(x))
     smooth, *coefficients = _erfc_polynomial()
     for coefficient in coefficients:
@@ -81,7 +82,7 @@ def _erfc_polynomial() -> list[Any]:
 
 
 def _convert(equation: JaxprEqn, x: jax.Array) -> jax.Array:
-    """To an integer, a float saturates, and NaN is 0."""
+    """A cast in which a float saturates as an integer, and NaN becomes 0."""
     dtype = equation.params["new_dtype"]
     if not jnp.issubdtype(dtype, jnp.integer):
         return _plain(equation, x)
@@ -96,21 +97,21 @@ def _extreme(equation: JaxprEqn, x: jax.Array) -> jax.Array:
 
 
 def _index_of_extreme(equation: JaxprEqn, x: jax.Array) -> jax.Array:
-    """The first NaN, if there is one."""
+    """The place of the first NaN, if there is one, and otherwise of the extreme."""
     is_nan, [axis] = jnp.isnan(x), equation.params["axes"]
     first_nan = lax.argmax(is_nan, axis, equation.params["index_dtype"])
     return jnp.where(is_nan.any(axis), first_nan, _plain(equation, x))
 
 
 def _max_pool(equation: JaxprEqn, x: jax.Array) -> jax.Array:
-    """Runtimes start each window from the lowest finite number."""
+    """A pool that keeps NaN and minus infinity. Runtimes start from the lowest finite number."""
     largest = _plain(equation, x)
     largest = jnp.where(largest <= np.finfo(np.float32).min, -np.inf, largest)
     return jnp.where(_plain(equation, jnp.isnan(x).astype(x.dtype)) > 0, np.nan, largest)
 
 
 def _integer_power(equation: JaxprEqn, x: jax.Array) -> jax.Array:
-    """By squaring, as JAX does it. A runtime's power goes through float64, and does not wrap."""
+    """A power by squaring, as in JAX. A runtime's goes through float64, and does not wrap."""
     exponent = equation.params["y"]
     if exponent == 0:
         return jnp.ones_like(x)
@@ -123,7 +124,7 @@ def _integer_power(equation: JaxprEqn, x: jax.Array) -> jax.Array:
 
 
 def _product(equation: JaxprEqn, x: jax.Array) -> jax.Array:
-    """Integers wrap around."""
+    """A product of integers that wraps around."""
     axes = equation.params["axes"]
     factors = jnp.moveaxis(x, axes, range(len(axes)))
     ones = jnp.ones(factors.shape[len(axes) :], x.dtype)
@@ -132,7 +133,7 @@ def _product(equation: JaxprEqn, x: jax.Array) -> jax.Array:
 
 
 def _safe_divisor(x: jax.Array, y: jax.Array) -> jax.Array:
-    """One on which no processor traps."""
+    """`y`, or 1 where a processor would trap on dividing by it."""
     traps = y == 0
     if jnp.issubdtype(x.dtype, jnp.signedinteger):
         traps |= (x == np.iinfo(x.dtype).min) & (y == -1)
@@ -168,7 +169,7 @@ _OF_INTEGERS: dict[str, Rewrite] = {
     "reduce_prod": _product,
     "rem": _remainder,
 }
-# It is computed as int64, which onnxruntime 1.23 orders wrongly in these operators from 2**31.
+# uint32 is computed as int64, which onnxruntime 1.23 orders wrongly in these operators from 2**31.
 _OF_UINT32: dict[str, Rewrite] = {
     "clamp": lambda equation, low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "max": lambda equation, x, y: jnp.where(x > y, x, y),

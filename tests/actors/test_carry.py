@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qfleet.actors.context import Context
-from qfleet.actors.visits import Visits
-from qfleet.agents.task import Task
+from qfleet.actors.carry import VISITED, Carry, Inputs, Visits
 from qfleet.config.layers import new_config
 from qfleet.envs.batched import Step
-from qfleet.envs.spec import VISITED
 from qfleet.launch.compiled.acting import CompiledActor
+from qfleet.runs.task import Task
+
+COUNTING = Inputs((Visits(),))
 
 
 def test_an_actor_counts_each_environments_own_episode():
@@ -23,13 +23,15 @@ def test_an_actor_counts_each_environments_own_episode():
     def keys(observation):
         return [b"".join(x[i].tobytes() for x in observation.values()) for i in range(count)]
 
-    context, first = Context(None, counts_visits=True), draw()
-    assert not context.first(first)[VISITED].any()
+    first = draw()
+    carry = Carry.begin(COUNTING, first)
+    assert not carry.newest[VISITED].any()
     seen = [{key} for key in keys(first)]
     for _ in range(300):
         shown, ended, ones = draw(), random.random(count) < 0.05, np.ones(count)
         final = {name: x[ended] for name, x in draw().items()}
-        step = context.after(ones, Step(shown, ended, ones > 0, ones, ones, ended, final))
+        step = Step(shown, ended, ones > 0, ones, ones, ended, final)
+        carry, step = carry.after_step(COUNTING, ones, step, None)
         before = np.array([len(x) - 1 for x in seen])
         np.testing.assert_array_equal(step.final_observation[VISITED], before[ended])
         seen = [{k} if x else s | {k} for k, x, s in zip(keys(shown), ended, seen, strict=True)]
@@ -51,14 +53,13 @@ def test_a_change_is_new_beside_numbers_of_any_size(xp, dtype, beside, first, st
     def shown(place):
         return {"x": xp.asarray(np.array([[beside, first + step * place]], dtype))}
 
-    visits, counts = Visits.begin(shown(0), xp), []
+    carry, counts = Carry.begin(COUNTING, shown(0), xp=xp), []
     for place in (1, 2, 1, 0, 3):
-        visits = visits.after(shown(place), xp.array([False]), xp)
-        counts.append(visits.distinct.item())
+        carry, _ = carry.advance(COUNTING, None, None, shown(place), xp.array([False]), None, xp)
+        counts.append(carry.newest[VISITED].item())
     assert counts == [1, 2, 2, 2, 3]
 
 
-@pytest.mark.slow
 def test_the_compiled_loop_counts_alike():
     pytest.importorskip("gymnax")
     settings = {"launch": "compiled", "novelty_bonus": 1, "block_steps": 64, "envs_per_actor": 2}

@@ -1,0 +1,159 @@
+"""A run's environment with its settings, from which any engine makes actors and evaluators."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+
+from qfleet.actors.actor import Actor
+from qfleet.actors.evaluator import EvaluatingActor, Evaluator
+from qfleet.actors.greedy import Match, search_for_end
+from qfleet.actors.watchdog import WatchedEnvs, call_watched
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import agent_class, make_algorithm, make_layout, with_own_settings
+from qfleet.config.settings import Config
+from qfleet.envs.batched import BatchedEnv
+from qfleet.envs.inspection import Inspection, inspect
+from qfleet.envs.make import EnvFactory
+from qfleet.envs.spec import Spec
+from qfleet.envs.table_observations import in_environment
+from qfleet.errors import InputError, spell_command, spell_setting
+from qfleet.messages import ActorLink, EvaluatorLink, Horizon
+from qfleet.replay.table import Layout, TableWriter
+from qfleet.seeds import derive_seed, seed_global_generators
+
+OnProgress = Callable[[], None] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """All that an actor or evaluator needs to know, wherever it runs.
+
+    `on_progress` is for a process that will be started again. It is called whenever the
+    environments have answered, and a hang then ends the process.
+    """
+
+    config: Config
+    source: EnvFactory
+    spec: Spec
+    inspection: Inspection | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> "Task":
+        """Makes one environment, to read its spec and settle the settings that follow from it."""
+        if config.env is None:
+            estimate = spell_command("eval", "RUN_DIR", data="FILE")
+            raise InputError(
+                "This run learned from a log, and has no environment to play in. Name one by "
+                f"{spell_setting('env')}, or estimate its worth by `{estimate}`."
+            )
+        config = with_own_settings(config)
+        branched = agent_class(config.agent)._branches
+        found = call_watched(config.step_timeout, lambda: inspect(config, branched=branched))
+        return cls(dataclasses.replace(config, **found.settled), found.factory, found.spec, found)
+
+    def with_fields_of(self, spec: Spec) -> "Task":
+        """This task, reading observations as a stored run of the same environment did."""
+        if spec.columns:
+            return dataclasses.replace(self, spec=in_environment(spec, self.spec))
+        read = dataclasses.replace(self.spec, fields=spec.fields, marks_absence=spec.marks_absence)
+        return dataclasses.replace(self, spec=read)
+
+    @property
+    def evaluation_copies(self) -> int:
+        """How many environments the evaluator steps.
+
+        They are no more than the actors have, and make rounds of equal size, so that few are
+        stepped for nothing. It is 0 if `max_copies` leaves none over: the first actor then
+        evaluates, in its own.
+        """
+        config, most = self.config, self.config.actors * self.config.envs_per_actor
+        if config.max_copies and config.launch != "compiled":
+            most = min(most, config.max_copies - most)
+        if most < (self.source.fixed_count or 1):
+            return 0
+        rounds = math.ceil(config.least_eval_episodes / most)
+        return math.ceil(config.least_eval_episodes / rounds)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return make_algorithm(self.config, self.spec)
+
+    @property
+    def match(self) -> Match | None:
+        return Match.of(self.config, self.spec)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return make_layout(self.algorithm)
+
+    def actor(
+        self,
+        slot: int,
+        table: TableWriter,
+        link: ActorLink,
+        remote: bool,
+        on_progress: OnProgress = None,
+        device: jax.Device | None = None,
+    ) -> Actor:
+        def make_envs(seed: int) -> BatchedEnv:
+            return self._watched_envs(self.config.envs_per_actor, seed, on_progress)
+
+        return Actor(
+            self.config, self.algorithm, self.layout, make_envs, table, link, slot, remote, device
+        )
+
+    def evaluator(
+        self, link: EvaluatorLink, on_progress: OnProgress = None, device: jax.Device | None = None
+    ) -> Evaluator:
+        return self._evaluator(self.evaluation_envs(on_progress), link, on_progress, device)
+
+    def actor_role(
+        self, actor: Actor, link: EvaluatorLink, device: jax.Device | None = None
+    ) -> Actor | EvaluatingActor:
+        """The role that an engine steps. The first actor also evaluates, if nothing else can."""
+        if self.evaluation_copies or actor.slot:
+            return actor
+        return EvaluatingActor(actor, self._evaluator(actor.envs, link, None, device))
+
+    reading_as = with_fields_of
+    with_any_evaluation = actor_role
+
+    def evaluation_envs(self, on_progress: OnProgress = None) -> BatchedEnv:
+        """Environments to evaluate in. If `max_copies` leaves none over, no actor may have any."""
+        count = self.evaluation_copies or self.config.envs_per_actor
+        return self._watched_envs(count, derive_seed(self.config.seed, "evaluator"), on_progress)
+
+    def search_for_end(
+        self, envs: BatchedEnv, seed: int, most_steps: int, on_progress: OnProgress = None
+    ) -> Horizon:
+        """Finds out whether episodes end: in a copy of its own if it may, or else in `envs`."""
+        if envs.count == 1 or self.config.max_copies or not self.source.is_single:
+            return search_for_end(envs, self.spec, seed, most_steps)
+        with contextlib.closing(self._watched_envs(1, seed, on_progress)) as one:
+            return search_for_end(one, self.spec, seed, most_steps)
+
+    def _evaluator(
+        self,
+        envs: BatchedEnv,
+        link: EvaluatorLink,
+        on_progress: OnProgress,
+        device: jax.Device | None,
+    ) -> Evaluator:
+        search = functools.partial(self.search_for_end, on_progress=on_progress)
+        return Evaluator(self.config, self.algorithm, envs, link, search, device, self.match)
+
+    def _watched_envs(self, count: int, seed: int, on_progress: OnProgress) -> BatchedEnv:
+        config = self.config
+        make = functools.partial(
+            self.source.make_batched, self.spec, count, config.vectorization, seed
+        )
+        if on_progress:
+            seed_global_generators(seed)
+        if not self.source.has_workers(config.vectorization):
+            return WatchedEnvs(make, config.step_timeout, on_progress)
+        # Workers have time-outs of their own.
+        return WatchedEnvs(make, None, on_progress) if on_progress else make()
