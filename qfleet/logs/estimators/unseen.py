@@ -9,7 +9,7 @@ import numpy as np
 from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.spec import Spec
 from qfleet.errors import notify
-from qfleet.logs.estimators.decisions import Decider
+from qfleet.logs.estimators.decisions import PolicyOnLog
 from qfleet.logs.estimators.methods import FEWEST_EPISODES
 from qfleet.logs.estimators.policy_value import PolicyValue, estimate_value, too_few_episodes
 from qfleet.logs.log import Log, UnsureOrder
@@ -48,7 +48,7 @@ def estimate_on_unseen(
     log = whole.at_most(min(max(_MOST_ROWS, needed), _MOST_ROWS_OF_LONG_EPISODES), unseen)
     if len(log) < FEWEST_EPISODES:
         return too_few_episodes(log, whole.score)
-    return estimate_value(log, Decider(algorithm).decisions(params, log), whole.score, seed)
+    return estimate_value(log, PolicyOnLog(algorithm).decisions(params, log), whole.score, seed)
 
 
 def _read(
