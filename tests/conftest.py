@@ -19,10 +19,10 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
     # Small runs spend most of their time compiling the same few programs.
     os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="qfleet-tests-")
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".venvs/jax-cache"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # Its idle threads spin, and would take the core of another process that runs tests.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):
