@@ -10,8 +10,6 @@ from qfleet.cli.parser import parse
 from tests.docker.tools import compose_config
 from tests.support import ROOT
 
-pytestmark = pytest.mark.slow
-
 NODES, RAY = ("compose.yaml",), ("compose.ray.yaml",)
 NODES_GPU, RAY_GPU = (*NODES, "compose.gpu.yaml"), (*RAY, "compose.ray.gpu.yaml")
 LEARNERS = {NODES: "learner", NODES_GPU: "learner", RAY: "job", RAY_GPU: "job"}

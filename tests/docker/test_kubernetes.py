@@ -11,7 +11,6 @@ from tests.docker.tools import DOCKER, output_of, tool
 from tests.support import ROOT
 
 yaml = pytest.importorskip("yaml", reason="PyYAML comes with the ray extra")
-pytestmark = pytest.mark.slow
 
 MANIFESTS = DOCKER / "kubernetes"
 both = pytest.mark.parametrize("folder", ["nodes", "ray"])
@@ -52,12 +51,12 @@ def claim_at(pod, path):
     return volume_at(pod, path)["persistentVolumeClaim"]["claimName"]
 
 
-@both
-def test_the_manifests_fit_the_schemas(folder, tmp_path):
+def test_the_manifests_fit_the_schemas(tmp_path):
     # KubeRay's schema is in no package, so of a RayJob only the pods are judged.
-    objects = [item for item in objects_of(folder) if item["kind"] != "RayJob"]
+    folders = ("nodes", "ray")
+    objects = [item for x in folders for item in objects_of(x) if item["kind"] != "RayJob"]
     wrapper = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}}
-    objects += [wrapper | {"template": pod} for pod in pods_of(folder)]
+    objects += [wrapper | {"template": pod} for x in folders for pod in pods_of(x)]
     file = tmp_path / "all.yaml"
     file.write_text("\n---\n".join(map(json.dumps, objects)))
     report = output_of(tool("kubernetes-validate"), "--strict", file)

@@ -1,15 +1,19 @@
-"""An environment that fails on request, and an audit of what reached replay."""
+"""An environment that fails on request, an audit of replay, and a way to overlap long waits."""
 
 import contextlib
 import ctypes
 import os
 import secrets
+import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import psutil
+import pytest
 from gymnasium import spaces
 
 from qfleet.config.layers import new_config
@@ -18,10 +22,14 @@ from qfleet.launch.tables import open_table
 from tests.support import TINY, layout_of, rows_of
 
 N_STEP = 3
+PARTITION_SECONDS = 30  # After 20, a gRPC server drops the connections that it cannot answer.
 
 
 class Fragile(gymnasium.Env):
-    """One endless episode that shows (life, step). A file named `order` makes it fail once."""
+    """One endless episode that shows (life, step). A file named `order` makes it fail once.
+
+    It is slow, so that a budget outlasts the faults, until there is a file named `hurry`.
+    """
 
     observation_space = spaces.Box(0, 2**30, (2,), np.int32)
     action_space = spaces.Discrete(2)
@@ -34,20 +42,24 @@ class Fragile(gymnasium.Env):
         return np.array([self.life, 0], np.int32), {}
 
     def step(self, action):
-        time.sleep(0.01)
+        if not (self.folder / "hurry").exists():
+            time.sleep(0.01)
         with contextlib.suppress(FileNotFoundError):
             taken = (self.folder / "order").rename(self.folder / f"order-for-{self.life}")
-            _fail(taken.read_text())
+            _fail(taken.read_text(), taken)
         self.steps += 1
         return np.array([self.life, self.steps], np.int32), 1.0, False, False, {}
 
 
-def _fail(how):
+def _fail(how, taken):
     match how:
         case "raise":
             raise ZeroDivisionError("the simulator broke")
         case "hang":
             time.sleep(600)
+        case "hang until released":
+            while taken.exists():
+                time.sleep(0.05)
         case "hang with the GIL":
             ctypes.PyDLL(None).sleep(600)
         case "die":
@@ -61,6 +73,15 @@ def _fail(how):
 def order(folder, how):
     (folder / "draft").write_text(how)
     (folder / "draft").rename(folder / "order")
+
+
+def release(folder):
+    for taken in folder.glob("order-for-*"):
+        taken.unlink()
+
+
+def hurry(folder):
+    (folder / "hurry").touch()
 
 
 def fragile_run(folder):
@@ -87,6 +108,48 @@ def goes_on(run_dir, steps=200):
     """A condition: the run has taken this many more steps than it has now."""
     goal = last_row(run_dir)["env_steps"] + steps
     return lambda: last_row(run_dir)["env_steps"] >= goal
+
+
+def listening_ports(processes):
+    return {c.laddr.port for p in processes for c in p.net_connections() if c.status == "LISTEN"}
+
+
+@contextlib.contextmanager
+def leaving_nothing():
+    """Checks that a run in this process leaves no port, child or handler. Gives its `on_metrics`."""
+    me, seen = psutil.Process(), set()
+
+    def footprint():
+        handlers = [signal.getsignal(kind) for kind in (signal.SIGINT, signal.SIGTERM)]
+        return listening_ports([me]), me.children(recursive=True), handlers
+
+    before = footprint()
+    yield lambda _: seen.update(me.children(recursive=True))
+    assert footprint() == before
+    started = seen - set(before[1])
+    assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def side_by_side(*scenarios):
+    """A test with a case for each scenario, which is a function of a folder and a run directory.
+
+    The chosen scenarios all start with the first case, each in a thread. They spend most of their
+    time waiting out partitions and time-outs, and so take little longer than the longest alone.
+    """
+    outcomes = {}
+
+    @pytest.mark.timeout(1200)
+    @pytest.mark.parametrize("scenario", scenarios)
+    def test(request, tmp_path_factory, scenario):
+        if not outcomes:
+            items = [x for x in request.session.items if getattr(x, "function", None) is test]
+            with ThreadPoolExecutor(len(items)) as threads:
+                for chosen in (item.callspec.params["scenario"] for item in items):
+                    folder = tmp_path_factory.mktemp("scenario")
+                    outcomes[chosen] = threads.submit(chosen, folder, folder / "run")
+        outcomes[scenario].result()
+
+    return test
 
 
 def audit(saved, replay):

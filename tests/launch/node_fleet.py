@@ -1,11 +1,15 @@
 """The node commands of one run, each on a host of a test network."""
 
 import contextlib
+import time
 
 import psutil
 
+from tests.launch.faults import PARTITION_SECONDS
 from tests.network import Network
-from tests.support import Command, flags, wait_for
+from tests.support import Command, flags, is_learning, wait_for
+
+HOSTS = ["learner", "replay", "evaluator", "actor-0", "actor-1"]
 
 
 class Fleet:
@@ -32,6 +36,19 @@ class Fleet:
         settings |= {} if role == "learner" else {"learner": "learner"}
         self._arguments[host] = ["-m", "qfleet", "node", role, *arguments, *flags(**settings)]
         return self._launch(host)
+
+    def start_all(self, run_dir, *preset, **settings):
+        """Starts a node on each of `HOSTS`, and waits until the run learns."""
+        self.start("learner", *preset, run_dir=run_dir, **settings)
+        self.start("replay", run_dir=run_dir)
+        for host in HOSTS[2:]:
+            self.start(host)
+        self.wait_until(lambda: is_learning(run_dir))
+
+    def partition(self, host):
+        self.network.cut(host)
+        time.sleep(PARTITION_SECONDS)
+        self.network.heal(host)
 
     def kill_worker(self, host):
         """The node's first process lives, and must start another."""

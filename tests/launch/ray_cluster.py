@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import tempfile
+import threading
 
 import psutil
 
@@ -11,6 +12,7 @@ from tests.network import Network
 from tests.support import Command, flags
 
 _RAY = ("-m", "ray.scripts.scripts")
+_STARTING = threading.Lock()  # A node dies if its agent takes 15 s to start, so they take turns.
 
 
 class Cluster:
@@ -40,8 +42,9 @@ class Cluster:
         arguments = [*(place if name == "head" else ["--address", self.address]), *flags(**options)]
         start = [*_RAY, "start", "--block", "--disable-usage-stats", *arguments]
         variables = {"PYTHONPATH": os.devnull, "RAY_health_check_failure_threshold": "15"}
-        node = self.nodes[name] = self.run(name, *start, cwd=self._scratch, **variables)
-        node.wait_until(lambda: "Ray runtime started" in node.output)
+        with _STARTING:
+            node = self.nodes[name] = self.run(name, *start, cwd=self._scratch, **variables)
+            node.wait_until(lambda: "Ray runtime started" in node.output)
 
     def run(self, host, *arguments, cwd=None, **environment):
         environment |= self._token | {"PYTHONUNBUFFERED": "1"}

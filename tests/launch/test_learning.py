@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 import qfleet
+from tests.launch.faults import leaving_nothing
 from tests.support import (
-    LAUNCHPAD,
-    LOCAL,
     PAIRINGS,
-    REVERB,
     in_full_only,
     rows_of,
     toy,
@@ -47,7 +45,8 @@ def check_fork(run_dir, **settings):
 
 @pytest.mark.parametrize("pairing", PAIRINGS)
 def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(run_dir, pairing):
-    result = check_fork(run_dir, actors=2, **pairing)
+    with leaving_nothing() as on_metrics:
+        result = check_fork(run_dir, actors=2, on_metrics=on_metrics, **pairing)
     assert 8000 <= result.summary["env_steps"] <= 8000 + 2 * 32
     assert all("policy_lag" in row for row in rows_of(run_dir)[:-1])
 
@@ -55,18 +54,27 @@ def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(r
 @pytest.mark.full
 @pytest.mark.parametrize("pairing", PAIRINGS)
 def test_rainbow_learns_them_too(run_dir, pairing):
-    check_fork(run_dir, agent="rainbow", **pairing)
+    with leaving_nothing() as on_metrics:
+        check_fork(run_dir, agent="rainbow", on_metrics=on_metrics, **pairing)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), in_full_only(LAUNCHPAD)])
-@pytest.mark.parametrize("agent", ["dqn", in_full_only("c51")])
+@pytest.mark.parametrize(
+    ("agent", "pairing"),
+    [
+        ("dqn", {}),
+        pytest.param("c51", {}, marks=pytest.mark.full),
+        pytest.param(
+            "dqn", {"launch": "launchpad"}, marks=[pytest.mark.full, pytest.mark.launchpad]
+        ),
+        pytest.param("c51", {"replay": "reverb"}, marks=[pytest.mark.full, pytest.mark.launchpad]),
+    ],
+    ids=["dqn", "c51", "dqn-launchpad", "c51-reverb"],
+)
 def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, agent, pairing):
     settings = SETTINGS | {"epsilon": 1, "n_step": 1, "discount": 0.5, "v_max": 1}
     check_values(train_tiny(run_dir, toy("Chain"), agent=agent, **settings, **pairing), Chain, 0.04)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", pytest.param("rainbow", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "preset",

@@ -9,6 +9,7 @@ import pytest
 
 import qfleet
 from tests.conftest import HAS_LAUNCHPAD, HAS_RAY
+from tests.launch.faults import fragile_run, leaving_nothing, listening_ports, order
 from tests.support import (
     LAUNCHPAD,
     LOCAL,
@@ -29,8 +30,16 @@ from tests.support import (
 ENDLESS = TINY | {"env": "CartPole-v1", "steps": 10**9}
 
 
-def listening_ports(processes):
-    return {c.laddr.port for p in processes for c in p.net_connections() if c.status == "LISTEN"}
+def check_sockets_are_private(run):
+    """The run has no port, its environments keep their network, and nothing loads TensorFlow."""
+    processes = [psutil.Process(run.process.pid), *run.survivors()]
+    assert not listening_ports(processes)
+    sockets = {each.laddr for process in processes for each in process.net_connections("unix")}
+    assert {Path(path).parent.stat().st_mode & 0o777 for path in sockets - {""}} == {0o700}
+    for process in processes:
+        assert os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net")
+        assert not any("_pywrap_tensorflow" in each.path for each in process.memory_maps())
+    assert "no authentication" not in run.output
 
 
 @pytest.mark.skipif(HAS_LAUNCHPAD, reason="needs the launchpad extra to be missing")
@@ -48,7 +57,9 @@ def test_so_does_a_missing_ray(run_dir):
     assert not run_dir.exists()
 
 
-@pytest.mark.parametrize("pairing", [REVERB, LAUNCHPAD, RAY])
+test.mark.parametrize("pairing", [REVERB, LAUNCHPAD, RAY])
+
+
 def test_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairing):
     for extra in ("reverb", "ray"):
         (tmp_path / f"{extra}.py").write_text("raise OSError('a library is gone')")
@@ -60,12 +71,26 @@ def test_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairi
     assert not run_dir.exists()
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), LAUNCHPAD, in_full_only(RAY)])
-@pytest.mark.parametrize("kind", [signal.SIGINT, in_full_only(signal.SIGTERM)])
-def test_a_signal_while_the_limiter_blocks_saves_and_exits(tmp_path, run_dir, pairing, kind):
-    settings = ENDLESS | pairing | {"samples_per_insert": 100_000}
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({}, signal.SIGINT),
+        ({}, signal.SIGTERM),
+        pytest.param({"replay": "reverb"}, signal.SIGTERM, marks=pytest.mark.launchpad),
+        pytest.param({"launch": "launchpad"}, signal.SIGINT, marks=pytest.mark.launchpad),
+    ],
+    ids=["local-sigint", "local-sigterm", "local-reverb", "launchpad"],
+)
+def test_a_run_opens_no_port_and_a_signal_while_its_limiter_blocks_saves_it(
+    tmp_path, run_dir, settings, kind
+):
+    """test_ray.py has the same signal for Ray."""
+    has_server = bool(settings)
+    settings = ENDLESS | settings | {"samples_per_insert": 100_000}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
         command.wait_until(lambda: any(row["replay_size"] > 100 for row in rows_of(run_dir)))
+        if has_server:
+            check_sockets_are_private(command)
         os.killpg(command.process.pid, kind)
         assert command.finish() == 130
         assert "qfleet resume" in command.output
@@ -110,43 +135,23 @@ except KeyboardInterrupt:
     assert rows_of(run_dir)[-1]["env_steps"] == 9
 
 
-@pytest.mark.parametrize(
-    "pairing", [LOCAL, REVERB, LAUNCHPAD, in_full_only(RAY), {"vectorization": "subprocess"}]
-)
-def test_train_twice_leaves_no_port_child_or_handler(tmp_path, pairing):
-    me = psutil.Process()
-
-    def footprint():
-        handlers = [signal.getsignal(kind) for kind in (signal.SIGINT, signal.SIGTERM)]
-        return listening_ports([me]), me.children(recursive=True), handlers
-
-    before, seen = footprint(), set()
+def test_train_twice_with_subprocesses_leaves_nothing_behind(tmp_path):
+    """test_learning.py checks the same on each engine."""
     for name in "ab":
-        result = train_tiny(
-            tmp_path / name, on_metrics=lambda _: seen.update(me.children(True)), **pairing
-        )
+        with leaving_nothing() as on_metrics:
+            result = train_tiny(tmp_path / name, vectorization="subprocess", on_metrics=on_metrics)
         assert result.summary["env_steps"] >= 600
-        assert footprint() == before
-    assert not [p for p in seen if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.parametrize(
-    "settings", [LAUNCHPAD, in_full_only(RAY), {"vectorization": "subprocess"}]
-)
-def test_sigkill_of_the_launcher_ends_every_child(tmp_path, run_dir, settings):
-    with qfleet_command(tmp_path, "train", run_dir=run_dir, **ENDLESS | settings) as command:
-        command.wait_until(lambda: is_learning(run_dir))
-        assert len(command.survivors()) >= 4
-        command.process.kill()
-        wait_for(lambda: not command.survivors(), seconds=60)
-
-
-@pytest.mark.full
-def test_a_stuck_subprocess_ends_too(tmp_path, run_dir):
-    kwargs = {"fault": "hang", "marker": "stuck"}
-    settings = ENDLESS | {"env": toy("Faulty"), "env_kwargs": kwargs, "vectorization": "subprocess"}
+def test_sigkill_of_the_command_ends_every_subprocess_even_a_stuck_one(tmp_path, run_dir):
+    """test_restarts.py and test_ray.py check the same of their engines."""
+    settings = fragile_run(tmp_path) | {"actors": 1, "envs_per_actor": 4, "step_timeout": "none"}
+    settings["vectorization"] = "subprocess"
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
-        command.wait_until((tmp_path / "stuck").exists)
+        command.wait_until(lambda: is_learning(run_dir))
+        order(tmp_path, "hang")
+        command.wait_until(lambda: any(tmp_path.glob("order-for-*")))
+        assert len(command.survivors()) >= 4
         command.process.kill()
         wait_for(lambda: not command.survivors(), seconds=60)
 
@@ -157,52 +162,6 @@ def test_a_fault_in_the_environment_ends_a_local_run_with_its_traceback(tmp_path
         assert command.finish() == 1
         assert "toy_envs.py" in command.output
         assert command.output.count("ZeroDivisionError: the simulator broke") == 1
-
-
-@pytest.mark.parametrize("pairing", [REVERB, LAUNCHPAD])
-def test_a_run_opens_no_port_and_leaves_the_environment_its_network(tmp_path, run_dir, pairing):
-    with qfleet_command(tmp_path, "train", run_dir=run_dir, **ENDLESS | pairing) as run:
-        run.wait_until(lambda: is_learning(run_dir))
-        processes = [psutil.Process(run.process.pid), *run.survivors()]
-        assert not listening_ports(processes)
-        sockets = {each.laddr for process in processes for each in process.net_connections("unix")}
-        assert {Path(path).parent.stat().st_mode & 0o777 for path in sockets - {""}} == {0o700}
-        for process in processes:
-            assert os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net")
-            assert not any("_pywrap_tensorflow" in each.path for each in process.memory_maps())
-        assert "no authentication" not in run.output
-
-
-@pytest.mark.launchpad
-def test_forked_actors_keep_to_the_cpu_and_share_no_random_state(tmp_path, run_dir):
-    """The module also computes with JAX as it is imported, which a fork would not survive."""
-    (tmp_path / "simulator.py").write_text("""
-import os, gymnasium, jax, numpy
-jax.numpy.ones(3).sum().block_until_ready()
-def make():
-    with open("made", "a") as log:
-        print(os.getpid(), os.environ.get("JAX_PLATFORMS"), numpy.random.random(), file=log)
-    return gymnasium.make("CartPole-v1")
-""")
-    settings = TINY | {"env": "simulator:make", "launch": "launchpad", "actors": 2}
-    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
-        assert run.finish() == 0, run.output
-    made = [line.split() for line in (tmp_path / "made").read_text().splitlines()]
-    in_nodes = [line for line in made if line[0] != str(run.process.pid)]
-    assert len({pid for pid, _, _ in in_nodes}) == 3
-    assert {platform for _, platform, _ in in_nodes} == {"cpu"}
-    assert len({number for _, _, number in in_nodes}) == len(in_nodes)
-
-
-@pytest.mark.launchpad
-@pytest.mark.full
-def test_a_private_network_has_only_a_loopback(tmp_path, run_dir):
-    settings = ENDLESS | {"launch": "launchpad", "private_network": True}
-    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
-        command.wait_until(lambda: is_learning(run_dir))
-        networks = {os.readlink(f"/proc/{node.pid}/ns/net") for node in command.survivors()}
-        assert len(networks) == 1
-        assert os.readlink("/proc/self/ns/net") not in networks
 
 
 @pytest.mark.launchpad

@@ -1,5 +1,6 @@
 """Roles that fail under a launcher that starts them again."""
 
+import contextlib
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import pytest
 import qfleet
 from qfleet.runs.counters import Counters
 from qfleet.system.tensors import read_tensors
-from tests.launch.faults import audit, fragile_run, goes_on, last_row, order
+from tests.launch.faults import audit, fragile_run, goes_on, hurry, last_row, order
 from tests.support import (
     LAUNCHPAD,
     RAY,
@@ -21,16 +22,23 @@ from tests.support import (
     qfleet_command,
     rows_of,
     toy,
+    wait_for,
 )
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("pairing", [LAUNCHPAD, RAY])
-def test_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, monkeypatch, pairing):
+def test_in_a_private_network_an_actor_that_raises_hangs_or_dies_comes_back(
+    tmp_path, run_dir, monkeypatch, pairing
+):
     monkeypatch.setenv("QFLEET_TESTS_PID", str(os.getpid()))
-    settings = fragile_run(tmp_path) | pairing | {"step_timeout": 4}
+    is_ray = pairing["launch"] == "ray"
+    settings = fragile_run(tmp_path) | pairing | {"step_timeout": 4, "private_network": True}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
         run.wait_until(lambda: is_learning(run_dir))
+        networks = {os.readlink(f"/proc/{node.pid}/ns/net") for node in run.survivors()}
+        assert len(networks) == 1
+        assert os.readlink("/proc/self/ns/net") not in networks
         for count, how in enumerate(["raise", "hang", "die"], start=1):
             order(tmp_path, how)
             run.wait_until(lambda count=count: last_row(run_dir)["actor_restarts"] == count)
@@ -48,7 +56,6 @@ def test_an_actor_that_raises_hangs_or_dies_comes_back(tmp_path, run_dir, monkey
     assert statistics.median(epsilons) == pytest.approx(0.2, abs=0.1)
     counters = Counters.of(read_tensors(checkpoints_of(run_dir)[-1]))
     assert counters.faults["dropped_blocks"] >= 3
-    is_ray = pairing["launch"] == "ray"
     stored = audit(next(run_dir.glob("checkpoints/replay-*")), "embedded" if is_ray else "reverb")
     uncounted = stored + counters.faults["dropped_transitions"] - counters.env_steps
     # An actor writes to Reverb before it reports, so its last block may miss the count.
@@ -68,59 +75,106 @@ def test_an_environment_that_always_raises_ends_the_run(tmp_path, run_dir, pairi
         assert not run.survivors()
 
 
+WITNESS = """
+import os, jax, numpy
+from tests.launch.faults import Fragile
+jax.numpy.ones(3).sum().block_until_ready()  # A fork would not survive this.
+def make(folder):
+    with open(f"{folder}/made", "a") as log:
+        print(os.getpid(), os.environ.get("JAX_PLATFORMS"), numpy.random.random(), file=log)
+    return Fragile(folder)
+"""
+
+
+def made_in_nodes(folder, run):
+    """The process, JAX's platforms and a random number, for each environment that a node made."""
+    made = [line.split() for line in (folder / "made").read_text().splitlines()]
+    return [line for line in made if line[0] != str(run.process.pid)]
+
+
 @pytest.mark.launchpad
-def test_any_process_of_a_program_can_be_killed_and_the_run_ends_whole(tmp_path, run_dir):
-    settings = fragile_run(tmp_path) | {"launch": "launchpad", "actors": 1}
+def test_any_process_of_a_program_can_be_killed_and_the_run_ends_whole(
+    tmp_path, run_dir, monkeypatch
+):
+    (tmp_path / "witness.py").write_text(WITNESS)
+    settings = fragile_run(tmp_path) | {"launch": "launchpad", "env": "witness:make"}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
         run.wait_until(lambda: is_learning(run_dir) and any(run_dir.glob("checkpoints/replay-*")))
+        # Forked actors keep to the CPU, and share no random state.
+        run.wait_until(lambda: len({pid for pid, _, _ in made_in_nodes(tmp_path, run)}) == 3)
+        _, platforms, numbers = zip(*made_in_nodes(tmp_path, run), strict=True)
+        assert set(platforms) == {"cpu"}
+        assert len(set(numbers)) == len(numbers)
+
         [launcher] = psutil.Process(run.process.pid).children()
-        for count in range(1, 5):
-            # A kill makes some others start over too, so take one that has not had its turn.
-            min(launcher.children(), key=lambda node: has_failed(node, run.output)).kill()
-            run.wait_until(lambda count=count: run.output.count("failed. Restart") == count)
-            run.wait_until(goes_on(run_dir, 150))
+        for names in (["actor 0", "evaluator"], ["learner"], ["replay node"]):
+            for name in names:
+                kill_node(run, launcher, name)
+            run.wait_until(steps_anew(run_dir))
         launcher.kill()
         run.wait_until(lambda: "The launcher failed" in run.output)
-        run.wait_until(goes_on(run_dir, 150))
-        run.process.send_signal(signal.SIGTERM)
-        assert run.finish() == 130
-        assert not run.survivors()
+        run.wait_until(steps_anew(run_dir))
+        assert len(run.survivors()) >= 6
+        run.process.kill()  # The nodes then take a checkpoint, and stop.
+        wait_for(lambda: not run.survivors(), seconds=60)
         assert "Traceback" not in run.output
-        failed = re.findall(r"The (.+) failed\. Restart 1", run.output)
+        failed = re.findall(r"The (.+) failed\. Restart", run.output)
     assert sorted(failed) == ["actor 0", "evaluator", "launcher", "learner", "replay node"]
     steps = [row["env_steps"] for row in rows_of(run_dir)]
     assert steps == sorted(set(steps))
     stored = audit(next(run_dir.glob("checkpoints/replay-*")), "reverb")
-    open_windows = 2
+    open_windows = 2 * 2
     assert stored + last_row(run_dir)["dropped_transitions"] + open_windows >= steps[-1]
-    assert qfleet.resume(run_dir, steps=steps[-1] + 50).summary["eval_return"] == 5
+    hurry(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert qfleet.resume(run_dir, steps=steps[-1] + 50, launch="local").summary["eval_return"] == 5
 
 
-def has_failed(node, output):
-    return f"The {node.name().removeprefix('qfleet ')}" in "".join(
-        re.findall(r"The .+ failed\. Restart", output)
+def kill_node(run, launcher, name):
+    title = f"qfleet {name}"[:15]  # Linux keeps no more.
+
+    def has_killed():
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may be starting over.
+            for node in launcher.children():
+                if node.name() == title:
+                    node.kill()
+                    return True
+        return False
+
+    wait_for(has_killed)
+    run.wait_until(lambda: f"The {name} failed" in run.output)
+
+
+def steps_anew(run_dir):
+    """A condition: rows that are not there yet show steps being taken."""
+    old = {row["wall_seconds"] for row in rows_of(run_dir)}
+    return lambda: (
+        len({row["env_steps"] for row in rows_of(run_dir) if row["wall_seconds"] not in old}) > 1
     )
 
 
 @pytest.mark.launchpad
-@pytest.mark.parametrize(
-    ("death", "last_words"),
-    [
-        ("raise ImportError('libsim.so is gone')", ["ImportError: libsim.so is gone"]),
-        ("os.write(2, b'no licence'); os._exit(127)", ["no licence", "exited with status 127"]),
-        pytest.param("os.abort()", ["(Aborted.)"], marks=pytest.mark.full),
-    ],
-)
-def test_a_node_that_dies_while_starting_shows_its_last_words(tmp_path, run_dir, death, last_words):
-    (tmp_path / "simulator.py").write_text(f"""
+def test_a_node_that_dies_while_starting_shows_its_last_words(tmp_path, run_dir):
+    """The learner is the first node to import the module, and dies in another way each time."""
+    (tmp_path / "simulator.py").write_text("""
 import os, gymnasium
 if os.environ.setdefault("FIRST_TO_IMPORT", str(os.getpid())) != str(os.getpid()):
-    {death}
+    with open("lives", "a") as lives:
+        life = lives.tell()
+        lives.write("x")
+    if life == 0:
+        os.abort()
+    if life == 1:
+        raise ImportError("libsim.so is gone")
+    os.write(2, b"no licence")
+    os._exit(127)
 def make():
     return gymnasium.make("CartPole-v1")
 """)
-    settings = TINY | {"env": "simulator:make", "launch": "launchpad", "max_restarts": 0}
+    settings = TINY | {"env": "simulator:make", "launch": "launchpad", "max_restarts": 2}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
-        assert run.finish() in (1, 2)
-        assert all(words in run.output for words in last_words), run.output
+        assert run.finish() == 1
+        for words in ("(Aborted.)", "ImportError: libsim.so is gone", "no licence"):
+            assert words in run.output
+        assert "exited with status 127" in run.output.partition("failed after 2 restarts")[2]
         assert not run.survivors()

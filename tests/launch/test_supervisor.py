@@ -13,6 +13,7 @@ PRELUDE = """
 import os, pathlib, signal, time
 from qfleet.system import interrupts
 from qfleet.errors import InputError, RunError
+from qfleet.launch import supervisor
 from qfleet.launch.supervisor import supervise
 from qfleet.launch.forking import ForkedWorker
 
@@ -50,9 +51,10 @@ def output_of(folder, script):
 
 def test_workers_that_save_stop_last_and_one_that_is_stuck_is_killed(tmp_path):
     script = """
+supervisor.SECONDS_TO_CLOSE = 1
 run(
     ("replay", until_stopped("replay"), True),
-    ("learner", until_stopped("learner", lambda: (time.sleep(3.5), say("saved"))), True),
+    ("learner", until_stopped("learner", lambda: (time.sleep(1.5), say("saved"))), True),
     ("actor", until_stopped("actor", lambda: time.sleep(600)), False),
     ("first", lambda _: after("replay", "learner", "actor"), False),
 )"""

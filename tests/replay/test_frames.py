@@ -23,8 +23,6 @@ KINDS = [
 FIELDS = {"a_tm1": "int32", "r_t": "float32", "discount_t": "float32"}
 LAYOUT = Layout({"observation": ("uint8", (84, 84))}, {"s_tm1": 4, "s_t": 4}, FIELDS)
 
-pytestmark = pytest.mark.slow
-
 
 def table_of(kind, capacity, saved=None, staging=None):
     settings = LearningSettings(min_replay_size=1, max_replay_size=capacity, **kind)

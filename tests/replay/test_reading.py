@@ -116,7 +116,6 @@ def test_frames_go_to_a_device_only_if_they_leave_room_for_the_updates():
         assert not fits_device(LAYOUTS[0], 10, card(unknown))
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_the_table_works_where_no_compiled_code_can_be_kept(tmp_path):
     shutil.copytree(ROOT / "qfleet", tmp_path / "qfleet", ignore=lambda *_: ["__pycache__"])
