@@ -116,7 +116,7 @@ def listening_ports(processes):
 
 @contextlib.contextmanager
 def leaving_nothing():
-    """Checks that a run in this process leaves no port, child or handler. Gives its `on_metrics`."""
+    """Gives an `on_metrics`, and checks that the run leaves no port, child or handler behind."""
     me, seen = psutil.Process(), set()
 
     def footprint():

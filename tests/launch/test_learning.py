@@ -49,6 +49,12 @@ def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(r
         result = check_fork(run_dir, actors=2, on_metrics=on_metrics, **pairing)
     assert 8000 <= result.summary["env_steps"] <= 8000 + 2 * 32
     assert all("policy_lag" in row for row in rows_of(run_dir)[:-1])
+    if pairing.get("launch") != "ray":  # There, the second run of this process is Rainbow's.
+        with leaving_nothing() as on_metrics:
+            assert (
+                qfleet.resume(run_dir, steps=8200, on_metrics=on_metrics).summary["env_steps"]
+                >= 8200
+            )
 
 
 @pytest.mark.full

@@ -57,9 +57,7 @@ def test_so_does_a_missing_ray(run_dir):
     assert not run_dir.exists()
 
 
-test.mark.parametrize("pairing", [REVERB, LAUNCHPAD, RAY])
-
-
+@pytest.mark.parametrize("pairing", [REVERB, LAUNCHPAD, RAY])
 def test_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairing):
     for extra in ("reverb", "ray"):
         (tmp_path / f"{extra}.py").write_text("raise OSError('a library is gone')")

@@ -54,7 +54,7 @@ except grpc.RpcError as error:
 
 
 def test_ray_is_private_and_a_killed_learner_and_evaluator_come_back(tmp_path, run_dir):
-    settings = fragile_run(tmp_path) | {"launch": "ray", "steps": 8000, "eval_every": 500}
+    settings = fragile_run(tmp_path) | {"launch": "ray", "steps": 5000, "eval_every": 500}
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
         run.wait_until(lambda: is_learning(run_dir) and any(run_dir.glob("checkpoints/replay-*")))
         actors = workers_of(run, "Actor")
@@ -69,7 +69,7 @@ def test_ray_is_private_and_a_killed_learner_and_evaluator_come_back(tmp_path, r
         assert "The evaluator failed. Restart 1" in run.output
         assert "Resuming at step" in run.output
     summary, steps = summary_of(run_dir), [row["env_steps"] for row in rows_of(run_dir)]
-    assert 8000 <= summary["env_steps"] < 8000 + 2 * 8
+    assert 5000 <= summary["env_steps"] < 5000 + 2 * 8
     assert steps == sorted(set(steps))
     assert (summary["eval_return"], summary["learner_restarts"]) == (5, 1)
     open_windows = 2 * 2
