@@ -137,13 +137,19 @@ def test_train_twice_with_subprocesses_leaves_nothing_behind(tmp_path):
     """test_learning.py checks the same on each engine."""
     for name in "ab":
         with leaving_nothing() as on_metrics:
-            result = train_tiny(tmp_path / name, vectorization="subprocess", on_metrics=on_metrics)
+            result = train_tiny(
+                tmp_path / name,
+                vectorization="subprocess",
+                envs_per_actor=2,
+                eval_episodes=1,
+                on_metrics=on_metrics,
+            )
         assert result.summary["env_steps"] >= 600
 
 
 def test_sigkill_of_the_command_ends_every_subprocess_even_a_stuck_one(tmp_path, run_dir):
     """test_restarts.py and test_ray.py check the same of their engines."""
-    settings = fragile_run(tmp_path) | {"actors": 1, "envs_per_actor": 4, "step_timeout": "none"}
+    settings = fragile_run(tmp_path) | {"actors": 1, "envs_per_actor": 2, "step_timeout": "none"}
     settings["vectorization"] = "subprocess"
     with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as command:
         command.wait_until(lambda: is_learning(run_dir))
