@@ -20,9 +20,11 @@ from qfleet.version import VERSION
 if TYPE_CHECKING:
     from qfleet import agents, losses
     from qfleet.agents.loop import EnvironmentLoop
-    from qfleet.envs.dm import make_environment_spec
+    from qfleet.api import compare, evaluate, export, plot, resume, train, tune
+    from qfleet.envs.adapters.dm import make_environment_spec
+    from qfleet.launch.launchpad.engine import make_program
     from qfleet.policy.loading import Policy, load
-    from qfleet.training import Result, make_program, resume, train
+    from qfleet.result import Result
 else:
     __getattr__ = lazy_attributes(
         __name__,
@@ -30,9 +32,19 @@ else:
             "agents": "qfleet.agents",
             "losses": "qfleet.losses",
             "EnvironmentLoop": "qfleet.agents.loop",
-            "make_environment_spec": "qfleet.envs.dm",
-            **dict.fromkeys(["Policy", "load"], "qfleet.policy.loading"),
-            **dict.fromkeys(["Result", "make_program", "resume", "train"], "qfleet.training"),
+            "make_environment_spec": "qfleet.envs.adapters.dm",
+            "Policy": "qfleet.policy.loading",
+            "load": "qfleet.policy.loading",
+            "Result": "qfleet.result",
+            "make_program": "qfleet.launch.launchpad.engine",
+            # No module of this package may have a function's name: its import would replace that.
+            "compare": "qfleet.api",
+            "evaluate": "qfleet.api",
+            "export": "qfleet.api",
+            "plot": "qfleet.api",
+            "resume": "qfleet.api",
+            "train": "qfleet.api",
+            "tune": "qfleet.api",
         },
     )
 
@@ -45,12 +57,17 @@ __all__ = [
     "RunError",
     "StopTraining",
     "agents",
+    "compare",
+    "evaluate",
+    "export",
     "load",
     "losses",
     "make_environment_spec",
     "make_program",
+    "plot",
     "resume",
     "train",
+    "tune",
 ]
 
 

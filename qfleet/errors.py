@@ -194,7 +194,7 @@ def _display_container(container: Any, depth: int) -> str:
     if isinstance(container, list):
         return f"[{text}]"
     if isinstance(container, tuple):
-        return f"({text},)" if len(container) == 1 else f"({text})"
+        return f"({text},)" if len(container) == len(shown) == 1 else f"({text})"
     return "{" + text + "}"
 
 

@@ -1,6 +1,8 @@
 """What the docs show, run as a user would run it."""
 
+import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -10,13 +12,12 @@ import warnings
 import pytest
 
 from qfleet.agents.registry import AGENTS
+from qfleet.cli import main
 from scripts.settings_page import render
 from tests.support import ROOT, Command, in_full_only
 
-pytestmark = pytest.mark.slow
-
 EXAMPLES = sorted(path.name for path in ROOT.glob("examples/own_*.py"))
-IN_EVERY_RUN = {"own_agent.py", "own_loop.py"}
+IN_EVERY_RUN = {"own_agent.py", "own_environment.py", "own_loop.py"}
 CHECKS = {
     "own_agent.py": lambda output: float(output.split()[-1]) > 100,
     "own_ensemble.py": lambda output: float(output.split()[-1]) > 100,
@@ -25,34 +26,47 @@ CHECKS = {
 }
 
 
+@pytest.fixture
+def output(tmp_path, monkeypatch, capsys):
+    """Gives what has been printed, by programs that run in a folder of their own."""
+    monkeypatch.chdir(tmp_path)
+    return lambda: capsys.readouterr().out
+
+
+def first_block(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def run_as_main(code):
+    exec(code, {"__name__": "__main__"})
+
+
 @pytest.mark.parametrize(
     "name", [name if name in IN_EVERY_RUN else in_full_only(name) for name in EXAMPLES]
 )
-def test_example(tmp_path, name):
-    with Command(tmp_path, ROOT / "examples" / name) as command:
-        assert command.finish() == 0, command.output
-        assert CHECKS[name](command.output), command.output
+def test_example(output, name):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    printed = output()
+    assert CHECKS[name](printed), printed
 
 
-def test_the_readme_trains_and_plays(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    with Command(tmp_path, "-c", code) as command:
-        assert command.finish() == 0, command.output
-        assert float(command.output.split()[-1]) > 200
+def test_the_readme_trains_and_plays(output):
+    run_as_main(first_block("README.md", "python"))
+    assert float(output().split()[-1]) > 200
 
 
-def test_the_page_on_logs_goes_from_a_file_to_an_onnx_policy_and_its_estimate(tmp_path):
-    page = (ROOT / "docs/logs.md").read_text()
-    commands, code = (re.search(f"```{x}\n(.*?)```", page, re.DOTALL)[1] for x in ("sh", "python"))
-    shutil.copy(ROOT / "examples/offers.py", tmp_path)
-    for line in commands.replace("\\\n", "").splitlines():
+def test_the_page_on_logs_goes_from_a_file_to_an_onnx_policy_and_its_estimate(output, monkeypatch):
+    shutil.copy(ROOT / "examples/offers.py", ".")
+    for line in first_block("docs/logs.md", "sh").replace("\\\n", "").splitlines():
         program, *words = shlex.split(line, comments=True)
-        with Command(tmp_path, *["-m", "qfleet"] * (program == "qfleet"), *words) as command:
-            assert command.finish() == 0, command.output
-            assert ("is better than the logger" in command.output) == (words[0] == "eval")
-    with Command(tmp_path, "-c", code) as command:
-        assert command.finish() == 0, command.output
-        assert command.output.split()[-3:] == ["coupon", "['coupon'", "'nothing']"]
+        if program == "qfleet":
+            assert main(words) == 0
+        else:
+            monkeypatch.setattr(sys, "argv", words)
+            runpy.run_path(words[0], run_name="__main__")
+        assert ("is better than the logger" in output()) == (words[0] == "eval")
+    run_as_main(first_block("docs/logs.md", "python"))
+    assert output().split()[-3:] == ["coupon", "['coupon'", "'nothing']"]
 
 
 def test_the_agents_page_lists_every_agent():
@@ -92,36 +106,59 @@ def drop_the_tpu_extra_if_not_served(uv, pyproject):
         pyproject.write_text(re.sub(r"(?m)^tpu = .*\n", "", pyproject.read_text()))
 
 
-@pytest.mark.parametrize(
-    "way", ["wheel", *(pytest.param(way, marks=pytest.mark.full) for way in ("git", "uv run"))]
-)
-def test_the_package_runs_outside_the_checkout(tmp_path, way):
-    def run(*command, cwd=tmp_path):
-        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+UV = (sys.executable, "-m", "uv")
 
-    source, uv = tmp_path / "source", (sys.executable, "-m", "uv")
-    shutil.copytree(
-        ROOT / "qfleet", source / "qfleet", ignore=shutil.ignore_patterns("__pycache__")
-    )
+
+def run(folder, *command, env=None):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of what the package is built from."""
+    folder, caches = tmp_path / "source", shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "qfleet", folder / "qfleet", ignore=caches)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def test_the_wheel_holds_the_whole_package_and_its_command_runs(tmp_path, source):
+    """It borrows this environment's dependencies. The next test installs them too."""
+    run(tmp_path, *UV, "build", "--wheel", source)
+    [wheel] = source.glob("dist/*.whl")
+    site = tmp_path / "site"
+    run(tmp_path, *UV, "pip", "install", "-p", sys.executable, "--no-deps", "--target", site, wheel)
+
+    def files(folder):
+        return {path.relative_to(folder) for path in (folder / "qfleet").rglob("*.*")}
+
+    assert files(site) == files(source)
+    assert (site / "qfleet/py.typed").exists()
+    env = os.environ | {"PYTHONPATH": str(site)}
+    where = run(tmp_path, sys.executable, "-c", "import qfleet; print(qfleet.__file__)", env=env)
+    assert where.startswith(str(site))
+    command = (site / "bin/qfleet", "train", "cartpole", "--steps", "2000")
+    assert "Trained 2,0" in run(tmp_path, *command, env=env)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["git", "uv run"])
+def test_the_package_installs_with_its_dependencies(tmp_path, source, way):
     if way == "uv run":
-        drop_the_tpu_extra_if_not_served(uv, source / "pyproject.toml")
-        qfleet = (*uv, "run", "--python", sys.executable, "--project", source, "qfleet")
+        drop_the_tpu_extra_if_not_served(UV, source / "pyproject.toml")
+        qfleet = (*UV, "run", "--python", sys.executable, "--project", source, "qfleet")
     else:
-        if way == "wheel":
-            run(*uv, "build", "--wheel", source)
-            [package] = source.glob("dist/*.whl")
-        else:
-            author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
-            for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
-                run("git", *words, cwd=source)
-            package = f"git+{source.as_uri()}"
-        run(*uv, "venv", "--python", sys.executable, "venv")
-        pins = [f"--constraint={ROOT}/constraints/python-3.11-and-later.txt"]
-        run(*uv, "pip", "install", "--python", "venv", package, *pins * (sys.version_info[1] > 10))
+        author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+            run(source, "git", *words)
+        run(tmp_path, *UV, "venv", "--python", sys.executable, "venv")
+        install = [*UV, "pip", "install", "--python", "venv", f"git+{source.as_uri()}"]
+        if sys.version_info >= (3, 11):
+            install.append(f"--constraint={ROOT}/constraints/python-3.11-and-later.txt")
+        run(tmp_path, *install)
         assert list(tmp_path.glob("venv/lib/*/site-packages/qfleet/py.typed"))
         qfleet = (tmp_path / "venv/bin/qfleet",)
-    assert "Trained 2,0" in run(*qfleet, "train", "cartpole", "--steps", "2000")
+    assert "Trained 2,0" in run(tmp_path, *qfleet, "train", "cartpole", "--steps", "2000")

@@ -118,7 +118,6 @@ def test_keywords_that_are_no_table_are_not_repeated(tmp_path, capsys):
     assert TOKEN not in message
 
 
-@pytest.mark.slow
 def test_only_the_owners_config_holds_a_token(tmp_path, capfd):
     runs = [tmp_path / "a", tmp_path / "b"]
     for run in runs:

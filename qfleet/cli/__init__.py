@@ -13,7 +13,7 @@ from qfleet.system.output import outliving_readers
 
 @outliving_readers()
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.
+    """Runs a command, and gives its exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.
 
     Other exceptions, such as those of the user's own code, keep their traceback.
     """

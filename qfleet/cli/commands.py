@@ -1,33 +1,29 @@
-"""What each command does. Each imports what it needs when it runs, so that `--help` is quick."""
+"""What each command does: it calls the public function of its name, and prints the result.
 
-import dataclasses
-import json as json_module
-import shlex
+A command's docstring is its line in `qfleet --help`.
+"""
+
 import statistics
-from pathlib import Path
 from typing import Any
 
-import qfleet
-from qfleet.agents.registry import AGENTS, checked_settings
+from qfleet import api
+from qfleet.agents.registry import AGENTS
 from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.config.layers import new_config
 from qfleet.config.presets import PRESETS
-from qfleet.errors import InputError, notify, printable
-from qfleet.runs.directory import RunDirectory
-from qfleet.system.files import PICTURE_SUFFIXES, prepare_output
+from qfleet.errors import InputError, printable
+from qfleet.launch.engine import ENGINES
+from qfleet.result import Result
 
 
-def train(preset: str | None, seeds: list[str] | None, **settings: Any) -> None:
+def train(preset: str | None, **keywords: Any) -> None:
     """Train an agent."""
-    new_config(preset, settings)  # Refuses a typo before the slow imports.
-    keep_compilations()
-    if seeds is None:
-        results = [qfleet.train(preset, **settings)]
+    _refuse_bad_settings(preset, keywords, "seeds", "dry_run")
+    if keywords.get("dry_run"):
+        print(api.train(preset, **keywords))
     else:
-        from qfleet.training import train_seeds
-
-        _print_mean(results := train_seeds(preset, seeds=seeds, **settings))
-    _require_learning(results)
+        keep_compilations()
+        _conclude(api.train(preset, **keywords))
 
 
 def resume(directory: str, **settings: Any) -> None:
@@ -35,126 +31,49 @@ def resume(directory: str, **settings: Any) -> None:
     if "run_dir" in settings:
         raise InputError("A run resumes where it is. To move it, move its directory first.")
     keep_compilations()
-    if seeds := RunDirectory(directory).seeds():
-        from qfleet.training import resume_all
-
-        _print_mean(results := resume_all(seeds, settings))
-    else:
-        results = [qfleet.resume(directory, **settings)]
-    _require_learning(results)
+    _conclude(api.resume(directory, **settings))
 
 
-def evaluate(
-    directory: str,
-    episodes: str | None,
-    json: bool,
-    last: bool,
-    video: str | None,
-    record: str | None,
-    **changes: Any,
-) -> None:
+def evaluate(directory: str, **keywords: Any) -> None:
     """Play greedy episodes with a run's policy or, with --data, estimate its worth from a log."""
-    if "data" in changes:
-        if episodes or video or record:
-            raise InputError("--episodes, --video and --record are for play. Leave out --data.")
-        return _estimate(directory, json, last, changes)
-    from qfleet.actors.scores import Score
-    from qfleet.policy.evaluation import SavedRun
-    from qfleet.report.measures import evaluation_lines
-    from qfleet.system.backends import cpu_only
-
-    if episodes is not None:
-        changes["eval_episodes"] = episodes
     keep_compilations()
-    with cpu_only():
-        run = SavedRun.of_run(RunDirectory(directory), changes, last)
-        if video:
-            from qfleet.report.video import film_episode
-
-            film_episode(run, Path(video))
-        sample = run.sample(Path(record) if record else None)
-    score = Score.of(sample.returns, sample.measure)
-    if json:
-        result = {"mean_return": score.mean, "interval": score.interval, "returns": sample.returns}
-        print(json_module.dumps(result | score.measure.as_json()))
-    else:
-        print(evaluation_lines(score, sample.returns))
+    print(api.evaluate(directory, **keywords))
 
 
-def compare(
-    contenders: list[str],
-    episodes: int,
-    first_seed: int,
-    json: bool,
-    last: bool,
-    plot: str | None,
-    **changes: Any,
-) -> None:
+def compare(contenders: list[str], **keywords: Any) -> None:
     """Play runs, rules and random play on the same seeds, and compare the first with each other."""
-    from qfleet.report.comparison import compare
-    from qfleet.system.backends import cpu_only
-
-    if len(contenders) < 2:
-        raise InputError("Name at least two contenders, as in `qfleet compare RUN_DIR random`.")
-    if plot:
-        prepare_output(Path(plot), PICTURE_SUFFIXES)
     keep_compilations()
-    with cpu_only():
-        result = compare(
-            contenders, checked_settings(changes, changes.get("agent")), episodes, first_seed, last
-        )
-    print(json_module.dumps(result.as_json()) if json else result.as_table())
-    if plot:
-        from qfleet.report.plot.intervals import plot_intervals
-
-        scores, leads = result.scores, result.differences
-        plot_intervals(result.names, scores, leads, Path(plot), result.measure_name)
-        notify(f"Wrote {plot}")
+    print(api.compare(*contenders, **keywords))
 
 
-def tune(preset: str | None, trials: int, **settings: Any) -> None:
+def tune(preset: str | None, **keywords: Any) -> None:
     """Search for better settings than the defaults, and write a config with the best."""
-    new_config(preset, settings)
+    _refuse_bad_settings(preset, keywords, "trials")
     keep_compilations()
-    from qfleet.tuning import tune
-
-    best = shlex.quote(str(tune(preset, settings, trials)))
-    print(f"Train with: qfleet train {printable(best)}")
+    api.tune(preset, **keywords)
 
 
-def plot(directories: list[str], x: str, metric: str, output: str | None) -> None:
+def plot(directories: list[str], **keywords: Any) -> None:
     """Draw learning curves. Runs that differ only in their seed share a band."""
-    from qfleet.report.plot import plot_runs
-
-    path = Path(output) if output else Path(directories[0]) / "curve.png"
-    plot_runs([Path(directory) for directory in directories], x, metric, path)
-    print(f"Wrote {printable(path)}")
+    print(f"Wrote {printable(api.plot(*directories, **keywords))}")
 
 
-def export(
-    directory: str,
-    output: str | None,
-    last: bool,
-    torso: str | None = None,
-    agent: str | None = None,
-) -> None:
+def export(directory: str, **keywords: Any) -> None:
     """Write a run's policy as ONNX."""
-    from qfleet.policy.export import export_policy
-
-    folder = Path(directory).parent if Path(directory).is_file() else Path(directory)
-    path = Path(output) if output else folder / "policy.onnx"
-    export_policy(Path(directory), path, last, torso, agent)
-    print(f"Wrote {printable(path)}")
+    print(f"Wrote {printable(api.export(directory, **keywords))}")
 
 
 def list_names() -> None:
-    """Show the agents and presets."""
+    """Show the agents, presets and engines."""
     print("Agents (--agent NAME)")
     for name, agent in AGENTS.items():
         print(f"  {name:14}{agent.about}")
     print("\nPresets (qfleet train NAME)")
     for name, preset in PRESETS.items():
         print(f"  {name:14}{preset.settings['env']}, {preset.settings['steps']:,} steps")
+    print("\nEngines (--launch NAME)")
+    for name, engine in ENGINES.items():
+        print(f"  {name:14}{engine.about}")
 
 
 def doctor() -> None:
@@ -164,31 +83,27 @@ def doctor() -> None:
     print(report())
 
 
-def _estimate(directory: str, json: bool, last: bool, changes: dict[str, Any]) -> None:
-    from qfleet.policy.estimation import estimate_saved
-    from qfleet.report.worth import worth_lines
-    from qfleet.system.backends import cpu_only
-
-    keep_compilations()
-    with cpu_only():
-        worth = estimate_saved(RunDirectory(directory), changes, last)
-    print(json_module.dumps(dataclasses.asdict(worth)) if json else worth_lines(worth))
+def _refuse_bad_settings(preset: str | None, keywords: dict[str, Any], *others: str) -> None:
+    """Refuses a typo at once, before the slow import of JAX. `others` name what is no setting."""
+    new_config(preset, {name: x for name, x in keywords.items() if name not in others})
 
 
-def _require_learning(results: list[Any]) -> None:
+def _conclude(outcome: Result | list[Result]) -> None:
+    """Prints the mean of several seeds, and fails if any run made no update."""
     from qfleet.runs.diagnosis import require_learning
 
-    for result in results:
+    if isinstance(outcome, list):
+        print(_mean_over_seeds(outcome))
+    for result in outcome if isinstance(outcome, list) else [outcome]:
         require_learning(result.summary)
 
 
-def _print_mean(results: list[Any]) -> None:
+def _mean_over_seeds(results: list[Result]) -> str:
     scores = [result.summary["eval_return"] for result in results]
-    group = printable(results[0].run_dir.parent)
+    where = f"The runs are in {printable(results[0].run_dir.parent)}"
     measures = {result.summary.get("eval_measure", "return") for result in results}
     if None in scores or len(measures) > 1:  # A log that cannot tell, or scores of unlike kinds.
-        print(f"The runs are in {group}")
-        return
+        return where
     each, measure = ", ".join(f"{score:.4g}" for score in scores), measures.pop()
     title = "Mean" if measure == "return" else f"Mean {measure}"
-    print(f"{title} over seeds: {statistics.fmean(scores):.4g} ({each}). The runs are in {group}")
+    return f"{title} over seeds: {statistics.fmean(scores):.4g} ({each}). {where}"

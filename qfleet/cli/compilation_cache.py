@@ -9,7 +9,7 @@ _MOST_BYTES = 2**28
 
 
 def keep_compilations() -> None:
-    """Unless the user has given JAX a folder. A cache that cannot be written is done without."""
+    """Gives JAX a cache folder, unless the user has. One that cannot be written is done without."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     import jax
@@ -26,6 +26,11 @@ def keep_compilations() -> None:
 
 
 def _trim(folder: Path) -> None:
+    """Deletes the oldest programs of any host until the rest fit.
+
+    JAX's own `jax_compilation_cache_max_size` reads the whole folder for each program that it
+    stores, and in JAX 0.6 stores none once a kill has left an entry without its time stamp.
+    """
     files = {path: path.stat() for path in folder.glob("*/*-cache")}
     total = 0
     for path in sorted(files, key=lambda path: -files[path].st_mtime):

@@ -23,7 +23,7 @@ _LIST_DEVICES = """
 import collections, jax
 jax.numpy.ones(1).block_until_ready()
 kinds = collections.Counter((device.platform, device.device_kind) for device in jax.devices())
-print(", ".join(f"{n} {p}" + f" ({kind})" * (kind != p) for (p, kind), n in kinds.items()))
+print(", ".join(f"{n} {p}" if kind == p else f"{n} {p} ({kind})" for (p, kind), n in kinds.items()))
 """
 _IMPORT_LAUNCHPAD = """
 from qfleet.launch.launchpad.extra import import_launchpad_module
@@ -32,7 +32,9 @@ for module in ("reverb", "launchpad", "acme"):
 """
 
 
-class _Outcome(NamedTuple):
+class _Answer(NamedTuple):
+    """How some code fared in a child process."""
+
     succeeded: bool
     text: str  # The output, or else the cause of the failure.
 
@@ -73,6 +75,7 @@ _ACCELERATORS = {
 
 
 def report() -> str:
+    """The text of `qfleet doctor`."""
     with ThreadPoolExecutor(2) as pool:
         listing = pool.submit(_run_python, _LIST_DEVICES)
         extras = dict(zip(_EXTRAS, pool.map(_extra_status, _EXTRAS), strict=True))
@@ -108,7 +111,7 @@ def _version(package: str) -> str:
         return f"missing: pip install {package}"
 
 
-def _devices(devices: _Outcome, gpus: list[str]) -> dict[str, str]:
+def _devices(devices: _Answer, gpus: list[str]) -> dict[str, str]:
     lines = {"JAX": devices.text}
     if not devices.succeeded:
         lines["JAX"] = f"broken ({devices.text}). Try: pip install --force-reinstall jax jaxlib"
@@ -130,11 +133,11 @@ def _extra_status(name: str) -> str:
         remedy += " (only with Python 3.10 on Linux x86-64)"
     if not all(map(_is_installed, extra.modules)):
         return f"missing. For {extra.purpose}: {remedy}"
-    outcome = _run_python(extra.trial or f"import {', '.join(extra.modules)}")
-    return "present" if outcome.succeeded else f"broken ({outcome.text}). Reinstall it: {remedy}"
+    answer = _run_python(extra.trial or f"import {', '.join(extra.modules)}")
+    return "present" if answer.succeeded else f"broken ({answer.text}). Reinstall it: {remedy}"
 
 
-def _accelerator_status(name: str, devices: _Outcome, has_hardware: bool) -> str:
+def _accelerator_status(name: str, devices: _Answer, has_hardware: bool) -> str:
     accelerator = _ACCELERATORS[name]
     if not any(map(_is_installed, accelerator.plugins)):
         return f"missing. For {accelerator.purpose}: {_install(name)}"
@@ -155,11 +158,11 @@ def _is_installed(module: str) -> bool:
     return found is not None and found.origin is not None  # A bare folder has no origin.
 
 
-def _sees(devices: _Outcome, kind: str) -> bool:
+def _sees(devices: _Answer, kind: str) -> bool:
     return devices.succeeded and kind in devices.text.replace(",", " ").split()
 
 
-def _run_python(code: str) -> _Outcome:
+def _run_python(code: str) -> _Answer:
     # With this process's search path: `-c` alone would look in the working directory first.
     command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}\n{code}"]
     # JAX would otherwise claim most of a GPU's memory, which a run may be using.
@@ -173,14 +176,14 @@ def _run_python(code: str) -> _Outcome:
             timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return _Outcome(False, f"no answer in {_TIMEOUT_SECONDS} s")
+        return _Answer(False, f"no answer in {_TIMEOUT_SECONDS} s")
     except OSError as error:
-        return _Outcome(False, str(error))
+        return _Answer(False, str(error))
     if child.returncode == 0:
-        return _Outcome(True, child.stdout.strip())
+        return _Answer(True, child.stdout.strip())
     if child.returncode < 0:
-        return _Outcome(False, f"killed by signal {-child.returncode}")
+        return _Answer(False, f"killed by signal {-child.returncode}")
     # In a traceback, the error is the first line that is not indented.
     traceback = child.stderr.rpartition("Traceback (most recent call last):")[2]
     causes = [line for line in traceback.splitlines() if line[:1].strip()]
-    return _Outcome(False, causes[0][:400] if causes else f"exit status {child.returncode}")
+    return _Answer(False, causes[0][:400] if causes else f"exit status {child.returncode}")

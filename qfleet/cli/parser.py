@@ -1,76 +1,109 @@
-"""The commands and their arguments."""
+"""The commands and their arguments.
+
+A flag's value stays text, and one that is not given is not passed on. So the public functions in
+`qfleet/api.py` hold the only defaults and make the only checks, for the command and for Python.
+"""
 
 import argparse
+import decimal
 import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import qfleet
+from qfleet.agents.registry import SETTINGS
+from qfleet.api import COMPARE_SETTINGS, EVALUATE_SETTINGS
 from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
-from qfleet.config import trust
-from qfleet.config.declare import Declaration, checked
 from qfleet.config.presets import PRESETS
-from qfleet.config.settings import SCORE_SETTINGS
 from qfleet.errors import InputError, unknown_name
 
 Command = Callable[..., None]
-_OF_PLAY = list(dict.fromkeys([*SCORE_SETTINGS, *trust.OF_PLAY]))
+_NEGATIVE_NUMBER = re.compile(r"-(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+_PRESET_HELP = f"{', '.join(PRESETS)}, or a config file."
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `InputError`, and knows the parsers of its own commands."""
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a setting is added.
         super().__init__(allow_abbrev=False, **options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # Before 3.14, -1e3 was a flag.
-        self.roles: dict[str, _Parser] = {}
+        self.commands: dict[str, _Parser] = {}
+        self.takes_any_setting = False
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
+    def add_option(self, flag: str, help: str, **options: Any) -> None:
+        self.add_argument(flag, help=help, default=argparse.SUPPRESS, **options)
+
+    def add_switch(self, flag: str, help: str) -> None:
+        self.add_option(flag, help, action="store_true")
+
+    def add_every_setting(self) -> None:
+        add_all_settings(self)
+        self.takes_any_setting = True
+
+    def flags(self) -> list[str]:
+        """Every flag that it takes, whether or not its help lists it."""
+        flags = re.findall(r"^  (?:-h, )?(--[\w-]+)", self.format_help(), re.MULTILINE)
+        for name, declared in SETTINGS.items():
+            flag = f"--{name.replace('_', '-')}"
+            if self.takes_any_setting and flag not in flags:
+                flags.append(flag)
+            if flag in flags and bool in declared.kinds:
+                flags.append(f"--no-{flag[2:]}")
+        return flags
+
 
 def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
-    parser, by_name = _build()
+    """The function that a command line names, and its keywords."""
+    top = build_parser()
     if not argv or argv[0].startswith("-"):
-        parser.parse_args(argv or ["--help"])
-    if argv[0] not in by_name:
-        raise unknown_name("command", argv[0], by_name)
-    subparser, words = by_name[argv[0]], argv[1:]
-    if argv[0] == "node" and words and not words[0].startswith("-"):
-        if words[0] not in subparser.roles:
-            raise unknown_name("role", words[0], subparser.roles)
-        subparser, words = subparser.roles[words[0]], words[1:]
-    flags = subparser._option_string_actions
-    given = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--.", word))
-    for flag in (flag for flag in given if flag not in flags):
+        top.parse_args(argv or ["--help"])
+    parser, words = _descend(top, argv)
+    words = [_without_exponent(word) for word in words]
+    _, left_over = parser.parse_known_args(words)
+    unknown = [word.partition("=")[0] for word in left_over if re.match(r"--.", word)]
+    for flag in dict.fromkeys(unknown):
         is_taken = flag in ("--command", "--directory", "--preset")  # By other arguments.
-        if is_taken or "--steps" not in flags or not _may_name_users_agent(words):
-            raise unknown_name("setting", flag, flags, f"See `{subparser.prog} --help`.")
-        add_undeclared(subparser, flag)
-    arguments = vars(subparser.parse_args(words))
+        if is_taken or not parser.takes_any_setting or not _may_name_users_agent(words):
+            raise unknown_name("setting", flag, parser.flags(), f"See `{parser.prog} --help`.")
+        add_undeclared(parser, flag)
+    arguments = vars(parser.parse_args(words))
     return arguments.pop("command"), arguments
 
 
+def _descend(top: _Parser, argv: Sequence[str]) -> tuple[_Parser, Sequence[str]]:
+    """The parser of the command, or of the node's role, and the words that are left for it."""
+    name, *words = argv
+    if name not in top.commands:
+        raise unknown_name("command", name, top.commands)
+    parser = top.commands[name]
+    if not parser.commands or not words or words[0].startswith("-"):
+        return parser, words
+    if words[0] not in parser.commands:
+        raise unknown_name("role", words[0], parser.commands)
+    return parser.commands[words[0]], words[1:]
+
+
+def _without_exponent(word: str) -> str:
+    """Writes -1e3 as -1000. Before Python 3.14, argparse takes the first for a flag."""
+    if _NEGATIVE_NUMBER.fullmatch(word):
+        return format(decimal.Decimal(word), "f")
+    return word
+
+
 def _may_name_users_agent(words: Sequence[str]) -> bool:
-    """By a flag, or in a config file or a run. Such an agent may declare any setting."""
+    """Whether a flag, a config file or a run may name an agent that declares its own settings."""
     return bool(re.search(r"--agent[ =]\S+:", " ".join(words))) or any(map(os.path.exists, words))
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
-    declared = {"it": Declaration((int,), None, "", at_least=least, at_most=most)}
-
-    def read(text: str) -> int:
-        try:
-            return checked(declared, {"it": text})["it"]
-        except InputError as error:
-            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-
-    return read
-
-
-def _build() -> tuple[_Parser, dict[str, _Parser]]:
+def build_parser() -> _Parser:
+    """The parser of `qfleet`, with those of its commands."""
     parser = _Parser(prog="qfleet", description=(qfleet.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"qfleet {qfleet.__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -84,36 +117,33 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         return subparser
 
     train = add("train", commands.train, "%(prog)s [PRESET | FILE.toml] [--setting value ...]")
-    train.add_argument("preset", nargs="?", help=f"{', '.join(PRESETS)}, or a config file.")
-    train.add_argument(
-        "--seeds",
-        nargs="+",
-        metavar="N",
-        help="One run for each: in turn, or all at once if compiled.",
+    train.add_argument("preset", nargs="?", help=_PRESET_HELP)
+    train.add_option(
+        "--seeds", "One run for each: in turn, or all at once if compiled.", nargs="+", metavar="N"
     )
-    add_all_settings(train)
+    train.add_switch("--dry-run", "Prints the settings, with where each came from, and stops.")
+    train.add_every_setting()
 
     resume = add("resume", commands.resume, "%(prog)s RUN_DIR [--steps N] [--setting value ...]")
     resume.add_argument("directory", metavar="RUN_DIR")
-    add_all_settings(resume)
+    resume.add_every_setting()
 
     evaluate = add("eval", commands.evaluate)
     evaluate.add_argument("directory", metavar="RUN_DIR")
-    evaluate.add_argument("--episodes", metavar="N", help="By default, the run's eval_episodes.")
-    evaluate.add_argument("--json", action="store_true", help="Prints every return too.")
-    evaluate.add_argument("--last", action="store_true", help="The last policy, not the best.")
-    evaluate.add_argument("--video", metavar="FILE", help="Films an episode: .gif or .mp4.")
-    evaluate.add_argument(
-        "--record", metavar="FILE", help="Writes the episodes as demonstrations: .safetensors."
+    evaluate.add_option("--episodes", "By default, the run's eval_episodes.", metavar="N")
+    evaluate.add_switch("--json", "Prints every return too.")
+    evaluate.add_switch("--last", "The last policy, not the best.")
+    evaluate.add_option("--video", "Films an episode: .gif or .mp4.", metavar="FILE")
+    evaluate.add_option(
+        "--record", "Writes the episodes as demonstrations: .safetensors.", metavar="FILE"
     )
-    evaluate.add_argument(
+    evaluate.add_option(
         "--data",
+        "A log from which to estimate the policy's return, with no environment.",
         metavar="FILE",
-        default=argparse.SUPPRESS,
-        help="A log from which to estimate the policy's return, with no environment.",
     )
     overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(overrides, ["seed", *_OF_PLAY, "columns", "one_decision"])
+    add_settings(overrides, EVALUATE_SETTINGS)
 
     compare = add("compare", commands.compare)
     compare.add_argument(
@@ -122,22 +152,15 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         metavar="CONTENDER",
         help="A run directory, random, or a rule as module:callable.",
     )
-    compare.add_argument(
-        "--episodes", metavar="N", type=_whole(2, 10**7), default=100, help="[100]"
+    compare.add_option("--episodes", "[100]", metavar="N")
+    compare.add_option(
+        "--seed", "Of the first episode. The others count up from it. [10000]", metavar="N"
     )
-    compare.add_argument(
-        "--seed",
-        dest="first_seed",
-        metavar="N",
-        type=_whole(0, 2**30),
-        default=10_000,
-        help="Of the first episode. The others count up from it. [10000]",
-    )
-    compare.add_argument("--json", action="store_true", help="Prints every return too.")
-    compare.add_argument("--plot", metavar="FILE", help="Draws the intervals: .png, .svg or .pdf.")
-    compare.add_argument("--last", action="store_true", help="Last policies, not the best.")
+    compare.add_switch("--json", "Prints every return too.")
+    compare.add_option("--plot", "Draws the intervals: .png, .svg or .pdf.", metavar="FILE")
+    compare.add_switch("--last", "Last policies, not the best.")
     overrides = compare.add_argument_group("In place of the runs' own settings")
-    add_settings(overrides, [*_OF_PLAY, "action_bins"])
+    add_settings(overrides, COMPARE_SETTINGS)
 
     tune = add(
         "tune", commands.tune, "%(prog)s [PRESET | FILE.toml] [--trials N] [--setting value ...]"
@@ -145,27 +168,29 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     tune.add_argument(
         "preset", nargs="?", help="As for train. A setting that you give is not searched."
     )
-    tune.add_argument("--trials", metavar="N", type=_whole(1, 10**4), default=20, help="[20]")
-    add_all_settings(tune)
+    tune.add_option("--trials", "[20]", metavar="N")
+    tune.add_every_setting()
 
     plot = add("plot", commands.plot)
     plot.add_argument("directories", nargs="+", metavar="RUN_DIR", help="Or a folder of runs.")
-    plot.add_argument("--x", choices=["steps", "time"], default="steps")
-    plot.add_argument("--metric", default="episode_return", help="A name in metrics.jsonl.")
-    plot.add_argument("--output", metavar="FILE", help="By default, curve.png in the first folder.")
+    plot.add_option("--x", "[steps]", metavar="steps|time")
+    plot.add_option("--metric", "A name in metrics.jsonl. [episode_return]", metavar="NAME")
+    plot.add_option("--output", "By default, curve.png in the first folder.", metavar="FILE")
 
     export = add("export", commands.export)
     export.add_argument("directory", metavar="RUN_DIR")
-    export.add_argument("--output", metavar="FILE", help="By default, policy.onnx in the run.")
-    export.add_argument("--last", action="store_true", help="The last policy, not the best.")
+    export.add_option("--output", "By default, policy.onnx in the run.", metavar="FILE")
+    export.add_switch("--last", "The last policy, not the best.")
     add_settings(export, ["torso", "agent"])
 
     text = "Run one role of a run that spans hosts."
-    _add_roles(subparsers.add_parser("node", help=text, description=text, prog="qfleet node"))
+    node = subparsers.add_parser("node", help=text, description=text, prog="qfleet node")
+    _add_roles(node)
 
     add("list", commands.list_names)
     add("doctor", commands.doctor)
-    return parser, dict(subparsers.choices)
+    parser.commands = dict(subparsers.choices)
+    return parser
 
 
 def _add_roles(node: _Parser) -> None:
@@ -189,18 +214,18 @@ def _add_roles(node: _Parser) -> None:
             default="600",
             help="How long to wait for a node that this one needs; none is for ever. [600]",
         )
-        node.roles[name] = role
+        node.commands[name] = role
 
-    learner = node.roles["learner"]
+    learner = node.commands["learner"]
     learner.usage = (
         "%(prog)s [PRESET | FILE.toml] --run-dir DIR --secret-file FILE [--setting value ...]"
     )
-    learner.add_argument("preset", nargs="?", help=f"{', '.join(PRESETS)}, or a config file.")
+    learner.add_argument("preset", nargs="?", help=_PRESET_HELP)
     learner.add_argument("--port", metavar="N", default=str(LEARNER_PORT), help="[%(default)s]")
     learner.add_argument("--shards", metavar="N", default="1", help="Replay nodes to expect. [1]")
-    add_all_settings(learner)
+    learner.add_every_setting()
 
-    replay = node.roles["replay"]
+    replay = node.commands["replay"]
     replay.add_argument("--shard", metavar="N", default="0", help="Counts from 0. [0]")
     replay.add_argument("--port", metavar="N", help=f"[{REPLAY_PORT} plus the shard's number]")
     replay.add_argument(
@@ -211,7 +236,7 @@ def _add_roles(node: _Parser) -> None:
     replay.add_argument("--run-dir", metavar="DIR", help="Where it saves; may be the learner's.")
 
     for name in ("actor", "evaluator"):
-        own = node.roles[name].add_argument_group(
+        own = node.commands[name].add_argument_group(
             "This node's environment",
             "The learner gives the settings. --env is checked against the run's, and "
             "--env-kwargs are laid over the run's.",

@@ -6,32 +6,73 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.actors.forward import Forward
-from qfleet.actors.greedy import Sample, greedy_sample
-from qfleet.actors.horizon import LONGEST_WAIT, needs_search
+from qfleet.actors.greedy import greedy_sample
+from qfleet.actors.scores import LONGEST_WAIT, EpisodeSample, needs_search
 from qfleet.agents.registry import make_config
-from qfleet.agents.task import Task
 from qfleet.config import trust
 from qfleet.config.layers import override
-from qfleet.config.settings import TASK_SETTINGS
-from qfleet.errors import InputError, notify
+from qfleet.config.references import GIVEN_IN_PYTHON
+from qfleet.config.settings import TASK_SETTINGS, Config
+from qfleet.config.stored import stored_form
+from qfleet.errors import InputError, notify, spell_setting
 from qfleet.logs.episodes import write_episodes
 from qfleet.logs.recording import Recorder
 from qfleet.messages import Horizon, Params
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
+from qfleet.runs.task import Task
 from qfleet.seeds import derive_seed, own_global_generators
 from qfleet.system.files import prepare_output
 
-_SHARE_OF_STEPS = 0.05
+_SHARE_OF_STEPS = 0.05  # Of the run's budget, for more episodes while the score is unsure.
 
 
-def saved_with_task(
-    directory: RunDirectory, changes: Mapping[str, Any], last: bool
-) -> tuple[SavedPolicy, Task]:
-    """Refuses `changes` that give an environment in which the policy cannot act."""
-    stored = directory.agreed_config(changes, trust.OF_PLAY)
-    task = Task.of(make_config(override(stored, changes)))
-    return SavedPolicy.read(directory.path, last).playing_in(task.spec), task
+class GivenRun(NamedTuple):
+    """A run as the caller gave it: its directory, and what only the caller holds."""
+
+    directory: RunDirectory
+    objects: Mapping[str, Any]  # Settings that no file can hold, such as a class from a notebook.
+    last: bool = False
+    loaded: SavedPolicy | None = None  # If it was given as a policy, which may be gone from disk.
+    discount: float | None = None  # The one of its `discounts` that such a policy was loaded with.
+
+    @property
+    def is_lone_policy(self) -> bool:
+        """Whether it was loaded from a policy's file with no run around it."""
+        return self.loaded is not None and not self.directory.config.exists()
+
+    def read_policy(self) -> SavedPolicy:
+        return self.loaded or SavedPolicy.read(self.directory.path, self.last)
+
+    def policy_and_task(self, changes: Mapping[str, Any]) -> tuple[SavedPolicy, Task]:
+        """The policy, and the run's task under `changes`. Refuses one in which it cannot act."""
+        given = over_objects(self.objects, changes)
+        stored = self.directory.agreed_config(given, trust.OF_PLAY)
+        task = Task.of(make_config(override(stored, given)))
+        return self.read_policy().playing_in(task.spec), task
+
+
+def unstored_objects(config: Config) -> dict[str, Any]:
+    """The settings for play that config.toml cannot hold, such as a class from a notebook."""
+    stored, values = stored_form(config), config.flat()
+    return {name: values[name] for name in trust.OF_PLAY if holds_an_object(stored[name])}
+
+
+def holds_an_object(stored: object) -> bool:
+    """Whether the stored form of a setting only marks the place of some Python object."""
+    if isinstance(stored, dict):
+        return any(map(holds_an_object, stored.values()))
+    if isinstance(stored, list | tuple):
+        return any(map(holds_an_object, stored))
+    return stored == GIVEN_IN_PYTHON
+
+
+def over_objects(objects: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's changes laid over the objects that a run was trained with."""
+    settings = {**objects, **changes}
+    if "env_kwargs" in objects and isinstance(changes.get("env_kwargs"), Mapping):
+        settings["env_kwargs"] = {**objects["env_kwargs"], **changes["env_kwargs"]}
+    return settings
 
 
 def known_horizon(directory: RunDirectory, changes: Mapping[str, Any]) -> Horizon:
@@ -51,20 +92,21 @@ class SavedRun(NamedTuple):
     horizon: Horizon = Horizon()
 
     @classmethod
-    def of_run(cls, directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> "SavedRun":
-        saved, task = saved_with_task(directory, changes, last)
-        task = task.reading_as(saved.spec)
+    def of(cls, run: GivenRun, changes: Mapping[str, Any]) -> "SavedRun":
+        saved, task = run.policy_and_task(changes)
+        task = task.with_fields_of(saved.spec)
         algorithm = saved.algorithm(task.config.torso, task.config.agent)
         forward = Forward(algorithm)
         params = forward.place(saved.params(algorithm))
-        return cls(task, forward, params, known_horizon(directory, changes))
+        return cls(task, forward, params, known_horizon(run.directory, changes))
 
-    def sample(self, record: Path | None = None) -> Sample:
-        """With `record`, the same episodes are written there as demonstrations."""
+    def sample(self, record: Path | None = None) -> EpisodeSample:
+        """Plays greedy episodes. With `record`, they are written there as demonstrations too."""
         config, spec = self.task.config, self.task.spec
         seed = derive_seed(config.seed, "trial")
         if record and spec.players:
-            raise InputError("--record writes one player's episodes. Name that player by --seat.")
+            seat = spell_setting("seat")
+            raise InputError(f"A recording holds one player's episodes. Name the player by {seat}.")
         if record:
             _prepare_recording(record)
         with own_global_generators(seed), contextlib.closing(self.task.evaluation_envs()) as envs:

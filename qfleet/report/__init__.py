@@ -1,1 +1,1 @@
-"""What people read and watch: progress, plots and video."""
+"""What people read and watch: progress, scores in words, comparisons, plots and video."""

@@ -3,25 +3,21 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
+from rich.cells import cell_len
 
-from qfleet.actors.horizon import needs_search
-from qfleet.actors.scores import Score, shown
-from qfleet.agents.task import Task
-from qfleet.config import references
+from qfleet.actors.scores import Score, needs_search, shown
 from qfleet.config.layers import new_config
 from qfleet.config.settings import SCORE_SETTINGS
 from qfleet.config.stored import shown_setting, stored_form
-from qfleet.envs.wrapping import layers_of
-from qfleet.errors import InputError, printable
+from qfleet.envs.introspection import layers_of
+from qfleet.errors import InputError, by_caller, display_name, printable, spell_setting
 from qfleet.messages import Horizon, Measure
-from qfleet.policy.evaluation import known_horizon, saved_with_task
-from qfleet.policy.games import longest_game, play_both_sides
+from qfleet.policy.evaluation import GivenRun, holds_an_object, known_horizon
 from qfleet.policy.loading import Policy
 from qfleet.policy.players import (
     Player,
@@ -29,17 +25,24 @@ from qfleet.policy.players import (
     RandomPlayer,
     RulePlayer,
     copies_repeat,
+    longest_game,
     play,
+    play_both_sides,
 )
-from qfleet.report.measures import NO_END, cut_of, window_of
-from qfleet.runs.directory import RunDirectory
+from qfleet.report.wording import NO_END, cut_of, window_of
+from qfleet.runs.task import Task
 
-RANDOM = "random"
+RANDOM: Final = "random"
 _EPISODES_TO_CHECK_WRAPPERS = 5
 _MATCH = "{first} against {second}: {wins} won, {draws} drawn and {losses} lost."
 
+# A contender as the caller gave it: a run, random play or a rule.
+Entrant = GivenRun | Literal["random"] | Callable[..., Any]
+
 
 class Contender(NamedTuple):
+    """A player, with the task in which it plays."""
+
     player: Player
     task: Task
     horizon: Horizon = Horizon()  # What its run has seen.
@@ -47,6 +50,8 @@ class Contender(NamedTuple):
 
 @dataclasses.dataclass
 class Comparison:
+    """The returns of several contenders from the same seeds, and what they show."""
+
     names: list[str]
     first_seed: int
     returns: np.ndarray  # [contenders, episodes]
@@ -59,7 +64,7 @@ class Comparison:
 
     @property
     def measure_name(self) -> str:
-        """What the scores are. One contender's cut episodes make them all partial returns."""
+        """The kind of score. One contender's cut episodes make them all partial returns."""
         return max(self.measures, key=lambda measure: measure.cut).name
 
     @property
@@ -73,48 +78,52 @@ class Comparison:
         return leads
 
     def as_json(self) -> dict[str, Any]:
-        each = zip(self.names, self.scores, self.returns.tolist(), strict=True)
-        return {
+        contenders = []
+        for name, score, returns in zip(self.names, self.scores, self.returns, strict=True):
+            entry = {"name": name, "mean_return": score.mean, "interval": score.interval}
+            contenders.append({**entry, "returns": returns.tolist(), **score.measure.as_json()})
+        differences = [
+            {"first": self.names[0], "second": name, "mean": lead.mean, "interval": lead.interval}
+            for name, lead in zip(self.names[1:], self.differences, strict=True)
+        ]
+        entries = {
             "episodes": self.returns.shape[1],
             "first_seed": self.first_seed,
-            "contenders": [
-                {"name": name, "mean_return": score.mean, "interval": score.interval, "returns": x}
-                | score.measure.as_json()
-                for name, score, x in each
-            ],
-            "differences": [
-                {"first": self.names[0], "second": name, "mean": x.mean, "interval": x.interval}
-                for name, x in zip(self.names[1:], self.differences, strict=True)
-            ],
-            **({"matches": self.matches} if self.matches else {}),
+            "contenders": contenders,
+            "differences": differences,
         }
+        if self.matches:
+            entries["matches"] = self.matches
+        return entries
 
     def as_table(self) -> str:
-        names, title = list(map(printable, self.names)), f"Mean {self.measure_name}"
-        rows = [["", title, "95% interval", "The first's lead", "95% interval", ""]]
-        for name, score, lead in zip(names, self.scores, [None, *self.differences], strict=True):
-            rows.append(
-                [name, *_cells(score), *([*_cells(lead), _verdict(lead)] if lead else [""] * 3)]
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        last = self.first_seed + self.returns.shape[1] - 1
-        notes = [f"Each played one episode from each seed, {self.first_seed} to {last}."]
+        names, scores = [printable(name) for name in self.names], self.scores
+        title = f"Mean {self.measure_name}"
+        rows = [
+            ["", title, "95% interval", "The first's lead", "95% interval", ""],
+            [names[0], *_cells(scores[0]), "", "", ""],
+        ]
+        for name, score, lead in zip(names[1:], scores[1:], self.differences, strict=True):
+            rows.append([name, *_cells(score), *_cells(lead), _verdict(lead)])
+        seeds = f"{self.first_seed} to {self.first_seed + self.returns.shape[1] - 1}"
         if self.matches:
             notes = [printable(_MATCH.format(**match)) for match in self.matches]
-            notes.append(
-                f"Each pair played both sides of the openings of seeds {self.first_seed} to {last}."
-            )
+            notes.append(f"Each pair played both sides of the openings of seeds {seeds}.")
+        else:
+            notes = [f"Each played one episode from each seed, {seeds}."]
         notes += self._notes_on_measures(names)
-        if any(abs(lead.mean) <= lead.margin > 0 for lead in self.differences):
-            notes.append("Four times the --episodes halve an interval.")
-        return "\n".join([*lines, *notes])
+        if any(lead.margin > 0 and abs(lead.mean) <= lead.margin for lead in self.differences):
+            episodes = by_caller(command="--episodes", python="episodes")
+            notes.append(f"Four times the {episodes} halve an interval.")
+        return "\n".join([*_aligned(rows), *notes])
 
     def _notes_on_measures(self, names: list[str]) -> list[str]:
         notes, is_per_step = [], self.measures[0].is_per_step
         if is_per_step:
             notes += [f"Each was scored over {window_of(self.measures[0])}.", NO_END]
-        episodes = self.returns.shape[1] * (2 * (len(names) - 1) if self.matches else 1)
+        episodes = self.returns.shape[1]
+        if self.matches:  # From each seed, both sides against each of the others.
+            episodes *= 2 * (len(names) - 1)
         for name, measure in zip(names, self.measures, strict=True):
             if measure.are_identical:
                 notes.append(f"Every episode of {name} was the same, so it has no interval.")
@@ -123,20 +132,23 @@ class Comparison:
         return notes
 
 
-def compare(
-    names: Sequence[str], changes: Mapping[str, Any], episodes: int, seed: int, last: bool
+def run_comparison(
+    names: list[str], entrants: Sequence[Entrant], changes: Mapping[str, Any], seeds: range
 ) -> Comparison:
-    seeds, contenders = range(seed, seed + episodes), _contenders(names, changes, last, seed)
+    """Has each entrant play one episode from each seed. `changes` replace the runs' settings."""
+    seed = seeds.start
+    contenders = _contenders(names, entrants, changes, seed)
     if contenders[0].task.spec.players:
-        return _round_robin(list(names), contenders, seeds)
+        return _round_robin(names, contenders, seeds)
     first, horizon = contenders[0], _horizon(contenders, seed)
     horizon = horizon._replace(repeats=copies_repeat(first.player, first.task, seed, horizon))
     samples = [play(x.player, x.task, seeds, horizon) for x in contenders]
-    if horizon.is_endless and (longest := max(x.horizon.longest for x in samples)):
+    longest = max(sample.horizon.longest for sample in samples)
+    if horizon.is_endless and longest:  # Episodes do end after all, so all are scored by return.
         horizon = horizon._replace(longest=longest)
         samples = [play(x.player, x.task, seeds, horizon) for x in contenders]
     returns = np.array([sample.returns for sample in samples])
-    return Comparison(list(names), seed, returns, [sample.measure for sample in samples])
+    return Comparison(names, seed, returns, [sample.measure for sample in samples])
 
 
 def _horizon(contenders: list[Contender], seed: int) -> Horizon:
@@ -146,13 +158,17 @@ def _horizon(contenders: list[Contender], seed: int) -> Horizon:
         return horizon
     players = [x.player for x in contenders if not isinstance(x.player, PolicyPlayer)]
     for player in players or [RandomPlayer(task)]:
-        if (horizon := play(player, task, [seed], Horizon()).horizon).longest:
+        horizon = play(player, task, [seed], Horizon()).horizon
+        if horizon.longest:
             break
     return horizon
 
 
 def _round_robin(names: list[str], contenders: list[Contender], seeds: range) -> Comparison:
-    """A contender's return from a seed is its mean over all the others, and over both sides."""
+    """Has every pair play each other, in a game of turns.
+
+    A contender's return from a seed is its mean over all the others, and over both sides.
+    """
     totals, cuts, matches = np.zeros((len(names), len(seeds))), np.zeros(len(names), int), []
     for i, j in itertools.combinations(range(len(names)), 2):
         first, second = contenders[i], contenders[j]
@@ -170,36 +186,72 @@ def _round_robin(names: list[str], contenders: list[Contender], seeds: range) ->
 
 
 def _contenders(
-    names: Sequence[str], changes: Mapping[str, Any], last: bool, seed: int
+    names: list[str], entrants: Sequence[Entrant], changes: Mapping[str, Any], seed: int
 ) -> list[Contender]:
-    """Rules and random play get the first run's environment."""
-    runs = {name: _run(name, changes, last) for name in names if _is_run(name)}
-    tasks = [run.task for run in runs.values()]
-    if not (tasks or "env" in changes):
-        raise InputError("No contender is a run, so there is no environment. Name one by --env.")
-    task = tasks[0] if tasks else Task.of(new_config(None, changes))
-    for name, run in runs.items():
-        _require_same_score(name, run.task, task, seed)
-    return [runs.get(name) or _without_run(name, task) for name in names]
+    """Makes a player of each entrant. Those with no task of their own get the first run's."""
+    runs: dict[int, Contender] = {}
+    for place, entrant in enumerate(entrants):
+        if isinstance(entrant, GivenRun) and not entrant.is_lone_policy:
+            runs[place] = _run(names[place], entrant, changes)
+    if runs:
+        task = runs[min(runs)].task
+    elif "env" in changes:
+        task = Task.of(new_config(None, changes))
+    else:
+        raise InputError(
+            "No contender is a run, so there is no environment. "
+            f"Name one by {spell_setting('env')}."
+        )
+    for place, run in runs.items():
+        _require_same_score(names[place], run.task, task, seed)
+    return [
+        runs.get(place) or Contender(_player(names[place], entrant, task), task)
+        for place, entrant in enumerate(entrants)
+    ]
+
+
+def _run(name: str, run: GivenRun, changes: Mapping[str, Any]) -> Contender:
+    seeds = run.directory.seeds()
+    if seeds:
+        raise InputError(f"{name} holds several runs. Name them, as in {seeds[0].path}.")
+    if not run.directory.config.exists():
+        rule = by_caller(command="a rule as module:callable", python="a rule")
+        raise InputError(f"{name} is not a run directory, {RANDOM} or {rule}.")
+    saved, task = run.policy_and_task(changes)
+    policy = Policy(saved, task.config.torso, task.config.agent, run.discount)
+    return Contender(PolicyPlayer(policy, task), task, known_horizon(run.directory, changes))
+
+
+def _player(name: str, entrant: Entrant, task: Task) -> Player:
+    if isinstance(entrant, GivenRun):
+        saved, code = entrant.read_policy().playing_in(task.spec), entrant.objects
+        policy = Policy(saved, code.get("torso"), code.get("agent"), entrant.discount)
+        return PolicyPlayer(policy, task)
+    if callable(entrant):
+        return RulePlayer(name, entrant, task)
+    return RandomPlayer(task)
 
 
 def _require_same_score(name: str, task: Task, first: Task, seed: int) -> None:
     """Refuses a run that would be scored by another yardstick than the first."""
     theirs, ours = _scoring(task), _scoring(first)
     for setting in ours:
-        if theirs[setting] == ours[setting]:
+        if _is_same(theirs[setting], ours[setting]):
             continue
         if setting == "wrappers" and _pay_alike(task, first, seed):
             continue
+        their_text, our_text = _shown(setting, task), _shown(setting, first)
+        difference = f"{their_text}, but the first run {our_text}"
+        if their_text == our_text:  # Two lambdas, a class that was defined again, or hidden values.
+            difference = f"{their_text}, and so has the first run, but they are not the same"
         raise InputError(
-            f"{name} has {shown_setting(setting, theirs[setting])}, but the first run "
-            f"{shown_setting(setting, ours[setting])}. "
-            f"Choose one for all by --{setting.replace('_', '-')}."
+            f"{name} has {difference}. Choose one for all by {spell_setting(setting)}."
         )
     if task.source.is_jax != first.source.is_jax:
+        env = by_caller(command="--env, as module:callable", python="env=, as a function")
         raise InputError(
             f"Of {name} and the first run, only one has launch=compiled, under which env stands "
-            "for gymnax's version. Choose one for all by --env, as module:callable."
+            f"for gymnax's version. Choose one for all by {env}."
         )
 
 
@@ -210,7 +262,34 @@ def _scoring(task: Task) -> dict[str, Any]:
         stored["opponent"] = None
     if not task.spec.mask_source:
         stored["action_mask"] = None
-    return {name: stored[name] for name in SCORE_SETTINGS}
+    # All objects are stored as the same mark, so those are compared as they are.
+    values = task.config.flat()
+    return {
+        name: values[name] if holds_an_object(stored[name]) else stored[name]
+        for name in SCORE_SETTINGS
+    }
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Equality for settings, which may hold arrays and frames."""
+    if first is second:
+        return True
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_is_same(first[x], second[x]) for x in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    if hasattr(first, "__array__") or hasattr(second, "__array__"):
+        return np.array_equal(first, second)
+    return bool(first == second)
+
+
+def _shown(setting: str, task: Task) -> str:
+    value = getattr(task.config, setting)
+    if setting == "wrappers":
+        return f"wrappers=[{', '.join(map(display_name, value))}]"
+    if callable(value):
+        return f"{setting}={display_name(value)}"
+    return shown_setting(setting, stored_form(task.config)[setting])
 
 
 def _pay_alike(first: Task, second: Task, seed: int) -> bool:
@@ -233,25 +312,14 @@ def _other_wrappers(task: Task) -> list[type]:
     return [type(x) for x in layers if not isinstance(x, gymnasium.ObservationWrapper)]
 
 
-def _is_run(name: str) -> bool:
-    return name != RANDOM and (Path(name).exists() or ":" not in name)
-
-
-def _run(name: str, changes: Mapping[str, Any], last: bool) -> Contender:
-    directory = RunDirectory(name)
-    if seeds := directory.seeds():
-        raise InputError(f"{name} holds several runs. Name them, as in {seeds[0].path}.")
-    if not directory.config.exists():
-        raise InputError(f"{name} is not a run directory, {RANDOM} or a rule as module:callable.")
-    saved, task = saved_with_task(directory, changes, last)
-    policy = Policy(saved, task.config.torso, task.config.agent, None)
-    return Contender(PolicyPlayer(policy, task), task, known_horizon(directory, changes))
-
-
-def _without_run(name: str, task: Task) -> Contender:
-    if name == RANDOM:
-        return Contender(RandomPlayer(task), task)
-    return Contender(RulePlayer(name, references.resolve(name, "A rule"), task), task)
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Lines in which the cells line up in a terminal, where some characters are twice as wide."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [cell + " " * (widths[i] - cell_len(cell)) for i, cell in enumerate(row)]
+        lines.append("  ".join(cells).rstrip())
+    return lines
 
 
 def _cells(score: Score) -> list[str]:

@@ -16,8 +16,7 @@ from qfleet.config import references
 from qfleet.config.settings import Config
 from qfleet.errors import StopTraining, printable
 from qfleet.messages import Listener, Measure
-from qfleet.report.bottleneck import bottleneck
-from qfleet.report.measures import NO_END, scored
+from qfleet.report.wording import NO_END, scored
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import writing
 
@@ -35,11 +34,17 @@ def listening(config: Config, directory: RunDirectory) -> Iterator[Listener]:
         if config.progress:
             display = _live_bar if sys.stderr.isatty() else _plain_lines
             listeners.append(stack.enter_context(display(_Status(config.steps))))
-        yield lambda row: [listener(dict(row)) for listener in listeners]
+
+        def pass_on(row: dict[str, float]) -> None:
+            for listener in listeners:
+                listener(dict(row))
+
+        yield pass_on
 
 
 @contextlib.contextmanager
 def _able_to_stop(callback: Listener, request: Path) -> Iterator[Listener]:
+    """Turns the callback's `StopTraining` into a file, which the learner finds wherever it runs."""
     wants_to_stop = False
 
     def call(row: dict[str, float]) -> None:
@@ -60,7 +65,10 @@ def _able_to_stop(callback: Listener, request: Path) -> Iterator[Listener]:
 
 
 class _Status:
-    """The newest value of each metric: a row has a return only if an episode just ended."""
+    """Words a run's progress, from the newest value of each metric.
+
+    It keeps those values, since a row has a return only if an episode has just ended.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -70,7 +78,8 @@ class _Status:
     def describe(self, row: dict[str, float]) -> str:
         speed = row["steps_per_second"]
         row["steps_per_second"] = (speed + self._latest.get("steps_per_second", speed)) / 2
-        latest = self._latest = self._latest | row
+        self._latest.update(row)
+        latest = self._latest
         if "eval_return" in row:
             self._eval_label = "eval"
             if "eval_window" in row:
@@ -128,6 +137,7 @@ def _plain_lines(status: _Status) -> Iterator[Listener]:
 
 
 def closing_lines(config: Config, summary: dict[str, Any], run_dir: Path) -> str:
+    """What a run prints as it ends: its speed, its score, its bottleneck and its directory."""
     early = f", when {summary['stopped_by']} ended the run" if summary["stopped_by"] else ""
     return (
         f"Trained {summary['env_steps']:,} steps in {summary['wall_seconds']:.1f} s "
@@ -150,8 +160,8 @@ def _played(summary: dict[str, Any]) -> str:
 
 
 def _estimated(summary: dict[str, Any]) -> str:
-    if reason := summary["cannot_tell"]:
-        return f"The log cannot tell what the saved policy is worth: {reason}."
+    if summary["cannot_tell"]:
+        return f"The log cannot tell what the saved policy is worth: {summary['cannot_tell']}."
     return (
         f"The saved policy's estimated return is {_score(summary, 'eval')}, from "
         f"{summary['eval_episodes']:,} held-out episodes."
@@ -166,3 +176,37 @@ def _logged(summary: dict[str, Any]) -> str:
 
 def _score(summary: dict[str, Any], name: str) -> str:
     return shown_with_interval(summary[f"{name}_return"], summary[f"{name}_interval"])
+
+
+def bottleneck(config: Config, summary: dict[str, Any]) -> str:
+    """A line that says what held the run's speed down, and what to do about it."""
+    advice = _advice(config)
+    busy = {role: 1 - summary[f"{role}_waiting"] for role in advice}
+    role = max(busy, key=busy.__getitem__)
+    # Local roles take turns, but for the learner's own thread. Remote ones all run at once.
+    is_remote = config.launch in ("ray", "launchpad")
+    unexplained = 1 - (busy[role] if is_remote else sum(busy.values()))
+    if unexplained > busy[role]:
+        messages = "messages (see block_steps), " if is_remote else ""
+        return (
+            f"Bottleneck: none of the roles, which all wait {1 - busy[role]:.0%} of the time or "
+            f"more. It goes to starting up, {messages}"
+            "checkpoints (see checkpoint_every) or any on_metrics."
+        )
+    name = "compiled loop" if (config.launch, role) == ("compiled", "learner") else role
+    return f"Bottleneck: the {name}, busy {busy[role]:.0%} of the time. {advice[role]}"
+
+
+def _advice(config: Config) -> dict[str, str]:
+    """How to speed up each role that can hold the others up."""
+    learner = "Lower samples_per_insert, raise batch_size, or give it an accelerator."
+    evaluator = "Raise eval_every, or lower eval_episodes."
+    if config.launch == "compiled":  # One program acts and learns, so the two cannot be told apart.
+        return {"learner": f"It both acts and learns. {learner}", "evaluator": evaluator}
+    if config.launch != "local":
+        actors = "Add actors if there are cores for them, or raise envs_per_actor."
+        return {"learner": learner, "actors": actors}
+    actors = "Step more copies at once or, if each is slow Python, use vectorization=workers."
+    if config.vectorization in ("workers", "subprocess"):
+        actors = "Give it more cores, or make the environment quicker."
+    return {"learner": learner, "actors": actors, "evaluator": evaluator}

@@ -3,19 +3,19 @@ import json
 import os
 import pty
 import re
-import subprocess
 import sys
+import threading
 
 import pytest
 
+import qfleet
 from qfleet.cli import main
+from qfleet.cli.parser import parse
 from qfleet.runs.directory import RunDirectory
-from qfleet.training import train_seeds
-from tests.support import ROOT, TINY, Command, flags, toy
-
-pytestmark = pytest.mark.slow
+from tests.support import TINY, Command, flags, toy
 
 BANDIT = TINY | {"env": toy("Bandit"), "learning_rate": 0.02, "progress": True}
+BRIEF = BANDIT | {"steps": 200}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,10 @@ def test_help_and_typos_import_nothing_slow(tmp_path, arguments):
         ("train cartpol", "Did you mean 'cartpole'"),
         ("train cartpole --nstep 3", "Did you mean '--n-step'"),
         ("train cartpole --n_step=3", "Did you mean '--n-step'"),
+        ("train cartpole --no-duelling", "Did you mean '--no-dueling'"),
+        ("eval run --episode 3", "Did you mean '--episodes'"),
+        ("node actr", "Did you mean 'actor'"),
+        ("plot run --x days", "steps or time"),
         ("train cartpole --steps many", "steps must be a whole number, not 'many'"),
         ("train cartpole --discount -1e-3", "at least 0"),
         ("train cartpole --env-kwargs 3", "key=value"),
@@ -52,6 +56,21 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, monkeypatch, capsys, wor
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("word", ["-1e3", "-1.E+3", "-1_000", "-1000", "-.1e4"])
+def test_a_negative_number_is_no_flag(word):
+    assert float(parse(["train", "--v-min", word])[1]["v_min"]) == -1000
+
+
+def test_help_all_shows_what_help_leaves_out(capsys):
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            main(["train", flag])
+        text = capsys.readouterr().out
+        assert "--dry-run" in text
+        assert "--steps" in text
+        assert ("--adam-epsilon" in text) == (flag == "--help-all")
 
 
 def test_train_then_eval(tmp_path, capsys):
@@ -83,21 +102,21 @@ def test_train_then_eval(tmp_path, capsys):
     assert "steps/s" not in "".join(capsys.readouterr())
 
 
-def test_seeds_share_a_folder(tmp_path):
-    words = flags(**BANDIT | {"steps": 200}, agent="c51", run_dir=tmp_path, seeds=(3, 4))
+def test_seeds_share_a_folder(tmp_path, capsys):
+    words = flags(**BRIEF, agent="c51", run_dir=tmp_path, seeds=(3, 4))
     assert main(["train", *words]) == 0
     first, second = (RunDirectory(tmp_path / f"seed-{seed}").read_config() for seed in (3, 4))
     assert first | {"seed": 4} == second != first
+    assert "Mean over seeds" in capsys.readouterr().out
 
 
-@pytest.mark.full
 def test_seeds_that_an_interrupt_kept_from_starting_are_resumed_too(tmp_path, capsys):
     def interrupt(_):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train_seeds(seeds=[3, 4], run_dir=tmp_path, on_metrics=interrupt, **BANDIT)
-    assert capsys.readouterr().err.endswith(f"qfleet resume {tmp_path}\n")
+        qfleet.train(seeds=[3, 4], run_dir=tmp_path, on_metrics=interrupt, **BRIEF)
+    assert capsys.readouterr().err.endswith(f'qfleet.resume("{tmp_path}")\n')
     assert main(["resume", str(tmp_path), "--on-metrics", "none"]) == 0
     assert len(list(tmp_path.glob("seed-*/summary.json"))) == 2
 
@@ -106,20 +125,25 @@ def test_an_environment_is_found_in_the_working_directory(tmp_path, monkeypatch)
     (tmp_path / "my_simulator.py").write_text("from tests.toy_envs import Bandit as make")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
-    assert main(["train", *flags(**BANDIT | {"env": "my_simulator:make"})]) == 0
+    assert main(["train", *flags(**BRIEF | {"env": "my_simulator:make"})]) == 0
     assert len(list(tmp_path.glob("runs/*/summary.json"))) == 1
 
 
-def test_a_terminal_gets_a_live_bar(run_dir):
+def test_a_terminal_gets_a_live_bar(run_dir, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "qfleet", "train", *flags(**BANDIT, run_dir=run_dir)]
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    shown = b""
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=ROOT, env=env) as process:
-        os.close(theirs)
+    chunks = []
+
+    def read():
         with contextlib.suppress(OSError):  # How Linux says that the terminal has closed.
             while chunk := os.read(ours, 4096):
-                shown += chunk
+                chunks.append(chunk)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    with open(theirs, "w", encoding="utf-8") as terminal, contextlib.redirect_stderr(terminal):
+        assert main(["train", *flags(**BANDIT, run_dir=run_dir)]) == 0
+    reader.join()
     os.close(ours)
-    assert process.returncode == 0
-    assert re.search(r"━.*100%.*steps/s.*left", shown.decode())
+    assert re.search(r"━.*100%.*steps/s.*left", b"".join(chunks).decode())

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from qfleet.config.layers import new_config
-from qfleet.report.bottleneck import bottleneck
+from qfleet.report.progress import bottleneck
 from tests.agents.tasks import Steady
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 from qfleet.cli import main
 from tests.envs import quirky
-from tests.support import train_tiny
+from tests.support import in_full_only, train_tiny
 
 INVENTORY = ["examples.inventory:reorder", "random", "--env", "examples.inventory:Inventory"]
 RULE = f"{quirky.__name__}:name_the_cue"
@@ -67,7 +67,6 @@ def test_a_rule_may_remember_or_read_the_info(capsys):
     ) == pytest.approx([10 / 3, 5], abs=0.5)
 
 
-@pytest.mark.slow
 def test_a_run_as_a_table_and_a_picture(tmp_path, capsys):
     run = quirky.train_cue(tmp_path / "$a_b^$").run_dir
     assert main(["compare", str(run), "random", RULE, "--plot", str(tmp_path / "a.png")]) == 0
@@ -84,19 +83,18 @@ def test_a_run_as_a_table_and_a_picture(tmp_path, capsys):
     assert "Choose one for all by --env." in capsys.readouterr().err
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
     [
         {"env": "tests.toy_envs:forks", "env_kwargs": {"mode": "SameStep"}},
         {"env": "tests.toy_envs:Fading"},
-        {"env": "mpe2.simple_spread_v4:parallel_env"},
-        {"env": "Pendulum-v1", "agent": "bdq", "frame_stack": 2},
-        {"memory": "gru", "sequence_length": 8},
+        in_full_only({"env": "mpe2.simple_spread_v4:parallel_env"}),
+        in_full_only({"env": "Pendulum-v1", "agent": "bdq", "frame_stack": 2}),
+        in_full_only({"memory": "gru", "sequence_length": 8}),
     ],
 )
 def test_every_kind_of_run_can_be_compared_with_itself(run_dir, capsys, settings):
-    train_tiny(run_dir, **settings)
+    train_tiny(run_dir, steps=160, **settings)
     result = compared(capsys, run_dir, run_dir, "random", "--episodes", 3)
     first, second, _ = result["contenders"]
     assert first["returns"] == second["returns"]

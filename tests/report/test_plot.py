@@ -11,10 +11,8 @@ from PIL import Image
 from qfleet import InputError
 from qfleet.config.files import config_text
 from qfleet.config.layers import new_config
-from qfleet.report.plot import plot_runs
-from qfleet.report.plot.figure import draw
-from qfleet.report.plot.groups import group_runs
-from qfleet.report.plot.histories import read_histories
+from qfleet.report.curves import group_runs, read_histories
+from qfleet.report.figures import draw, plot_runs
 
 RISING = {100: 1.0, 200: 2.0, 300: 4.0}
 

@@ -10,12 +10,12 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from PIL import Image, ImageSequence
 
 from qfleet import InputError
+from qfleet.actors.carry import Inputs
 from qfleet.actors.forward import Choice
 from qfleet.agents.registry import make_config
-from qfleet.agents.task import Task
-from qfleet.envs.source import EnvSource
 from qfleet.policy.evaluation import SavedRun
 from qfleet.report.video import film_episode
+from qfleet.runs.task import Task
 
 
 class Lamp(gymnasium.Env):
@@ -73,13 +73,12 @@ def second_action(params, frames):
 
 def film(env, path, forward=second_action, **settings):
     config = make_config({"env": env, **settings})
-    source = EnvSource(config)
 
     def choose(params, frames):
         return Choice(None, forward(params, frames))
 
-    choose.behaviour = SimpleNamespace(last_action_shape=None)
-    film_episode(SavedRun(Task(config, source, source.inspect(config).spec), choose, {}), path)
+    choose.behaviour = SimpleNamespace(inputs=Inputs(frame_stack=config.frame_stack))
+    film_episode(SavedRun(Task.of(config), choose, {}), path)
     return path
 
 

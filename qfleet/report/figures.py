@@ -1,5 +1,6 @@
-"""Lays out the picture: a panel for each metric, and a colour for each group."""
+"""Draws learning curves and comparisons. Nothing here imports JAX."""
 
+import io
 import itertools
 import textwrap
 from collections.abc import Sequence
@@ -12,11 +13,21 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from qfleet.errors import printable
-from qfleet.report.plot.bands import Curve, confidence_band, mean_curve
-from qfleet.report.plot.groups import Group
-from qfleet.report.plot.histories import History
+from qfleet.actors.scores import Score
+from qfleet.errors import InputError, notify, printable, unknown_name
+from qfleet.report.curves import (
+    Curve,
+    History,
+    RunGroup,
+    confidence_band,
+    group_runs,
+    mean_curve,
+    read_histories,
+)
+from qfleet.system.files import PICTURE_SUFFIXES, prepare_output, write_atomically
 
+_X_COLUMNS = {"steps": "env_steps", "time": "wall_seconds"}
+_RETURNS = ("episode_return", "eval_return")
 # From Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 _DASHES = ("-", "--", ":", "-.")
@@ -28,7 +39,46 @@ _CAPTIONS = {
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # A `$` is only a `$`.
 
 
-def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figure:
+def plot_runs(directories: list[Path], x: str, metric: str, output: Path) -> None:
+    """Writes a picture of the learning curves of the runs in or below the directories."""
+    histories = read_histories(directories, (metric, *_RETURNS, "loss"))
+    if metric == _RETURNS[0] and all(map(_has_only_a_loss, histories)):
+        metric = "loss"
+    metrics = _metrics_to_draw(histories, metric)
+    prepare_output(output, PICTURE_SUFFIXES)
+    usable = []
+    for history in histories:
+        if history.metrics.isdisjoint(metrics):
+            notify(f"{history.path} has no {metric} yet, and is left out.")
+            continue
+        if not history.is_finished:
+            steps = history.columns["env_steps"][-1]
+            notify(f"{history.path} has not finished: it is drawn up to step {steps:,.0f}.")
+        usable.append(history)
+    _save(draw(group_runs(usable), _X_COLUMNS[x], metrics), output)
+
+
+def _has_only_a_loss(history: History) -> bool:
+    """Whether it is a run on a log that was too small to hold episodes out, so has no return."""
+    return bool(history.settings.get("data")) and history.metrics & {"loss", *_RETURNS} == {"loss"}
+
+
+def _metrics_to_draw(histories: list[History], metric: str) -> list[str]:
+    known = sorted(set().union(*(history.metrics for history in histories)))
+    wanted = _RETURNS if metric == _RETURNS[0] else (metric,)
+    if wanted == _RETURNS and all(history.measure == "reward per step" for history in histories):
+        wanted = ("eval_return",)  # A return could not share its axis.
+    found = [name for name in wanted if name in known]
+    if found:
+        return found
+    if not known or metric in _RETURNS:
+        where = histories[0].path if len(histories) == 1 else f"any of the {len(histories)} runs"
+        raise InputError(f"There is no {metric} in {where} yet. Plot again later in the run.")
+    raise unknown_name("metric", metric, known)
+
+
+def draw(groups: Sequence[RunGroup], x_column: str, metrics: Sequence[str]) -> Figure:
+    """Lays out learning curves: a panel for each metric, and a colour for each group."""
     width = 7.0 if len(metrics) == 1 else 10.0
     labels = [textwrap.fill(_label(group), int(11 * width)) for group in groups]
     columns = max(1, min(len(groups), int(11 * width) // (max(map(len, labels)) + 8)))
@@ -48,9 +98,10 @@ def draw(groups: Sequence[Group], x_column: str, metrics: Sequence[str]) -> Figu
             if curves := _curves_of_seeds(group, x_column, metric):
                 _draw_curves(panel, curves, style)
                 values += [value for curve in curves for value in curve.y]
-        _dress(panel, x_column, metric, captions)
+        _style_panel(panel, x_column, metric, captions)
     panels[0].set_xlim(left=0)
-    if room := 0.08 * (max(values) - min(values)):
+    room = 0.08 * (max(values) - min(values))
+    if room:
         # The band of two or three runs reaches far past any real value, and would flatten them.
         panels[0].set_ylim(min(values) - room, max(values) + room)
 
@@ -78,7 +129,7 @@ def _captions(histories: list[History]) -> dict[str, str]:
     return captions
 
 
-def _label(group: Group) -> str:
+def _label(group: RunGroup) -> str:
     count, seeds = len(group.histories), len(group.by_seed)
     notes = []
     if count > 1 and seeds == 1:
@@ -87,12 +138,13 @@ def _label(group: Group) -> str:
         notes.append(f"mean of {count} runs with {seeds} seeds, 95% band")
     elif count > 1:
         notes.append(f"mean of {count} runs, 95% band")
-    if unfinished := sum(not history.is_finished for history in group.histories):
+    unfinished = sum(not history.is_finished for history in group.histories)
+    if unfinished:
         notes.append(f"{unfinished} unfinished" if count > 1 else "unfinished")
     return f"{group.label} ({'; '.join(notes)})" if notes else group.label
 
 
-def _curves_of_seeds(group: Group, x_column: str, metric: str) -> list[Curve]:
+def _curves_of_seeds(group: RunGroup, x_column: str, metric: str) -> list[Curve]:
     curves = []
     for runs in group.by_seed:
         having = [history for history in runs if metric in history.metrics]
@@ -103,7 +155,8 @@ def _curves_of_seeds(group: Group, x_column: str, metric: str) -> list[Curve]:
 
 def _curve(history: History, x_column: str, metric: str) -> Curve:
     points = np.array([history.columns[x_column], history.columns[metric]])
-    x, y = points[:, np.isfinite(points).all(axis=0)][:, ::-1]
+    finite = points[:, np.isfinite(points).all(axis=0)]
+    x, y = finite[:, ::-1]  # Reversed, so that the latest of rows at one place is kept.
     x, latest = np.unique(x, return_index=True)
     curve = Curve(x, y[latest]).thinned()
     # One row averages few episodes, and a band around that noise hides the trend.
@@ -132,7 +185,7 @@ def _draw_curves(panel: Axes, curves: list[Curve], style: dict[str, Any]) -> Non
                 panel.plot(places, np.interp(places, *curve), linewidth=0.7, alpha=0.6, **style)
 
 
-def _dress(panel: Axes, x_column: str, metric: str, captions: dict[str, str]) -> None:
+def _style_panel(panel: Axes, x_column: str, metric: str, captions: dict[str, str]) -> None:
     panel.set_title(printable(captions.get(metric, metric)), loc="left", fontsize=11, **_VERBATIM)
     panel.set_xlabel(captions[x_column])
     if x_column == "env_steps":
@@ -143,3 +196,33 @@ def _dress(panel: Axes, x_column: str, metric: str, captions: dict[str, str]) ->
     panel.tick_params(length=0, labelleft=True, labelcolor="#444444")
     panel.spines[["top", "right", "left"]].set_visible(False)
     panel.spines["bottom"].set_color("#999999")
+
+
+def plot_intervals(
+    names: Sequence[str],
+    scores: Sequence[Score],
+    leads: Sequence[Score],
+    output: Path,
+    measure: str = "return",
+) -> None:
+    """Writes a picture of a comparison: means with their intervals, and the first's leads."""
+    figure = Figure((10, 1.2 + 0.45 * len(names)), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    panels = (left, scores, f"Mean {measure}"), (right, leads, "The first's lead")
+    for panel, values, title in panels:
+        means, margins = [x.mean for x in values], [x.margin for x in values]
+        rows = range(len(names) - len(values), len(names))
+        panel.errorbar(means, rows, xerr=margins, fmt="o", color="#0072B2", capsize=4)
+        panel.set_title(f"{title}, with its 95% interval", loc="left", fontsize=11)
+        panel.grid(axis="x", color="#E6E6E6")
+        panel.spines[["top", "right"]].set_visible(False)
+    right.axvline(0, color="#999999")
+    left.set_yticks(range(len(names)), [printable(x) for x in names], parse_math=False)
+    left.set_ylim(len(names) - 0.5, -0.5)
+    _save(figure, output)
+
+
+def _save(figure: Figure, output: Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=output.suffix[1:].lower(), dpi=150)
+    write_atomically(output, picture.getvalue())

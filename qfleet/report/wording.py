@@ -1,0 +1,109 @@
+"""Puts scores, and estimates from a log, into words.
+
+A score is usually the mean return of whole, different episodes. Where it is not, these say what
+it is instead.
+"""
+
+from collections.abc import Sequence
+
+from qfleet.actors.scores import Score, shown, shown_with_interval, warm_up_steps
+from qfleet.logs.estimators.methods import FEWEST_EPISODES
+from qfleet.logs.estimators.policy_value import PolicyValue
+from qfleet.messages import Measure
+
+NO_END = (
+    "No episode has ended, so the task is taken to have no end. If its episodes are only very "
+    "long, set eval_max_steps above their length."
+)
+_ESTIMATORS = {
+    "fitted_q": "Fitted Q evaluation",
+    "doubly_robust": "Doubly robust",
+    "per_decision": "Weighted per-decision",
+}
+
+
+def scored(score: str, episodes: int, measure: Measure) -> str:
+    """The predicate of a sentence whose subject is the player, such as "scores 9 over ..."."""
+    if measure.is_per_step:
+        text = f"earns a reward per step of {score}, over {window_of(measure)}"
+    elif measure.cut:
+        text = f"has a partial return of {score}"
+    else:
+        text = f"scores {score}"
+    if measure.are_identical:
+        text += ", and every episode played was the same"
+    elif measure.are_repeats:
+        text += f" over the {episodes:,} episodes that the copies repeat"
+    elif measure.is_per_step:
+        text += f" from {episodes:,} {'start' if episodes == 1 else 'starts'}"
+    else:
+        text += f" over {episodes:,} fresh {'episode' if episodes == 1 else 'episodes'}"
+    if measure.cut and not measure.is_per_step:
+        text += f": {cut_of(episodes, measure)}"
+    return f"{text}."
+
+
+def evaluation_lines(score: Score, returns: Sequence[float]) -> str:
+    """The lines that `qfleet eval` prints after play."""
+    measure, mean = score.measure, f"Mean {score.measure.name} {score.mean:.4g}"
+    if measure.are_identical:
+        lines = [f"{mean}: all {len(returns)} episodes were the same"]
+    else:
+        extremes = f"lowest {min(returns):.4g}, highest {max(returns):.4g}"
+        lines = [f"{mean} over {score.episodes} episodes ({extremes})"]
+    if score.interval:
+        lines.append(f"95% interval of the mean: {' to '.join(map(shown, score.interval))}")
+    if measure.are_repeats:
+        lines.append("Each copy repeats an episode of its own, so there are no others.")
+    if measure.is_per_step:
+        lines += [f"Each was scored over {window_of(measure)}.", NO_END]
+    elif measure.cut:
+        lines.append(f"{cut_of(score.episodes, measure).capitalize()}.")
+    return "\n".join(lines)
+
+
+def window_of(measure: Measure) -> str:
+    """The steps over which a reward per step was taken."""
+    assert measure.cut_at
+    return f"steps {warm_up_steps(measure.cut_at) + 1:,} to {measure.cut_at:,}"
+
+
+def cut_of(episodes: int, measure: Measure) -> str:
+    """A clause that says how many episodes were cut off, and where."""
+    which = "each episode" if measure.are_identical else f"{measure.cut:,} of {episodes:,} episodes"
+    return f"{which} had not ended when cut off at {measure.cut_at:,} steps"
+
+
+def estimate_lines(value: PolicyValue) -> str:
+    """The lines that `qfleet eval --data` prints."""
+    if value.estimate is None:
+        lines = [f"The data cannot tell what the policy is worth: {value.cannot_tell}."]
+    else:
+        estimate = shown_with_interval(value.estimate, value.interval)
+        lines = [f"Estimated return of an episode: {estimate}, from {value.episodes:,} episodes"]
+    if value.logged_return is not None:
+        logged = shown_with_interval(value.logged_return, value.logged_interval)
+        lines.append(f"The log's own: {logged}")
+    if value.interval and value.logged_interval:
+        lines.append(_verdict(value.interval, value.logged_interval))
+    for name, each in value.estimators.items():
+        few = f"none, with an effective sample size below {FEWEST_EPISODES}"
+        text = shown_with_interval(each.mean, each.interval) if each else few
+        lines.append(f"  {_ESTIMATORS[name]}: {text}")
+    if value.agreement is not None:
+        chances = "logged" if value.has_logged_probabilities else "fitted"
+        lines += [
+            f"Effective sample size: {value.effective_sample_size:,.1f} of {value.episodes:,} "
+            f"episodes, by {chances} action probabilities",
+            f"The policy takes the logged action at {value.agreement:.0%} of the steps, and leaves "
+            f"what the log supports at {value.unsupported:.1%}.",
+        ]
+    return "\n".join(lines)
+
+
+def _verdict(interval: list[float], logged: list[float]) -> str:
+    if interval[0] > logged[1]:
+        return "The policy is better than the logger."
+    if interval[1] < logged[0]:
+        return "The policy is worse than the logger."
+    return "The data cannot tell whether the policy is better than the logger."
