@@ -1,24 +1,37 @@
-"""Agents for your own environment loop, shaped like Acme's, and the base of new variants."""
+"""The base of agents of your own, and agents for your own environment loop, shaped like Acme's."""
 
 from typing import TYPE_CHECKING
 
-from qfleet.agents.local_config import DQNConfig, RainbowConfig
 from qfleet.config.declare import setting
 from qfleet.system.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from qfleet.actors.forward import Choice
-    from qfleet.agents.agent import Agent
-    from qfleet.agents.head import Head
-    from qfleet.agents.local import DQN, DQNFromConfig, Rainbow, RainbowFromConfig
+    from qfleet.agents.base import Agent, Head
+    from qfleet.launch.acme import (
+        DQN,
+        DQNConfig,
+        DQNFromConfig,
+        Rainbow,
+        RainbowConfig,
+        RainbowFromConfig,
+    )
     from qfleet.learners.update import LossOutput
-else:  # Actors and saved policies import this package too, and have no use for Numba.
-    _AGENTS = ["DQN", "DQNFromConfig", "Rainbow", "RainbowFromConfig"]
+else:  # Reading a config imports this package too, and must not import JAX.
     __getattr__ = lazy_attributes(
         __name__,
-        dict.fromkeys(_AGENTS, "qfleet.agents.local")
-        | {"Agent": "qfleet.agents.agent", "Choice": "qfleet.actors.forward"}
-        | {"Head": "qfleet.agents.head", "LossOutput": "qfleet.learners.update"},
+        {
+            "Agent": "qfleet.agents.base",
+            "Head": "qfleet.agents.base",
+            "Choice": "qfleet.actors.forward",
+            "LossOutput": "qfleet.learners.update",
+            "DQN": "qfleet.launch.acme",
+            "DQNConfig": "qfleet.launch.acme",
+            "DQNFromConfig": "qfleet.launch.acme",
+            "Rainbow": "qfleet.launch.acme",
+            "RainbowConfig": "qfleet.launch.acme",
+            "RainbowFromConfig": "qfleet.launch.acme",
+        },
     )
 
 __all__ = [

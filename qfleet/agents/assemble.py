@@ -1,116 +1,98 @@
-"""Puts an algorithm together from settings."""
+"""Puts an algorithm together from settings, and lays out the items that it learns from."""
 
 import dataclasses
 import operator
-import types
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from qfleet.agents.agent import Agent
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.categorical import Categorical
-from qfleet.agents.head import Head, HeadAgent
-from qfleet.agents.histogram import FEWEST_BINS, HistogramHead, ScalarHead
+from qfleet.agents.base import Agent, AgentSettings, Head
 from qfleet.agents.novelty import WithNovelty
-from qfleet.agents.recurrent import RecurrentAgent
-from qfleet.agents.registry import GENERAL, OF_AGENTS, is_users, recipe_of
-from qfleet.agents.scalar import DoubleQ
+from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, is_users, recipe_of
+from qfleet.agents.scalar import DoubleQ, ScalarHead
+from qfleet.agents.support import C51, FEWEST_BINS, HistogramHead
+from qfleet.agents.wrappers import Checked, InTeam, WithMemory, WithNormalizedRewards
 from qfleet.config import references
 from qfleet.config.declare import Declaration, checked, declarations, defaults
 from qfleet.config.settings import Config
 from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Spec
-from qfleet.errors import InputError, unknown_name
-from qfleet.networks.network import Network, as_network
+from qfleet.errors import InputError, by_caller, display_value, unknown_name
+from qfleet.networks.network import Network, as_network, on_nests
 from qfleet.networks.normalizer import is_normalized
 from qfleet.networks.torsos import automatic_torso
-from qfleet.replay.table import Layout
+from qfleet.replay.table import ItemKind, Layout
+
+# What a user's agent cannot call a setting, since the setting would hide or be hidden by it.
+_RESERVED_NAMES = frozenset([*GENERAL, *dir(Agent), "settings", "action_spec", "seeds", "preset"])
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
-    if config.has_own_torso:
-        own = as_network(references.resolve(config.torso, "torso"))
-        nest = operator.itemgetter(spec.fields[0].name) if spec.columns else spec.nest
-        torso = on_nests(own, nest, config.frame_stack)
-    else:
-        kind = config.torso and str(config.torso)
-        modes = config.normalize_observations, config.normalize_images
-        normalized = {field.name for field in spec.fields if is_normalized(field, *modes)}
-        torso = as_network(lambda x: automatic_torso(x, spec, kind, normalized))
-    settings = types.SimpleNamespace(**with_own_settings(config).flat())
+    """The torso and the agent that a config names, with the wrappers that it calls for."""
+    return _algorithm_with(AgentSettings(**with_own_settings(config).flat()), config, spec)
+
+
+def _algorithm_with(settings: AgentSettings, config: Config, spec: Spec) -> Algorithm:
+    torso = _make_torso(config, spec)
     agent = make_agent(agent_class(config.agent), settings, spec.actions)
     if config.novelty_bonus:
         # Whoever gives both ends of a support has chosen the units of the reward.
         follows_returns = config.has_support and None in (config.v_min, config.v_max)
         agent = WithNovelty(agent, measures_rewards=config.normalize_rewards and follows_returns)
+    agent = Checked(agent)
+    if spec.agents:
+        agent = InTeam(agent, len(spec.agents))
+    if config.divides_rewards:
+        agent = WithNormalizedRewards(agent)
     return Algorithm(
         spec,
         torso,
         agent,
-        config.frame_stack,
-        config.normalize_observations,
-        config.discounts,
-        config.normalize_images,
-        config.divides_rewards,
-        recipe_of(config.agent).has_replay,
+        frame_stack=config.frame_stack,
+        normalize=config.normalize_observations,
+        normalize_images=config.normalize_images,
+        has_replay=recipe_of(config.agent).has_replay,
     )
 
 
-def make_layout(algorithm: Algorithm) -> Layout:
-    agent, action, depth = algorithm.agent, algorithm.spec.choices[:-1], algorithm.frame_stack
-
-    def step_fields(*time: int) -> dict[str, str]:
-        numbers = dict.fromkeys(["r_t", "discount_t"], f"{time or ''}float32")
-        extras = algorithm.extras_shape and {"extras": f"{time + algorithm.extras_shape}float32"}
-        return {"a_tm1": f"{time + action or ''}int32", **numbers, **(extras or {})}
-
-    def sequence_fields(length: int, *states: int) -> dict[str, str]:
-        fields = step_fields(length) | dict.fromkeys(["ended", "is_valid"], f"{(length,)}bool")
-        shape = algorithm.state_shape
-        return fields | {"state": f"{states + shape}float32"} if shape else fields
-
-    if not algorithm.has_replay:
-        fields = sequence_fields(length := agent.settings.block_steps, length)
-        pointers = dict.fromkeys(["s_tm1", "s_t"], length * depth)
-        trained = length if agent.items == "sequences" else 1
-        return Layout(algorithm.arrays(), pointers, fields, trained, length, is_rollout=True)
-    if agent.items == "sequences":
-        length, burn_in = agent.settings.sequence_length, agent.settings.burn_in
-        fields = sequence_fields(length)
-        pointers = {"s": (burn_in + length + 1) * depth}
-        return Layout(algorithm.arrays(), pointers, fields, length, period=length // 2)
-    pointers, fields = {"s_tm1": depth, "s_t": depth}, step_fields()
-    if steps := agent.steps():
-        pointers["steps_s_t"] = steps * depth
-        fields |= {f"steps_{n}": kind for n, kind in step_fields(steps).items() if n != "extras"}
-    return Layout(algorithm.arrays(), pointers, fields)
+def _make_torso(config: Config, spec: Spec) -> Network:
+    if config.has_own_torso:
+        own = as_network(references.resolve(config.torso, "torso"))
+        nest = operator.itemgetter(spec.fields[0].name) if spec.columns else spec.nest
+        return on_nests(own, nest, config.frame_stack)
+    kind = None if config.torso is None else str(config.torso)
+    mode, images = config.normalize_observations, config.normalize_images
+    normalized = {field.name for field in spec.fields if is_normalized(field, mode, images)}
+    return as_network(lambda x: automatic_torso(x, spec, kind, normalized))
 
 
-def agent_class(agent: Any) -> type[Agent | Head]:
+def agent_class(agent: Any) -> type[Agent[Any]]:
+    """The class that the `agent` setting names. A user's is imported here."""
     if agent == references.GIVEN_IN_PYTHON:
+        remedy = by_caller(command="--agent module:class", python="agent=MyHead")
         raise InputError(
-            "This run's agent was a Python class that a config file cannot name. Give it again: "
-            "agent=MyHead in Python, or --agent module:class."
+            "This run's agent was a Python class that a config file cannot name. "
+            f"Give it again: {remedy}."
         )
     found = references.resolve(recipe_of(agent).head, "agent")
-    is_agent = isinstance(found, type) and issubclass(found, Agent | Head)
-    if not is_agent or found.loss in (Agent.loss, Head.loss):  # type: ignore[attr-defined]
+    if not (isinstance(found, type) and issubclass(found, Agent)):
         raise InputError(
-            f"agent must be a subclass of qfleet.agents.Head or Agent with a loss, not {found}."
+            f"agent must be a subclass of qfleet.agents.Head or Agent, not {display_value(found)}."
         )
-    return found  # type: ignore[return-value]
+    return found
 
 
 def own_declarations(agent: Any) -> dict[str, Declaration]:
-    """Imports a user's agent. A user's head may also read the settings of any built-in agent."""
+    """An agent's own settings. A user's head may also read those of any built-in agent."""
     if not is_users(agent):
         return declarations(recipe_of(agent).settings)
-    declared = declarations(kind := agent_class(agent))
-    for name in declared.keys() & {*GENERAL, *dir(Agent), "settings", "seeds", "preset"}:
+    kind = agent_class(agent)
+    declared = declarations(kind)
+    if taken := declared.keys() & _RESERVED_NAMES:
+        name = min(taken)
         raise InputError(f"{kind.__name__} declares {name}, a name that qfleet uses. Rename it.")
-    return (OF_AGENTS if issubclass(kind, Head) else {}) | declared
+    return OF_AGENTS | declared if issubclass(kind, Head) else declared
 
 
 def with_own_settings(config: Config) -> Config:
@@ -122,47 +104,133 @@ def with_own_settings(config: Config) -> Config:
     return dataclasses.replace(config, own=checked(GENERAL | declared, defaults(declared) | own))
 
 
-def make_agent(kind: type[Agent | Head], settings: Any, actions: Actions) -> Agent:
-    has_atoms = getattr(settings, "distributional", False)
+def make_agent(kind: type[Agent[Any]], settings: AgentSettings, actions: Actions) -> Agent[Any]:
+    """An agent of this kind, with the loss and the memory that the settings ask for."""
     has_bins = getattr(settings, "hl_gauss", False)
-    if has_atoms and has_bins:
-        raise InputError("distributional and hl_gauss are two losses. Choose one.")
-    if has_atoms and kind is not DoubleQ:
-        raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
-    if has_bins and settings.num_atoms < FEWEST_BINS:
-        raise InputError(f"hl_gauss needs num_atoms of {FEWEST_BINS} or more.")
-    if has_bins and not issubclass(kind, ScalarHead):
-        raise InputError("hl_gauss is for built-in agents. A head can call losses.hl_gauss.")
-    kind = Categorical if has_atoms else kind
-    if settings.value_rescale and not kind.rescales:
+    if settings.distributional:
+        if has_bins:
+            raise InputError("distributional and hl_gauss are two losses. Choose one.")
+        if kind is not DoubleQ:
+            raise InputError("distributional turns dqn into C51, and fits no other agent's head.")
+        kind = C51
+    has_own_loss = kind.loss not in (Agent.loss, Head.loss)
+    if settings.value_rescale and has_own_loss and not kind.rescales:
         raise InputError(
             "value_rescale is for agents with one value per action, and for heads of your own "
             "that set rescales = True. Leave it out."
         )
-    made = kind(settings, actions)
-    made = HistogramHead(made) if has_bins and isinstance(made, ScalarHead) else made
-    if not 0 <= made.steps() <= settings.n_step:
-        raise InputError(
-            f"The head asks for {made.steps()} steps, but n_step is {settings.n_step}."
-        )
-    has_memory = getattr(settings, "memory", "none") != "none"
-    if isinstance(made, Head):
-        return RecurrentAgent(made) if has_memory else HeadAgent(made)
-    if has_memory:
-        name = kind.__name__ if is_users(settings.agent) else settings.agent
+    agent = kind(settings, actions)
+    if has_bins:
+        agent = _with_histograms(agent)
+    if agent.items not in ("transitions", "sequences"):
+        raise unknown_name("kind of items", agent.items, ["transitions", "sequences"])
+    if agent.items == "sequences" and not has_own_loss:
+        raise InputError(f"{kind.__name__} takes sequences, so it needs a loss of its own.")
+    steps = agent.steps()
+    if steps and not 0 < steps <= settings.n_step:
+        raise InputError(f"The head asks for {steps} steps, but n_step is {settings.n_step}.")
+    return agent if settings.memory == "none" else _with_memory(agent)
+
+
+def _with_histograms(agent: Agent[Any]) -> HistogramHead:
+    if agent.settings.num_atoms < FEWEST_BINS:
+        raise InputError(f"hl_gauss needs num_atoms of {FEWEST_BINS} or more.")
+    if not isinstance(agent, ScalarHead):
+        raise InputError("hl_gauss is for built-in agents. A head can call losses.hl_gauss.")
+    return HistogramHead(agent)
+
+
+def _with_memory(agent: Agent[Any]) -> WithMemory:
+    kind, name = type(agent), agent.settings.agent
+    has_own_state = kind.act is not Agent.act or kind.initial_state is not Agent.initial_state
+    if not isinstance(agent, Head) or has_own_state or agent.items != "transitions":
+        name = kind.__name__ if is_users(name) else name
         raise InputError(f"memory is for heads, and {name} keeps its own state. Leave it out.")
-    if made.items not in ("transitions", "sequences"):
-        raise unknown_name("kind of items", made.items, ["transitions", "sequences"])
-    return made
+    return WithMemory(agent)
 
 
-def on_nests(network: Network, nest: Callable[[Any], Any], frame_stack: int = 1) -> Network:
-    """Shows a user's network the environment's own nest, with no axis for a stack of one."""
+def make_layout(algorithm: Algorithm) -> Layout:
+    """The arrays of the items that this algorithm learns from."""
+    settings, arrays, depth = algorithm.agent.settings, algorithm.arrays(), algorithm.frame_stack
+    if not algorithm.has_replay:
+        length = settings.block_steps
+        pointers = {"s_tm1": length * depth, "s_t": length * depth}
+        fields = _sequence_fields(algorithm, length, states=(length,))
+        trained = length if algorithm.learns_from_sequences else 1
+        return Layout(arrays, pointers, fields, trained, period=length, kind=ItemKind.ROLLOUT)
+    if algorithm.learns_from_sequences:
+        length = settings.sequence_length
+        pointers = {"s": (settings.burn_in + length + 1) * depth}
+        fields = _sequence_fields(algorithm, length, states=())
+        return Layout(arrays, pointers, fields, length, period=length // 2, kind=ItemKind.SEQUENCE)
+    pointers = {"s_tm1": depth, "s_t": depth}
+    fields = _step_fields(algorithm, time=())
+    if steps := algorithm.agent.steps():
+        pointers["steps_s_t"] = steps * depth
+        single = _step_fields(algorithm, time=(steps,))
+        for name in ("a_tm1", "r_t", "discount_t"):
+            fields[f"steps_{name}"] = single[name]
+    return Layout(arrays, pointers, fields, kind=ItemKind.TRANSITION)
 
-    def own_form(flat: Any) -> Any:
-        return nest(flat if frame_stack > 1 else jax.tree.map(lambda x: x[:, 0], flat))
 
-    return Network(
-        lambda key, flat: network.init(key, own_form(flat)),
-        lambda params, key, flat: network.apply(params, key, own_form(flat)),
+def _step_fields(algorithm: Algorithm, time: tuple[int, ...]) -> dict[str, str]:
+    fields = {
+        "a_tm1": _dtype("int32", time + algorithm.spec.choices[:-1]),
+        "r_t": _dtype("float32", time),
+        "discount_t": _dtype("float32", time),
+    }
+    if algorithm.extras_shape:
+        fields["extras"] = _dtype("float32", time + algorithm.extras_shape)
+    return fields
+
+
+def _sequence_fields(algorithm: Algorithm, length: int, states: tuple[int, ...]) -> dict[str, str]:
+    """`states` is the shape in which an item holds states: one, or one for each step."""
+    fields = _step_fields(algorithm, time=(length,))
+    fields["ended"] = fields["is_valid"] = _dtype("bool", (length,))
+    if algorithm.state_shape:
+        fields["state"] = _dtype("float32", states + algorithm.state_shape)
+    return fields
+
+
+def _dtype(name: str, shape: tuple[int, ...]) -> str:
+    """NumPy's spelling of an array of this shape as one dtype."""
+    return f"{shape}{name}" if shape else name
+
+
+def unused_parameters(algorithm: Algorithm, stored_agent: str) -> tuple[str, ...]:
+    """How the paths begin of the stored parameters that this algorithm's policy does without.
+
+    They are those that only train, and those that only `stored_agent` had a use for.
+    """
+    # A policy is loaded without the wrappers that only train, so they are asked as classes.
+    parts = {*WithNovelty.training_only, *algorithm.agent.training_only}
+    paths = [f"{part}/" for part in sorted(parts)]
+    if stored_agent in AGENTS and stored_agent != algorithm.agent.settings.agent:
+        paths += [f"head/{name}" for name in agent_class(stored_agent).auxiliary_modules]
+    return tuple(paths)
+
+
+def settings_unread_by_policy(config: Config, spec: Spec) -> frozenset[str]:
+    """The settings that the agent never reads while it is made, makes its parameters or acts.
+
+    Nothing declares which settings a user's agent reads, so this traces all that a loaded policy
+    runs, and watches. The torso and the wrappers read the config, and are not watched.
+    """
+    values = with_own_settings(config).flat()
+    read: set[str] = set()
+
+    class Watched(AgentSettings):
+        def __getattribute__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    algorithm = dataclasses.replace(
+        _algorithm_with(Watched(**values), config, spec), is_greedy=True
     )
+    jax.eval_shape(
+        lambda params: algorithm.choose(params, None, algorithm.example()), algorithm.param_shapes()
+    )
+    if "__dict__" in read:  # It took them all at once, as `vars` does.
+        return frozenset()
+    return frozenset(values.keys() - read)

@@ -9,80 +9,92 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from qfleet.actors.carry import VISITED
 from qfleet.actors.forward import Choice
-from qfleet.agents.agent import Agent
-from qfleet.envs.spec import VISITED
-from qfleet.learners.update import LossOutput
-from qfleet.losses.axes import of_action
-from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
-from qfleet.messages import Params
-from qfleet.networks.heads import streams, trunk
-from qfleet.replay.items import Transitions
-from qfleet.replay.sequences import Sequences, mixed_priority, to_transitions
+from qfleet.agents.algorithm import BoundNetwork
+from qfleet.agents.base import Agent
+from qfleet.agents.wrappers import AgentWrapper
+from qfleet.learners.update import Batch, Batches, LossOutput
+from qfleet.losses.scaling import NOTHING_SEEN, updated_size
+from qfleet.losses.shared import of_action
+from qfleet.networks.dense import streams, trunk
+from qfleet.networks.network import Frames, Nest, ParamTree
+from qfleet.replay.items import Sequences, Transitions, mixed_priority, to_transitions
 
-# Separate parameters. A saved policy does without them.
-NOVELTY_NETWORKS = _RANDOM, _PREDICTOR, _VALUES, _REWARDS = (
+NOVELTY_NETWORKS = (
     "novelty_random",
     "novelty_predictor",
     "novelty_values",
     "novelty_rewards",
-)
+)  # Going.
+# The names of the bonus's parameters.
+_RANDOM = "novelty_random"
+_PREDICTOR = "novelty_predictor"
+_VALUES = "novelty_values"
+_REWARDS = "novelty_rewards"
+
 _LAYERS = (128, 64)
 _MOST_DEVIATIONS = 4.0
 _DISCOUNT = 0.9  # The bonus is dense and keeps changing, so a long horizon would only add noise.
 _SHARES = (1.0, 0.3, 0.1, 0.03)  # Of the bonus, dealt out so that some environments exploit.
-_DELEGATED = ("network", "values", "scores", "masked", "steps", "initial_state", "after_update")
 
 
-class WithNovelty(Agent):
-    """An observation is novel while a predictor fails to imitate a fixed random network on it.
+class WithNovelty(AgentWrapper):
+    """Steers an agent's exploration towards novel observations.
 
-    The bonus has values of its own. They are added to the agent's only to explore, so the agent
-    learns from the environment's rewards alone.
+    An observation is novel while a predictor fails to imitate a fixed random network on it. The
+    bonus has values of its own. They are added to the agent's only to explore, so the agent learns
+    from the environment's rewards alone, and a loaded policy does without this wrapper.
     """
 
-    def __init__(self, agent: Agent, measures_rewards: bool = False) -> None:
-        """With `measures_rewards`, the agent's values are in the reward's own units, and the bonus
-        is multiplied by the usual size of a reward.
+    training_only = (_RANDOM, _PREDICTOR, _VALUES, _REWARDS)
+
+    def __init__(self, agent: Agent[Any], measures_rewards: bool = False) -> None:
+        """`measures_rewards` is for an agent whose values are in the reward's own units.
+
+        The bonus is then multiplied by the usual size of a reward.
         """
-        super().__init__(agent.settings, agent._actions)
-        self._agent = agent
+        super().__init__(agent)
         self._measures_rewards = measures_rewards
-        for name in (*_DELEGATED, "items", "_least_reward_size", "_after_loss"):
-            setattr(self, name, getattr(agent, name))
 
     def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
-        return {**self._agent.optimizers(), _RANDOM: optax.set_to_zero()}
+        return {**super().optimizers(), _RANDOM: optax.set_to_zero()}
 
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         # An actor does not know the bonus, so it supposes the largest error.
-        return self._agent.first_priorities(targets, values) + _MOST_DEVIATIONS
+        return super().first_priorities(targets, values) + _MOST_DEVIATIONS
 
-    def act(self, online: Any, observation: Any, state: Any, key: jax.Array | None) -> Choice:
-        choice = self._agent.act(online, observation, state, key)
+    def act(
+        self, online: BoundNetwork, observation: Frames, state: Nest, key: jax.Array | None
+    ) -> Choice:
+        choice = super().act(online, observation, state, key)
         if key is None:
             return choice
-        if online._initializes:
+        if online.initializes:  # Only the loss reads these networks.
             prediction_errors(online, observation)
         values, settings = self._bonus_values(online, observation), self.settings
-        shares = np.resize(_SHARES, len(values)).reshape(-1, *[1] * (values.ndim - 1))
+        shares = np.expand_dims(np.resize(_SHARES, len(values)), tuple(range(1, values.ndim)))
         bonus = settings.novelty_bonus * settings.reward_scale * shares.astype("f4") * values
         if self._measures_rewards:
-            if online._initializes:
-                online._params[_REWARDS] = jax.tree.map(jnp.asarray, NOTHING_SEEN)
-            bonus *= online._params[_REWARDS]["size"]
+            bonus *= online.statistics(_REWARDS, NOTHING_SEEN)["size"]
         scores = choice.values if choice.scores is None else choice.scores
         return choice._replace(scores=scores + bonus)
 
     def loss(
-        self, online: Any, target: Any, batch: Any, key: jax.Array, step: jax.Array
+        self,
+        online: BoundNetwork,
+        target: BoundNetwork,
+        batch: Batch,
+        key: jax.Array,
+        step: jax.Array,
     ) -> LossOutput:
-        own = self._agent.loss(online, target, batch, key, step)
-        steps, is_valid = batch, jnp.ones((len(batch.r_t), 1), bool)
+        own = super().loss(online, target, batch, key, step)
         if isinstance(batch, Sequences):
             is_valid = batch.is_valid
             trained = jax.tree.map(lambda x: x[:, -1 - is_valid.shape[1] :], batch.s)
             steps = to_transitions(batch, trained, self.settings.n_step)
+        else:
+            steps, is_valid = batch, jnp.ones((len(batch.r_t), 1), bool)
         errors = prediction_errors(online, steps.s_t)
         visited = steps.s_t[VISITED][:, -1] - steps.s_tm1[VISITED][:, -1]
         bonus = bonuses(errors, visited / self.settings.n_step, is_valid.ravel())
@@ -94,13 +106,17 @@ class WithNovelty(Agent):
             {**own.metrics, "novelty": errors.sum() / is_valid.sum().clip(min=1)},
         )
 
-    def _observe(self, params: Params, batches: Any) -> Params:
+    def observe_batches(self, params: ParamTree, batches: Batches) -> ParamTree:
+        params = super().observe_batches(params, batches)
         if not self._measures_rewards:
             return params
         rewards = batches.r_t / self.settings.reward_scale
         return params | {_REWARDS: updated_size(params[_REWARDS], rewards, jnp)}
 
-    def _td_errors(self, online: Any, target: Any, batch: Transitions, bonus: Any) -> jax.Array:
+    def _td_errors(
+        self, online: BoundNetwork, target: BoundNetwork, batch: Transitions, bonus: jax.Array
+    ) -> jax.Array:
+        """The double Q errors of the bonus's own values."""
         q_tm1 = of_action(self._bonus_values(online, batch.s_tm1), batch.a_tm1)
         q_t = self._bonus_values(target, batch.s_t)
         selector = self.masked(self._bonus_values(online, batch.s_t), batch.s_t)
@@ -109,8 +125,8 @@ class WithNovelty(Agent):
         # In self-play, where a discount may be negative, both sides seek what is new.
         return bonus + (batch.discount_t != 0) * _DISCOUNT**self.settings.n_step * v_t - q_tm1
 
-    def _bonus_values(self, network: Any, observation: Any) -> jax.Array:
-        settings, exists = self.settings, self._actions.exists
+    def _bonus_values(self, network: BoundNetwork, observation: Frames) -> jax.Array:
+        settings, exists = self.settings, self.action_spec.exists
 
         def top(features: jax.Array) -> jax.Array:
             outputs = streams(trunk(features, settings), exists.size, 1, settings)
@@ -119,8 +135,8 @@ class WithNovelty(Agent):
         return network.separate(_VALUES).run(top, network.features(observation))
 
 
-def prediction_errors(online: Any, observation: Any) -> jax.Array:
-    """Mean squares. Both networks read the random one's torso, which never changes."""
+def prediction_errors(online: BoundNetwork, observation: Frames) -> jax.Array:
+    """The predictor's mean square errors. Both networks read the random one's fixed torso."""
     random = online.separate(_RANDOM)
     features = jax.lax.stop_gradient(random.features(observation))
     wanted = jax.lax.stop_gradient(random.run(_embed, features))
@@ -128,10 +144,11 @@ def prediction_errors(online: Any, observation: Any) -> jax.Array:
 
 
 def bonuses(errors: jax.Array, first_visits: jax.Array, is_valid: jax.Array) -> jax.Array:
-    """`first_visits` is the share of an item's steps that led somewhere new to their episode.
+    """Each item's bonus: its error's deviations above the batch's mean, if it made first visits.
 
-    Only those pay, or an agent would stand and stare (Badia et al., 2020). Each pays its error's
-    deviations above the batch's mean, and more the rarer first visits are.
+    `first_visits` is the share of an item's steps that led somewhere new to their episode. Only
+    those pay, or an agent would stand and stare (Badia et al., 2020). They pay more the rarer they
+    are.
     """
     distances = jnp.sqrt(jax.lax.stop_gradient(errors))
     scores = (distances - distances.mean(where=is_valid)) / distances.std(where=is_valid)

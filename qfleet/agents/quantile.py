@@ -1,7 +1,7 @@
 """Heads that learn quantiles of the return: [batch, actions, quantiles]."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -10,22 +10,23 @@ import numpy as np
 import optax
 
 from qfleet import losses
-from qfleet.agents.base import Apply
-from qfleet.agents.head import Head
+from qfleet.agents.base import Apply, Head, Outputs
 from qfleet.learners.update import LossOutput
-from qfleet.losses.quantile import binned_mean, even_levels, midpoints
-from qfleet.networks.heads import quantiles_at, trunk
+from qfleet.losses.distributional import binned_mean, even_levels, midpoints
+from qfleet.networks.dense import quantiles_at, trunk
 from qfleet.replay.items import Transitions
 
 
-class _Quantiles(Head):
+class _Quantiles(Head[Outputs]):
+    """A head whose priority is its quantile loss."""
+
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Roughly the loss if every quantile were off by the same error."""
         return np.abs(targets - values) * self.settings.num_quantiles / 2
 
 
-class EvenQuantiles(_Quantiles):
-    """QR-DQN."""
+class EvenQuantiles(_Quantiles[jax.Array]):
+    """QR-DQN (Dabney et al., 2018a): quantiles at evenly spaced levels."""
 
     def network(self, features: jax.Array) -> jax.Array:
         return self.layers(features, self.settings.num_quantiles)
@@ -33,75 +34,96 @@ class EvenQuantiles(_Quantiles):
     def values(self, outputs: jax.Array) -> jax.Array:
         return outputs.mean(axis=-1)
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def loss(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
         dist_tm1 = online(batch.s_tm1)
         dist_t, selector = self.bootstrap(online, target, batch.s_t)
         loss = losses.quantile_q_learning(
-            *(dist_tm1, batch.a_tm1, batch.r_t, batch.discount_t, dist_t, selector),
+            dist_tm1,
+            batch.a_tm1,
+            batch.r_t,
+            batch.discount_t,
+            dist_t,
+            selector,
             kappa=self.settings.kappa,
         )
         return LossOutput(loss, loss, {"value": selector.max(axis=-1)})
 
 
 class Drawn(NamedTuple):
+    """IQN's outputs: the levels that were drawn, and the quantiles at them."""
+
     levels: jax.Array
     quantiles: jax.Array
 
 
-class ImplicitQuantiles(_Quantiles):
-    """IQN."""
+class ImplicitQuantiles(_Quantiles[Drawn]):
+    """IQN (Dabney et al., 2018b): quantiles at levels that are drawn at random."""
 
     def network(self, features: jax.Array, count: int | None = None) -> Drawn:
-        """With no `count` the levels are for acting. With no random key they are evenly spaced."""
+        """The quantiles at `count` levels, or else at those for acting.
+
+        With no random key the levels are evenly spaced.
+        """
         settings = self.settings
         shape = (len(features), count or settings.acting_quantiles)
         key = hk.maybe_next_rng_key()
         levels = even_levels(shape[1]) if key is None else jax.random.uniform(key, shape)
         levels = jnp.broadcast_to(levels * (1 if count else settings.cvar), shape)
         x = trunk(features, settings)
-        return Drawn(levels, quantiles_at(levels, x, self._actions.count, settings))
+        return Drawn(
+            levels, quantiles_at(levels, x, self.action_spec.count, settings.cosines, settings)
+        )
 
     def values(self, outputs: Drawn) -> jax.Array:
         return outputs.quantiles.mean(axis=-1)
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def loss(self, online: Apply[Drawn], target: Apply[Drawn], batch: Transitions) -> LossOutput:
         settings = self.settings
         levels, dist_tm1 = online(batch.s_tm1, count=settings.num_quantiles)
         after, selector = self.bootstrap(online, target, batch.s_t, count=settings.target_quantiles)
         loss = losses.iqn(
-            *(
-                dist_tm1,
-                batch.a_tm1,
-                batch.r_t,
-                batch.discount_t,
-                after.quantiles,
-                levels,
-                selector,
-            ),
+            dist_tm1,
+            batch.a_tm1,
+            batch.r_t,
+            batch.discount_t,
+            after.quantiles,
+            levels,
+            selector,
             kappa=settings.kappa,
         )
         return LossOutput(loss, loss, {"value": selector.max(axis=-1)})
 
 
 class Proposed(NamedTuple):
+    """FQF's outputs: the edges of the bins of levels, and the quantiles in them."""
+
     edges: jax.Array
     entropy: jax.Array  # Of the bins' widths.
     quantiles: jax.Array  # At the bins' midpoints, and then at any other levels.
 
 
-class ProposedQuantiles(_Quantiles):
-    """FQF."""
+class ProposedQuantiles(_Quantiles[Proposed]):
+    """FQF (Yang et al., 2019): quantiles at levels that a network proposes."""
 
-    def network(self, features: jax.Array, edges: Any = None, at_edges: bool = False) -> Proposed:
+    def network(
+        self, features: jax.Array, edges: jax.Array | None = None, at_edges: bool = False
+    ) -> Proposed:
         """Given `edges` replace the proposed ones. `at_edges` adds quantiles at the inner ones."""
         x = trunk(features, self.settings)
         propose = hk.Linear(self.settings.num_quantiles, w_init=jnp.zeros, name="fractions")
         log_widths = jax.nn.log_softmax(propose(jax.lax.stop_gradient(x)))
         widths = jnp.exp(log_widths)
-        edges = jnp.pad(widths.cumsum(axis=-1), [(0, 0), (1, 0)]) if edges is None else edges
-        levels = jnp.concatenate([midpoints(edges), *[edges[:, 1:-1]] * at_edges], axis=-1)
+        if edges is None:
+            edges = jnp.pad(widths.cumsum(axis=-1), [(0, 0), (1, 0)])
+        levels = midpoints(edges)
+        if at_edges:
+            levels = jnp.concatenate([levels, edges[:, 1:-1]], axis=-1)
         levels = jax.lax.stop_gradient(levels)
-        quantiles = quantiles_at(levels, x, self._actions.count, self.settings)
+        quantiles = quantiles_at(
+            levels, x, self.action_spec.count, self.settings.cosines, self.settings
+        )
         return Proposed(edges, -(widths * log_widths).sum(axis=-1), quantiles)
 
     def values(self, outputs: Proposed) -> jax.Array:
@@ -110,7 +132,9 @@ class ProposedQuantiles(_Quantiles):
     def optimizers(self) -> Mapping[str, optax.GradientTransformation]:
         return {"fractions": optax.rmsprop(self.settings.fraction_learning_rate, decay=0.95)}
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def loss(
+        self, online: Apply[Proposed], target: Apply[Proposed], batch: Transitions
+    ) -> LossOutput:
         settings = self.settings
         edges, entropy, both = online(batch.s_tm1, at_edges=True)
         dist_tm1, dist_at_edges = jnp.split(both, [settings.num_quantiles], axis=-1)
@@ -118,8 +142,14 @@ class ProposedQuantiles(_Quantiles):
         selecting = (online if settings.double else target)(batch.s_t)
         selector = self.masked(self.values(selecting), batch.s_t)
         loss = losses.fqf(
-            *(dist_tm1, batch.a_tm1, batch.r_t, batch.discount_t, dist_t, edges, selecting.edges),
-            # Finite, since a bin may have no width.
+            dist_tm1,
+            batch.a_tm1,
+            batch.r_t,
+            batch.discount_t,
+            dist_t,
+            edges,
+            selecting.edges,
+            # A forbidden action gets a finite number, since a bin may have no width.
             jnp.where(jnp.isneginf(selector)[..., None], -1e30, selecting.quantiles),
             kappa=settings.kappa,
         )

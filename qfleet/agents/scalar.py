@@ -5,35 +5,46 @@ import jax.numpy as jnp
 import numpy as np
 
 from qfleet import losses
-from qfleet.agents.base import Apply
-from qfleet.agents.head import Head
-from qfleet.agents.histogram import ScalarHead
+from qfleet.agents.base import Apply, Head, as_priority
 from qfleet.learners.update import LossOutput
-from qfleet.losses.scalar import selected_value
-from qfleet.networks.heads import streams, trunk
+from qfleet.losses.td import selected_value
+from qfleet.networks.dense import streams, trunk
 from qfleet.replay.items import Transitions
 
 # Added to priorities, which keeps demonstrations in play (Hester et al., 2018).
 _DEMONSTRATED, _PLAYED = 1.0, 0.001
 
 
+class ScalarHead(Head[jax.Array]):
+    """A head that regresses one value per action, so that `hl_gauss` can replace its loss."""
+
+    rescales = True
+
+    def td(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
+        """As `loss`, with the signed TD error in place of the priority."""
+        return self.double_q_error(online, target, batch)
+
+    def loss(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
+        return as_priority(self.td(online, target, batch))
+
+
 class DoubleQ(ScalarHead):
-    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
-        q_tm1 = online(batch.s_tm1)
-        q_t, selector = self.bootstrap(online, target, batch.s_t)
-        loss, error = losses.double_q_learning(
-            q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, q_t, selector, **self.td_options
-        )
-        return LossOutput(loss, error, {"value": selector.max(axis=-1)})
+    """DQN (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
 
 
 class QLambda(ScalarHead):
-    """Peng's Q(lambda). Every step begins a sequence of its own, so only the first is trained."""
+    """Peng's Q(lambda). Every step begins an item, so only an item's first step is trained."""
 
     def steps(self) -> int:
         return self.settings.n_step
 
-    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def td(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
         q_tm1, steps = online(batch.s_tm1), batch.steps
         q_t, selector = self.bootstrap(online, target, steps.s_t)
         v_t = selected_value(q_t, selector, self._rescale_eps)
@@ -48,7 +59,9 @@ class QLambda(ScalarHead):
 class FromRollouts(ScalarHead):
     """PQN (Gallici et al., 2025). Each item's reward is already its whole lambda return."""
 
-    def td(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def td(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
         q_tm1, nothing = online(batch.s_tm1), jnp.zeros_like(batch.r_t)
         loss, error = losses.q_v_learning(
             q_tm1, batch.a_tm1, batch.r_t, nothing, nothing, **self.td_options
@@ -57,7 +70,9 @@ class FromRollouts(ScalarHead):
         return LossOutput(loss, error, {"value": value})
 
 
-class FromDemonstrations(Head):
+class FromDemonstrations(Head[jax.Array]):
+    """DQfD (Hester et al., 2018): DQN, and a margin by which demonstrated actions must lead."""
+
     rescales = True
 
     def steps(self) -> int:
@@ -66,15 +81,27 @@ class FromDemonstrations(Head):
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         return super().first_priorities(targets, values) + _PLAYED
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def loss(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
         # A forbidden action is no rival to the demonstrated one.
         q_tm1 = self.masked(online(batch.s_tm1), batch.s_tm1)
         first = jax.tree.map(lambda x: x[:, 0], batch.steps)
         q_t, selector = self.bootstrap(online, target, batch.s_t)
+        q_1, selector_1 = self.bootstrap(online, target, first.s_t)
         is_demo = jnp.zeros_like(batch.r_t) if batch.is_demo is None else batch.is_demo
         result = losses.dqfd(
-            *(q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, q_t, selector),
-            *(first.r_t, first.discount_t, *self.bootstrap(online, target, first.s_t), is_demo),
+            q_tm1,
+            batch.a_tm1,
+            batch.r_t,
+            batch.discount_t,
+            q_t,
+            selector,
+            first.r_t,
+            first.discount_t,
+            q_1,
+            selector_1,
+            is_demo,
             margin=self.settings.margin,
             margin_weight=self.settings.margin_weight,
             n_step_weight=self.settings.n_step_weight,
@@ -85,25 +112,35 @@ class FromDemonstrations(Head):
         return LossOutput(result.loss, priority, {"value": selector.max(axis=-1), **metrics})
 
 
-class Branching(Head):
-    """Values are [batch, branches, choices], and the branches share one state value."""
+class Branching(Head[jax.Array]):
+    """BDQ (Tavakoli et al., 2018): a branch for each dimension of the action.
+
+    Values are [batch, branches, choices], and the branches share one state value.
+    """
 
     rescales = True
-    _branches = True
+    has_action_branches = _branches = True
 
     def network(self, features: jax.Array) -> jax.Array:
-        branches, choices = self._actions.exists.shape
+        branches, choices = self.action_spec.exists.shape
         x = trunk(features, self.settings)
         return streams(x, choices, branches, self.settings, value_outputs=1).swapaxes(1, 2)
 
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return super().first_priorities(targets, values) * len(self._actions.sizes)
+        return super().first_priorities(targets, values) * len(self.action_spec.sizes)
 
-    def loss(self, online: Apply, target: Apply, batch: Transitions) -> LossOutput:
+    def loss(
+        self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
+    ) -> LossOutput:
         q_tm1 = online(batch.s_tm1)
         q_t, selector = self.bootstrap(online, target, batch.s_t)
         loss, errors = losses.branching_q_learning(
-            *(q_tm1, batch.a_tm1, batch.r_t, batch.discount_t, q_t, selector),
+            q_tm1,
+            batch.a_tm1,
+            batch.r_t,
+            batch.discount_t,
+            q_t,
+            selector,
             branch_target=self.settings.branch_target,
             **self.td_options,
         )

@@ -1,4 +1,4 @@
-"""The support of C51 and HL-Gauss: the range of returns that their atoms span."""
+"""C51 and HL-Gauss: heads that give logits over a support, the range of returns that atoms span."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,23 +6,35 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from qfleet.agents.head import Head
+from qfleet import losses
+from qfleet.agents.base import AgentSettings, Apply, Head
+from qfleet.agents.scalar import ScalarHead
 from qfleet.envs.actions import Actions
 from qfleet.errors import notify
-from qfleet.losses.rescaling import rescaled
-from qfleet.messages import Params
+from qfleet.learners.update import LossOutput, Metrics
+from qfleet.losses.distributional import atoms_of, expected_values, histogram_means
+from qfleet.losses.scaling import rescaled
+from qfleet.losses.shared import of_action
+from qfleet.networks.network import Frames, ParamTree
+from qfleet.replay.items import Transitions
 
 _FIRST_REACH = 1e-6  # Less than any reward, so that the rewards alone set the scale.
 _WORRYING_EDGE_MASS = 0.1
+_TAIL = 0.01  # The mass at each end of a target that the support need not widen for.
+_SPARE_BINS = 2  # Beyond each end. A Gaussian that is cut off there would have another mean.
+FEWEST_BINS = 2 * _SPARE_BINS + 1
 
 
 class Histograms(NamedTuple):
+    """A histogram of returns for each action, and how far their support reaches."""
+
     logits: jax.Array  # [..., actions, atoms]
     reach: jax.Array | None = None  # [...], the same throughout. None if both ends are given.
 
 
-class HeadWithSupport(Head):
+class HeadWithSupport(Head[Histograms]):
     """A head that gives logits over a support, which widens to hold its targets.
 
     An end that the user has not given lies `reach` from 0, so widening leaves a value of 0 where
@@ -31,7 +43,7 @@ class HeadWithSupport(Head):
     add only the rewards of one item.
     """
 
-    def __init__(self, settings: Any, actions: Actions) -> None:
+    def __init__(self, settings: AgentSettings, actions: Actions) -> None:
         super().__init__(settings, actions)
         self._given_low, self._given_high = (
             None if end is None else float(rescaled(end, self._rescale_eps))
@@ -48,7 +60,7 @@ class HeadWithSupport(Head):
             reach = hk.get_parameter("reach", (), init=hk.initializers.Constant(first))
         return Histograms(logits, jnp.full(len(logits), jax.lax.stop_gradient(reach)))
 
-    def _after_loss(self, params: Params, metrics: Mapping[str, Any]) -> Params:
+    def follow_metrics(self, params: ParamTree, metrics: Metrics) -> ParamTree:
         # A network that does not learn could not follow the atoms as they move.
         if not (self._follows_returns and self.settings.learning_rate):
             return params
@@ -60,7 +72,7 @@ class HeadWithSupport(Head):
         return self._ends_at(None if outputs.reach is None else outputs.reach[..., None, None])
 
     def _batch_ends(self, outputs: Histograms) -> tuple[Any, Any]:
-        """The same as two scalars, for a loss."""
+        """The lowest and highest return as two scalars, for a loss."""
         return self._ends_at(None if outputs.reach is None else outputs.reach.max())
 
     def _ends_at(self, reach: Any) -> tuple[Any, Any]:
@@ -78,7 +90,8 @@ class HeadWithSupport(Head):
         self, outputs: Histograms, targets: jax.Array, cut_below: jax.Array, cut_above: jax.Array
     ) -> dict[str, jax.Array]:
         """How much the support must widen to hold `targets`, and the mass cut at given ends."""
-        metrics, (below, above) = {}, self._origins
+        below, above = self._origins
+        metrics = {}
         needed, cut = [], []
         if self._given_low is None:
             needed.append(below - targets.min())
@@ -95,13 +108,119 @@ class HeadWithSupport(Head):
         return metrics
 
 
+class C51(HeadWithSupport):
+    """C51 (Bellemare et al., 2017): learns each action's distribution over the atoms."""
+
+    def values(self, outputs: Histograms) -> jax.Array:
+        return expected_values(outputs.logits, *self._ends(outputs))
+
+    def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
+        low, high = self.settings.v_min, self.settings.v_max
+        if low is None or high is None:
+            # An actor has no scale for errors, so it supposes a large one.
+            return np.full_like(targets, np.log(self.settings.num_atoms))
+        return np.abs(targets - values) / self._spacing(low, high)
+
+    def loss(
+        self, online: Apply[Histograms], target: Apply[Histograms], batch: Transitions
+    ) -> LossOutput:
+        now = online(batch.s_tm1)
+        after, selector = self.bootstrap(online, target, batch.s_t)
+        low, high = self._batch_ends(now)
+        low_t, high_t = self._batch_ends(after)
+        # The loss takes one support, so the reward and the discount map it to the target's.
+        stretch = (high_t - low_t) / (high - low)
+        r_t = batch.r_t + batch.discount_t * (low_t - stretch * low)
+        loss, kl, probs = losses.categorical_q_learning(
+            now.logits,
+            batch.a_tm1,
+            r_t,
+            batch.discount_t * stretch,
+            after.logits,
+            selector,
+            v_min=low,
+            v_max=high,
+        )
+        # Mass at an edge does harm only if the step would have carried it further out.
+        margin = 1e-3 * self._spacing(low, high)
+        cut_below = probs[:, 0] * (batch.r_t + batch.discount_t * low_t < low - margin)
+        cut_above = probs[:, -1] * (batch.r_t + batch.discount_t * high_t > high + margin)
+        tails_t = _tails(of_action(after.logits, selector.argmax(axis=-1)), low_t, high_t)
+        tails = batch.r_t + batch.discount_t * tails_t
+        metrics = self._support_metrics(now, tails, cut_below, cut_above)
+        return LossOutput(loss, kl, {"value": selector.max(axis=-1), **metrics})
+
+    def _spacing(self, low: float, high: float) -> float:
+        return (high - low) / (self.settings.num_atoms - 1)
+
+
+def _tails(logits: jax.Array, low: float, high: float) -> jax.Array:
+    """The atoms at which each distribution's two tails begin: [2, batch]."""
+    below = jax.nn.softmax(logits).cumsum(axis=-1)
+    places = jnp.stack([(below > level).argmax(axis=-1) for level in (_TAIL, 1 - _TAIL)])
+    return atoms_of(logits, low, high)[places]
+
+
+class HistogramHead(HeadWithSupport):
+    """HL-Gauss (Farebrother et al., 2024): a scalar head that learns by cross-entropy.
+
+    The scalar head gets the means of the histograms as its outputs, and gives the targets.
+    """
+
+    def __init__(self, scalar: ScalarHead) -> None:
+        super().__init__(scalar.settings, scalar.action_spec)
+        self._scalar = scalar
+
+    def values(self, outputs: Histograms) -> jax.Array:
+        return self._scalar.values(self._means(outputs))
+
+    def scores(self, outputs: Histograms, key: jax.Array | None) -> jax.Array | None:
+        return self._scalar.scores(self._means(outputs), key)
+
+    def steps(self) -> int:
+        return self._scalar.steps()
+
+    def loss(
+        self, online: Apply[Histograms], target: Apply[Histograms], batch: Transitions
+    ) -> LossOutput:
+        now = online(batch.s_tm1)
+        low, high = self._batch_ends(now)
+
+        def online_means(s: Frames, /, **options: object) -> jax.Array:
+            # A second pass would have other noise.
+            return self._means(now if s is batch.s_tm1 else online(s))
+
+        def target_means(s: Frames, /, **options: object) -> jax.Array:
+            after = target(s)
+            means = self._means(after)
+            # A mean among the spare bins would widen the support with no reward to show for it.
+            return means.clip(*self._batch_ends(after)) if self._follows_returns else means
+
+        _, error, metrics = self._scalar.td(online_means, target_means, batch)
+        wanted = of_action(self._means(now), batch.a_tm1) + error
+        held = wanted.clip(low, high)
+        loss = losses.hl_gauss(now.logits, batch.a_tm1, held, **self._edges(low, high)).loss
+        margin = (high - low) / self.settings.num_atoms / 10
+        support = self._support_metrics(now, wanted, wanted < low - margin, wanted > high + margin)
+        return LossOutput(loss, abs(error + held - wanted), {**metrics, **support})
+
+    def _means(self, outputs: Histograms) -> jax.Array:
+        return histogram_means(outputs.logits, **self._edges(*self._ends(outputs)))
+
+    def _edges(self, low: Any, high: Any) -> dict[str, Any]:
+        """The outer edges of the outermost bins, as keywords."""
+        bins = self.settings.num_atoms
+        middle, half = (low + high) / 2, (high - low) / (bins - 2 * _SPARE_BINS) * bins / 2
+        return {"v_min": middle - half, "v_max": middle + half}
+
+
 class EdgeWatch:
     """Warns, once, if the learner's metrics show that a given end of the support cuts returns."""
 
     def __init__(self) -> None:
         self._has_warned = False
 
-    def check(self, metrics: dict[str, float]) -> None:
+    def check(self, metrics: Mapping[str, float]) -> None:
         if metrics.get("edge_mass", 0) > _WORRYING_EDGE_MASS and not self._has_warned:
             self._has_warned = True
             notify(

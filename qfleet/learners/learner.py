@@ -3,28 +3,79 @@
 import collections
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 
 from qfleet.config.learning import LearningSettings
 from qfleet.errors import Diverged, RunError
-from qfleet.learners.batches import BatchSource
-from qfleet.learners.devices import Devices
-from qfleet.learners.dispatch import compile_call
-from qfleet.learners.rollouts import RolloutUpdate
-from qfleet.learners.update import CallOutput, LearnerState, Objective, Update, annealed_at
+from qfleet.learners.devices import Devices, compile_call
+from qfleet.learners.update import (
+    Annealed,
+    CallOutput,
+    LearnerState,
+    Metrics,
+    Objective,
+    RolloutObjective,
+    RolloutUpdate,
+    Update,
+    annealed_at,
+)
 from qfleet.messages import Snapshot
+from qfleet.replay.items import Rollouts, Sequences, Steps, Transitions
 from qfleet.replay.limiter import RateLimiter, TakingTurns
-from qfleet.replay.table import Layout, Sample
+from qfleet.replay.table import ItemKind, Layout, Sample, TableSampler
 from qfleet.seeds import derive_seed
 from qfleet.system.xla import call_once
 
 _MOST_UPDATES_PER_CALL = 64
 _MOST_BYTES_COPIED_AHEAD = 2**20  # Larger parameters leave the device only when they are fetched.
+
+
+class BatchSource(Protocol):
+    """Where the learner's batches come from: a table, a log, or a mixture."""
+
+    def sample(self, count: int) -> Sample:
+        """A sample whose `data` is that many of the agent's items."""
+
+    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None: ...
+
+
+class ReplayBatches:
+    """A table as a source of batches. It makes items of the columns that the table holds."""
+
+    def __init__(self, table: TableSampler, layout: Layout, frame_stack: int = 1) -> None:
+        self._table = table
+        self._layout = layout
+        self._frame_stack = frame_stack
+
+    def sample(self, count: int) -> Sample:
+        sample = self._table.sample(count)
+        return sample._replace(data=self._items(sample.data))
+
+    def update_priorities(self, keys: Any, priorities: np.ndarray) -> None:
+        self._table.update_priorities(keys, priorities)
+
+    def _items(self, columns: dict[str, Any]) -> Transitions | Sequences | Rollouts:
+        if self._layout.kind is ItemKind.SEQUENCE:
+            columns["s"] = self._by_step(columns["s"])
+            return Sequences(**columns)
+        if self._layout.kind is ItemKind.ROLLOUT:
+            columns["s_tm1"] = self._by_step(columns["s_tm1"])
+            columns["s_t"] = self._by_step(columns["s_t"])
+            return Rollouts(**columns)
+        if self._layout.single_steps:
+            steps = Steps._make(columns.pop(f"steps_{name}") for name in Steps._fields)
+            columns["steps"] = steps._replace(s_t=self._by_step(steps.s_t))
+        return Transitions(**columns)
+
+    def _by_step(self, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """From [batch, steps * frame stack, ...] to [batch, steps, frame stack, ...]."""
+        depth = self._frame_stack
+        return {name: x.reshape(len(x), -1, depth, *x.shape[2:]) for name, x in frames.items()}
 
 
 def make_limiter(
@@ -37,19 +88,18 @@ def make_limiter(
     """
     ratio, per_update = settings.samples_per_insert, settings.batch_size * layout.length
     earned = envs * settings.block_steps * (ratio or 1)
-    if layout.is_rollout:
+    if layout.kind is ItemKind.ROLLOUT:
         return TakingTurns(ratio, max(1, round(earned / per_update)) * per_update)
     updates = min(_MOST_UPDATES_PER_CALL, max(1, int(earned / per_update)))
     per_call = (settings.updates_per_call or updates) * per_update
-    burst = max(
-        1, layout.period / settings.block_steps
-    )  # Sequences end in all environments at once.
+    # Sequences end in all environments at once.
+    burst = max(1, layout.period / settings.block_steps)
     slack = max(per_call, earned * burst * blocks_at_once)
     return RateLimiter(ratio, settings.min_replay_size, per_call, slack)
 
 
 def first_state(update: Update, seed: int) -> LearnerState:
-    """Made on the CPU, so that a seed gives the same parameters for any device."""
+    """The learner's first state. It is made on the CPU, so that any device gets the same one."""
     with jax.default_device("cpu"):
         return call_once(lambda x: update.init(jax.random.key(x)), derive_seed(seed, "learner"))
 
@@ -58,8 +108,8 @@ def is_finite(nest: Any) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(nest))
 
 
-def has_diverged(metrics: Mapping[str, Any]) -> bool:
-    """A head's own metrics do not count, since nothing is learned from them."""
+def has_diverged(metrics: Metrics) -> bool:
+    """Whether the loss or the priority is not finite. An agent's own metrics train nothing."""
     return not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["priority"]))
 
 
@@ -72,11 +122,12 @@ def divergence(learner_steps: int) -> RunError:
 
 
 class Learner:
-    """A pipeline with a fixed lag, so that timing changes nothing.
+    """Takes batches from a source, updates the network, and writes priorities back.
 
-    `step` starts one call and then finishes the one before. Calls run on a thread of their own,
-    which alone touches the state. JAX's asynchronous dispatch would not do: on a CPU it runs
-    one thread's computations in order, so acting would wait for learning.
+    It is a pipeline with a fixed lag, so that timing changes nothing: `step` starts one call and
+    then finishes the one before. Calls run on a thread of their own, which alone touches the
+    state. JAX's asynchronous dispatch would not do: on a CPU it runs one thread's computations in
+    order, so acting would wait for learning.
     """
 
     def __init__(
@@ -89,20 +140,21 @@ class Learner:
         shares_device: bool = False,
         rollouts: int = 0,
     ) -> None:
-        """Samples count transitions, and an item holds `length`. Acting may share the device.
+        """`samples_per_call` counts transitions, of which an item holds `length`.
 
-        An agent without replay learns from so many `rollouts` in each call.
+        With `shares_device`, acting runs on the learner's device too. An agent without replay
+        learns from so many `rollouts` in each call.
         """
         self._source = source
         self._settings = settings
         self._updates = samples_per_call // (settings.batch_size * length)
         self._shape = (1, rollouts) if rollouts else (self._updates, settings.batch_size)
         self._prefetch_size = 0 if rollouts else settings.prefetch_size
-        update = (
-            RolloutUpdate(objective, settings, self._updates)
-            if rollouts
-            else Update(objective, settings)
-        )
+        update: Update
+        if rollouts:
+            update = RolloutUpdate(cast(RolloutObjective, objective), settings, self._updates)
+        else:
+            update = Update(objective, settings)
         self.devices = Devices(settings)
         self._thread = ThreadPoolExecutor(1, "learner")
         self._feeder = ThreadPoolExecutor(1, "feeder")
@@ -120,14 +172,17 @@ class Learner:
 
     @property
     def busy_seconds(self) -> float:
-        """Computing and feeding overlap, so the longer of the two counts."""
+        """The time spent computing or feeding. The two overlap, so the longer counts."""
         return max(self._computing_seconds, self._feeding_seconds)
 
     @property
     def steps_begun(self) -> int:
-        return self.snapshot.version + self._updates * (self._running is not None)
+        """The learner steps that have been made, with those of the running call."""
+        running = 0 if self._running is None else self._updates
+        return self.snapshot.version + running
 
     def step(self, env_steps: int) -> None:
+        """Starts a call, finishes the one before, and draws batches ahead."""
         started = time.perf_counter()
         keys, batches = self._prefetched.popleft() if self._prefetched else self._draw()
         annealed = annealed_at(self._settings, env_steps)
@@ -187,11 +242,13 @@ class Learner:
         arrays = jax.tree.map(lambda x: x.reshape(*self._shape, *x.shape[1:]), arrays)
         return Sample(sample.keys, *self.devices.put_batches(arrays))
 
-    def _compute(self, batches: Sample, annealed: Any) -> CallOutput:
-        """On an accelerator this only queues work, so the next call is queued before it ends."""
+    def _compute(self, batches: Sample, annealed: Annealed) -> CallOutput:
+        """Makes a call. On an accelerator it only queues the work, so the next can follow it."""
         started, devices = time.perf_counter(), self.devices
         annealed = annealed if devices.is_host else devices.put_whole(annealed)
-        self._state, output = self._call(self._state, batches.data, batches.probabilities, annealed)
+        self._state, output = self._call(
+            self._state, batches.data, cast(jax.Array, batches.probabilities), annealed
+        )
         output = output._replace(params=devices.one_copy(output.params))
         if devices.is_host:
             output.priorities.block_until_ready()

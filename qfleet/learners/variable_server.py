@@ -9,9 +9,10 @@ from qfleet.system.xla import on_host
 
 
 class VariableServer:
-    """Packs each version once, when it is first asked for, and in the thread that asks.
+    """Hands out the newest parameters in the form in which they are sent.
 
-    `pack` makes what is sent: bytes, or a reference into Ray's object store.
+    `pack` makes that form: bytes, or a reference into Ray's object store. Each version is packed
+    once, when it is first asked for, and in the thread that asks.
     """
 
     def __init__(self, source: VariableSource, pack: Callable[[Params], Any]) -> None:

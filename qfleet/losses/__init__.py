@@ -5,23 +5,31 @@ Names follow RLax: `_tm1` marks the state that was left, and `_t` the one reache
 Only the prediction gets a gradient. See docs/losses.md.
 """
 
-from qfleet.losses.categorical import categorical_q_learning
-from qfleet.losses.histogram import hl_gauss
-from qfleet.losses.offline import bcq_selector, cloning
-from qfleet.losses.quantile import fqf, fqf_fraction, iqn, quantile_q_learning
-from qfleet.losses.rescaling import value_rescale, value_rescale_inverse
+from qfleet.losses.distributional import (
+    categorical_q_learning,
+    fqf,
+    fqf_fraction,
+    hl_gauss,
+    iqn,
+    quantile_q_learning,
+)
 from qfleet.losses.returns import discount_cumsum, lambda_returns, nstep_return
-from qfleet.losses.scalar import (
+from qfleet.losses.scaling import value_rescale, value_rescale_inverse
+from qfleet.losses.td import (
+    bcq_selector,
     branching_q_learning,
+    cloning,
+    discrete_sac,
     double_q_learning,
     dqfd,
+    munchausen,
     q_learning,
     q_v_learning,
     rescaled_q_learning,
+    soft_q_learning,
     td_lambda,
     td_learning,
 )
-from qfleet.losses.soft import discrete_sac, munchausen, soft_q_learning
 
 __all__ = [
     "bcq_selector",

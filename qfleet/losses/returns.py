@@ -5,17 +5,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from qfleet.losses.axes import spread
-from qfleet.losses.rlax_import import import_rlax
+from qfleet.losses.shared import import_rlax, spread
 
 
 class Window(NamedTuple):
+    """Several steps summed into one reward and one discount."""
+
     steps: Any  # How many steps were summed.
     r_t: Any
     discount_t: Any
 
 
 class NStep(NamedTuple):
+    """A `Window`, and the return that it gives with the value after it."""
+
     steps: Any
     r_t: Any
     discount_t: Any
@@ -58,7 +61,10 @@ def discount_cumsum(rewards: jax.Array, gamma: Any) -> jax.Array:
 def lambda_returns(
     r_t: jax.Array, discount_t: jax.Array, v_t: jax.Array, lambda_: Any
 ) -> jax.Array:
-    """`v_t` is the value after each step. `lambda_` is a number, or one for each step."""
+    """The lambda return from each step on.
+
+    `v_t` is the value after each step. `lambda_` is a number, or one for each step.
+    """
     dtype = jnp.result_type(r_t, discount_t, v_t, float)
     # What a team shares gets its axis for the agents before that of time.
     shared = (

@@ -1,6 +1,11 @@
-"""Running statistics of observations. They travel and are saved with the parameters."""
+"""Running statistics of observations. They travel and are saved with the parameters.
 
-from typing import Any, Literal
+A field has a mean and a deviation, which serve numbers of any size. It has a mean and a variance
+for each pixel with `normalize_images`, and for each number in the mode "variance", which stored
+runs and some presets were trained with.
+"""
+
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +13,30 @@ import jax.numpy as jnp
 from qfleet.envs.fields import Field
 from qfleet.envs.spec import Spec
 
-Statistics = dict[str, dict[str, jax.Array]]
-Mode = bool | Literal["auto"]  # As `normalize_observations`.
+Moments = dict[str, jax.Array]
+Statistics = dict[str, Moments]  # By field.
+Mode = bool | Literal["auto", "variance"]  # As `normalize_observations`.
 
 _CLIP = 10.0  # Standard deviations: a value never seen before must not swamp the network.
 _ENOUGH_NUMBERS = 2**19  # For one update. Reading every pixel would slow the learner.
 
 
 def is_normalized(field: Field, mode: Mode, images: bool) -> bool:
-    if field.columns:  # A log is known beforehand, so they have statistics of their own.
+    """Whether a field has running statistics. `images` is `normalize_images`."""
+    if field.columns:  # A log is known beforehand, so its columns have statistics of their own.
         return False
     if mode == "auto":
         return not field.categories
-    return images if field.is_image else mode and not field.categories and field.scale == 1
+    if field.is_image:
+        return images
+    return bool(mode) and not field.categories and field.scale == 1
 
 
 def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
     statistics = {}
-    for field in (field for field in spec.fields if is_normalized(field, mode, images)):
+    for field in spec.fields:
+        if not is_normalized(field, mode, images):
+            continue
         if mode != "auto" or (images and field.is_image):
             moments = {"mean": jnp.zeros(field.shape), "variance": jnp.ones(field.shape)}
         else:
@@ -34,7 +45,7 @@ def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
     return statistics
 
 
-def update_statistics(statistics: Statistics, observation: dict[str, Any]) -> Statistics:
+def update_statistics(statistics: Statistics, observation: dict[str, jax.Array]) -> Statistics:
     """Merges in observations with any leading axes (Chan et al., 1979)."""
     updated = {}
     for name, old in statistics.items():
@@ -47,7 +58,16 @@ def update_statistics(statistics: Statistics, observation: dict[str, Any]) -> St
     return updated
 
 
-def normalize(statistics: Statistics, observation: dict[str, Any]) -> dict[str, Any]:
+def first_seen(old: Moments, new: Moments) -> Moments:
+    """The old statistics, or the new ones if nothing had been counted.
+
+    A network whose learning rate is 0 could not follow statistics that move, so it keeps these.
+    """
+    return {name: jnp.where(old["count"] > 0, old[name], x) for name, x in new.items()}
+
+
+def normalize(statistics: Statistics, observation: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """The observation, with each field that has statistics standardised."""
     normalized = dict(observation)
     for name, field in jax.lax.stop_gradient(statistics).items():
         if "variance" in field:
@@ -59,7 +79,7 @@ def normalize(statistics: Statistics, observation: dict[str, Any]) -> dict[str, 
 
 
 def _shape_of_moments(field: Field) -> tuple[int, ...]:
-    """A channel's pixels share theirs, since a convolution treats every place alike."""
+    """A channel's pixels share their moments, since a convolution treats every place alike."""
     if not field.is_image:
         return field.shape
     if len(field.shape) == 2:
@@ -67,14 +87,17 @@ def _shape_of_moments(field: Field) -> tuple[int, ...]:
     return (field.shape[0], 1, 1) if field.channels_first else (1, 1, field.shape[2])
 
 
-def _with_variance(old: dict[str, Any], x: jax.Array, share: Any) -> dict[str, Any]:
+def _with_variance(old: Moments, x: jax.Array, share: jax.Array) -> Moments:
     shift = x.mean(axis=0) - old["mean"]
     variance = (1 - share) * (old["variance"] + share * shift**2) + share * x.var(axis=0)
     return {"mean": old["mean"] + share * shift, "variance": variance}
 
 
-def _with_deviation(old: dict[str, Any], x: jax.Array, share: Any) -> dict[str, Any]:
-    """Squares only numbers near 1, and sums only differences, so that float32 serves any units."""
+def _with_deviation(old: Moments, x: jax.Array, share: jax.Array) -> Moments:
+    """The moments with `x` merged in, as `share` of all that has been counted.
+
+    It squares only numbers near 1, and sums only differences, so that float32 serves any units.
+    """
     axes = (0, *(axis + 1 for axis, size in enumerate(old["mean"].shape) if size == 1))
     origin = jnp.where(old["count"] > 0, old["mean"], x.max(axes).reshape(old["mean"].shape))
     x = x - origin

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import qfleet
-from qfleet.agents.bound import BoundNetwork
+from qfleet.agents.algorithm import BoundNetwork
 from qfleet.agents.registry import AGENTS, OFFLINE, takers_of
 from qfleet.cli import main
 from qfleet.runs.policy_file import SavedPolicy

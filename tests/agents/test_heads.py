@@ -12,7 +12,7 @@ from gymnasium import spaces
 from qfleet.agents.assemble import agent_class, make_agent
 from qfleet.agents.quantile import Drawn, Proposed
 from qfleet.agents.registry import AGENTS, OFFLINE
-from qfleet.agents.soft import Parts
+from qfleet.agents.soft import CriticsAndPolicy
 from qfleet.agents.support import Histograms
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import actions_of
@@ -44,7 +44,7 @@ def outputs_for(agent, values, at_edges=False, **_):
             padded = jnp.pad(quantiles, [(0, 0), (0, 0), (0, at_edges * (9 - quantiles.shape[-1]))])
             return Proposed(jnp.linspace(0, 1, 6)[None], jnp.zeros(1), padded)
         case "sac-discrete":
-            return Parts(values, values + 1, values / 10, jnp.zeros(1))
+            return CriticsAndPolicy(values, values + 1, values / 10, jnp.zeros(1))
         case "bdq":
             return values[:, None]
     return values
@@ -59,9 +59,9 @@ def loss_of(agent, online, target, mask=None, r_t=3.0, discount_t=0.5, is_demo=F
     head = make_agent(
         kind,
         SimpleNamespace(**config.flat()),
-        actions_of(spaces.Discrete(len(online)), None, kind._branches),
+        actions_of(spaces.Discrete(len(online)), None, kind.has_action_branches),
     )
-    shape = head._actions.exists.shape
+    shape = head.action_spec.exists.shape
     shown = {"x": np.ones((1, 1))}
     s_t = shown if mask is None else shown | {"action_mask": np.reshape(mask, (1, 1, *shape)) > 0}
     s_tm1 = s_t if mask is None or any(mask) else shown
@@ -75,7 +75,7 @@ def loss_of(agent, online, target, mask=None, r_t=3.0, discount_t=0.5, is_demo=F
         return outputs[:, None] if observation["x"].ndim == 3 else outputs
 
     networks = (functools.partial(apply, values) for values in (online, target))
-    return jax.jit(lambda: head.loss(*networks, batch, None, 0))()
+    return jax.jit(lambda: head.loss_at_step(*networks, batch, None, 0))()
 
 
 @pytest.mark.parametrize("agent", ["dqn", "q-lambda", "bdq"])

@@ -10,11 +10,11 @@ import pytest
 from gymnasium import spaces
 
 from qfleet.actors.forward import Forward
+from qfleet.agents.algorithm import BoundNetwork
 from qfleet.agents.assemble import make_algorithm
-from qfleet.agents.bound import BoundNetwork
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.networks.cells import CELLS
+from qfleet.networks.recurrent import CELLS
 from qfleet.replay.sequences import Sequences, mixed_priority
 
 SPEC = make_spec(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), {})
@@ -63,7 +63,7 @@ def test_stepping_one_by_one_equals_unrolling(memory):
     algorithm, params, _ = make(memory, value_rescale=False)
     batch, agent = one_sequence(algorithm), algorithm.agent
     network = BoundNetwork(algorithm, params, itertools.repeat(None))
-    unrolled = network.run(agent.network, agent._unroll(network, batch.s, batch.state)[0][0])
+    unrolled = network.run(agent.network, agent.agent.unroll(network, batch.s, batch.state)[0][0])
     np.testing.assert_allclose(unrolled, step_by_step(algorithm, params, batch), atol=1e-5)
 
 

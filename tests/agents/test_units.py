@@ -16,6 +16,7 @@ from qfleet.networks import normalizer
 from qfleet.policy.export import export_policy
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import plan_new, plan_resumed
+from qfleet.runs.policy_file import SavedPolicy
 from tests.envs import quirky
 from tests.envs.quirky import played, train_cue
 from tests.support import LAUNCHPAD, RAY, ROOT, in_full_only, last_state, toy, train_tiny
@@ -82,7 +83,7 @@ def test_values_stay_in_the_rewards_units_in_onnx_too(run_dir, pairing, units):
     policy, env = qfleet.load(run_dir, last=True), quirky.InUnits(**units)
     observations = np.eye(3) * env.scale + env.offset
     np.testing.assert_allclose(policy.q_values(observations) / env.reward, np.eye(3), atol=0.1)
-    export_policy(run_dir, run_dir / "policy.onnx", True, None, None)
+    export_policy(SavedPolicy.read(run_dir, last=True), run_dir / "policy.onnx")
     session = onnxruntime.InferenceSession(run_dir / "policy.onnx")
     given = observations.astype(np.float64 if env.offset else np.float32)
     np.testing.assert_allclose(

@@ -105,7 +105,7 @@ def test_rlax_loads_without_distrax_and_still_works_for_its_other_users():
     script = """
 import sys
 import jax.numpy as jnp
-from qfleet.losses.rlax_import import import_rlax
+from qfleet.losses.shared import import_rlax
 import_rlax()
 assert "distrax" not in sys.modules and "tensorflow_probability" not in sys.modules
 import rlax

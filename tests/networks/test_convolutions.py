@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from qfleet.errors import InputError
-from qfleet.networks.convolutions import Convolution, _pooled_to, convolve, spectral_norm
+from qfleet.networks.torsos import Convolution, _pooled_to, convolve, spectral_norm
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from qfleet.networks.glimpse import Glimpse
+from qfleet.networks.torsos import Glimpse
 
 NETWORK = hk.without_apply_rng(hk.transform(lambda x: Glimpse("glimpse")(x)))
 FOLLOWS_THE_LAST_CHANNEL = {"glimpse": {"w": np.float32([0, 0, 5])}}

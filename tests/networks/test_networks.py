@@ -8,7 +8,7 @@ from gymnasium import spaces
 from qfleet.config.learning import NetworkSettings
 from qfleet.envs.spaces import make_spec
 from qfleet.networks import normalizer
-from qfleet.networks.heads import streams, trunk
+from qfleet.networks.dense import streams, trunk
 from qfleet.networks.torsos import automatic_torso
 
 KEY = jax.random.key(0)

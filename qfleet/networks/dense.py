@@ -1,10 +1,12 @@
-"""Dense layers, plain and noisy."""
+"""Dense layers, plain and noisy, and the MLP from features to a few outputs per action."""
 
+import itertools
 import math
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from qfleet.config.learning import NetworkSettings
 from qfleet.system.xla import target_platform
@@ -22,8 +24,9 @@ class Noise:
         if (key := hk.maybe_next_rng_key()) is not None:
             noise = jax.random.normal(key, (sum(self._size(*shape) for shape in shapes),))
             noise = jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)) if factorised else noise
-            # Either stops XLA from fusing the draw into the outer product and redoing it for every
-            # weight. On a CPU older versions ignore the barrier; the branch is never taken.
+            # XLA would fuse the draw into the outer product, and redo it for every weight. A
+            # barrier stops that. On a CPU older versions ignore barriers, so a branch that is
+            # never taken stands in for one.
             if target_platform() == "cpu":
                 self._unused = jax.lax.cond(jnp.isnan(noise[0]), jnp.zeros_like, jnp.copy, noise)
             else:
@@ -62,17 +65,20 @@ class Dense(hk.Module):
             w_sigma = hk.get_parameter("w_sigma", (inputs, outputs), init=sigma)
             b_sigma = hk.get_parameter("b_sigma", (outputs,), init=sigma)
             if drawn := noise.take(inputs, outputs):
-                w, b = (w + w_sigma * drawn[0]).astype(w.dtype), b + b_sigma * drawn[1]
+                w_noise, b_noise = drawn
+                w = (w + w_sigma * w_noise).astype(w.dtype)
+                b = b + b_sigma * b_noise
         return x @ w + b
 
 
 class HiddenDense(Dense):
-    """A class of its own, by which a mixed-precision policy tells it from an output layer."""
+    """A hidden layer. Its class is how a mixed-precision policy tells it from an output layer."""
 
 
 def hidden_layer(
     x: jax.Array, size: int, settings: NetworkSettings, name: str, noise: Noise | None = None
 ) -> jax.Array:
+    """A linear layer, any layer norm, and the activation."""
     x = HiddenDense(size, settings, name, gain=math.sqrt(2))(x, noise)
     if settings.layer_norm:
         x = hk.LayerNorm(-1, create_scale=True, create_offset=True, name=f"{name}_norm")(x)
@@ -84,6 +90,70 @@ def _initializers(
 ) -> tuple[hk.initializers.Initializer, hk.initializers.Initializer]:
     if settings.orthogonal_init:
         return hk.initializers.Orthogonal(gain), hk.initializers.Constant(0.0)
-    # Biases too, as in DQN: at zero, every unit would bend at the origin.
+    # Biases are random too, as in DQN: at zero, every unit would bend at the origin.
     uniform = hk.initializers.RandomUniform(-(inputs**-0.5), inputs**-0.5)
     return uniform, uniform
+
+
+def trunk(
+    features: jax.Array, settings: NetworkSettings, prefix: str = "", whole: bool = False
+) -> jax.Array:
+    """Every hidden layer but the last, which belongs to `streams`, unless `whole`."""
+    x = features.reshape(len(features), -1)
+    sizes = settings.hidden_sizes if whole else settings.hidden_sizes[:-1]
+    for index, size in enumerate(sizes):
+        x = hidden_layer(x, size, settings, f"{prefix}hidden_{index}")
+    return x
+
+
+def streams(
+    x: jax.Array,
+    actions: int,
+    outputs: int,
+    settings: NetworkSettings,
+    prefix: str = "",
+    value_outputs: int | None = None,
+) -> jax.Array:
+    """The last hidden layer and the outputs, [batch, actions, outputs].
+
+    With `dueling` there are two of each, for the value and the advantages (Wang et al., 2016).
+    """
+    ends = {"q": (actions, outputs)}
+    if settings.dueling:
+        ends = {"advantage": (actions, outputs), "value": (1, value_outputs or outputs)}
+    widths = (x.shape[-1], *settings.hidden_sizes[-1:])
+    noise = None
+    if settings.noisy:
+        shapes: list[tuple[int, int]] = []
+        for rows, columns in ends.values():
+            shapes += itertools.pairwise((*widths, rows * columns))
+        noise = Noise(shapes, settings.noise == "factorised")
+
+    def stream(name: str) -> jax.Array:
+        y, (rows, columns) = x, ends[name]
+        for size in widths[1:]:
+            y = hidden_layer(y, size, settings, f"{prefix}{name}_hidden", noise)
+        y = Dense(rows * columns, settings, f"{prefix}{name}")(y, noise)
+        return y.reshape(len(y), rows, columns)
+
+    if not settings.dueling:
+        return stream("q")
+    advantage = stream("advantage")
+    return stream("value") + advantage - advantage.mean(axis=1, keepdims=True)
+
+
+def quantiles_at(
+    levels: jax.Array, x: jax.Array, actions: int, cosines: int, settings: NetworkSettings
+) -> jax.Array:
+    """The quantiles at these levels, each of which gates a trunk's output (Dabney et al., 2018b).
+
+    Takes levels of shape [batch, quantiles], and returns [batch, actions, quantiles].
+    """
+    embedded = _cosines(np.pi * levels.ravel(), cosines)
+    gates = jax.nn.relu(HiddenDense(x.shape[-1], settings, "embedding")(embedded, None))
+    gated = (x[:, None] * gates.reshape(*levels.shape, -1)).reshape(gates.shape)
+    return streams(gated, actions, 1, settings).reshape(*levels.shape, actions).swapaxes(1, 2)
+
+
+def _cosines(angles: jax.Array, count: int) -> jax.Array:
+    return jnp.cos(angles[:, None] * np.arange(count, dtype=np.float32))
