@@ -23,10 +23,6 @@ _OF_A_TABLE = ("columns", "one_decision")
 _SETTINGS = {*_OF_A_TABLE, "data", "seed", "torso", "agent"}
 
 
-def estimate_saved(directory: RunDirectory, changes: Mapping[str, Any], last: bool) -> PolicyValue:
-    return estimate_policy(directory, changes, SavedPolicy.read(directory.path, last))
-
-
 def estimate_policy(
     directory: RunDirectory, changes: Mapping[str, Any], saved: SavedPolicy
 ) -> PolicyValue:
