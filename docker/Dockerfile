@@ -23,9 +23,11 @@ ENV PYTHONUNBUFFERED=1 UV_SYSTEM_PYTHON=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 \
 WORKDIR /code
 CMD ["qfleet", "doctor"]
 COPY --from=launchpad-requirements /src /src
+# TensorFlow's C++ headers are 7,000 files that nothing reads.
 RUN useradd --create-home --uid 1000 qfleet && install -d -o qfleet -g qfleet /code /runs /cluster \
     && python -m pip install --no-cache-dir --constraint $UV_CONSTRAINT uv \
-    && uv pip install --requirement /src/pyproject.toml --extra launchpad
+    && uv pip install --requirement /src/pyproject.toml --extra launchpad \
+    && rm -rf /usr/local/lib/python3.10/*-packages/tensorflow/include
 
 FROM ${LAUNCHPAD_BASE} AS launchpad-source
 COPY . /src/

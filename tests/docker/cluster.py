@@ -43,8 +43,8 @@ class Cluster:
         return output_of(*command, env=compose_variables(self.variables), stderr=subprocess.STDOUT)
 
     def create(self):
-        """Builds, and checks where Ray would run before it does."""
-        self.compose("create", "--build")
+        """Makes the containers, and checks where Ray would run before it does."""
+        self.compose("create")
         if self.is_ray:
             network = f"{self.project}_default"
             for container in self.containers():
@@ -74,7 +74,7 @@ class Cluster:
         deadline = time.monotonic() + PATIENCE
         while not (answer := condition()):
             assert time.monotonic() < deadline, f"gave up waiting\n{self.last_lines()}"
-            time.sleep(1)  # Each look starts processes, which compete with the containers.
+            time.sleep(0.5)  # Each look starts processes, which compete with the containers.
         return answer
 
     def wait_until_healthy(self):

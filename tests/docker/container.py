@@ -30,6 +30,16 @@ class Container:
         return self.inspect()["State"]["Health"]["Status"]
 
     @property
+    def fails_its_check(self):
+        """Whether the engine's last health check failed. Enough of those make it unhealthy."""
+        return self.inspect()["State"]["Health"]["FailingStreak"] > 0
+
+    def passes_its_check(self):
+        """Runs its health check now."""
+        _, script = self.inspect()["Config"]["Healthcheck"]["Test"]
+        return self.succeeds(script)
+
+    @property
     def restarts(self):
         return self.inspect()["RestartCount"]
 

@@ -27,6 +27,7 @@ class Levers(gymnasium.Env):
         time.sleep(0.01)  # Leaves the cores to the containers that are starting.
         Path("/tmp/stepped").touch()
         while Path("/tmp/hang").exists():
+            Path("/tmp/hanging").touch()
             time.sleep(0.1)
         _leak_if_told()
         reward, self._lit = float(action == self._lit), self.np_random.integers(2)
