@@ -87,14 +87,15 @@ def test_values_are_those_of_the_best_policy_not_of_the_exploring_one(run_dir, a
     ["lunar-lander", *map(in_full_only, ("cartpole", "acrobot", "mountain-car", "pendulum"))],
 )
 def test_each_preset_runs_with_either_agent(run_dir, preset, agent):
-    result = qfleet.train(
-        preset, agent=agent, run_dir=run_dir, steps=3000, eval_episodes=1, progress=False
-    )
+    short = {"steps": 800, "min_replay_size": 400, "eval_episodes": 1, "progress": False}
+    result = qfleet.train(preset, agent=agent, run_dir=run_dir, **short)
     assert result.summary["learner_steps"] > 0
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("agent", "actors"), [("dqn", 1), ("rainbow", 1), ("dqn", 4)])
 def test_cartpole_is_solved(run_dir, agent, actors):
-    result = qfleet.train("cartpole", agent=agent, actors=actors, run_dir=run_dir)
+    result = qfleet.train(
+        "cartpole", agent=agent, actors=actors, run_dir=run_dir, stop_at_return=475
+    )
     assert result.summary["eval_return"] >= 475

@@ -73,7 +73,7 @@ def test_an_extra_that_fails_to_import_starts_no_worker(tmp_path, run_dir, pairi
     ("settings", "kind"),
     [
         ({}, signal.SIGINT),
-        ({}, signal.SIGTERM),
+        pytest.param({}, signal.SIGTERM, marks=pytest.mark.full),
         pytest.param({"replay": "reverb"}, signal.SIGTERM, marks=pytest.mark.launchpad),
         pytest.param({"launch": "launchpad"}, signal.SIGINT, marks=pytest.mark.launchpad),
     ],

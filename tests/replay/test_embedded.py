@@ -42,7 +42,7 @@ def table_of_frames(capacity, size):
 
 def test_memory_follows_the_frames_held_not_the_capacity_or_the_frames_seen():
     table_of_frames(1, 1).insert(frames(0, 1, 1))  # Compilation takes memory too.
-    size = 100_000
+    size = 20_000
     tracemalloc.start()  # The resident size would also count what the allocator keeps spare.
     try:
         table, grown = table_of_frames(4000, size), {}

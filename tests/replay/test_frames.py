@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from qfleet.actors.adders import NStepAdder
-from qfleet.agents.task import Task
 from qfleet.config.learning import LearningSettings
 from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
 from qfleet.launch.tables import open_table
 from qfleet.replay.table import Layout
+from qfleet.runs.task import Task
 
 KINDS = [
     pytest.param({}, id="plain"),

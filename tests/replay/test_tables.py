@@ -1,13 +1,15 @@
 """One suite for both tables."""
 
 import contextlib
+import dataclasses
+import json
 
 import numpy as np
 import pytest
 
 from qfleet.config.learning import LearningSettings
 from qfleet.launch.tables import open_table
-from qfleet.replay.table import Block, Layout
+from qfleet.replay.table import Block, ItemKind, Layout
 from tests.support import TABLES
 
 LAYOUT = Layout({"x": ("int64", ())}, pointers={"s": 1}, fields={"name": "int32"})
@@ -63,6 +65,14 @@ def make(request, tmp_path):
             return Harness(stack.enter_context(contextlib.closing(table)))
 
         yield make
+
+
+@pytest.mark.parametrize("kind", ItemKind)
+def test_a_layout_survives_json(kind):
+    layout = Layout({"x": ("uint8", (2, 3))}, {"s_tm1": 4, "s_t": 4}, {"r_t": "float32"}, kind=kind)
+    sent = Layout.from_json(json.loads(json.dumps(dataclasses.asdict(layout))))
+    assert sent == layout
+    assert sent.kind is kind
 
 
 def test_exponent_applies_once_and_new_items_get_the_largest_priority(make):

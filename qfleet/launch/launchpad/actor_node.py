@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qfleet.actors.variable_cache import VariableCache
-from qfleet.agents.task import Task
+from qfleet.actors.variables import VariableCache
 from qfleet.envs.spec import Spec
 from qfleet.errors import InputError
 from qfleet.launch.forking import Parent
@@ -16,6 +15,7 @@ from qfleet.launch.launchpad.membership import Heartbeat, Node, RunInfo, RunIsOv
 from qfleet.launch.launchpad.reverb.client import ShardedTable
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.messages import Disconnected
+from qfleet.runs.task import Task
 from qfleet.system import interrupts
 from qfleet.system.backends import start_on_one_cpu_thread
 
@@ -65,7 +65,7 @@ def play(
                 learner.fetch = cache.fetch
                 slot = learner.take_slot(node.id, slot)
                 player = task.actor(slot, table, learner, remote=True, on_progress=on_progress)
-                player = task.with_any_evaluation(player, learner)
+                player = task.actor_role(player, learner)
             else:
                 player = task.evaluator(learner, on_progress)
             stack.callback(player.close)
@@ -89,7 +89,7 @@ def task_from_info(own: Mapping[str, Any], info: RunInfo) -> Task:
     spec = Spec.from_json(info.read("spec"))
     if not spec.columns and (difference := task.spec.difference_from(spec)):
         raise InputError(f"This node's environment is not the run's: {difference}.")
-    return task.reading_as(spec)
+    return task.with_fields_of(spec)
 
 
 def as_seen_from_afar(shard: str, learner: str) -> str:

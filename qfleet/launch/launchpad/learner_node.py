@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from qfleet.actors.variable_cache import pack
+from qfleet.actors.variables import pack
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, RunError, notify
 from qfleet.launch.forking import Parent

@@ -31,10 +31,12 @@ from qfleet.messages import (
 from qfleet.system.restarts import Crash
 
 if TYPE_CHECKING:
+    from qfleet.actors.actor import Actor
+    from qfleet.actors.evaluator import EvaluatingActor, Evaluator
     from qfleet.actors.forward import Choice
-    from qfleet.agents.task import Task
     from qfleet.envs.spec import Observation
     from qfleet.replay.table import Block
+    from qfleet.runs.task import Task
 
 _SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so idle roles ask rarely.
 
@@ -145,11 +147,12 @@ def _play(task: "Task", learner: Any, slot: int | None) -> None:
     """Acts in this slot, or with none evaluates, until the learner has gone."""
     link = RayLink(learner)
     with contextlib.suppress(Disconnected):
+        role: Actor | EvaluatingActor | Evaluator
         if slot is None:
             role = task.evaluator(link, on_progress=lambda: None)
         else:
             actor = task.actor(slot, link, link, remote=True, on_progress=lambda: None)
-            role = task.with_any_evaluation(actor, link)
+            role = task.actor_role(actor, link)
         with contextlib.closing(role):
             while True:
                 role.step(_SECONDS_PER_WAIT)
