@@ -17,7 +17,7 @@ from qfleet.actors.loop import ActingLoop, AlternatingLoops
 from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.workers import EpisodesLost, WorkerEnvs
-from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
+from qfleet.losses.scaling import NOTHING_SEEN, updated_size
 from qfleet.messages import ActorLink, BlockReport
 from qfleet.replay.table import Block, ItemKind, Layout, TableWriter
 from qfleet.seeds import derive_seed
@@ -141,11 +141,10 @@ class Actor:
             self.restart_episodes()
             return None
         # A slow environment leaves the caches cold, so all that can wait is left for the end.
-        env_steps, returns = 0, []
+        returns = []
         for move in moves:
             step = move.step
             self._adder.add(*move)
-            env_steps += int(np.count_nonzero(step.taken))
             self._tally = self._tally.after(step.reward, step.discount)
             if step.final_observation is not None:
                 returns += self._tally.earned[step.ended].tolist()
@@ -156,6 +155,7 @@ class Actor:
             rewards = block.fields["r_t"] / self._config.reward_scale
             least = self._behaviour.least_reward_size
             self._reward_size = updated_size(self._reward_size, rewards, least=least)
+        env_steps = int(np.count_nonzero([move.step.taken for move in moves]))
         rewards = np.array([move.step.reward for move in moves])
         reward_range = float(rewards.min(initial=0)), float(rewards.max(initial=0))
         return _Collected(block, env_steps, returns, reward_range)

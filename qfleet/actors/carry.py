@@ -132,18 +132,16 @@ class Visits(Input):
 
     def initial(self, count: int, xp: ModuleType) -> Arrays:
         return {
-            VISITED: xp.full(count, -1, np.int32),
+            VISITED: xp.full(count, -1, np.int32),  # The first observation makes it 0.
             self._RECENT: xp.zeros((count, self._REMEMBERED_STEPS), np.uint32),
         }
 
     def after_observation(self, kept: Arrays, observation: Arrays, xp: ModuleType) -> Arrays:
-        hashes, recent = _hashes(observation, xp), kept[self._RECENT]
-        is_first = kept[VISITED] < 0
-        is_new = is_first | (recent != hashes).all(axis=1)
-        pushed = xp.concatenate([hashes, recent[:, :-1]], axis=1)
+        # The lowest bit is set, so that no hash is the 0 of an empty place.
+        hashes, recent = _hashes(observation, xp) | 1, kept[self._RECENT]
         return {
-            VISITED: kept[VISITED] + is_new,
-            self._RECENT: xp.where(is_first[:, None], hashes, pushed),
+            VISITED: kept[VISITED] + (recent != hashes).all(axis=1),
+            self._RECENT: xp.concatenate([hashes, recent[:, :-1]], axis=1),
         }
 
 
@@ -370,8 +368,7 @@ class Tally(NamedTuple):
         return cls(xp.zeros(count), xp.ones(count))
 
     def after(self, reward: Array, discount: Array, xp: ModuleType = np) -> "Tally":
-        earned = self.earned + self.side * reward
-        return Tally(earned, xp.where(discount < 0, -self.side, self.side))
+        return Tally(self.earned + self.side * reward, self.side * xp.copysign(1.0, discount))
 
     def restarted(self, ended: Array, xp: ModuleType = np) -> "Tally":
         return Tally(xp.where(ended, 0, self.earned), xp.where(ended, 1, self.side))

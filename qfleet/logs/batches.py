@@ -35,7 +35,7 @@ class LogBatches:
         self._inputs = algorithm.inputs
         self._frames = LogFrames(log, algorithm.inputs)
         self._episodes = episodes
-        self._has_sequences = algorithm.agent.items == "sequences"
+        self._has_sequences = algorithm.learns_from_sequences
         # In a sequence, an episode's last observation has a place too.
         lengths = np.diff(log.starts) if self._has_sequences else log.transitions
         self._bounds = np.concatenate([[0], lengths[episodes].cumsum()])

@@ -51,7 +51,7 @@ class Task:
                 f"{spell_setting('env')}, or estimate its worth by `{estimate}`."
             )
         config = with_own_settings(config)
-        branched = agent_class(config.agent)._branches
+        branched = agent_class(config.agent).has_action_branches
         found = call_watched(config.step_timeout, lambda: inspect(config, branched=branched))
         return cls(dataclasses.replace(config, **found.settled), found.factory, found.spec, found)
 

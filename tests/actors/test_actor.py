@@ -3,7 +3,6 @@
 import contextlib
 
 import gymnasium
-import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
@@ -18,6 +17,7 @@ from qfleet.launch.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
+from tests.actors.untrained import random_params
 from tests.support import TABLES
 from tests.toy_envs import Bandit, Counting
 
@@ -35,7 +35,7 @@ def fleet(spec, batches, staging=None, **settings):
         budget=config.steps,
         actors=config.actors,
         limiter=RateLimiter(None, 1, 1, 1),
-        snapshot=Snapshot(0, jax.jit(algorithm.init)(jax.random.key(0))),
+        snapshot=Snapshot(0, random_params(algorithm)),
     )
     layout = make_layout(algorithm)
     with contextlib.closing(open_table(config, layout, None, staging)) as table:

@@ -1,4 +1,3 @@
-import jax
 import pytest
 
 from qfleet.actors.forward import Forward
@@ -7,6 +6,7 @@ from qfleet.agents.assemble import make_algorithm
 from qfleet.config.settings import Config
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spaces import make_spec
+from tests.actors.untrained import random_params
 from tests.toy_envs import Counting
 
 
@@ -22,5 +22,5 @@ def test_short_episodes_do_not_crowd_out_long_ones(settings, expected):
     envs = SyncEnvs([Counting(length=1), Counting(length=50)], spec)
     config = Config(env="unused", **settings)
     algorithm = make_algorithm(config, spec)
-    params = algorithm.init(jax.random.key(0))
+    params = random_params(algorithm)
     assert greedy_sample(Forward(algorithm), params, envs, config, seed=0).returns == expected

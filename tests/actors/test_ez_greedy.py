@@ -9,6 +9,7 @@ from qfleet.actors.exploration import EzGreedy
 from qfleet.config.layers import new_config
 from qfleet.launch.compiled.acting import CompiledActor
 from qfleet.runs.task import Task
+from tests.actors.untrained import Indifferent
 
 COUNT, STEPS = 4000, 24
 
@@ -39,13 +40,15 @@ def test_a_repeat_starts_with_chance_epsilon_and_ends_with_its_episode():
 def test_the_compiled_loop_repeats_alike():
     pytest.importorskip("gymnax")
     settings = {"launch": "compiled", "ez_greedy": True, "envs_per_actor": COUNT}
-    settings |= {"block_steps": STEPS, "action_bins": 200, "hidden_sizes": (4,)}
+    settings |= {"block_steps": STEPS, "action_bins": 200}
     task = Task.of(new_config(None, {"env": "Pendulum-v1"} | settings))
-    actor, key = CompiledActor(task.config, task.algorithm, task.source.make(0)), jax.random.key(0)
+    actor, key = (
+        CompiledActor(task.config, Indifferent(task.algorithm), task.source.make(0)),
+        jax.random.key(0),
+    )
 
     @jax.jit
     def actions():
-        params, acting = task.algorithm.init(key), actor.begin(key)
-        return actor.block(params, acting, key, 0, np.ones(COUNT))[1][0].a_tm1
+        return actor.block(None, actor.begin(key), key, 0, np.ones(COUNT))[1][0].a_tm1
 
     assert_first_lengths_are_zeta(actions())

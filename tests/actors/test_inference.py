@@ -14,6 +14,7 @@ from qfleet.actors.forward import Forward
 from qfleet.actors.inference import InferenceServer
 from qfleet.config.layers import new_config
 from qfleet.runs.task import Task
+from tests.actors.untrained import random_params
 from tests.agents.test_family import learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, rows_of, wait_for
 
@@ -56,7 +57,7 @@ def requests_for(algorithm, count):
 
 
 def test_requests_that_wait_share_a_pass_and_each_gets_its_own_answer(algorithm):
-    params, forward = algorithm.init(jax.random.key(0)), Gated(algorithm)
+    params, forward = random_params(algorithm), Gated(algorithm)
     requests = requests_for(algorithm, 4)
     answers = ask_together(InferenceServer(forward, lambda: params), forward, requests)
     assert forward.sizes == [2, 8]
@@ -69,7 +70,7 @@ def test_requests_that_wait_share_a_pass_and_each_gets_its_own_answer(algorithm)
 
 
 def test_a_pass_that_fails_tells_all_who_asked_and_the_next_works(algorithm):
-    params, forward = algorithm.init(jax.random.key(0)), Gated(algorithm)
+    params, forward = random_params(algorithm), Gated(algorithm)
     server, requests = InferenceServer(forward, lambda: params), requests_for(algorithm, 3)
     requests[2]["observation"] = np.zeros((2, 1, 7), np.float32)
     errors = [answer.exception() for answer in ask_together(server, forward, requests)]

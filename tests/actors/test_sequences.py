@@ -14,7 +14,7 @@ from qfleet.config.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, SyncEnvs
 from qfleet.launch.compiled.table import DeviceTable
 from qfleet.launch.tables import open_table
-from qfleet.learners.batches import ReplayBatches
+from qfleet.learners.learner import ReplayBatches
 from qfleet.replay.table import ItemKind, Layout
 from tests.actors.test_actor import fleet, spec_of
 from tests.support import TABLES, layout_of
@@ -47,17 +47,18 @@ def seen(monkeypatch):
     return passes
 
 
-def check(table, seen, lengths):
+def check(table, layout, seen, lengths):
     """Gives the steps that some sequence trains."""
-    batch, trained = ReplayBatches(table, frame_stack=2).sample(150).data, set()
-    for item in (jax.tree.map(lambda x, i=i: x[i], batch) for i in range(150)):
+    sample, trained = ReplayBatches(table, layout, frame_stack=2).sample(150), set()
+    for row in np.unique(sample.keys, axis=0, return_index=True)[1]:
+        item = jax.tree.map(lambda x, row=row: x[row], sample.data)
         places = [tuple(x) for x in item.s["observation"][:, -1, :3].tolist()]
         np.testing.assert_array_equal(item.state, seen[places[0]].get("state", 0))
         for index, (name, episode, step) in enumerate(places):
             is_final, time = step == lengths[name], index - BURN_IN
             if not is_final:
                 for key, x in item.s.items():
-                    np.testing.assert_array_equal(x[index], seen[places[index]][key])
+                    assert np.array_equal(x[index], seen[places[index]][key])
             assert (item.s["last_action"][index, -1] == -1) == (step == 0)
             if 0 <= time < LENGTH:
                 assert item.is_valid[time] == (not is_final)
@@ -78,7 +79,8 @@ def test_across_a_wrap_of_the_ring_and_a_resume(replay, kind, seen, tmp_path):
     envs = [kind(name, length, name != 1) for name, length in lengths.items()]
     settings = MEMORY | {"frame_stack": 2, "max_replay_size": 100, "replay": replay}
     settings |= {"priority_exponent": 0, "discount": 0.5, "block_steps": 5, "min_replay_size": 1}
-    (saved := tmp_path / "saved").mkdir()
+    layout, saved = layout_of(spec, **settings), tmp_path / "saved"
+    saved.mkdir()
     batches = [SyncEnvs(envs[:2], spec), SyncEnvs(envs[2:], spec)]
     with fleet(spec, batches, tmp_path / "staging", **settings) as (
         (fast, slow),
@@ -88,14 +90,12 @@ def test_across_a_wrap_of_the_ring_and_a_resume(replay, kind, seen, tmp_path):
         for turn in range(45):
             assert (slow if turn % 15 in (0, 1, 14) else fast).step(0)
             if turn % 6 == 2:
-                check(table, seen, lengths)
+                check(table, layout, seen, lengths)
         assert (len(table), coordinator.env_steps) == (25, 450)
         table.save(saved)
     config = new_config(None, {"env": "unused"} | settings)
-    with contextlib.closing(
-        open_table(config, layout_of(spec, **settings), saved, tmp_path / "again")
-    ) as table:
-        assert len(check(table, seen, lengths)) > 50
+    with contextlib.closing(open_table(config, layout, saved, tmp_path / "again")) as table:
+        assert len(check(table, layout, seen, lengths)) > 50
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
@@ -104,11 +104,12 @@ def test_every_step_is_trained_from_the_very_first(mode, seen):
     makers = [lambda n=n: Counting(n, lengths[n], n != 1) for n in lengths]
     envs = GymnasiumVectorEnvs(gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode), spec)
     settings = MEMORY | {"frame_stack": 2, "discount": 0.5, "block_steps": 12}
+    layout = layout_of(spec, **settings)
     with fleet(spec, [envs], **settings) as ([actor], table, _):
         actor.step(0)
         early = {place for place in seen if place[2] < lengths[place[0]]}
         actor.step(0)
-        assert check(table, seen, lengths) >= early >= {(0, 0, 0), (1, 0, 0)}
+        assert check(table, layout, seen, lengths) >= early >= {(0, 0, 0), (1, 0, 0)}
 
 
 def test_half_of_the_episodes_show_their_rewards(seen):
@@ -134,10 +135,7 @@ def test_first_priorities_on_paper():
     assert block.priorities == pytest.approx([0.9 * first + 0.1 * (first + second) / 2])
 
 
-@pytest.mark.parametrize("capacity", [9, 12, 30])
-def test_the_compiled_table_keeps_each_sequences_priority_through_a_wrap_and_a_save(
-    tmp_path, capacity
-):
+def test_the_compiled_table_keeps_each_sequences_priority_through_a_wrap_and_a_save(tmp_path):
     pytest.importorskip("flashbax")
     from tests.launch.test_compiled import named_steps, shares
 
@@ -145,12 +143,14 @@ def test_the_compiled_table_keeps_each_sequences_priority_through_a_wrap_and_a_s
         table = DeviceTable(1, capacity, window=4, exponent=1, draws=2000, period=3)
         return table, table.empty(jax.tree.map(lambda x: x[0, 0], named_steps([0])))
 
-    table, buffer = make(12)
+    table, empty = make(12)
+    add, buffer = jax.jit(table.add), empty
     for start in range(0, 20, 5):
-        buffer = table.add(buffer, named_steps(range(start, start + 5)))
-    buffer = table.update_priorities(buffer, np.array([3, 0, 1]), np.array([1.0, 2, 5]))
-    assert shares(table, buffer) == pytest.approx({9: 1 / 8, 12: 2 / 8, 15: 5 / 8})
+        buffer = add(buffer, named_steps(range(start, start + 5)))
+    buffer = jax.jit(table.update_priorities)(buffer, np.array([3, 0, 1]), np.array([1.0, 2, 5]))
+    whole = {9: 1 / 8, 12: 2 / 8, 15: 5 / 8}
+    assert shares(table, buffer) == pytest.approx(whole)
     table.save(buffer, tmp_path)
-    other, empty = make(capacity)
-    expected = {12: 2 / 7, 15: 5 / 7} if capacity == 9 else shares(table, buffer)
-    assert shares(other, other.restore(empty, tmp_path)) == pytest.approx(expected)
+    for capacity, expected in {9: {12: 2 / 7, 15: 5 / 7}, 12: whole, 30: whole}.items():
+        other, empty = make(capacity)
+        assert shares(other, other.restore(empty, tmp_path)) == pytest.approx(expected)

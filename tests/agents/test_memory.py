@@ -2,14 +2,20 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 import qfleet
+from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.cli import main
+from qfleet.config.layers import new_config
+from qfleet.envs.spaces import make_spec
+from qfleet.replay.items import Sequences
 from qfleet.runs.policy_file import SavedPolicy
+from tests.actors.untrained import random_params
 from tests.agents.recall import Cue, GuardedCue, HiddenArm, TwoCues
 from tests.agents.test_family import exported, learn
 from tests.agents.test_own_head import Average
@@ -67,24 +73,6 @@ def test_a_video_shows_it_remembering(trained, tmp_path):
             assert video.convert("L").getpixel((0, 0)) == 255
 
 
-@pytest.mark.parametrize("memory", ["lstm", "gru", "lru"])
-@pytest.mark.full
-def test_onnx_steps_as_the_policy_does(run_dir, memory):
-    settings = {"memory": memory, "frame_stack": 2 if memory == "gru" else 1, "steps": 10}
-    learn(run_dir, recall("Cue"), "r2d2", **settings)
-    session, policy, random = exported(run_dir), qfleet.load(run_dir), np.random.default_rng(0)
-    state, frames = np.zeros((3, session.get_inputs()[-1].shape[1]), np.float32), []
-    for step in range(5):
-        frames.append(random.normal(size=(3, 2)).astype("f4"))
-        state[:, -1] = reward = random.normal(size=3) * (step > 0)
-        shown = (
-            np.stack([frames[max(0, step - 1)], frames[-1]], 1) if memory == "gru" else frames[-1]
-        )
-        values, actions, state = session.run(None, {"observation": shown, "state": state})
-        assert actions.tolist() == policy(frames[-1], reward=reward).tolist()
-        np.testing.assert_allclose(values, policy.q_values(frames[-1]), atol=1e-5)
-
-
 @pytest.mark.full
 def test_a_recording_teaches_another_agent_with_memory(trained, run_dir, tmp_path):
     file = tmp_path / "shown.safetensors"
@@ -107,17 +95,43 @@ def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
     assert [play(policy, GuardedCue(), seed) for seed in range(8)] == [1] * 8
 
 
-def heads():
-    for agent in sorted(AGENTS.keys() - {"r2d2", "rainbow", "boot-dqn", *OFFLINE}):
-        yield in_full_only(pytest.param(agent, id=agent))
-    yield from ("rainbow", in_full_only(pytest.param(Average, id="own")))
+WITH_MEMORY = {"memory": "lstm", "v_min": 0, "v_max": 1}
+# A head of each family learns the cue. Its kin differ only in the loss of each step.
+FAMILIES = ["rainbow", "iqn", "sac-discrete", "pqn"]
+KIN = sorted(AGENTS.keys() - {"r2d2", "boot-dqn", *FAMILIES, *OFFLINE})
 
 
-@pytest.mark.parametrize("agent", list(heads()))
+@pytest.mark.parametrize("agent", FAMILIES)
 @pytest.mark.full
-def test_memory_serves_every_head(run_dir, agent):
-    settings = RECALL | {"memory": "lstm", "epsilon": 0.3, "v_min": 0, "v_max": 1}
+def test_memory_serves_every_family_of_heads(run_dir, agent):
+    settings = RECALL | WITH_MEMORY | {"epsilon": 0.3}
     assert learn(run_dir, recall("Cue"), agent, **settings).summary["eval_return"] == 1
+
+
+@pytest.mark.parametrize("agent", [*KIN, pytest.param(Average, id="own")])
+@pytest.mark.full
+def test_the_loss_of_every_head_reaches_back_through_memory(agent):
+    settings = {"env": "unused", "agent": agent, "hidden_sizes": (8,), "memory_size": 4}
+    settings |= WITH_MEMORY | {"burn_in": 0, "sequence_length": 6}
+    spec = make_spec(Cue.observation_space, Cue.action_space, {})
+    algorithm = make_algorithm(new_config(None, settings), spec)
+    params, ones = random_params(algorithm), np.ones((1, 6), np.float32)
+    is_last = np.arange(6)[None] == 5
+
+    def loss_of_the_last_step(observations):
+        s = {"observation": observations}
+        s |= {
+            "last_action": np.zeros((1, 7, 1), np.int32),
+            "last_reward": np.zeros((1, 7, 1), "f4"),
+        }
+        state = np.zeros((1, *algorithm.state_shape), np.float32)
+        batch = Sequences(s, ones.astype(np.int32), ones, 0 * ones, is_last, is_last, state)
+        return algorithm.loss(params, params, batch, jax.random.key(0), 0).loss.sum()
+
+    observations = np.random.default_rng(0).normal(size=(1, 7, 1, 2)).astype(np.float32)
+    gradient = np.asarray(jax.jit(jax.grad(loss_of_the_last_step))(observations))
+    assert np.isfinite(gradient).all()
+    assert gradient[0, 0].any()
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """Whole runs on games of turns, against minimax."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.config.layers import new_config
+from qfleet.runs.task import Task
 from tests.agents.games import PILE, minimax, shown
 from tests.agents.test_family import learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, rows_of
@@ -49,8 +52,6 @@ def test_values_are_those_of_minimax_though_a_player_may_move_twice(solved):
                 "hl_gauss": {"hl_gauss": True},
                 "boot-dqn": {"agent": "boot-dqn", "epsilon": 0.5, "steps": 6000},
                 "pqn": {"agent": "pqn", "trace_decay": 0, "steps": 10_000},
-                "workers": {"vectorization": "workers"},
-                "subprocess": {"vectorization": "subprocess"},
                 "time limit": {"env_kwargs": {"limit": 4}},
             }.items()
         ),
@@ -61,6 +62,18 @@ def test_values_are_those_of_minimax_though_a_player_may_move_twice(solved):
 def test_each_kind_of_loss_and_each_engine_finds_them(run_dir, settings):
     learn(run_dir, STONES, discount=GAMMA, **settings)
     assert_minimax(run_dir, 0.12)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("vectorization", ["workers", "subprocess"])
+def test_the_turn_passes_in_other_processes_too(vectorization):
+    task = Task.of(new_config(None, {"env": STONES}))
+    with contextlib.closing(task.source.make_batched(task.spec, 2, vectorization, 0)) as envs:
+        envs.reset(0)
+        steps = [envs.step(np.array(actions)) for actions in ([0, 1], [2, 1], [2, 0])]
+    # Taking two keeps the turn, and taking the last stone loses.
+    assert [step.discount.tolist() for step in steps] == [[-1, 1], [-1, 1], [0, -1]]
+    assert steps[-1].reward.tolist() == [-1, 0]
 
 
 @pytest.mark.full

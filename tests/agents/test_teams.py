@@ -9,7 +9,7 @@ from qfleet.cli import main
 from qfleet.envs.games import Team
 from tests.agents.tasks import Pair
 from tests.agents.test_family import exported, learn, task
-from tests.support import LAUNCHPAD, LOCAL, RAY, train_tiny
+from tests.support import LAUNCHPAD, RAY, train_tiny
 
 # With little exploration, two agents that are both wrong may never try being right together.
 PAIR = {"steps": 5000, "discount": 0.5, "v_min": 0, "v_max": 2, "actors": 2, "epsilon": 0.5}
@@ -29,9 +29,14 @@ def test_agents_that_share_a_network_learn_different_roles(run_dir, agent, setti
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD, RAY])
-def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, tmp_path, pairing):
-    learn(run_dir, task("Pair"), **PAIR | pairing)
+@pytest.mark.parametrize("pairing", [LAUNCHPAD, RAY])
+def test_a_fleet_trains_a_team(run_dir, pairing):
+    assert learn(run_dir, task("Pair"), **PAIR | pairing).summary["eval_return"] == BEST
+
+
+@pytest.mark.full
+def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, tmp_path):
+    learn(run_dir, task("Pair"), **PAIR)
     policy, env, total = qfleet.load(run_dir), Pair(), 0
     observations, infos = env.reset(seed=0)
     while env.agents:
@@ -56,19 +61,10 @@ def test_a_teams_policy_speaks_pettingzoo_and_its_play_can_be_recorded(run_dir, 
     )
 
 
-@pytest.mark.parametrize(
-    ("env", "kwargs", "message"),
-    [
-        (
-            task("Pair"),
-            {"sizes": (3, 4)},
-            r"action_space of right is Discrete\(4\), but that of left",
-        ),
-    ],
-)
-def test_a_team_that_cannot_share_a_network_is_refused(run_dir, env, kwargs, message):
+def test_a_team_that_cannot_share_a_network_is_refused(run_dir):
+    message = r"action_space of right is Discrete\(4\), but that of left"
     with pytest.raises(qfleet.InputError, match=message):
-        train_tiny(run_dir, env, env_kwargs=kwargs)
+        train_tiny(run_dir, task("Pair"), env_kwargs={"sizes": (3, 4)})
 
 
 def test_an_agent_that_is_given_no_reward_gets_none():

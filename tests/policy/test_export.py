@@ -1,6 +1,6 @@
+import shutil
 import sys
 
-import gymnasium
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,9 @@ from qfleet.envs.spaces import make_spec
 from qfleet.policy.export import export_policy
 from qfleet.runs.policy_file import SavedPolicy, describe_policy
 from qfleet.system.tensors import write_tensors
-from tests.support import train_tiny
+from tests.actors.untrained import random_params
+from tests.support import ROOT, in_full_only
+from tests.toy_envs import Fork
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -37,18 +39,10 @@ NEST = spaces.Dict(
 
 
 def save_policy(run_dir, space=VECTOR, actions=ACTIONS, info=(), **settings):
-    """Random parameters, so that no bias, scale or statistic keeps a value that hides a slip."""
+    """Writes a policy with random parameters."""
     spec = make_spec(space, actions, dict(info))
     config = make_config({"env": "unused", "hidden_sizes": (16, 8)} | settings)
-    rng = np.random.default_rng(0)
-
-    def draw(path, leaf):
-        if "variance" in jax.tree_util.keystr(path):
-            return rng.uniform(0.01, 2, leaf.shape).astype(leaf.dtype)
-        scale = np.prod(leaf.shape[:-1]) ** -0.5 if leaf.ndim > 1 else 0.5
-        return rng.normal(0, scale, leaf.shape).astype(leaf.dtype)
-
-    params = jax.tree.map_with_path(draw, make_algorithm(config, spec).param_shapes())
+    params = random_params(make_algorithm(config, spec))
     write_tensors(run_dir / "policy.safetensors", {"params": params}, describe_policy(config, spec))
     return spec
 
@@ -58,34 +52,35 @@ def exported(run_dir, torso=None, last=False):
     return onnxruntime.InferenceSession(str(run_dir / "policy.onnx"))
 
 
-def check_export(run_dir, space=VECTOR, actions=ACTIONS, info=(), sizes=(1, 5), **settings):
+def check_export(run_dir, space=VECTOR, actions=ACTIONS, info=(), size=5, **settings):
+    """Compares a batch with the loaded policy's, and then its first row alone."""
     spec = save_policy(run_dir, space, actions, info, **settings)
     torso, depth = settings.get("torso"), settings.get("frame_stack", 1)
     torso = None if torso in TORSOS else torso  # The file says which.
     session, policy = exported(run_dir, torso), qfleet.load(run_dir, torso=torso)
-    for size in sizes:
-        batched = batch_space(space, size)
-        batched.seed(size)
-        *earlier, newest = frames = [batched.sample() for _ in range(depth)]
-        inputs, mask = {}, None
-        for field in spec.fields:
-            stack = np.stack([field.pick(frame) for frame in frames], 1).astype(field.dtype)
-            inputs[field.name] = stack if depth > 1 else stack[:, 0]
-        if spec.mask_source == "info":
-            mask = np.random.default_rng(size).random((size, spec.actions.count)) < 0.5
-            mask[1:2] = False  # A final observation may allow nothing.
-            inputs["action_mask"] = mask
-        elif spec.mask_source:
-            inputs["action_mask"] = newest["action_mask"] != 0
-        q_values, action = session.run(["q_values", "action"], inputs)
+    batched = batch_space(space, size)
+    batched.seed(size)
+    *earlier, newest = frames = [batched.sample() for _ in range(depth)]
+    inputs, mask = {}, None
+    for field in spec.fields:
+        stack = np.stack([field.pick(frame) for frame in frames], 1).astype(field.dtype)
+        inputs[field.name] = stack if depth > 1 else stack[:, 0]
+    if spec.mask_source == "info":
+        mask = np.random.default_rng(size).random((size, spec.actions.count)) < 0.5
+        mask[1:2] = False  # A final observation may allow nothing.
+        inputs["action_mask"] = mask
+    elif spec.mask_source:
+        inputs["action_mask"] = newest["action_mask"] != 0
 
-        policy.reset()
-        for frame in earlier:
-            policy(frame, mask)
-        expected = policy.q_values(newest, mask)
-        np.testing.assert_allclose(q_values, expected, rtol=1e-4, atol=2e-5)
-        assert size == 1 or not np.allclose(expected[0], expected[1:], atol=1e-3)
-        np.testing.assert_array_equal(action, policy(newest, mask), strict=True)
+    for frame in earlier:
+        policy(frame, mask)
+    expected, best = policy.q_values(newest, mask), policy(newest, mask)
+    assert not np.allclose(expected[0], expected[1:], atol=1e-3)
+    for rows in (size, 1):
+        given = {name: x[:rows] for name, x in inputs.items()}
+        q_values, action = session.run(["q_values", "action"], given)
+        np.testing.assert_allclose(q_values, expected[:rows], rtol=1e-4, atol=2e-5)
+        np.testing.assert_array_equal(action, best[:rows], strict=True)
     return session
 
 
@@ -215,7 +210,7 @@ def on_a_nest(nest):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_own_torsos(tmp_path, torso, space, frame_stack):
-    check_export(tmp_path, space, torso=torso, frame_stack=frame_stack, sizes=(1, 9))
+    check_export(tmp_path, space, torso=torso, frame_stack=frame_stack, size=9)
 
 
 def convolution_of_integers(x):
@@ -304,12 +299,26 @@ def test_without_onnx_the_error_names_the_extra(tmp_path, monkeypatch):
         exported(tmp_path)
 
 
+@pytest.mark.parametrize("memory", ["lstm", in_full_only("gru"), in_full_only("lru")])
+def test_a_model_with_memory_steps_as_the_policy_does(tmp_path, memory):
+    depth = 2 if memory == "gru" else 1
+    save_policy(tmp_path, memory=memory, memory_size=4, frame_stack=depth)
+    session, policy, random = exported(tmp_path), qfleet.load(tmp_path), np.random.default_rng(0)
+    state, frames = np.zeros((3, session.get_inputs()[-1].shape[1]), np.float32), []
+    for step in range(5):
+        frames.append(random.normal(size=(3, 6)).astype("f4"))
+        state[:, -1] = reward = random.normal(size=3) * (step > 0)
+        shown = np.stack([frames[max(0, step - 1)], frames[-1]], 1) if depth > 1 else frames[-1]
+        values, actions, state = session.run(None, {"observation": shown, "state": state})
+        assert actions.tolist() == policy(frames[-1], reward=reward).tolist()
+        np.testing.assert_allclose(values, policy.q_values(frames[-1]), atol=1e-5)
+
+
 def test_best_and_last_policy_of_a_real_run(tmp_path):
-    train_tiny(tmp_path, steps=200)
-    env = gymnasium.make("CartPole-v1")
+    shutil.copytree(ROOT / "tests/data/format-1/dqn", tmp_path, dirs_exist_ok=True)
     # Another best policy, so that the two are sure to differ.
-    save_policy(tmp_path, env.observation_space, env.action_space)
-    observation, found = env.reset(seed=0)[0], []
+    save_policy(tmp_path, Fork.observation_space, Fork.action_space)
+    observation, found = 0, []
     for last in (False, True):
         q_values, action = exported(tmp_path, last=last).run(None, {"observation": [observation]})
         policy = qfleet.load(tmp_path, last=last)

@@ -38,7 +38,7 @@ class CompiledActor:
         self._spec = algorithm.spec
         self._inputs = algorithm.inputs
         self._env = env
-        self._has_sequences = algorithm.agent.items == "sequences"
+        self._has_sequences = algorithm.learns_from_sequences
 
     def begin(self, key: jax.Array) -> Acting:
         count, choices = self._config.envs_per_actor, self._spec.choices
