@@ -1,28 +1,36 @@
-"""The agents by name, and which settings each of them takes."""
+"""The catalogue of built-in agents: the settings of their own, and a recipe for each name.
+
+It imports no agent, so that a config can be read, and `--help` shown, without JAX.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from qfleet.config.declare import checked, declarations, defaults, setting
+from qfleet.config.declare import AUTO, asks_for_rule, checked, declarations, setting
 from qfleet.config.references import GIVEN_IN_PYTHON
-from qfleet.config.settings import Config
+from qfleet.config.settings import GENERAL, Config
 from qfleet.errors import InputError, unknown_name
 
 
 class Recipe(NamedTuple):
+    """What an agent's name stands for: a class, its settings, and what general code must know."""
+
     about: str
-    head: str  # Its class in the family's `heads`, which is imported late because it needs JAX.
-    parts: Mapping[str, Any] = {}  # General settings that it changes. They beat a preset's.
+    head: str  # Its class, as module:name.
     settings: type = object  # The class that declares its own settings.
+    parts: Mapping[str, Any] = {}  # The general settings that define it. A preset leaves them.
+    defaults: Mapping[str, Any] = {}  # General settings that merely suit it. A preset beats them.
+    ignores: tuple[str, ...] = ()  # General settings that its loss does not read.
     acts_softly: bool = False  # It can explore without epsilon.
     explores_deeply: bool = False  # It keeps to one plan for an episode, which epsilon would spoil.
-    anneals: bool = False  # Its importance exponent rises to 1 over the budget.
     has_replay: bool = True  # Or else it learns from each block once, as a rollout.
-    untuned: Mapping[str, Any] = {}  # Its own defaults for a run that names no preset.
-    online: str | None = None  # For one that learns from logs: the agent that goes on from it.
+    online: str | None = None  # If it learns from logs: the agent that goes on from it by acting.
+    offline: str = "cql"  # If it acts: the agent that goes on from it on a log.
 
 
 class ScalarSettings:
+    """The settings of agents that learn one value for each action."""
+
     hl_gauss: bool = setting(
         False,
         "Learns each value as the mean of a histogram of num_atoms bins, by cross-entropy.",
@@ -32,14 +40,21 @@ class ScalarSettings:
 
 
 class LambdaSettings(ScalarSettings):
+    """The settings of agents that learn from lambda returns."""
+
     trace_decay: float = setting(
         0.8, "Lambda: 0 gives one-step returns, and 1 gives n-step returns.", at_least=0, at_most=1
     )
 
 
 class DemonstrationSettings:
+    """The settings of learning from demonstrations."""
+
     demonstrations: str | Iterable[Any] | None = setting(
-        None, "A recorded file, a .npz file or a Minari dataset's id.", fixed=True
+        None,
+        "Episodes to learn from: a recording, a table, or a Minari dataset's id.",
+        fixed=True,
+        holds_data=True,
     )
     pretraining_steps: int = setting(
         2000,
@@ -47,7 +62,9 @@ class DemonstrationSettings:
         at_least=0,
         at_most=10**9,
     )
-    margin: float = setting(0.8, "How far a demonstrated action's value should lead.", at_least=0)
+    margin: float = setting(
+        0.8, "How far a demonstrated action's value should lead.", at_least=0, units="reward"
+    )
     margin_weight: float = setting(1.0, "The weight of the margin loss.", at_least=0)
     n_step_weight: float = setting(
         1.0, "The weight of the n-step loss, beside 1 for the one-step loss.", at_least=0
@@ -55,62 +72,16 @@ class DemonstrationSettings:
 
 
 class BranchingSettings:
+    """The settings of agents with a branch for each dimension of the action."""
+
     branch_target: Literal["mean", "per_branch"] = setting(
         "mean", "Whether branches share the mean of their next values, or each has its own."
     )
 
 
-_SCALAR = {
-    "dqn": Recipe(
-        "Double Q-learning with n-step returns and prioritised replay",
-        "DoubleQ",
-        {},
-        ScalarSettings,
-    ),
-    "rainbow": Recipe(
-        "dqn with dueling streams, C51, noisy layers and an annealed importance exponent",
-        "DoubleQ",
-        {"dueling": True, "noisy": True, "distributional": True},
-        anneals=True,
-    ),
-    "c51": Recipe(
-        "rainbow with every part but C51 switched off",
-        "DoubleQ",
-        {"distributional": True, "double": False, "dueling": False}
-        | {"n_step": 1, "priority_exponent": 0.0},
-    ),
-    "r2d2": Recipe(
-        "dqn with memory, dueling streams and rescaled values",
-        "DoubleQ",
-        {"memory": "lru", "dueling": True, "value_rescale": True, "huber_loss_parameter": 100.0}
-        # Rescaling tames large rewards, and this lifts small ones out of the optimiser's noise.
-        | {"reward_scale": 50.0, "n_step": 5},
-        ScalarSettings,
-    ),
-    "q-lambda": Recipe("dqn with lambda returns", "QLambda", {"n_step": 5}, LambdaSettings),
-    "pqn": Recipe(
-        "Lambda returns on fresh rollouts, with layer norm and no replay or target network",
-        "FromRollouts",
-        {"layer_norm": True, "block_steps": 32, "samples_per_insert": 4.0},
-        LambdaSettings,
-        has_replay=False,
-    ),
-    "dqfd": Recipe(
-        "dqn that also learns from demonstrations",
-        "FromDemonstrations",
-        {"l2_weight": 1e-5},
-        DemonstrationSettings,
-    ),
-    "bdq": Recipe(
-        "dqn with a branch for each dimension of the action",
-        "Branching",
-        {"dueling": True, "action_bins": 11},
-        BranchingSettings,
-    ),
-}
-
-
 class QuantileSettings:
+    """The settings of agents that learn quantiles of the return."""
+
     num_quantiles: int = setting(
         32,
         "Quantiles that each update trains.",
@@ -119,10 +90,14 @@ class QuantileSettings:
         fixed=True,
         in_policy=True,
     )
-    kappa: float = setting(1.0, "The quantile loss is linear beyond this error.", at_least=0)
+    kappa: float = setting(
+        1.0, "The quantile loss is linear beyond this error.", at_least=0, units="reward"
+    )
 
 
-class _EmbeddingSettings(QuantileSettings):
+class EmbeddingSettings(QuantileSettings):
+    """The settings of agents whose network takes a quantile's level."""
+
     cosines: int = setting(
         64,
         "Cosines that embed a quantile's level.",
@@ -133,7 +108,9 @@ class _EmbeddingSettings(QuantileSettings):
     )
 
 
-class ImplicitSettings(_EmbeddingSettings):
+class ImplicitSettings(EmbeddingSettings):
+    """The settings of agents that draw those levels at random."""
+
     target_quantiles: int = setting(
         32, "Quantiles drawn for each target.", at_least=1, at_most=10**4
     )
@@ -141,11 +118,18 @@ class ImplicitSettings(_EmbeddingSettings):
         32, "Quantiles drawn to act.", at_least=1, at_most=10**4, in_policy=True
     )
     cvar: float = setting(
-        1.0, "Acts on the mean of this worst share of returns.", above=0, at_most=1, in_policy=True
+        1.0,
+        "Acts on the mean of this worst share of returns.",
+        above=0,
+        at_most=1,
+        in_policy=True,
+        is_worst_share=True,
     )
 
 
-class ProposalSettings(_EmbeddingSettings):
+class ProposalSettings(EmbeddingSettings):
+    """The settings of agents that learn which levels to use."""
+
     fraction_learning_rate: float = setting(
         1e-5, "RMSProp's step size for the network that proposes fractions.", at_least=0
     )
@@ -154,31 +138,25 @@ class ProposalSettings(_EmbeddingSettings):
     )
 
 
-_QUANTILE = {
-    "qr-dqn": Recipe("dqn with evenly spaced quantiles", "EvenQuantiles", {}, QuantileSettings),
-    "qr-rainbow": Recipe(
-        "rainbow with quantiles in place of C51",
-        "EvenQuantiles",
-        {"dueling": True, "noisy": True},
-        QuantileSettings,
-        anneals=True,
-    ),
-    "iqn": Recipe("dqn with quantiles at any level", "ImplicitQuantiles", {}, ImplicitSettings),
-    "fqf": Recipe("iqn that learns which levels to use", "ProposedQuantiles", {}, ProposalSettings),
-}
-
-
 class SoftSettings:
+    """The settings of agents that value entropy."""
+
     temperature: float = setting(
-        0.03, "The weight of entropy, in scaled rewards. SAC only starts from it.", above=0
+        0.03,
+        "The weight of entropy, in scaled rewards. SAC only starts from it.",
+        above=0,
+        units="reward",
+        adds_to_values=True,
     )
 
 
-class _WithValues(SoftSettings, ScalarSettings):
-    pass
+class SoftValueSettings(SoftSettings, ScalarSettings):
+    """The settings of soft Q-learning."""
 
 
 class ActorCriticSettings(SoftSettings):
+    """The settings of the soft actor-critic."""
+
     target_entropy: float = setting(
         0.5, "The policy's entropy to aim at, as a share of the most.", at_least=0, at_most=1
     )
@@ -187,22 +165,9 @@ class ActorCriticSettings(SoftSettings):
     )
 
 
-_ONE_STEP = {"n_step": 1}  # A longer return would leave out the entropy of the steps within it.
-_SOFT = {
-    "soft-q": Recipe(
-        "Soft values and Boltzmann acting", "SoftQ", _ONE_STEP, _WithValues, acts_softly=True
-    ),
-    "sac-discrete": Recipe(
-        "Twin critics, a policy and a learned temperature",
-        "ActorCritic",
-        _ONE_STEP,
-        ActorCriticSettings,
-        acts_softly=True,
-    ),
-}
-
-
 class MunchausenSettings(SoftSettings):
+    """The settings of Munchausen targets."""
+
     munchausen_alpha: float = setting(
         0.9, "The weight of the log-policy that is added to the reward.", at_least=0, at_most=1
     )
@@ -211,21 +176,17 @@ class MunchausenSettings(SoftSettings):
     )
 
 
-class _WithValuesMunchausen(MunchausenSettings, ScalarSettings):
-    pass
+class MunchausenValueSettings(MunchausenSettings, ScalarSettings):
+    """The settings of Munchausen targets for single values."""
 
 
-class _WithQuantiles(MunchausenSettings, ImplicitSettings):
-    pass
-
-
-_MUNCHAUSEN = {
-    "m-dqn": Recipe("dqn with Munchausen targets", "MunchausenQ", {}, _WithValuesMunchausen),
-    "m-iqn": Recipe("iqn with Munchausen targets", "MunchausenQuantiles", {}, _WithQuantiles),
-}
+class MunchausenQuantileSettings(MunchausenSettings, ImplicitSettings):
+    """The settings of Munchausen targets for quantiles."""
 
 
 class EnsembleSettings:
+    """The settings of an ensemble with random priors."""
+
     ensemble_size: int = setting(
         10, "Value functions in the ensemble.", at_least=1, at_most=1000, fixed=True, in_policy=True
     )
@@ -233,36 +194,27 @@ class EnsembleSettings:
         3.0,
         "The weight of the fixed random network that is added to each. More explores for longer.",
         at_least=0,
+        adds_to_values=True,
         fixed=True,
         in_policy=True,
     )
 
 
-_ENSEMBLE = {
-    "boot-dqn": Recipe(
-        "An ensemble with random priors, which explores by following one member for an episode",
-        "Bootstrapped",
-        settings=EnsembleSettings,
-        acts_softly=True,
-        explores_deeply=True,
-        # What is untried stays attractive only until the target has heard of it.
-        untuned={"steps": 500_000, "n_step": 1, "double": False, "target_update_period": 10}
-        | {"hidden_sizes": (128, 32), "layer_norm": True, "samples_per_insert": 8.0},
-    ),
-}
-
-
 class ConservativeSettings:
+    """The settings of conservative Q-learning."""
+
     cql_weight: float = setting(
         0.05, "How strongly values are pushed towards the logged actions; 0 is dqn.", at_least=0
     )
 
 
 class ConservativeQuantileSettings(ConservativeSettings, QuantileSettings):
-    pass
+    """The settings of conservative Q-learning with quantiles."""
 
 
 class ConstraintSettings:
+    """The settings of batch-constrained Q-learning."""
+
     bcq_threshold: float = setting(
         0.1,
         "An action is considered if it is logged this share as often as the likeliest; 1 is bc.",
@@ -272,46 +224,190 @@ class ConstraintSettings:
     )
 
 
-_OFFLINE = {
+_RAINBOW = {"dueling": True, "noisy": True, "importance_sampling_anneal_steps": AUTO}
+_ONE_STEP = {"n_step": 1}  # A longer return would leave out the entropy of the steps within it.
+_HUBER, _DOUBLE = "huber_loss_parameter", "double"
+
+AGENTS = {
+    "dqn": Recipe(
+        "Double Q-learning with n-step returns and prioritised replay",
+        "qfleet.agents.scalar:DoubleQ",
+        ScalarSettings,
+    ),
+    "rainbow": Recipe(
+        "dqn with dueling streams, C51, noisy layers and an annealed importance exponent",
+        "qfleet.agents.scalar:DoubleQ",
+        parts={**_RAINBOW, "distributional": True},
+    ),
+    "c51": Recipe(
+        "rainbow with every part but C51 switched off",
+        "qfleet.agents.scalar:DoubleQ",
+        parts={
+            "distributional": True,
+            "double": False,
+            "dueling": False,
+            "n_step": 1,
+            "priority_exponent": 0.0,
+        },
+    ),
+    "r2d2": Recipe(
+        "dqn with memory, dueling streams and rescaled values",
+        "qfleet.agents.scalar:DoubleQ",
+        ScalarSettings,
+        parts={
+            "memory": "lru",
+            "dueling": True,
+            "value_rescale": True,
+            "huber_loss_parameter": 100.0,
+            # Rescaling tames large rewards, and this lifts small ones out of the optimiser's noise.
+            "reward_scale": 50.0,
+            "n_step": 5,
+        },
+    ),
+    "q-lambda": Recipe(
+        "dqn with lambda returns",
+        "qfleet.agents.scalar:QLambda",
+        LambdaSettings,
+        parts={"n_step": 5},
+    ),
+    "pqn": Recipe(
+        "Lambda returns on fresh rollouts, with layer norm and no replay or target network",
+        "qfleet.agents.scalar:FromRollouts",
+        LambdaSettings,
+        parts={"layer_norm": True, "block_steps": 32, "samples_per_insert": 4.0},
+        has_replay=False,
+    ),
+    "dqfd": Recipe(
+        "dqn that also learns from demonstrations",
+        "qfleet.agents.scalar:FromDemonstrations",
+        DemonstrationSettings,
+        parts={"l2_weight": 1e-5},
+    ),
+    "bdq": Recipe(
+        "dqn with a branch for each dimension of the action",
+        "qfleet.agents.scalar:Branching",
+        BranchingSettings,
+        parts={"dueling": True, "action_bins": 11},
+    ),
+    "qr-dqn": Recipe(
+        "dqn with evenly spaced quantiles",
+        "qfleet.agents.quantile:EvenQuantiles",
+        QuantileSettings,
+        ignores=(_HUBER,),
+        offline="qr-cql",
+    ),
+    "qr-rainbow": Recipe(
+        "rainbow with quantiles in place of C51",
+        "qfleet.agents.quantile:EvenQuantiles",
+        QuantileSettings,
+        parts=_RAINBOW,
+        ignores=(_HUBER,),
+    ),
+    "iqn": Recipe(
+        "dqn with quantiles at any level",
+        "qfleet.agents.quantile:ImplicitQuantiles",
+        ImplicitSettings,
+        ignores=(_HUBER,),
+    ),
+    "fqf": Recipe(
+        "iqn that learns which levels to use",
+        "qfleet.agents.quantile:ProposedQuantiles",
+        ProposalSettings,
+        ignores=(_HUBER,),
+    ),
+    "soft-q": Recipe(
+        "Soft values and Boltzmann acting",
+        "qfleet.agents.soft:SoftQ",
+        SoftValueSettings,
+        parts=_ONE_STEP,
+        ignores=(_DOUBLE,),
+        acts_softly=True,
+    ),
+    "sac-discrete": Recipe(
+        "Twin critics, a policy and a learned temperature",
+        "qfleet.agents.soft:ActorCritic",
+        ActorCriticSettings,
+        parts=_ONE_STEP,
+        ignores=(_DOUBLE,),
+        acts_softly=True,
+    ),
+    "m-dqn": Recipe(
+        "dqn with Munchausen targets",
+        "qfleet.agents.munchausen:MunchausenQ",
+        MunchausenValueSettings,
+        ignores=(_DOUBLE,),
+    ),
+    "m-iqn": Recipe(
+        "iqn with Munchausen targets",
+        "qfleet.agents.munchausen:MunchausenQuantiles",
+        MunchausenQuantileSettings,
+        ignores=(_DOUBLE, _HUBER),
+    ),
+    "boot-dqn": Recipe(
+        "An ensemble with random priors, which explores by following one member for an episode",
+        "qfleet.agents.ensemble:Bootstrapped",
+        EnsembleSettings,
+        defaults={
+            "steps": 500_000,
+            "n_step": 1,
+            "double": False,
+            # What is untried stays attractive only until the target has heard of it.
+            "target_update_period": 10,
+            "hidden_sizes": (128, 32),
+            "layer_norm": True,
+            "samples_per_insert": 8.0,
+        },
+        acts_softly=True,
+        explores_deeply=True,
+    ),
     "cql": Recipe(
         "For logs: dqn that lowers the values of actions that were seldom taken",
-        "Conservative",
-        settings=ConservativeSettings,
+        "qfleet.agents.offline:Conservative",
+        ConservativeSettings,
         online="dqn",
     ),
     "qr-cql": Recipe(
         "For logs: cql with evenly spaced quantiles",
-        "ConservativeQuantiles",
-        settings=ConservativeQuantileSettings,
+        "qfleet.agents.offline:ConservativeQuantiles",
+        ConservativeQuantileSettings,
+        ignores=(_HUBER,),
         online="qr-dqn",
     ),
     "bcq": Recipe(
         "For logs: dqn among the actions that were often taken",
-        "BatchConstrained",
-        settings=ConstraintSettings,
+        "qfleet.agents.offline:BatchConstrained",
+        ConstraintSettings,
         online="bcq",
     ),
-    "bc": Recipe("For logs: clones the likeliest action", "Cloning", online="dqn"),
+    "bc": Recipe(
+        "For logs: clones the likeliest action",
+        "qfleet.agents.offline:Cloning",
+        online="dqn",
+    ),
 }
 
-
-_FAMILIES = {
-    "scalar": _SCALAR,
-    "quantile": _QUANTILE,
-    "soft": _SOFT,
-    "munchausen": _MUNCHAUSEN,
-    "ensemble": _ENSEMBLE,
-    "offline": _OFFLINE,
-}
-AGENTS = {
-    name: recipe._replace(head=f"qfleet.agents.{family}:{recipe.head}")
-    for family, recipes in _FAMILIES.items()
-    for name, recipe in recipes.items()
-}
 OFFLINE = [name for name, recipe in AGENTS.items() if recipe.online]  # The default comes first.
-GENERAL = declarations(Config)
-OF_AGENTS = {n: x for recipe in AGENTS.values() for n, x in declarations(recipe.settings).items()}
+OF_AGENTS = {
+    name: declared
+    for recipe in AGENTS.values()
+    for name, declared in declarations(recipe.settings).items()
+}
 SETTINGS = GENERAL | OF_AGENTS
+
+
+def tagged(tag: str) -> tuple[str, ...]:
+    """The names of all settings that have this tag, which is a field of `Declaration`."""
+    return tuple(name for name, declared in SETTINGS.items() if getattr(declared, tag))
+
+
+_HOLDING_DATA = tagged("holds_data")
+# The settings that may differ between two runs only because their agents do.
+SET_BY_AGENTS = {
+    *OF_AGENTS,
+    *(name for recipe in AGENTS.values() for name in recipe.parts),
+    *(name for name, x in GENERAL.items() if x.auto and "acting" in x.needs),
+    *(name for name, x in GENERAL.items() if "support" in x.needs),
+}
 
 
 def is_users(agent: Any) -> bool:
@@ -320,61 +416,76 @@ def is_users(agent: Any) -> bool:
 
 
 def recipe_of(agent: Any) -> Recipe:
-    if not is_users(agent) and agent not in AGENTS:
+    """A built-in agent's recipe, or a plain one for a user's agent."""
+    if is_users(agent):
+        return Recipe("", agent)
+    if agent not in AGENTS:
         raise unknown_name("agent", agent, AGENTS)
-    return AGENTS.get(agent, Recipe("", agent))
+    return AGENTS[agent]
 
 
 def takers_of(name: str) -> list[str]:
+    """The built-in agents that have this setting of their own."""
     return [agent for agent, recipe in AGENTS.items() if name in declarations(recipe.settings)]
 
 
 def takes(agent: Any, name: str) -> bool:
-    """A user's agent may declare any name."""
-    return name in GENERAL or is_users(agent) or agent in takers_of(name)
+    """Whether an agent may be given this setting. A user's agent may declare any name."""
+    if name in GENERAL or is_users(agent):
+        return True
+    return agent in AGENTS and name in declarations(AGENTS[agent].settings)
+
+
+def worst_share(config: Config) -> float:
+    """The lowest share of the returns whose mean the agent seeks. 1 is the plain mean."""
+    return min(config.own.get(name, 1.0) for name in tagged("is_worst_share"))
 
 
 def checked_settings(values: Mapping[str, Any], *agents: Any) -> dict[str, Any]:
-    """If any agent in question is a user's, its own settings are left until it is imported."""
-    if not any(map(is_users, (values.get("agent"), *agents))):
-        return checked(SETTINGS, values)
-    known = values.keys() & {*GENERAL, "demonstrations"}
-    return {**values, **checked(SETTINGS, {name: values[name] for name in known})}
+    """The values in their declared types. `auto` stays, for a setting that has a rule.
+
+    If any agent in question is a user's, its own settings are left until it is imported.
+    """
+    has_users_agent = any(map(is_users, (values.get("agent"), *agents)))
+    to_check = {}
+    for name, value in values.items():
+        is_known = name in GENERAL or name in _HOLDING_DATA or not has_users_agent
+        if is_known and not asks_for_rule(GENERAL.get(name), value):
+            to_check[name] = value
+    return {**values, **checked(SETTINGS, to_check)}
 
 
-def make_config(values: Mapping[str, Any]) -> Config:
-    """From settings by name. Another agent's may be among them, at their defaults."""
-    values = checked_settings(values)
-    own = {name: values.pop(name) for name in list(values) if name not in GENERAL}
-    agent = values.get("agent", Config.agent)
-    usual = defaults(declarations(recipe_of(agent).settings))
-    for name in sorted(name for name in own if not takes(agent, name)):
-        value, default = own.pop(name), SETTINGS[name].default
-        if value is not None and (default is None or value != default):
+def own_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The agent's own among all settings. Another agent's is refused, unless at its default."""
+    agent, own = values["agent"], {}
+    for name, value in values.items():
+        if name in GENERAL:
+            continue
+        if takes(agent, name):
+            own[name] = value
+        elif name not in OF_AGENTS:
+            raise unknown_name("setting", name, SETTINGS)
+        elif value is not None and (OF_AGENTS[name].holds_data or value != OF_AGENTS[name].default):
             raise InputError(
                 f"{name} is for {', '.join(takers_of(name))}, and {agent} has no use for it. "
                 "Choose such an agent, or leave it out."
             )
-    config = Config(**values, own=usual | own)
-    if not recipe_of(agent).has_replay:
-        _check_without_replay(config)
+    return checked_settings(own, agent)
+
+
+def require_agent_fits(config: Config) -> None:
+    """Refuses the settings under which the agent could not learn, on any engine."""
+    agent = config.agent
     if config.data is not None and not (is_users(agent) or agent in OFFLINE):
         raise InputError(
             f"{agent} learns by acting, and on a log it would overrate what was never tried. With "
             f"data, choose from {', '.join(OFFLINE)}. To start from a log and then act, see "
             "init_from and demonstrations."
         )
-    return config
-
-
-def _check_without_replay(config: Config) -> None:
-    reason = f"{config.agent} learns from each rollout as soon as it is made, and keeps no replay"
-    if config.launch not in ("local", "compiled"):
-        raise InputError(
-            f"{reason}. On launch={config.launch}, actors run ahead of the learner, and their "
-            "rollouts would be stale. Use launch=local, with vectorization=workers for more cores."
-        )
-    if config.replay == "reverb":
+    if recipe_of(agent).has_replay:
+        return
+    reason = f"{agent} learns from each rollout as soon as it is made, and keeps no replay"
+    if config.replay == "reverb" and config.launch == "local":
         raise InputError(f"{reason}. Leave out replay=reverb.")
     if config.novelty_bonus:
         raise InputError(f"{reason}, where novelty_bonus is computed. Use dqn, or leave it out.")
@@ -382,3 +493,9 @@ def _check_without_replay(config: Config) -> None:
         raise InputError(f"{reason}. Give samples_per_insert, as the passes over a rollout.")
     if config.learner_devices > 1:
         raise InputError(f"{reason}, so one device shuffles it. Leave out learner_devices.")
+
+
+def make_config(values: Mapping[str, Any]) -> Config:  # TEMPORARY
+    from qfleet.config.layers import stored_config
+
+    return stored_config(values)

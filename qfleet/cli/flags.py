@@ -5,52 +5,50 @@ import typing
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from qfleet.agents.registry import OF_AGENTS, SETTINGS
-from qfleet.config.declare import declarations, describe
+from qfleet.agents.registry import OF_AGENTS, SETTINGS, tagged
+from qfleet.config.declare import AUTO, Declaration, choices, declarations, describe
 from qfleet.config.files import parse_value
-from qfleet.config.presets.untuned import UNTUNED
 from qfleet.config.settings import Config
 
-GROUPS = {str(group.__doc__): declarations(group) for group in reversed(Config.__bases__)}
+COMMON = {name: SETTINGS[name] for name in tagged("common")}
+# The settings by the titles of their groups, with the common ones taken out and put first.
+GROUPS: dict[str, dict[str, Declaration]] = {"Common settings": COMMON}
+for _group in reversed(Config.__bases__):
+    _title = str(_group.__doc__).partition("\n")[0]
+    GROUPS[_title] = {name: x for name, x in declarations(_group).items() if not x.common}
 GROUPS["For some agents only"] = OF_AGENTS
 
 
-def add_all_settings(parser: argparse.ArgumentParser) -> None:
+def add_all_settings(parser: argparse.ArgumentParser) -> list[str]:
+    """Adds a flag for every setting, and gives the flags. Only `--help-all` shows the uncommon."""
+    flags, hidden = ["--help-all"], {}
     for title, names in GROUPS.items():
-        add_settings(parser.add_argument_group(title), names)
+        group = parser.add_argument_group(title)
+        for name in names:
+            actions = _add_setting(group, name)
+            flags += [flag for action in actions for flag in action.option_strings]
+            if name not in COMMON:
+                hidden[actions[0]] = actions[0].help
+                actions[0].help = argparse.SUPPRESS
+    parser.add_argument(
+        "--help-all",
+        action=_HelpAll,
+        nargs=0,
+        const=hidden,
+        default=argparse.SUPPRESS,
+        help=f"show the other {len(hidden)} settings too, and exit",
+    )
+    return flags
 
 
-def add_settings(parser: Any, names: Iterable[str]) -> None:
-    """Values stay text here. They are checked in one place, like those of Python and TOML."""
-    for name in names:
-        declared, flag = SETTINGS[name], name.replace("_", "-")
-        kind = typing.get_origin(declared.kinds[0]) or declared.kinds[0]
-        options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-        if kind is Literal:
-            options = {"metavar": "|".join(typing.get_args(declared.kinds[0]))}
-        elif kind is tuple:
-            options = {"metavar": "N" if declared.at_least is not None else "NAME", "nargs": "*"}
-        elif kind is dict:
-            options = {"metavar": "KEY=VALUE", "nargs": "+", "action": _Keywords}
-        elif kind is bool:
-            options = {
-                "metavar": describe(declared).replace(" or ", "|"),
-                "nargs": "?",
-                "const": True,
-            }
-            parser.add_argument(
-                f"--no-{flag}",
-                dest=name,
-                action="store_false",
-                default=argparse.SUPPRESS,
-                help=argparse.SUPPRESS,
-            )
-        text = f"{declared.help} [{default_text(name)}]".replace("%", "%%")
-        parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help=text, **options)
+def add_settings(parser: Any, names: Iterable[str]) -> list[str]:
+    """Adds flags for these settings to a parser or one of its groups, and gives the flags."""
+    actions = [action for name in names for action in _add_setting(parser, name)]
+    return [flag for action in actions for flag in action.option_strings]
 
 
 def add_undeclared(parser: argparse.ArgumentParser, flag: str) -> None:
-    """A flag that only a user's agent can know, which checks its value when it is imported."""
+    """Adds a flag that only a user's agent can know, which checks its value when it is imported."""
     if flag.startswith("--no-"):
         parser.add_argument(flag, dest=flag[5:].replace("-", "_"), action="store_false")
     else:
@@ -58,23 +56,61 @@ def add_undeclared(parser: argparse.ArgumentParser, flag: str) -> None:
 
 
 def default_text(name: str) -> str:
-    """What a run with no preset gets."""
-    if name in ("epsilon_decay_steps", "importance_sampling_anneal_steps"):
-        return "by the budget"
-    default = (
-        None if name in ("env_kwargs", "columns") else UNTUNED.get(name, SETTINGS[name].default)
-    )
-    if isinstance(default, tuple):
-        return " ".join(map(str, default)) or "empty"
-    return str(default).lower()
+    """A setting's declared default, in words."""
+    declared = SETTINGS[name]
+    if declared.auto:
+        return f"{AUTO}: {declared.auto}"
+    if isinstance(declared.default, tuple | dict):
+        return " ".join(map(str, declared.default)) or "empty"
+    return str(declared.default).lower()
+
+
+def _add_setting(parser: Any, name: str) -> list[argparse.Action]:
+    """Adds a setting's flag and, for a switch, its `--no-` form.
+
+    Values stay text here. They are checked in one place, like those of Python and TOML.
+    """
+    declared, flag = SETTINGS[name], name.replace("_", "-")
+    kind = typing.get_origin(declared.kinds[0]) or declared.kinds[0]
+    options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    if kind is Literal:
+        options = {"metavar": "|".join(choices(declared))}
+    elif kind is tuple:
+        options = {"metavar": "N" if declared.at_least is not None else "NAME", "nargs": "*"}
+    elif kind is dict:
+        options = {"metavar": "KEY=VALUE", "nargs": "+", "action": _Keywords}
+    elif kind is bool:
+        options = {"metavar": describe(declared).replace(" or ", "|"), "nargs": "?", "const": True}
+    text = f"{declared.help} [{default_text(name)}]".replace("%", "%%")
+    actions = [parser.add_argument(f"--{flag}", default=argparse.SUPPRESS, help=text, **options)]
+    if kind is bool:
+        hidden = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        actions.append(
+            parser.add_argument(f"--no-{flag}", dest=name, action="store_false", **hidden)
+        )
+    return actions
+
+
+class _HelpAll(argparse.Action):
+    """Prints the help with every setting. `const` holds the text of each hidden flag."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        for action, text in self.const.items():
+            action.help = text
+        parser.print_help()
+        parser.exit()
 
 
 class _Words(argparse.Action):
+    """Stores one word as it is, several as a list, and none as true."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         setattr(namespace, self.dest, values[0] if len(values) == 1 else values or True)
 
 
 class _Keywords(argparse.Action):
+    """Gathers `key=value` words into a table."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         keywords = getattr(namespace, self.dest, {})
         for number, pair in enumerate(values, start=1):

@@ -1,40 +1,67 @@
-"""Declares settings as dataclass fields, and checks values against their declarations."""
+"""How a setting is declared, and how a value is checked against its declaration.
+
+A declaration is a dataclass field. It holds the setting's type, default, help and limits, and tags
+that say what it bears on. Code that needs a set of settings asks for a tag, and keeps no list.
+"""
 
 import dataclasses
 import functools
 import math
 import numbers
 import os
-import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from qfleet.errors import InputError, unknown_name
+from qfleet.errors import InputError, by_caller, display_value, unknown_name
 
-_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+AUTO = "auto"
 DEEPEST_NEST = 50
 _LONGEST_LIST = 10**5
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 class Declaration(NamedTuple):
+    """All that is known of one setting: what it takes, what it means, and its tags."""
+
     kinds: tuple[Any, ...]  # The members of the field's union type.
     default: Any
     help: str
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
+    true_means: str | None = None  # For a switch with modes: the mode that `true` chooses.
+
+    # The default in words, if it depends on something else. `resolve.py` then has a rule for it,
+    # and `default` is the value for the usual case.
+    auto: str = ""
+    needs: tuple[str, ...] = ()  # Conditions in `idle.py`, without which it has no effect.
+    common: bool = False  # Most people need it, so `--help` shows it.
     fixed: bool = False  # Stored networks or transitions depend on it, so a resume keeps it.
-    in_policy: bool = False  # An agent's setting that changes how its saved policy acts.
+    # It changes how a saved policy acts: always, or in the configs for which this function holds.
+    in_policy: bool | Callable[[Any], bool] = False
     in_task: bool = False  # It changes what the environment does, so earlier replay is stale.
     in_score: bool = False  # With another value, the same policy gets another score.
+    in_reverb: bool = False  # A saved Reverb table has it built in.
+    beside_learning: bool = False  # Runs that differ only in it are repeats of one experiment.
+    of_engine: bool = False  # It is for one value of `launch`, and does not outlast a change of it.
+    # Its value suits the size of one environment's numbers, so a preset's does not suit another's.
+    # Whoever changes one that is in the units of the "reward" switches `normalize_rewards` off.
+    units: Literal["reward", "return", "observation"] | None = None
+    # It may name code or a host. This is the least use of a run that would reach that.
+    names_code: Literal["policy", "play", "training"] | None = None
+    is_code_of_task: bool = False  # The source of the code that it names is a part of the task.
+    holds_data: bool = False  # In Python it may hold arrays or a frame, which no config stores.
+    adds_to_values: bool = False  # With it, values are more than a sum of rewards.
+    is_worst_share: bool = False  # The agent seeks the mean of this lowest share of the returns.
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
     """Declares a setting, as in `members: int = setting(8, "Networks.", at_least=1)`.
 
     The limits are `at_least`, `above`, `at_most`, and `fixed=True` if a resume cannot change it.
+    Any other field of `Declaration` may be given too.
     """
     metadata = {"default": default, "help": help, **limits}
     if isinstance(default, dict):
@@ -43,7 +70,7 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
 
 
 def declarations(cls: type) -> dict[str, Declaration]:
-    """Each setting of a class. A subclass that only changes a default keeps the rest."""
+    """The settings of a class, by name. A subclass that only changes a default keeps the rest."""
     found = {}
     for base in reversed(cls.__mro__):
         for name, field in vars(base).get("__dataclass_fields__", vars(base)).items():
@@ -61,7 +88,11 @@ def checked(declared: Mapping[str, Declaration], values: Mapping[str, Any]) -> d
     """The values in their declared types, whether they came from Python, TOML or a flag."""
     for name in values:
         if name not in declared:
-            raise unknown_name("setting", name, declared, "`qfleet train --help` lists them.")
+            hint = by_caller(
+                command="`qfleet train --help-all` lists them.",
+                python="docs/settings.md lists them.",
+            )
+            raise unknown_name("setting", name, declared, hint)
     return {name: _checked_value(name, value, declared[name]) for name, value in values.items()}
 
 
@@ -69,9 +100,25 @@ def defaults(declared: Mapping[str, Declaration]) -> dict[str, Any]:
     return {name: declaration.default for name, declaration in declared.items()}
 
 
+def asks_for_rule(declared: Declaration | None, value: Any) -> bool:
+    """Whether the value is the word `auto`, for a setting that has a rule and no such mode."""
+    if declared is None or not declared.auto:
+        return False
+    is_auto = isinstance(value, str | list) and value in (AUTO, [AUTO])  # Some flags give a list.
+    return is_auto and AUTO not in choices(declared)
+
+
+def choices(declared: Declaration) -> tuple[str, ...]:
+    """The words among which a setting chooses, if it has any."""
+    for kind in declared.kinds:
+        if typing.get_origin(kind) is Literal:
+            return typing.get_args(kind)
+    return ()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A dataclass that checks its fields."""
+    """A frozen dataclass whose fields are checked against their declarations."""
 
     def __post_init__(self) -> None:
         declared = declarations(type(self))
@@ -79,18 +126,17 @@ class Settings:
 
 
 def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
-    # Acme lifts a limit with infinity.
-    spellings = ("none", "inf") if declared.above is not None else ("none",)
-    is_plain = not isinstance(value, list | dict)  # The text of a deep nest could not be made.
-    if type(None) in declared.kinds and is_plain and str(value).lower() in spellings:
+    word = value.lower() if isinstance(value, str) else None
+    if type(None) in declared.kinds and (value is None or word == "none"):
         return None
     for kind in declared.kinds:
         if typing.get_origin(kind) is Literal:
-            if value not in typing.get_args(kind):
-                if bool in declared.kinds:
-                    continue
-                raise unknown_name(name, str(value), typing.get_args(kind))
-            return value
+            if isinstance(value, str) and value in typing.get_args(kind):
+                return value
+            if bool in declared.kinds:
+                continue
+            shown = value if isinstance(value, str) else display_value(value)
+            raise unknown_name(name, shown, typing.get_args(kind))
         if kind is type(None):
             continue
         convert = _reader(kind).convert
@@ -101,11 +147,13 @@ def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
         _check_extent(name, converted)
         for number in converted if isinstance(converted, tuple) else (converted,):
             _check_range(name, number, declared)
+        if converted is True and declared.true_means:
+            return declared.true_means
         return converted
     is_table = any((typing.get_origin(kind) or kind) is dict for kind in declared.kinds)
     if is_table:  # The value is not shown: it may hold a token.
         raise InputError(f"{name} must be {describe(declared)} of keys and values.")
-    raise InputError(f"{name} must be {describe(declared)}, not {reprlib.repr(value)}.")
+    raise InputError(f"{name} must be {describe(declared)}, not {display_value(value)}.")
 
 
 def describe(declared: Declaration) -> str:
@@ -133,16 +181,21 @@ def _check_range(name: str, value: Any, declared: Declaration) -> None:
 def _check_extent(name: str, value: Any) -> None:
     if isinstance(value, tuple) and len(value) > _LONGEST_LIST:
         raise InputError(f"{name} may hold up to {_LONGEST_LIST:,} values, not {len(value):,}.")
-    level = [value] if isinstance(value, dict) else []
+    level: list[Any] = [value] if isinstance(value, dict) else []
     for _ in range(DEEPEST_NEST):
-        parts = (x for each in level for x in (each.values() if type(each) is dict else each))
-        level = list({id(x): x for x in parts if type(x) in (dict, list, tuple)}.values())
+        inner = {}  # By identity, so that a part which occurs many times is opened once.
+        for nest in level:
+            for part in nest.values() if type(nest) is dict else nest:
+                if type(part) in (dict, list, tuple):
+                    inner[id(part)] = part
+        level = list(inner.values())
     if level:
         raise InputError(f"{name} is nested more than {DEEPEST_NEST} deep.")
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, bool) or not math.isfinite(number := float(value)):
+    number = float(value)
+    if isinstance(value, bool) or not math.isfinite(number):
         raise ValueError
     return number
 
@@ -174,7 +227,8 @@ def _switch(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(text := os.fspath(value), str) or not text:
+    text = os.fspath(value)
+    if not isinstance(text, str) or not text:
         raise ValueError
     return text
 

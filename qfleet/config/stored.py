@@ -4,12 +4,15 @@ import datetime
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from qfleet.agents.registry import SETTINGS, is_users, tagged
+from qfleet.config import migrate
+from qfleet.config.declare import declarations
 from qfleet.config.references import GIVEN_IN_PYTHON, name_of
-from qfleet.config.settings import Config
+from qfleet.config.settings import GENERAL, TORSOS, Config, LearningSettings
 from qfleet.errors import InputError, conceal
 
 HIDDEN = "<hidden>"
@@ -23,6 +26,10 @@ _TIMES: dict[str, Any] = {
 _ORDINARY_TEXT = re.compile(r".{0,5}|[a-z_]{0,15}|[1-9][0-9]{0,3}0*")
 
 
+# Nothing tells which settings a user's agent reads, so its policy keeps all that are mere numbers.
+_FOR_USERS_AGENT = tuple(x for x in declarations(LearningSettings) if x not in ("replay", "seed"))
+
+
 def stored_form(config: Config) -> dict[str, Any]:
     """Every setting but `run_dir`, so that training from the file starts a new run."""
     table = {name: value for name, value in config.flat().items() if name != "run_dir"}
@@ -31,10 +38,67 @@ def stored_form(config: Config) -> dict[str, Any]:
             table[name] = name_of(value) or (None if name == "on_metrics" else GIVEN_IN_PYTHON)
     names = (name_of(x) if callable(x) else x for x in config.wrappers)
     table["wrappers"] = tuple(name or GIVEN_IN_PYTHON for name in names)
-    for name in ("demonstrations", "data"):
+    for name in tagged("holds_data"):
         if not isinstance(table.get(name), str | None):
             table[name] = GIVEN_IN_PYTHON
     return table | {"env_kwargs": _encoded(config.env_kwargs)}
+
+
+def policy_settings(config: Config, unread: Container[str] = ()) -> dict[str, Any]:
+    """The settings that a saved policy holds, in stored form: those on which acting may depend.
+
+    A user's agent may read any setting of its own or of learning, but for those known `unread`.
+    """
+    settings = {}
+    for name, value in stored_form(config).items():
+        declared = SETTINGS.get(name)
+        in_policy = declared.in_policy if declared else False
+        is_kept = in_policy(config) if callable(in_policy) else in_policy
+        if is_users(config.agent) and name in config.own:
+            is_kept = name not in unread and name not in tagged("holds_data")
+        elif is_users(config.agent) and name in _FOR_USERS_AGENT:
+            is_kept = is_kept or name not in unread
+        if is_kept:
+            settings[name] = value
+    return settings
+
+
+def read_policy_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved policy's settings, brought up to date.
+
+    Any that could import code or read a file are left out, since a file could have slipped them in.
+    """
+    settings = {}
+    for name, value in migrate.respelled(stored).items():
+        declared = SETTINGS.get(name)
+        if name == "torso":
+            is_safe = value in TORSOS
+        elif name in GENERAL:
+            is_safe = bool(GENERAL[name].in_policy) or name in _FOR_USERS_AGENT
+        else:
+            is_safe = not (declared and declared.holds_data)
+        if is_safe:
+            settings[name] = value
+    needed = [name for name, declared in GENERAL.items() if declared.in_policy is True]
+    if is_users(settings.get("agent")):
+        needed += [name for name in _FOR_USERS_AGENT if not GENERAL[name].auto]
+    return {name: migrate.ABSENT[name] for name in needed if name in migrate.ABSENT} | settings
+
+
+def inherited_settings(
+    policy: Mapping[str, Any], has_own_torso: bool, has_mask: bool
+) -> dict[str, Any]:
+    """What a new run takes over from a policy's settings: nothing of how that was trained."""
+    settings = {
+        name: value
+        for name, value in policy.items()
+        if name not in GENERAL or GENERAL[name].in_policy
+    }
+    if not has_own_torso:  # Or a preset's would replace the automatic one.
+        settings.setdefault("torso", None)
+    if not has_mask:  # A mask that it was trained without is not looked for.
+        settings["action_mask"] = "action_mask"
+    return settings
 
 
 def restored_keywords(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +114,10 @@ def restored_keywords(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def conceal_pairs(words: Iterable[str]) -> None:
-    """For a command line, where a `key=value` in the wrong place is refused as something else."""
+    """Hides the value of each `key=value` on a command line from later messages.
+
+    Such a word in the wrong place is refused as something else, and would be repeated.
+    """
     for word in words:
         key, _, value = word.partition("=")
         if key.isidentifier() and not _ORDINARY_TEXT.fullmatch(value):
@@ -76,13 +143,17 @@ def secrets_in(value: Any) -> Iterator[str]:
 def shown_setting(name: str, value: Any) -> str:
     """`name=value` for a message. Any key of `env_kwargs` may hold a token, whatever its name."""
     if name == "env_kwargs":
-        pairs = (f"{key}={HIDDEN if any(secrets_in(x)) else x}" for key, x in value.items())
+        pairs = (f"{key}={x}" for key, x in with_secrets_hidden(value).items())
         value = f"{{{', '.join(pairs)}}}"
     return f"{name}={value}"
 
 
+def with_secrets_hidden(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: HIDDEN if any(secrets_in(x)) else x for key, x in env_kwargs.items()}
+
+
 def _conceal_spellings(secret: str, stand_in: str) -> None:
-    """As it is, between the quotes of Python or JSON, and in a URL."""
+    """Hides a secret as it is, between the quotes of Python or JSON, and in a URL."""
     raw = secret.encode(errors="replace")
     in_quotes = [spell(secret)[1:-1] for spell in (repr, reprlib.repr, json.dumps)]
     for spelling in (secret, *in_quotes, quote(raw), quote(raw, safe=""), quote_plus(raw)):
@@ -90,7 +161,7 @@ def _conceal_spellings(secret: str, stand_in: str) -> None:
 
 
 def _encoded(value: Any) -> Any:
-    """TOML has no None and no tuples, and JSON no dates, so marks stand in for them."""
+    """A keyword's value with marks for None, tuples and dates, which TOML or JSON lacks."""
     if value is None:
         return "<None>"
     if type(value) in (list, tuple):
@@ -114,6 +185,8 @@ def _decoded(value: Any, key: str) -> Any:
         raise InputError(
             f"env_kwargs[{key!r}] held a Python object that a config file cannot. Pass it again."
         )
+    if isinstance(value, str) and value == HIDDEN:
+        raise InputError(f"env_kwargs[{key!r}] was hidden by a dry run. Pass it again.")
     return None if isinstance(value, str) and value == "<None>" else value
 
 

@@ -9,20 +9,26 @@ import hashlib
 import json
 import os
 import re
-import shlex
 import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from qfleet.config import references
-from qfleet.config.definitions import file_of, find_definition, find_module, is_environment_class
+from qfleet.config.references import file_of, find_definition, find_module, is_environment_class
+from qfleet.config.settings import GENERAL
 from qfleet.config.stored import secrets_in
-from qfleet.errors import InputError
+from qfleet.errors import InputError, by_caller, spell_setting
 
-OF_A_POLICY = ("torso", "agent")
-OF_PLAY = ("env", "env_kwargs", "wrappers", "opponent", "action_mask", *OF_A_POLICY)
-OF_TRAINING = (*OF_PLAY, "on_metrics", "address")
+
+def _naming_code(*uses: str) -> tuple[str, ...]:
+    return tuple(name for name, declared in GENERAL.items() if declared.names_code in uses)
+
+
+# The settings whose code each use of a stored run may reach.
+OF_A_POLICY = _naming_code("policy")
+OF_PLAY = _naming_code("policy", "play")
+OF_TRAINING = _naming_code("policy", "play", "training")
 
 _LIBRARIES_WITH_IDS = ("ale_py", "envpool", "jumanji", "pgx")
 _OF_MODULES = (".py", ".pyc", ".so")
@@ -42,11 +48,14 @@ def remember(settings: Mapping[str, Any]) -> None:
 
 
 def require_agreed_file(
-    file: Path, stored: Mapping[str, Any], given: Mapping[str, Any], names_all_settings: bool
+    file: Path, stored: Mapping[str, Any], given: Mapping[str, Any], is_stored: bool
 ) -> None:
-    """For a config file that is named to `train`. One that a person wrote is as their script."""
+    """Checks a config file that is named to `train`, if a run wrote it or holds it.
+
+    One that a person wrote is trusted, as their script would be.
+    """
     is_in_a_run = file.name in ("config.toml", "best.toml") and _holds_a_run(file.parent)
-    if is_in_a_run or names_all_settings:
+    if is_in_a_run or is_stored:
         # A run's config that was copied into a project has not brought the code around it.
         run = file.parent if is_in_a_run else None
         require_agreement(file, stored, given, OF_TRAINING, run)
@@ -68,8 +77,8 @@ def require_agreement(
     keywords = stored.get("env_kwargs", {})
     left["env_kwargs"] = {k: x for k, x in keywords.items() if k not in given.get("env_kwargs", {})}
     left["launch"] = given.get("launch", stored.get("launch"))
-    named = {name: found for name in used if (found := _named_by(name, left))}
-    if not named or _is_remembered(stored):
+    named = {name: _named_by(name, left) for name in used}
+    if not any(named.values()) or _is_remembered(stored):
         return
     doubtful = [name for name in named if not all(_is_safe(name, x, run) for x in named[name])]
     if doubtful:
@@ -77,7 +86,7 @@ def require_agreement(
 
 
 def _holds_a_run(folder: Path) -> bool:
-    """Or the runs of several seeds, or of a search."""
+    """Whether a folder holds a run, the runs of several seeds, or those of a search."""
     signs = ("policy.safetensors", "metrics.jsonl", "checkpoints/learner-*.safetensors")
     if (folder / "config.toml").exists() and any(any(folder.glob(sign)) for sign in signs):
         return True
@@ -99,7 +108,7 @@ def _named_by(name: str, settings: Mapping[str, Any]) -> list[str]:
 
 
 def _may_name_code(text: str) -> bool:
-    """Many environments import a class or make another environment that a keyword names."""
+    """Whether a keyword's text leads to a module. Many environments import what one names."""
     found = re.match(r"(\w+)[.:][\w.:/-]+$", text)
     if not found or "://" in text:
         return False
@@ -107,7 +116,7 @@ def _may_name_code(text: str) -> bool:
 
 
 def _is_safe(setting: str, reference: str, run: Path | None) -> bool:
-    """A class that is an environment, an id in a library that we know, or the user's own code."""
+    """Whether it is an environment's class, an id in a known library, or the user's own code."""
     if setting in ("action_mask", "address"):
         return False
     here = Path.cwd()
@@ -136,7 +145,7 @@ def _is_safe(setting: str, reference: str, run: Path | None) -> bool:
 
 
 def _is_in_working_directory(module: str) -> bool:
-    """By its own name, which leaves out a virtual environment that is kept there."""
+    """Whether a module lies there under its own name, and not in a virtual environment there."""
     file, place = file_of(module), Path(*module.split(".")).resolve()
     return file is not None and file.resolve() in (place.with_suffix(".py"), place / "__init__.py")
 
@@ -166,17 +175,15 @@ def _is_within_a_run(folder: Path, run: Path | None) -> bool:
 
 
 def _refusal(file: Path, names: list[str], settings: Mapping[str, Any]) -> InputError:
-    flags, keywords = [], []
+    spelled = []
     for name in names:
         value = settings[name]
         if name == "env_kwargs":  # Their values are never printed.
-            keys = [key for key in value if _named_by(name, {name: {key: value[key]}})]
-            words = [f"{key}=VALUE" for key in keys]
-            keywords.append(f"{name}={{{', '.join(f'{key!r}: VALUE' for key in keys)}}}")
-        else:
-            words = list(value) if name == "wrappers" else [value]
-            keywords.append(f"{name}={words if name == 'wrappers' else value!r}")
-        flags.append(shlex.join([f"--{name.replace('_', '-')}", *words]))
+            value = {key: "VALUE" for key in value if _named_by(name, {name: {key: value[key]}})}
+        elif name == "wrappers":
+            value = list(value)
+        spelled.append(spell_setting(name, value))
+    to_give = by_caller(command=" ".join(spelled), python=", ".join(spelled))
     advice = ""
     if "env_kwargs" in names:
         advice = " Each VALUE is in the file."
@@ -184,8 +191,7 @@ def _refusal(file: Path, names: list[str], settings: Mapping[str, Any]) -> Input
         advice = " First read the file's env_kwargs, with which env will be called."
     return InputError(
         f"{file} names code to run, and there is no record that you have trained with it. "
-        f"If you trust it, name it yourself: {' '.join(flags)}, or in Python "
-        f"{', '.join(keywords)}.{advice}"
+        f"If you trust it, name it yourself: {to_give}.{advice}"
     )
 
 
@@ -198,13 +204,13 @@ def _is_remembered(settings: Mapping[str, Any]) -> bool:
 
 
 def _fingerprint(settings: Mapping[str, Any]) -> str:
-    """The keywords count too: what is safe to call depends on what it is given."""
+    """A digest of the code that is named, and of the keywords, on which its safety depends."""
     named = {name: settings[name] for name in OF_TRAINING if settings.get(name)}
     return hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _record_folders() -> list[Path]:
-    """A container's or a compute node's home may be read-only. A temporary folder then helps."""
+    """Where records are kept: in the home or, as that may be read-only, a temporary folder."""
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     usual = state / "qfleet" / "trusted"
     nearest = next(folder for folder in (usual, *usual.parents) if os.path.exists(folder))

@@ -1,0 +1,649 @@
+"""Gives every setting its value. There are four layers, and the last that has a value wins:
+
+1. The declaration in `settings.py`. Where that says `auto`, a rule at the end of this file decides.
+2. The agent, in `agents/registry.py`.
+3. The preset, in `presets.py`. It leaves alone the parts that make the agent what it is.
+4. The user: the policy in `init_from`, then a file, then flags or keywords.
+
+A rule reads facts and the values of other settings, and never asks which keys are present. So
+giving a setting the value that it would have had changes nothing.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from qfleet.agents import registry
+from qfleet.agents.registry import AGENTS, OFFLINE, SETTINGS, is_users, recipe_of, takes
+from qfleet.config import presets
+from qfleet.config.declare import Declaration, asks_for_rule, declarations
+from qfleet.config.presets import Preset, ShareOfSteps
+from qfleet.config.settings import DECLARED, GENERAL, TORSOS, Config, Origin
+from qfleet.errors import InputError
+
+if TYPE_CHECKING:
+    from qfleet.config.layers import Layers
+
+GIVEN = Origin("user", "given", is_given=True)
+GIVEN_IN_FILE = Origin("user", "given in a config file", is_given=True)
+STORED = Origin("user", "kept from a stored config")
+_INHERITED = Origin("user", "from the policy in init_from")
+
+SCHEDULE = ("epsilon_start", "epsilon_end", "epsilon_decay_steps")
+_LARGEST_SMALL_IMAGE = 1024  # Numbers. A grid of that size costs no more than a vector.
+_SHORT_BUDGET = 49_152  # From here to the usual budget, a short run's defaults give way.
+_STEPS_PER_ENVIRONMENT = 12_500  # What each has on the usual budget, with one actor.
+_SEQUENCES_PER_BATCH = 4
+_TEMPORARY_TABLES = {
+    "launchpad": ("reverb",),
+    "compiled": ("flashbax",),
+    "ray": ("embedded",),
+    "local": ("embedded", "reverb"),
+}
+
+
+class LogSize(NamedTuple):
+    """How much a log holds."""
+
+    transitions: int
+    episodes: int
+    is_tabular: bool  # Its observations are so few that each is seen many times.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What defaults depend on beside settings. Each is unknown until something has been read."""
+
+    image_size: int | None = None  # The numbers in the largest image; 0 if there is none.
+    has_box: bool = True  # Whether the actions are continuous.
+    is_self_play: bool = False
+    log: LogSize | None = None
+    tables: tuple[str, ...] = ()  # The kinds of replay that the engine can use, its default first.
+    inherited: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # From `init_from`.
+    # Values that the environment has fixed, such as where its mask is. They beat every layer.
+    settled: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+NO_FACTS = Facts()
+
+
+class Choice(NamedTuple):
+    """A value, and where it came from."""
+
+    value: Any
+    origin: Origin
+
+
+def resolve(layers: "Layers", facts: Facts = NO_FACTS) -> Config:
+    """The config of a new run."""
+    file = layers.file
+    chosen = {name: Choice(file[name], GIVEN_IN_FILE) for name in file.given_names()}
+    if file.is_whole:
+        for name in _departures(layers, facts):
+            chosen.setdefault(name, Choice(file[name], STORED))
+    chosen = with_flags(chosen, file, layers.flags, facts.tables)
+    return Resolver(chosen, layers.preset, layers.preset_name, facts).config()
+
+
+def with_flags(
+    chosen: Mapping[str, Choice],
+    file: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    tables: tuple[str, ...],
+) -> dict[str, Choice]:
+    """Lays flags over a file's choices, less those for an engine or agent that a flag replaces."""
+    chosen = dict(chosen)
+    if _replaces(flags, file, "launch"):
+        tables = tables or _TEMPORARY_TABLES.get(flags["launch"], ())
+        for name in registry.tagged("of_engine"):
+            chosen.pop(name, None)
+        if file.get("replay") not in tables:
+            chosen.pop("replay", None)
+    if _replaces(flags, file, "agent"):
+        chosen = {name: x for name, x in chosen.items() if takes(flags["agent"], name)}
+    for name, value in flags.items():
+        if name == "env_kwargs":  # Keywords are replaced one by one.
+            value = file.get(name, {}) | value
+        chosen[name] = Choice(value, GIVEN)
+    return chosen
+
+
+def _replaces(flags: Mapping[str, Any], file: Mapping[str, Any], name: str) -> bool:
+    return name in flags and name in file and flags[name] != file[name]
+
+
+def _departures(layers: "Layers", facts: Facts) -> set[str]:
+    """The settings of a whole config whose values are not those that they would get anyway.
+
+    Such a value was edited by hand, or was the default of another release or environment. Keeping
+    these makes the file give exactly its own values, while the rest can follow a flag.
+    """
+    file = layers.file
+    if _replaces(layers.flags, file, "init_from"):
+        facts = dataclasses.replace(facts, inherited={})
+
+    def resolver_with(names: set[str]) -> Resolver:
+        chosen = {name: Choice(file[name], STORED) for name in names}
+        return Resolver(chosen, layers.preset, layers.preset_name, facts)
+
+    whole = resolver_with(set(file))
+    names = {name for name in file if whole.is_changed(name)}
+    if facts.inherited and "agent" in file:  # What is inherited depends on it.
+        names.add("agent")
+    # `epsilon` and `exploration` may each follow from the other, and then both must stay.
+    rest = resolver_with(names | set(file.given_names()))
+    names |= {name for name in file if not _are_equal(rest[name], whole[name])}
+    if file.given is None and _replaces(layers.flags, file, "agent"):
+        # Nothing is marked in this file, so what defines the new agent comes first. An epsilon of
+        # 0 would leave it with no way to explore.
+        names -= recipe_of(layers.flags["agent"]).parts.keys()
+        if file.get("epsilon") == 0:
+            names.discard("epsilon")
+    return names
+
+
+def _are_equal(plain: Any, other: Any) -> bool:
+    """`==`, where the second may be a frame or an array if the first is None."""
+    return plain is other or (plain is not None and plain == other)
+
+
+class Resolver:
+    """Works out each setting when it is first asked for, as in `run["n_step"]`.
+
+    `chosen` is the user's layer. Rules get this object, and so may rest on any other setting.
+    """
+
+    def __init__(
+        self,
+        chosen: Mapping[str, Choice],
+        preset: Preset | None,
+        preset_name: str | None,
+        facts: Facts,
+    ) -> None:
+        self.facts = facts
+        self._chosen = chosen
+        self._found: dict[str, Choice] = {}
+        self.is_on_log = self._users_value("data") is not None
+        self._preset, self._preset_name = preset, preset_name
+        self._preset_words = f"preset {preset_name}" if preset_name else "preset"
+        family = presets.family_of(self._users_value("env"))
+        if preset is None and family and not self.is_on_log:
+            self._preset, self._preset_words = presets.FAMILIES[family], f"preset {family}"
+        self._inherited = self._fitted_inheritance()
+        self._declared: Mapping[str, Declaration] = GENERAL
+        self.recipe = recipe_of(self["agent"])
+        if not is_users(self["agent"]):
+            self._declared = SETTINGS | declarations(self.recipe.settings)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.choice(name).value
+
+    def choice(self, name: str) -> Choice:
+        if name not in self._found:
+            chosen = self._chosen.get(name)
+            if chosen is None:
+                chosen = self.default(name)
+            elif asks_for_rule(self._declared.get(name), chosen.value):
+                chosen = self._from_declaration(name)
+            self._found[name] = chosen
+        return self._found[name]
+
+    def default(self, name: str) -> Choice:
+        """What a setting would be if the user had left it out, and given the rest."""
+        if name in self._inherited:
+            return Choice(self._inherited[name], _INHERITED)
+        return self._from_preset(name) or self._from_agent(name) or self._from_declaration(name)
+
+    def is_changed(self, name: str) -> bool:
+        """Whether the user has moved a setting off its default."""
+        if name not in self._chosen:
+            return False
+        if name not in self._declared:  # Only the user's own agent knows its default.
+            return True
+        return not _are_equal(self.default(name).value, self[name])
+
+    def config(self) -> Config:
+        names = [*GENERAL, *declarations(self.recipe.settings), *self._inherited, *self._chosen]
+        choices = {name: self.choice(name) for name in names}
+        for name, value in self.facts.settled.items():
+            if value != choices[name].value:
+                choices[name] = _auto(value, "from the environment")
+        values = {name: choice.value for name, choice in choices.items()}
+        config = Config(
+            **{name: values[name] for name in GENERAL},
+            own=registry.own_settings(values),
+            origins={name: choice.origin for name, choice in choices.items()},
+            preset=self._preset_name,
+        )
+        registry.require_agent_fits(config)
+        return config
+
+    # What rules ask.
+
+    @property
+    def has_memory(self) -> bool:
+        return self["memory"] != "none"
+
+    @property
+    def has_large_images(self) -> bool:
+        return (self.facts.image_size or 0) > _LARGEST_SMALL_IMAGE
+
+    @property
+    def has_demonstrations(self) -> bool:
+        return self._users_value("demonstrations") is not None
+
+    @property
+    def explores_by_itself(self) -> bool:
+        """Whether the agent has a way to explore beside epsilon."""
+        return self.recipe.acts_softly or self["noisy"]
+
+    @property
+    def starts_with_epsilon(self) -> bool:
+        """Whether random play comes first, and then leaves the agent to its own way.
+
+        Noise and a softmax seldom try an action whose first value is low, once another has paid.
+        """
+        is_directed = self.recipe.explores_deeply or self["novelty_bonus"]
+        return self.explores_by_itself and not is_directed
+
+    @property
+    def exception(self) -> str | None:
+        """Why the defaults that were tuned for plain agents do not suit this one, if they do not.
+
+        Layer norm, for one, spreads the first values, so a soft agent never tries the low ones.
+        """
+        if self.has_memory:
+            return "with memory"
+        if self.recipe.acts_softly:
+            return "for a soft agent"
+        return None
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether the budget sets the pace of learning."""
+        is_special = self.is_on_log or self.exception or self.has_large_images
+        return self.recipe.has_replay and not is_special
+
+    @property
+    def has_changed_schedule(self) -> bool:
+        return any(map(self.is_changed, SCHEDULE))
+
+    @property
+    def reason_for_no_epsilon(self) -> str | None:
+        """Why no constant epsilon may overrule the exploration that the user has chosen."""
+        # `exploration` may follow from `epsilon`, so this reads only the user's own layer.
+        if self._users_value("exploration") == "ladder":
+            return "with the ladder"
+        if self.has_changed_schedule:
+            return "as the schedule was changed"
+        return None
+
+    def changed_unit(self) -> str | None:
+        """A setting in the reward's units that the user has changed, if there is one."""
+        names = [name for name, declared in self._declared.items() if declared.units == "reward"]
+        if is_users(self["agent"]):  # It may have a support of its own making.
+            names += ["v_min", "v_max"]
+        return next(filter(self.is_changed, names), None)
+
+    # The layers.
+
+    def _users_value(self, name: str) -> Any:
+        return self._chosen[name].value if name in self._chosen else None
+
+    def _from_declaration(self, name: str) -> Choice:
+        if name not in self._declared:
+            return Choice(None, DECLARED)
+        declared = self._declared[name]
+        ruled = RULES[name](self) if declared.auto else None
+        default = dict(declared.default) if isinstance(declared.default, dict) else declared.default
+        return ruled or Choice(default, DECLARED)
+
+    def _from_agent(self, name: str) -> Choice | None:
+        if name == "agent":
+            return None
+        for values in (self.recipe.parts, self.recipe.defaults):
+            if name in values:
+                if asks_for_rule(GENERAL[name], values[name]):
+                    return None
+                return Choice(values[name], Origin("agent", f"agent {self['agent']}"))
+        return None
+
+    def _from_preset(self, name: str) -> Choice | None:
+        preset, declared = self._preset, self._declared.get(name)
+        if preset is None or declared is None:
+            return None
+        if self.is_on_log and (declared.auto or declared.units):  # It was tuned for acting.
+            return None
+        if declared.units and not preset.knows_units_of(self["env"]):
+            return None
+        found = self._in_preset(preset, name)
+        if found is None:
+            return None
+        value, case = found
+        origin = Origin("preset", f"{self._preset_words}{case}")
+        return _fitted_to_run(self, name, Choice(value, origin))
+
+    def _in_preset(self, preset: Preset, name: str) -> tuple[Any, str] | None:
+        """The preset's value and the words for its case. The most particular case comes first."""
+        if name == "agent":
+            return (preset.settings[name], "") if name in preset.settings else None
+        if name == "batch_size" and self.has_memory:  # A preset's counts transitions.
+            return None
+        for_agent = preset.agents.get(self["agent"], {})
+        if name in for_agent:
+            return for_agent[name], f", for {self['agent']}"
+        if name in self.recipe.parts:
+            return None
+        if name in preset.distributional:
+            is_an_end = GENERAL[name].units == "return"
+            if self["distributional"] or (is_an_end and self._users_value("hl_gauss")):
+                return preset.distributional[name], ", for a distribution"
+        if name in preset.several_actors and self["actors"] > 1:
+            return preset.several_actors[name], ", for several actors"
+        if name in preset.settings:
+            return preset.settings[name], ""
+        if name in presets.BASE_WITH_MEMORY and self.has_memory:
+            return presets.BASE_WITH_MEMORY[name], ", with memory"
+        if name in presets.BASE_WITH_OWN_EXPLORATION and self.explores_by_itself:
+            return presets.BASE_WITH_OWN_EXPLORATION[name], ", for a noisy or soft agent"
+        if name in presets.BASE:
+            return presets.BASE[name], ""
+        return None
+
+    def _fitted_inheritance(self) -> Mapping[str, Any]:
+        """The settings of the policy in `init_from`, for the agent that goes on from it."""
+        inherited = self.facts.inherited
+        if not inherited:
+            return {}
+        old, new = inherited["agent"], self._users_value("agent")
+        if asks_for_rule(GENERAL["agent"], new):
+            new = None
+        if old not in AGENTS:
+            if new is None or new in AGENTS:
+                raise InputError(
+                    "init_from holds the policy of a head of your own, and a policy file may not "
+                    "name code to run. Give that head as agent."
+                )
+            return inherited
+        if new is None and (old in OFFLINE) != self.is_on_log:
+            new = AGENTS[old].online or AGENTS[old].offline
+        if new in (None, old):
+            return inherited
+        needed = recipe_of(new).parts
+        suits = all(inherited.get(name, x) == x for name, x in needed.items())
+        # Unless a name sets a network that the other cannot have, its shapes are left to judge.
+        has_own_network = inherited.keys() & (AGENTS[old].parts.keys() - {"layer_norm"})
+        if has_own_network or not suits:
+            raise InputError(
+                f"init_from holds a {old} policy, whose network does not fit agent={new}. "
+                "Leave one of the two out."
+            )
+        return {name: x for name, x in inherited.items() if takes(new, name)} | {"agent": new}
+
+
+def _fitted_to_run(run: Resolver, name: str, choice: Choice) -> Choice | None:
+    """A preset's value as it holds for this run. None leaves the setting to the layers below."""
+    value, origin = choice
+
+    def changed(new: Any, how: str) -> Choice:
+        if new == value:
+            return choice
+        return Choice(new, origin._replace(words=f"{origin.words}, {how}"))
+
+    if isinstance(value, ShareOfSteps):
+        return changed(max(1, run["steps"] // value.divisor), str(value))
+    if name == "envs_per_actor":
+        # More environments would leave each too few steps of the budget to finish its episodes.
+        return changed(max(1, value // run["actors"]), "shared among the actors")
+    if name == "min_replay_size":  # A short run must still learn.
+        most = min(max(1, run["steps"] // 2), run["max_replay_size"])
+        return changed(min(value, most), "cut to fit steps and max_replay_size")
+    if name in ("v_min", "v_max"):
+        return changed(value * run["reward_scale"], "times reward_scale")
+    if name == "torso" and run.facts.image_size == 0:
+        return None
+    # A preset's epsilon is for finding what demonstrations would show.
+    if name == "epsilon" and (run.reason_for_no_epsilon or run.has_demonstrations):
+        return None
+    return choice
+
+
+# The rules, one for each setting that is declared with `auto`. A rule gives None for the usual
+# case, in which the declared default holds. Those for plain agents were tuned on half of
+# benchmarks/tasks.py, and those for logs on seed 100 of benchmarks/logs.py.
+
+Rule = Callable[[Resolver], Choice | None]
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _auto(value: Any, why: str) -> Choice:
+    return Choice(value, Origin("declared", f"auto: {why}"))
+
+
+def pace_for(steps: int) -> dict[str, Any]:
+    """How fast a plain agent learns on this budget.
+
+    Each new target carries a reward only n steps further back, so every budget needs hundreds. A
+    tiny budget means that steps are dear, and worth more updates.
+    """
+    return {
+        "samples_per_insert": float(min(64, max(16, 2**19 // steps))),
+        "target_update_period": min(100, max(10, round(steps / 2000))),
+    }
+
+
+def _shortness(run: Resolver) -> float:
+    """1 for a short budget and 0 for the usual one or more, with a straight line between."""
+    usual = GENERAL["steps"].default
+    return min(1.0, max(0.0, (usual - run["steps"]) / (usual - _SHORT_BUDGET)))
+
+
+@_rule("agent")
+def _agent(run: Resolver) -> Choice | None:
+    return _auto(OFFLINE[0], "on a log") if run.is_on_log else None
+
+
+@_rule("steps")
+def _steps(run: Resolver) -> Choice | None:
+    if run.facts.log is None:
+        return None
+    size = run.facts.log.transitions  # Many passes over a small log would learn its noise.
+    steps = max(1000, min(10_000, size // 3), min(100_000, size // 10))
+    return _auto(round(steps, -3), "from the size of the log")
+
+
+@_rule("eval_every")
+def _eval_every(run: Resolver) -> Choice | None:
+    if run.facts.is_self_play:
+        return _auto(-(-run["steps"] // 10), "a tenth of steps, in self-play")
+    return None
+
+
+@_rule("eval_episodes")
+def _eval_episodes(run: Resolver) -> Choice | None:
+    return _auto(200, "in self-play") if run.facts.is_self_play else None
+
+
+@_rule("envs_per_actor")
+def _envs_per_actor(run: Resolver) -> Choice | None:
+    usual, actors = GENERAL["envs_per_actor"].default, run["actors"]
+    if actors == 1:
+        return None
+    # More environments would leave each too few steps of the budget to finish its episodes.
+    in_all = max(usual, run["steps"] // _STEPS_PER_ENVIRONMENT)
+    return _auto(min(usual, max(1, in_all // actors)), "from actors and steps")
+
+
+@_rule("exploration")
+def _exploration(run: Resolver) -> Choice | None:
+    if run["actors"] == 1 or run["epsilon"] is not None:
+        return None
+    if run.has_changed_schedule:
+        return _auto("schedule", "as the schedule was changed")
+    if run.facts.is_self_play:
+        return _auto("schedule", "in self-play")
+    return _auto("ladder", "for several actors")
+
+
+@_rule("epsilon")
+def _epsilon(run: Resolver) -> Choice | None:
+    if run.reason_for_no_epsilon:
+        return _auto(None, run.reason_for_no_epsilon)
+    if run.has_demonstrations:  # Random play would throw away what they taught.
+        return _auto(0.0 if run.explores_by_itself else 0.01, "with demonstrations")
+    if run.facts.is_self_play or run.starts_with_epsilon:
+        return None
+    if run.explores_by_itself:
+        return _auto(0.0, "for an agent that explores by itself")
+    if run["novelty_bonus"] and run["actors"] == 1:  # Random play would not follow the bonus.
+        return _auto(0.1, "with a novelty_bonus")
+    return None
+
+
+@_rule("epsilon_end")
+def _epsilon_end(run: Resolver) -> Choice | None:
+    if run.facts.is_self_play:  # A side must also know the positions that it would never choose.
+        return _auto(0.3, "in self-play")
+    if run.starts_with_epsilon:
+        return _auto(0.0, "for a noisy or soft agent")
+    return None
+
+
+@_rule("epsilon_decay_steps")
+def _epsilon_decay_steps(run: Resolver) -> Choice:
+    why = "for a noisy or soft agent" if run.starts_with_epsilon else run.exception
+    if why:
+        return _auto(max(1, run["steps"] // 5), f"a fifth of steps, {why}")
+    # A rare reward must be found many times before it is learned.
+    return _auto(max(1, run["steps"] // 2), "half of steps")
+
+
+@_rule("normalize_observations")
+def _normalize_observations(run: Resolver) -> Choice | None:
+    has_own_torso = run["torso"] is not None and run["torso"] not in TORSOS
+    if has_own_torso and run.facts.image_size:  # Such a torso expects pixels, and scales them.
+        return _auto(False, "for images with a torso of your own")
+    return None
+
+
+@_rule("normalize_rewards")
+def _normalize_rewards(run: Resolver) -> Choice | None:
+    name = run.changed_unit()  # Whoever changes one has chosen the units of the reward.
+    return _auto(False, f"as {name} was changed") if name else None
+
+
+@_rule("replay")
+def _replay(run: Resolver) -> Choice | None:
+    tables = run.facts.tables or _TEMPORARY_TABLES.get(run["launch"], ())
+    if tables and tables[0] != GENERAL["replay"].default:
+        return _auto(tables[0], "from launch")
+    return None
+
+
+@_rule("min_replay_size")
+def _min_replay_size(run: Resolver) -> Choice | None:
+    most = max(1, run["steps"] // (16 if run.is_paced else 2))
+    most = min(most, run["max_replay_size"])
+    if most < GENERAL["min_replay_size"].default:
+        return _auto(most, "from steps and max_replay_size")
+    return None
+
+
+@_rule("samples_per_insert")
+def _samples_per_insert(run: Resolver) -> Choice | None:
+    if run.has_large_images:  # Convolutions cost far more per sample than dense layers do.
+        return _auto(4.0, "for large images")
+    if run.is_paced:
+        return _auto(pace_for(run["steps"])["samples_per_insert"], "from steps")
+    return None
+
+
+@_rule("priority_exponent")
+def _priority_exponent(run: Resolver) -> Choice | None:
+    if run.is_on_log:
+        return _auto(0.0, "on a log")
+    return _auto(0.6, run.exception) if run.exception else None
+
+
+@_rule("importance_sampling_anneal_steps")
+def _importance_sampling_anneal_steps(run: Resolver) -> Choice | None:
+    if "importance_sampling_anneal_steps" not in run.recipe.parts:
+        if run.is_on_log or run.exception:
+            return None
+        if run.is_changed("importance_sampling_exponent"):
+            return _auto(None, "as importance_sampling_exponent was changed")
+    return _auto(run["steps"], "from steps")  # Or chance outcomes would stay overweighted.
+
+
+@_rule("n_step")
+def _n_step(run: Resolver) -> Choice | None:
+    log = run.facts.log
+    if log and not run.has_memory:
+        # Longer returns keep a network's errors from growing. But they add noise, and count on
+        # the logger's mistakes, so they take only a small part of an episode.
+        n_step = min(5, 1 + log.transitions // 5000, round(log.transitions / log.episodes / 12))
+        return _auto(1 if log.is_tabular else max(1, n_step), "from the size of the log")
+    if run.facts.is_self_play:  # Longer returns would count on the other side's random moves.
+        return _auto(1, "in self-play")
+    if run.exception:
+        return _auto(3, run.exception)
+    if run.is_paced:  # Longer returns learn sooner, but hold more of the exploration.
+        return _auto(3 if _shortness(run) > 0.5 else 2, "from steps")
+    return None
+
+
+@_rule("huber_loss_parameter")
+def _huber_loss_parameter(run: Resolver) -> Choice | None:
+    return _auto(1.0, run.exception) if run.exception and not run.is_on_log else None
+
+
+@_rule("batch_size")
+def _batch_size(run: Resolver) -> Choice | None:
+    if run.has_memory:
+        return _auto(_SEQUENCES_PER_BATCH, "with memory")
+    return _auto(32, "for large images") if run.has_large_images else None
+
+
+@_rule("learning_rate")
+def _learning_rate(run: Resolver) -> Choice | None:
+    if run.has_large_images:
+        return _auto(2.5e-4, "for large images")
+    if run.has_memory:
+        return _auto(3e-3, "with memory")
+    if run.is_on_log:
+        return _auto(2e-3, "on a log")
+    if run.is_paced:  # A target that moves often needs small steps.
+        rate = GENERAL["learning_rate"].default * (1 - _shortness(run) / 2)
+        return _auto(float(f"{rate:.3g}"), "from steps")
+    return None
+
+
+@_rule("target_update_period")
+def _target_update_period(run: Resolver) -> Choice | None:
+    if run.has_memory:
+        return _auto(25, "with memory")
+    if run.is_on_log:
+        return _auto(min(50, max(10, run["steps"] // 200)), "from steps, on a log")
+    if run.is_paced:
+        return _auto(pace_for(run["steps"])["target_update_period"], "from steps")
+    return None
+
+
+@_rule("hidden_sizes")
+def _hidden_sizes(run: Resolver) -> Choice | None:
+    if run.has_memory:
+        return _auto((64,), "with memory")
+    return _auto((64, 64), "on a log") if run.is_on_log else None
+
+
+@_rule("layer_norm", "dueling")
+def _only_for_plain_agents(run: Resolver) -> Choice | None:
+    return _auto(False, run.exception) if run.exception else None
