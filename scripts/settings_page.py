@@ -1,21 +1,55 @@
-"""Writes docs/settings.md from the settings' declarations."""
+"""Writes docs/settings.md from the settings' declarations, the agents and the presets."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, takers_of
+from qfleet.agents.registry import AGENTS, OF_AGENTS, SETTINGS, takers_of
 from qfleet.cli.flags import GROUPS, default_text
-from qfleet.config.declare import describe
-from qfleet.config.presets import MEMORY_DEFAULTS, PRESETS, SEQUENCES_PER_BATCH, games
-from qfleet.config.presets.untuned import IMAGE_DEFAULTS, IN_REWARD_UNITS, SELF_PLAY, UNTUNED
+from qfleet.config import presets
+from qfleet.config.declare import Declaration, describe
 
 INTRODUCTION = """\
 <!-- Written by `python -m scripts.settings_page`. -->
 # Settings
 
-A setting has one name: `n_step` in Python and TOML, `--n-step` on the command line. Flags beat a
-file or preset. `none` stands for Python's `None`. A switch is `--noisy`, `--no-noisy` or
-`--noisy false`. Unknown names are errors.
+A setting has one name: `n_step` in Python and TOML, `--n-step` on the command line. `none` stands
+for Python's `None`. A switch is `--noisy`, `--no-noisy` or `--noisy false`. Unknown names are
+errors. Settings marked † cannot change on `resume`.
+
+`qfleet train --help` shows the common settings, and `--help-all` the rest. `--dry-run` shows the
+value that each has in your run, and why.
+"""
+
+ORIGINS = """\
+## Where a value comes from
+
+Each layer beats those above it.
+
+| Layer | Holds |
+|-|-|
+| Default | The values in these tables. One that is `auto` follows from other settings and from the environment or log. |
+| Agent | [What its name sets](#what-an-agents-name-sets). |
+| Preset | [Tuned values](#presets). It leaves alone the parts that define the agent, unless it names that agent. |
+| You | The network of `init_from`, then a config file, then flags or keywords. |
+
+`qfleet train cartpole --agent c51 --seed 3 --dry-run` trains nothing, and prints lines such as these:
+
+```text
+agent = "c51"                               # given
+steps = 100000                              # preset cartpole, for c51
+seed = 3                                    # given
+n_step = 1                                  # agent c51
+discount = 0.99                             # default
+```
+
+Giving a setting the value that it already has changes nothing. Another value may move an `auto`:
+`--actors 4` explores by the ladder, and with `--epsilon-end 0.2` by the schedule. A run names any
+setting that you gave and that has no effect. Give `auto` to take a setting back from an agent or a
+preset, as in `--n-step auto`.
+
+These are in the reward's units, so changing one switches `normalize_rewards` off: {in_units}.
+
+## Config files
 
 ```toml
 env = "my_simulator:make"
@@ -28,11 +62,38 @@ samples_per_insert = "none"
 difficulty = 3
 ```
 
-Run that with `qfleet train FILE.toml`. Settings marked † cannot change on `resume`.
+Run that with `qfleet train FILE.toml`. A line such as `preset = "cartpole"` lays the file over that
+preset.
+
+A run's `config.toml` and the output of `--dry-run` are config files too. They hold every value,
+and list in `given` the settings that you gave. Training from one gives exactly its values, with any
+that you have edited. With a flag, such as `--agent` or `--steps`, the values that you gave or edited
+stay, and the rest follow the flag. `resume` keeps every value that you do not change. A dry run
+hides text and long numbers in `env_kwargs`, so give those again.
 
 A value beyond a stated limit is refused at once, and so is a run that cannot fit the memory: the
 machine's, a container's or `ulimit`'s. A config file may have 64 MB, `env_kwargs` 50 levels, and
 `hidden_sizes` 200 layers.
+"""
+
+RAINBOW = """
+To switch off one of Rainbow's six parts: `--no-double`, `--no-dueling`,
+`--priority-exponent 0`, `--n-step 1`, `--no-distributional` or `--no-noisy`.
+"""
+
+PRESETS = """\
+## Presets
+
+A preset's `envs_per_actor` is shared among the actors, its `v_min` and `v_max` are multiplied by
+`reward_scale`, and its `min_replay_size` is cut to half the budget. With memory, `batch_size` is left
+at its default.
+
+With an `env` of another kind than its own, a preset gives up the settings that depend on the size of
+rewards or observations: {with_units}. The Atari presets keep theirs, since they clip rewards. On a
+log, a preset gives up those, and every setting whose default is `auto`.
+
+Every preset starts from {base}. With memory it starts from {with_memory}, and for noisy and soft
+agents from {exploring}.
 """
 
 
@@ -40,69 +101,60 @@ def listed(settings: Mapping[str, object]) -> str:
     return ", ".join(f"`{name}={value}`" for name, value in settings.items())
 
 
-def takers(name: str) -> str:
-    return f" ({', '.join(takers_of(name))})" if name in OF_AGENTS else ""
+def with_units(*units: str) -> str:
+    return ", ".join(f"`{name}`" for name, x in SETTINGS.items() if x.units in units)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    lines.insert(1, "|-" * len(header) + "|")
+    return "\n".join(lines) + "\n"
+
+
+def group_section(title: str, group: Mapping[str, Declaration]) -> str:
+    rows = []
+    for name, declared in group.items():
+        mark = " †" if declared.fixed else ""
+        most = "" if declared.at_most is None else f"{declared.at_most:,}"
+        takers = f" ({', '.join(takers_of(name))})" if name in OF_AGENTS else ""
+        meaning = f"{declared.help}{takers}"
+        rows.append([f"`{name}`{mark}", describe(declared), most, default_text(name), meaning])
+    return f"## {title}\n\n" + table(["Setting", "Takes", "At most", "Default", "Meaning"], rows)
+
+
+def agents_section() -> str:
+    rows = [
+        [f"`{name}`", listed(recipe.parts), listed(recipe.defaults)]
+        for name, recipe in AGENTS.items()
+        if recipe.parts or recipe.defaults
+    ]
+    header = ["[Agent](agents.md)", "Its parts", "Unless a preset says otherwise"]
+    return f"## What an agent's name sets\n\n{table(header, rows)}{RAINBOW}"
+
+
+def presets_section() -> str:
+    text = PRESETS.format(
+        with_units=with_units("reward", "return", "observation"),
+        base=listed(presets.BASE),
+        with_memory=listed(presets.BASE_WITH_MEMORY),
+        exploring=listed(presets.BASE_WITH_OWN_EXPLORATION),
+    )
+    rows, for_agents = [], []
+    for name, preset in presets.PRESETS.items():
+        cases = (preset.settings, preset.distributional, preset.several_actors)
+        rows.append([f"`{name}`", *map(listed, cases)])
+        for agent, changes in preset.agents.items():
+            for_agents.append([f"`{name}`", f"`{agent}`", listed(changes)])
+    for name, preset in presets.FAMILIES.items():
+        rows.append([f"Chosen {name} if you name none", listed(preset.settings), "", ""])
+    main = table(["Preset", "Sets", "With C51, also", "With several actors, also"], rows)
+    return "\n".join([text, main, table(["Preset", "With this agent", "Also sets"], for_agents)])
 
 
 def render() -> str:
-    lines = [INTRODUCTION]
-    for title, group in GROUPS.items():
-        lines += [
-            f"## {title}\n",
-            "| Setting | Takes | At most | Default | Meaning |",
-            "|-|-|-|-|-|",
-        ]
-        for name, declared in group.items():
-            most = "" if declared.at_most is None else f"{declared.at_most:,}"
-            cells = (
-                f"`{name}`{' †' * declared.fixed}",
-                describe(declared),
-                most,
-                default_text(name),
-            )
-            lines.append(f"| {' | '.join(cells)} | {declared.help}{takers(name)} |")
-        lines.append("")
-    lines += ["## What an agent's name sets\n", "| [Agent](agents.md) | Sets |", "|-|-|"]
-    lines += [f"| `{name}` | {listed(a.parts)} |" for name, a in AGENTS.items() if a.parts]
-    lines += [
-        "\nTo switch off one of Rainbow's six parts: `--no-double`, `--no-dueling`,",
-        "`--priority-exponent 0`, `--n-step 1`, `--no-distributional` or `--no-noisy`.\n",
-        "## Presets\n",
-        "A preset's environments are shared out among the actors, unless you set",
-        "`envs_per_actor`.\n",
-        "| Preset | Sets | With C51, also | With several actors, also |",
-        "|-|-|-|-|",
-        *(f"| `{name}` | {' | '.join(map(listed, p[:3]))} |" for name, p in PRESETS.items()),
-        "\n| Preset | With this agent | Also sets |",
-        "|-|-|-|",
-        *(
-            f"| `{name}` | `{agent}` | {listed(changes)} |"
-            for name, preset in PRESETS.items()
-            for agent, changes in preset.agents.items()
-        ),
-        "\n## Which defaults apply\n",
-        "The tables give the [defaults](learning.md#defaults) of a run with no preset.",
-        "Presets, games, and a stored config that lacks a setting start from these instead:",
-        f"{listed({name: GENERAL[name].default for name in UNTUNED if name != 'action_mask'})}.",
-        "`normalize_rewards` is also off if you give any of",
-        f"`{'`, `'.join(IN_REWARD_UNITS.split())}`.\n",
-        "With no preset, a budget below the usual one [sets the pace](learning.md#defaults).",
-        f"With no preset, images of over 1,024 numbers get {listed(IMAGE_DEFAULTS)}.",
-        f"An Atari game also gets {listed(games.ATARI)}.",
-        f"A MinAtar game gets {listed(games.MINATAR)}.",
-        *(
-            f"With no preset, `{name}` gets {listed(recipe.untuned)}."
-            for name, recipe in AGENTS.items()
-            if recipe.untuned
-        ),
-        "With no preset, noisy and soft agents but `boot-dqn` get `epsilon_end=0`, and a fifth of",
-        "the budget as `epsilon_decay_steps`.",
-        "A run on a log has [defaults of its own](logs.md#agents).",
-        f"Self-play gets {listed(SELF_PLAY)}, and ten evaluations, with any agent and actors.",
-        f"With `memory`, `batch_size` is {SEQUENCES_PER_BATCH}, and what none of these sets is",
-        f"{listed(MEMORY_DEFAULTS)}.\n",
-    ]
-    return "\n".join(lines)
+    common, *others = (group_section(title, group) for title, group in GROUPS.items())
+    origins = ORIGINS.format(in_units=with_units("reward"))
+    return "\n".join([INTRODUCTION, common, origins, *others, agents_section(), presets_section()])
 
 
 if __name__ == "__main__":
