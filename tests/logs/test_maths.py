@@ -43,7 +43,7 @@ def loss_of(agent, online, target, mask=None, **settings):
     head = make_agent(agent_class(agent), SimpleNamespace(**config.flat()), actions)
     s = {} if mask is None else {"action_mask": np.array([[mask]], bool)}
     batch = Transitions(s, np.array([1]), np.float32([3]), np.float32([0.5]), dict(s))
-    return head.head.loss(lambda _: online, lambda _: target, batch).loss.item()
+    return head.loss(lambda _: online, lambda _: target, batch).loss.item()
 
 
 @pytest.mark.parametrize(("mask", "next_value", "total"), [(None, 6, 8), ([1, 1, 0], 4, 3)])
