@@ -10,7 +10,7 @@ from typing import Any
 
 from qfleet.agents.registry import OFFLINE, checked_settings
 from qfleet.config import trust
-from qfleet.config.logs import LogSettings
+from qfleet.config.settings import LogSettings
 from qfleet.errors import InputError
 from qfleet.logs.estimators.policy_value import PolicyValue
 from qfleet.logs.estimators.unseen import estimate_on_unseen

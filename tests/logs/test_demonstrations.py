@@ -12,7 +12,7 @@ import qfleet
 from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.config.layers import new_config
-from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import LearningSettings
 from qfleet.logs.reading import read_demonstrations
 from qfleet.replay.demonstrations import WithDemonstrations
 from qfleet.replay.opening import open_table
