@@ -6,8 +6,6 @@ from pathlib import Path
 
 import dm_env
 import gymnasium
-import haiku as hk
-import jax
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
@@ -239,4 +237,7 @@ def forks(mode):
 
 
 def own_torso(observation):
+    import haiku as hk  # Late, so that a worker for these environments starts without JAX.
+    import jax
+
     return jax.nn.tanh(hk.Linear(7, name="mine")(observation))

@@ -19,7 +19,7 @@ import numpy as np
 
 from qfleet.envs.actions import Actions, read_masks, rows_of
 from qfleet.envs.arrays import MASK, KeyPath, SpecError, as_batch, is_finite, nest_of, pick, stacked
-from qfleet.envs.columns import Column
+from qfleet.envs.table_columns import Column
 
 Observation = dict[str, np.ndarray]
 # What acting adds to an observation: with several discounts, and for an agent with a state.
@@ -83,9 +83,6 @@ class Field:
     def pick(self, nest: Any) -> Any:
         """This field's part of an observation, as it is."""
         return pick(nest, self.path, self.name)
-
-    def batch(self, nest: Any) -> np.ndarray:  # TEMPORARY
-        return reader_of(self).batch(nest)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Field":
@@ -176,10 +173,6 @@ class _PackedReader(FieldReader):
         return np.hstack([x.reshape(len(x), -1) for x in arrays]).astype(self._dtype)
 
 
-def reader_of(field: Field) -> FieldReader:
-    return _PackedReader(field) if field.members else FieldReader(field)
-
-
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """An environment's or a log's observations, actions, masks and players."""
@@ -213,7 +206,7 @@ class Spec:
     @functools.cached_property
     def readers(self) -> dict[str, FieldReader]:
         """A reader for each field, by its name."""
-        return {field.name: reader_of(field) for field in self.fields}
+        return {x.name: _PackedReader(x) if x.members else FieldReader(x) for x in self.fields}
 
     @property
     def columns(self) -> tuple[Column, ...]:

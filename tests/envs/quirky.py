@@ -183,7 +183,8 @@ class Stalls(Cue):
 
     def pay(self, action):
         self.steps += 1
-        while self.steps == 30 and not self.until.exists():
+        deadline = time.monotonic() + 60  # So that a test in which nobody notices can fail.
+        while self.steps == 30 and not self.until.exists() and time.monotonic() < deadline:
             time.sleep(0.02)
         return super().pay(action)
 

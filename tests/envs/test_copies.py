@@ -1,12 +1,17 @@
 """Copies of an environment: whether they are independent, and how many are open."""
 
+import io
+import sys
+
 import gymnasium
+import numpy as np
 import pytest
 
 import qfleet
 from tests.envs import quirky
-from tests.envs.quirky import QUICK, planned, train_cue
-from tests.support import LAUNCHPAD, RAY, in_full_only, qfleet_command
+from tests.envs.quirky import planned, train_cue
+from tests.envs.stepping import batch_of, inspected, random_play, tried
+from tests.support import LAUNCHPAD, RAY, in_full_only
 
 
 @pytest.mark.parametrize(
@@ -21,30 +26,53 @@ from tests.support import LAUNCHPAD, RAY, in_full_only, qfleet_command
 )
 def test_copies_that_are_one_simulator_are_refused(env, cause):
     with pytest.raises(qfleet.InputError, match=cause):
-        planned(env)
+        tried(env)
 
 
 @pytest.mark.parametrize(
     "env", [quirky.Cue, quirky.Unseeded, quirky.Alternating, quirky.GlobalRandom]
 )
 def test_independent_copies_are_not(env):
-    assert planned(env).config.envs_per_actor == 16
+    assert tried(env).actions.count == 3
+
+
+def test_a_new_run_tries_its_copies_unless_each_has_a_process():
+    with pytest.raises(qfleet.InputError, match="share a simulator"):
+        planned(quirky.Facade)
+    assert planned(quirky.Facade, vectorization="subprocess").config.envs_per_actor == 16
+    assert planned(quirky.Facade, max_copies=1).config.envs_per_actor == 1
 
 
 def test_workers_try_their_copies_themselves():
     with pytest.raises(qfleet.InputError, match="share a simulator"):
-        planned(quirky.Facade, vectorization="workers")
+        tried(quirky.Facade, vectorization="workers")
 
 
-@pytest.mark.full
+@pytest.mark.parametrize(("vectorization", "is_apart"), [("sync", False), ("subprocess", True)])
+def test_a_process_each_keeps_such_copies_apart(vectorization, is_apart):
+    with batch_of(inspected(quirky.Facade), 2, vectorization) as envs:
+        observation, total = envs.reset(0), 0
+        for _ in range(10):
+            step = envs.step(observation["observation"].argmax(-1))
+            observation, total = step.observation, total + step.reward
+    assert (total.tolist() == [10, 10]) == is_apart
+
+
 @pytest.mark.parametrize(
-    "remedy", [{"max_copies": 1, "envs_per_actor": ...}, {"vectorization": "subprocess"}]
+    ("settings", "envs_per_actor"),
+    [
+        ({"max_copies": 1}, 1),
+        ({"max_copies": 2, "actors": 2}, 1),
+        ({"max_copies": 12}, 9),  # A quarter is left to evaluate.
+        ({"max_copies": 12, "actors": 2}, 4),
+        ({"max_copies": 16}, 16),
+    ],
 )
-def test_each_remedy_for_a_shared_simulator_works(run_dir, remedy):
-    assert train_cue(run_dir, "Facade", **remedy).summary["eval_return"] == 10
+def test_max_copies_lowers_envs_per_actor(settings, envs_per_actor):
+    found = inspected(quirky.Cue, envs_per_actor=16, **settings)
+    assert found.settled["envs_per_actor"] == envs_per_actor
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("licences", "settings"),
     [
@@ -63,7 +91,6 @@ def test_no_more_than_max_copies_are_ever_open(tmp_path, licences, settings):
     assert not (tmp_path / "refused").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("licences", [1, in_full_only(3)])
 @pytest.mark.parametrize("pairing", [in_full_only(RAY), LAUNCHPAD])
 def test_nor_in_a_fleet(tmp_path, pairing, licences):
@@ -71,7 +98,6 @@ def test_nor_in_a_fleet(tmp_path, pairing, licences):
 
 
 @pytest.mark.parametrize(("licences", "error"), [(1, qfleet.InputError), (3, qfleet.RunError)])
-@pytest.mark.slow
 def test_a_copy_too_many_names_the_setting(tmp_path, licences, error):
     with pytest.raises(error, match=r"licence is in use.*max_copies"):
         train_cue(
@@ -85,22 +111,33 @@ def test_what_is_given_cannot_exceed_max_copies(settings):
         planned(quirky.Cue, max_copies=2, **settings)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings",
-    [{"vectorization": "subprocess"}, *map(in_full_only, [{}, {"vectorization": "workers"}])],
-)
-def test_global_generators_differ_by_process_and_follow_the_seed(tmp_path, settings):
+def assert_draws_differ_and_follow_the_seed(folder, play):
     def draws(name, seed):
-        log = tmp_path / f"{name}.txt"
-        short = {"steps": 200, "seed": seed, "env_kwargs": {"log": str(log)}}
-        train_cue(tmp_path / name, "GlobalRandom", **settings | short)
+        log = folder / f"{name}.txt"
+        play(name, seed, {"log": str(log)})
         return sorted(log.read_text().split())
 
     first = draws("a", 0)
     assert len(set(first)) == len(first) > 40
     assert draws("b", 0) == first
     assert not set(draws("c", 1)) & set(first)
+
+
+@pytest.mark.parametrize("vectorization", ["subprocess", in_full_only("workers")])
+def test_global_generators_differ_by_process_and_follow_the_seed(tmp_path, vectorization):
+    def play(name, seed, keywords):
+        found = inspected(quirky.GlobalRandom, env_kwargs=keywords)
+        random_play(found, vectorization, copies=2, steps=110, seed=seed)
+
+    assert_draws_differ_and_follow_the_seed(tmp_path, play)
+
+
+@pytest.mark.full
+def test_so_do_those_of_a_local_run(tmp_path):
+    def play(name, seed, keywords):
+        train_cue(tmp_path / name, "GlobalRandom", steps=200, seed=seed, env_kwargs=keywords)
+
+    assert_draws_differ_and_follow_the_seed(tmp_path, play)
 
 
 @pytest.mark.full
@@ -112,19 +149,22 @@ def test_so_do_those_of_actors(tmp_path, pairing):
 
 
 @pytest.mark.full
-def test_an_environment_may_compute_with_jax_in_subprocesses(run_dir):
-    settings = {"vectorization": "subprocess", "envs_per_actor": 1, "eval_episodes": 1}
-    assert train_cue(run_dir, "StepsInJax", **settings).summary["eval_return"] == 10
+def test_an_environment_may_compute_with_jax_in_a_subprocess():
+    found = inspected(quirky.StepsInJax)
+    here = random_play(found, "sync", copies=1)  # JAX now has threads, which a fork would lack.
+    np.testing.assert_equal(random_play(found, "subprocess", copies=1), here)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("vectorization", ["sync", "subprocess"])
-def test_a_local_run_says_where_it_stalls_and_goes_on(tmp_path, vectorization):
-    settings = QUICK | {"env": f"{quirky.__name__}:Stalls", "env_kwargs": {"until": "noticed"}}
-    with qfleet_command(
-        tmp_path, "train", **settings, step_timeout=1, vectorization=vectorization
-    ) as command:
-        command.wait_until(lambda: ", in pay" in command.output)
-        (tmp_path / "noticed").touch()
-        assert command.finish() == 0
-        assert "has not answered for 1 s" in command.output
+def test_a_local_run_says_where_it_stalls_and_goes_on(tmp_path, monkeypatch):
+    noticed = tmp_path / "noticed"
+
+    class Reader(io.StringIO):
+        def flush(self):
+            if ", in pay" in self.getvalue():
+                noticed.touch()
+
+    monkeypatch.setattr(sys, "stderr", Reader())
+    keywords = {"until": str(noticed)}
+    result = train_cue(tmp_path / "run", "Stalls", env_kwargs=keywords, step_timeout=0.2)
+    assert result.summary["eval_return"] == 10
+    assert "has not answered for 0.2 s" in sys.stderr.getvalue()

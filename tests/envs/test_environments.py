@@ -1,4 +1,7 @@
-"""Users' environments, as they are, through whole runs."""
+"""Users' environments as they are: in a batch, and through a few whole runs."""
+
+import functools
+import pickle
 
 import gymnasium
 import numpy as np
@@ -8,14 +11,13 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 import qfleet
-from qfleet.config.settings import Config
 from qfleet.envs.actions import read_masks
-from qfleet.envs.source import EnvSource
+from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
+from tests.envs.quirky import QUICK, Cue, Guarded, doubled, train_cue
+from tests.envs.stepping import batch_of, inspected, random_play
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, last_state, toy, train_tiny
-from tests.toy_envs import Bandit, Counting, Fork, Masked, Memory, Mixed, own_torso
-
-pytestmark = pytest.mark.slow
+from tests.toy_envs import Bandit, Masked, Memory, Mixed, own_torso
 
 LEARNS = {"steps": 2000, "samples_per_insert": 8, "learning_rate": 0.01, "epsilon": 0.5}
 LEARNS |= {"target_update_period": 20, "batch_size": 32}
@@ -27,38 +29,50 @@ def learned(run_dir, name, env_kwargs=None, **settings):
     return qfleet.load(run_dir)
 
 
-@pytest.mark.parametrize(
-    ("cue", "pairing"),
-    [
-        ("kind", {}),
-        ("image", {}),
-        in_full_only(pytest.param("position", {"vectorization": "subprocess"})),
-        pytest.param("parts", {"replay": "reverb"}, marks=pytest.mark.launchpad),
-        pytest.param(
-            "image", {"launch": "launchpad"}, marks=[pytest.mark.launchpad, pytest.mark.full]
-        ),
-    ],
-)
-def test_each_field_of_a_nest_reaches_the_network(run_dir, cue, pairing):
-    policy = learned(run_dir, "Mixed", {"cue": cue}, **pairing)
-    shown = [Mixed(cue).show(answer) for answer in (0, 1)]
-    assert [policy(observation) for observation in shown] == [0, 1]
-    assert policy(shown).tolist() == [0, 1]
-    space = Mixed().observation_space
-    batch = gymnasium.vector.utils.create_empty_array(space, 2)
-    assert policy(gymnasium.vector.utils.concatenate(space, shown, batch)).tolist() == [0, 1]
+class AnyCue(Mixed):
+    """Each episode shows its answer in another field."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.np_random.choice(list(self.observation_space))
+        return self.show(self.answer), {}
+
+
+@pytest.mark.parametrize("pairing", [LOCAL, REVERB, in_full_only(LAUNCHPAD)])
+def test_each_field_of_a_nest_reaches_the_network(run_dir, pairing):
+    train_tiny(run_dir, AnyCue, **LEARNS | pairing)
+    policy, space = qfleet.load(run_dir, last=True), Mixed().observation_space
+    for cue in space:
+        shown = [Mixed(cue).show(answer) for answer in (0, 1)]
+        assert [policy(observation) for observation in shown] == [0, 1], cue
+        assert policy(shown).tolist() == [0, 1]
+        batch = gymnasium.vector.utils.create_empty_array(space, 2)
+        assert policy(gymnasium.vector.utils.concatenate(space, shown, batch)).tolist() == [0, 1]
 
 
 def taxi():
     return max(name for name in gymnasium.registry if name.startswith("Taxi"))
 
 
-@pytest.mark.parametrize("name", [in_full_only("FrozenLake-v1"), taxi(), "Blackjack-v1"])
-def test_toy_text_needs_no_wrapper(run_dir, name):
-    train_tiny(run_dir, name)
-    env = gymnasium.make(name)
-    observation, info = env.reset(seed=0)
-    assert env.action_space.contains(qfleet.load(run_dir)(observation, info.get("action_mask")))
+@pytest.mark.parametrize(
+    ("name", "categories", "mask_source"),
+    [
+        ("FrozenLake-v1", [(16,)], None),
+        (taxi(), [(500,)], "info"),
+        ("Blackjack-v1", [(32,), (11,), (2,)], None),
+    ],
+)
+def test_toy_text_needs_no_wrapper(name, categories, mask_source):
+    found = inspected(name)
+    assert [field.categories for field in found.spec.fields] == categories
+    assert found.spec.mask_source == mask_source
+    assert any(step.ended.any() for step in random_play(found, steps=200)[-1])
+
+
+def test_a_policy_does_not_take_a_tuple_of_numbers_for_a_batch(run_dir):
+    train_tiny(run_dir, "Blackjack-v1", steps=50)
+    env = gymnasium.make("Blackjack-v1")
+    assert env.action_space.contains(qfleet.load(run_dir)(env.reset(seed=0)[0]))
 
 
 @pytest.mark.full
@@ -72,23 +86,23 @@ def test_defaults_learn_small_tasks(run_dir, name, least):
     assert qfleet.train(env=name, run_dir=run_dir, eval_episodes=100).summary["eval_return"] > least
 
 
-@pytest.mark.parametrize(
-    "kwargs",
-    [{"sizes": 3, "start": -1, "best": -1}, {"sizes": [2, 3], "start": [0, 4], "best": [1, 5]}],
-)
-def test_the_policy_gives_the_environments_own_actions(run_dir, kwargs):
-    action = learned(run_dir, "Bandit", kwargs)(np.ones(1))
-    assert Bandit(**kwargs).action_space.contains(action)
-    assert np.array_equal(action, kwargs["best"])
+ONE_NUMBER = {"sizes": 3, "start": -1, "best": -1}
+TWO_NUMBERS = {"sizes": [2, 3], "start": [0, 4], "best": [1, 5]}
+
+
+@pytest.mark.parametrize(("kwargs", "best"), [(ONE_NUMBER, 0), (TWO_NUMBERS, 4)])
+def test_an_environment_is_given_its_own_actions(kwargs, best):
+    found = inspected(Bandit, env_kwargs=kwargs)
+    indices = np.arange(found.spec.actions.count)
+    with batch_of(found, len(indices)) as envs:
+        envs.reset(0)
+        assert envs.step(indices).reward.tolist() == (indices == best).tolist()
 
 
 @pytest.mark.parametrize(
     ("source", "settings"),
     [
-        ("info", {}),
-        pytest.param(
-            "info", {"vectorization": "subprocess", "agent": "c51"}, marks=pytest.mark.full
-        ),
+        pytest.param("info", {"agent": "c51"}, marks=pytest.mark.full),
         ("observation", {"actors": 2}),
         pytest.param(
             "info", {"launch": "launchpad"}, marks=[pytest.mark.launchpad, pytest.mark.full]
@@ -114,25 +128,40 @@ def test_masks_for_each_dimension_combine():
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
-def test_a_callable_may_return_a_vector_environment(run_dir, mode):
-    policy = learned(run_dir, "forks", {"mode": mode.value}, discount=0.8, steps=4000)
-    np.testing.assert_allclose(policy.q_values(np.arange(5)), Fork.VALUES, atol=0.2)
+def test_a_vector_gives_the_true_transitions_in_every_mode(mode):
+    found = inspected(toy("forks"), env_kwargs={"mode": mode.value})
+    assert found.settled["envs_per_actor"] == 3
+    before, _, steps = random_play(found, steps=60)
+    seen = set()
+    for step in steps:
+        after = step.observation["observation"].copy()
+        assert not after[step.first].any()
+        if step.ended.any():
+            after[step.ended] = step.final_observation["observation"]
+        columns = before["observation"], step.reward, step.discount, after, step.ended
+        seen.update(zip(*(column[step.taken].tolist() for column in columns), strict=True))
+        before = step.observation
+    through_the_end = {(0, 0, 1, 1, False), (1, 1, 1, 2, False), (2, 2, 1, 3, False)}
+    through_the_end.add((3, 3, 0, 3, True))
+    to_the_time_limit = {(0, 0, 1, 4, False), (4, 1, 1, 4, False), (4, 1, 1, 4, True)}
+    assert seen == through_the_end | to_the_time_limit
 
 
-@pytest.mark.parametrize("vectorization", ["sync", in_full_only("subprocess")])
-def test_a_dm_env_keeps_its_discounts_and_values_are_in_raw_rewards(run_dir, vectorization):
-    policy = learned(run_dir, "Fading", discount=1, reward_scale=0.5, vectorization=vectorization)
+def test_a_dm_env_keeps_its_discounts_and_values_are_in_raw_rewards(run_dir):
+    policy = learned(run_dir, "Fading", discount=1, reward_scale=0.5)
     np.testing.assert_allclose(policy.q_values({"x": np.ones(1)}), 2, atol=0.1)
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_an_id_registered_by_the_caller_reaches_every_role(run_dir, monkeypatch, pairing):
-    registration = EnvSpec("Mine-v0", lambda: Counting(length=99), max_episode_steps=4)
+    registration = EnvSpec("Mine-v0", lambda: Cue(), max_episode_steps=4)
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", registration)
-    assert train_tiny(run_dir, "Mine-v0", **pairing).summary["eval_return"] == 4
+    assert (
+        qfleet.train(env="Mine-v0", run_dir=run_dir, **QUICK | pairing).summary["eval_return"] == 4
+    )
 
 
-def test_a_mask_that_reset_did_not_give_is_not_ignored(run_dir):
+def test_a_mask_that_reset_did_not_give_is_not_ignored():
     class Late(Masked):
         def reset(self, **kwargs):
             return super().reset(**kwargs)[0], {}
@@ -141,14 +170,32 @@ def test_a_mask_that_reset_did_not_give_is_not_ignored(run_dir):
             return super().step(1)
 
     with pytest.raises(qfleet.RunError, match="Give it in both"):
-        train_tiny(run_dir, Late)
+        random_play(inspected(Late))
 
 
-def test_auto_takes_the_native_vector_form():
-    source = EnvSource(config := Config(env="CartPole-v1"))
-    spec = source.inspect(config).spec
-    kinds = [type(source.make_batched(spec, 2, way, 0)).__name__ for way in ("auto", "sync")]
-    assert kinds == ["GymnasiumVectorEnvs", "SyncEnvs"]
+@pytest.mark.parametrize(
+    ("vectorization", "wrappers", "kind", "reward"),
+    [
+        ("auto", (), GymnasiumVectorEnvs, 1),
+        ("sync", (), SyncEnvs, 1),
+        ("auto", (doubled,), SyncEnvs, 2),
+    ],
+)
+def test_auto_takes_the_native_vector_form_unless_there_are_wrappers(
+    vectorization, wrappers, kind, reward
+):
+    with batch_of(inspected("CartPole-v1", wrappers=wrappers), 2, vectorization) as envs:
+        assert type(envs) is kind
+        envs.reset(0)
+        assert envs.step(np.zeros(2, int)).reward.tolist() == [reward] * 2
+
+
+def test_an_inspection_repeats_and_its_factory_works_when_unpickled():
+    first, second = (inspected(Guarded, env_kwargs={"place": "method/action_masks"}) for _ in "12")
+    assert (first.spec, first.settled) == (second.spec, second.settled)
+    assert first.settled["action_mask"] == "action_masks()"
+    sent = second._replace(factory=pickle.loads(pickle.dumps(second.factory)))
+    np.testing.assert_equal(random_play(sent), random_play(first))
 
 
 @pytest.mark.full
@@ -165,12 +212,6 @@ def test_a_frame_stack_gives_the_policy_a_memory(run_dir, pairing):
     assert last_state(run_dir)["params/normalizer/observation/variance"] != 1
 
 
-@pytest.mark.parametrize("pays", [0.001, in_full_only(-500)])
-def test_c51_fits_its_support_to_the_rewards(run_dir, pays):
-    policy = learned(run_dir, "Bandit", {"pays": pays}, agent="c51")
-    np.testing.assert_allclose(policy.q_values(np.ones(1)), [pays, 0, 0], atol=abs(pays) / 10)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(("v_max", "warnings"), [(1, 0), (0.5, 1)])
 def test_mass_beyond_the_support_gets_one_warning(run_dir, capsys, v_max, warnings):
@@ -178,10 +219,29 @@ def test_mass_beyond_the_support_gets_one_warning(run_dir, capsys, v_max, warnin
     assert capsys.readouterr().err.count("piling up") == warnings
 
 
+@pytest.fixture(scope="module")
+def c51_runs(tmp_path_factory):
+    """Trains C51 on an own torso, once for each reward and engine. Action 2 pays."""
+
+    @functools.cache
+    def run_dir_of(pays, **pairing):
+        run_dir = tmp_path_factory.mktemp("c51") / "run"
+        settings = {"env_kwargs": {"best": 2, "pays": pays}, "agent": "c51", "torso": own_torso}
+        train_tiny(run_dir, toy("Bandit"), **LEARNS | settings | pairing)
+        return run_dir
+
+    return run_dir_of
+
+
+@pytest.mark.parametrize("pays", [0.001, in_full_only(-500)])
+def test_c51_fits_its_support_to_the_rewards(c51_runs, pays):
+    values = qfleet.load(c51_runs(pays), torso=own_torso).q_values(np.ones(1))
+    np.testing.assert_allclose(values, [0, 0, pays], atol=abs(pays) / 10)
+
+
 @pytest.mark.parametrize("pairing", EVERYWHERE)
-def test_an_own_torso_is_trained_and_loading_never_imports_it(run_dir, pairing):
-    settings = {"env_kwargs": {"best": 2}, "torso": own_torso}
-    train_tiny(run_dir, toy("Bandit"), **LEARNS | settings | pairing)
+def test_an_own_torso_is_trained_and_loading_never_imports_it(c51_runs, pairing):
+    run_dir = c51_runs(0.001, **pairing)
     assert last_state(run_dir)["params/torso/mine/w"].shape == (1, 7)
     with pytest.raises(qfleet.InputError, match="torso=my_torso"):
         qfleet.load(run_dir)
@@ -199,10 +259,22 @@ def test_an_own_torso_is_trained_and_loading_never_imports_it(run_dir, pairing):
         ("missing", "observation/gear is missing"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*ERROR")
-def test_a_broken_spec_names_the_actor_and_the_field(run_dir, fault, message, vectorization):
-    with pytest.raises(qfleet.RunError, match=f"actor 0.*{message}"):
-        train_tiny(run_dir, toy("Faulty"), env_kwargs={"fault": fault}, vectorization=vectorization)
+def test_a_broken_spec_names_the_field(fault, message, vectorization, capfd):
+    with pytest.raises(qfleet.RunError, match=f"^{message}"):
+        random_play(inspected(toy("Faulty"), env_kwargs={"fault": fault}), vectorization, copies=1)
+    assert "Restart" not in capfd.readouterr().err
+
+
+def test_a_run_names_the_actor_too_and_keeps_a_sound_checkpoint(run_dir):
+    class Spoiling(Cue):
+        steps = 0
+
+        def show(self):
+            self.steps += 1
+            return super().show() * np.float32(np.nan if self.steps == 60 else 1)
+
+    with pytest.raises(qfleet.RunError, match=r"actor 0.*observation holds NaN"):
+        train_cue(run_dir, Spoiling)
     assert all(np.isfinite(array).all() for array in last_state(run_dir).values())
 
 
@@ -214,7 +286,7 @@ def test_a_broken_spec_names_the_actor_and_the_field(run_dir, fault, message, ve
         ({"env": "Pendulum-v1"}, "continuous"),
         ({"env": "no_such_module:make"}, "No module named 'no_such_module'"),
         ({"env": toy("Frok")}, "Did you mean 'Fork'"),
-        ({"env": lambda: 3}, "not a Gymnasium, dm-env"),
+        ({"env": lambda: 3}, "int, not an environment of .*dm-env, .*Gymnasium"),
         ({"env_kwargs": {"gravity": 1}}, "no keyword 'gravity'"),
         ({"env": toy("Bandit"), "env_kwargs": {"sizes": [99] * 3, "start": None}}, "combinations"),
         ({"max_replay_size": 10**9, "frame_stack": 999, "steps": 10**9}, r"GB.*Lower max_replay"),

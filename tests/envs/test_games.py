@@ -1,9 +1,11 @@
 """Atari and MinAtar, against their own libraries."""
 
 import contextlib
+import pickle
 import sys
 import threading
 
+import cloudpickle
 import gymnasium
 import jax
 import numpy as np
@@ -24,17 +26,16 @@ from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.opening import open_table
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plan import plan_new
+from tests.envs.stepping import inspected
 from tests.support import LAUNCHPAD, RAY, TABLES, in_full_only, train_tiny
-
-pytestmark = pytest.mark.slow
 
 BRIEF = {"steps": 120, "envs_per_actor": 2, "min_replay_size": 60, "batch_size": 4}
 BRIEF |= {"samples_per_insert": 1, "eval_episodes": 1, "eval_max_steps": 3, "progress": False}
 
 
 def envs_of(count=1, vectorization="auto", **settings):
-    task = Task.of(Config(**settings))
-    return task.source.make_batched(task.spec, count, vectorization, 0)
+    found = inspected(**settings)
+    return found.factory.make_batched(found.spec, count, vectorization, 0)
 
 
 def test_a_game_is_whole_and_raw_and_each_lost_life_ends_only_the_return():
@@ -55,12 +56,12 @@ def test_a_game_is_whole_and_raw_and_each_lost_life_ends_only_the_return():
     assert sum(step.discount == 0 for step in steps[:-1]) >= 2
 
 
-def test_games_in_subprocesses_have_discounts_while_one_of_them_resets():
+def test_games_in_subprocesses_have_discounts_and_end_apart():
     random = np.random.default_rng(0)
     with contextlib.closing(envs_of(2, "subprocess", env="ALE/Breakout-v5")) as envs:
         envs.reset(0)
         steps = [envs.step(random.integers(4, size=2)) for _ in range(400)]
-    assert any(step.taken.sum() == 1 for step in steps)
+    assert any(step.ended.sum() == 1 for step in steps)
     assert {*np.ravel([step.discount for step in steps])} == {0, 1}
 
 
@@ -96,7 +97,12 @@ def test_each_reward_is_clipped_before_the_sum_and_the_score_is_raw(replay, run_
         (1, 1),
     }
     assert link.take_reports()[0].episode_returns == [30] * 32
-    assert train_tiny(run_dir, ThreeLives, steps=50, **settings).summary["eval_return"] == 30
+    assert (
+        train_tiny(run_dir, ThreeLives, steps=50, hidden_sizes=(4,), **settings).summary[
+            "eval_return"
+        ]
+        == 30
+    )
 
 
 @pytest.mark.full
@@ -123,7 +129,7 @@ def test_a_presets_torso_gives_way_where_there_are_no_images():
 
 
 def test_a_starting_policy_keeps_its_automatic_torso_under_a_preset_that_names_one(run_dir):
-    qfleet.train("minatar", torso=None, run_dir=run_dir, **BRIEF)
+    qfleet.train("minatar", torso=None, run_dir=run_dir, **BRIEF | {"steps": 20})
     assert plan_new("minatar", {}).config.torso == "glimpse"
     assert plan_new("minatar", {"init_from": run_dir}).config.torso is None
 
@@ -140,8 +146,16 @@ def test_every_preset_learns_on_the_game_that_env_picks(preset, run_dir):
 
 @pytest.mark.parametrize("engine", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_atari_on_each_engine(engine, run_dir):
+    rows, lock = [], threading.Lock()
+
+    def collect(row):  # It cannot be pickled, so it must stay behind when the game is sent.
+        with lock:
+            rows.append(row)
+
     settings = BRIEF | {"steps": 600, "actors": 2, "max_replay_size": 200} | engine
-    assert qfleet.train("pong", run_dir=run_dir, **settings).summary["learner_steps"] > 50
+    result = qfleet.train("pong", run_dir=run_dir, on_metrics=collect, **settings)
+    assert result.summary["learner_steps"] > 50
+    assert rows[-1]["env_steps"] >= 600
     assert qfleet.resume(run_dir, steps=700).summary["env_steps"] >= 700
 
 
@@ -177,17 +191,8 @@ def test_a_missing_extra_is_named(run_dir, monkeypatch):
         qfleet.train("pong", run_dir=run_dir)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings", [{"vectorization": "subprocess"}, in_full_only(LAUNCHPAD), in_full_only(RAY)]
-)
-def test_a_callback_that_cannot_be_pickled_stays_behind_when_a_game_is_sent(run_dir, settings):
-    rows, lock = [], threading.Lock()
-
-    def collect(row):
-        with lock:
-            rows.append(row)
-
-    small = {"steps": 100, "envs_per_actor": 1, "screen_size": 36, "eval_max_steps": 2}
-    train_tiny(run_dir, "ALE/Breakout-v5", on_metrics=collect, **small | settings)
-    assert rows[-1]["env_steps"] >= 100
+def test_a_games_factory_leaves_behind_a_callback_that_cannot_be_pickled():
+    lock = threading.Lock()
+    found = inspected("ALE/Breakout-v5", on_metrics=lambda row: lock.locked(), screen_size=36)
+    factory = pickle.loads(cloudpickle.dumps(found.factory))
+    assert factory.blueprint.maker.single.args[1].screen_size == 36

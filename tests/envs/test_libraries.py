@@ -1,6 +1,5 @@
 """EnvPool, pgx, Jumanji, and a vector that is already made."""
 
-import contextlib
 import functools
 
 import gymnasium
@@ -9,33 +8,37 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.agents.task import Task
-from qfleet.config.layers import new_config
 from qfleet.config.settings import Config
 from qfleet.envs.batched import GymnasiumVectorEnvs
-from qfleet.envs.source import EnvSource
-from tests.agents.test_family import learn
-from tests.envs.quirky import planned
-from tests.envs.test_vectors import steps_of
-from tests.support import in_full_only, last_state, rows_of, same_arrays, train_tiny
+from qfleet.envs.make import Blueprint, borrow_vector
+from tests.envs.stepping import batch_of, inspected, random_play, steps_of
+from tests.support import in_full_only, rows_of, same_arrays, train_tiny
 from tests.toy_envs import Fork
-
-pytestmark = pytest.mark.slow
 
 
 def single(env, **env_kwargs):
     pytest.importorskip(env.partition(":")[0])
-    return Task.of(new_config(None, {"env": env, "env_kwargs": env_kwargs})).source.make(0)
+    return inspected(env, env_kwargs=env_kwargs).factory.make(0)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", *map(in_full_only, ("SameStep", "Disabled"))])
-def test_a_vector_that_is_handed_over_is_learned_and_left_open(run_dir, mode):
-    vector = gymnasium.vector.SyncVectorEnv([Fork] * 3, autoreset_mode=mode)
-    result = learn(run_dir, vector, discount=0.8, epsilon=0.5, steps=8000)
+def test_a_vector_that_is_handed_over_is_learned_and_left_open(run_dir):
+    vector = gymnasium.vector.SyncVectorEnv([Fork] * 3)
+    settings = {"discount": 0.8, "epsilon": 0.5, "steps": 4000, "samples_per_insert": 8}
+    settings |= {"learning_rate": 0.01, "target_update_period": 20, "batch_size": 32}
+    result = train_tiny(run_dir, vector, **settings)
     values = qfleet.load(run_dir, last=True).q_values(np.arange(5))
     np.testing.assert_allclose(values, Fork.VALUES, atol=0.15)
-    assert qfleet.resume(run_dir, env=vector, steps=8100).summary["env_steps"] > 8000
+    assert qfleet.resume(run_dir, env=vector, steps=4100).summary["env_steps"] > 4000
     assert (result.summary["eval_return"], vector.closed) == (4, False)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_such_a_vector_starts_afresh_each_time_that_it_is_borrowed(mode):
+    vector = gymnasium.vector.SyncVectorEnv([Fork] * 3, autoreset_mode=mode)
+    found = inspected(**borrow_vector({"env": vector}))
+    for steps in (4, 5, 6):  # Some of these end just as an episode does.
+        np.testing.assert_equal(random_play(found, steps=steps), random_play(found, steps=steps))
+    assert not vector.closed
 
 
 def test_such_a_vector_cannot_serve_two_actors(run_dir):
@@ -60,18 +63,18 @@ def test_envpool_follows_the_seed_of_a_reset():
     assert first == again != other
 
 
-@pytest.mark.full
-def test_runs_on_envpool_repeat(tmp_path):
+def test_play_on_envpool_repeats():
     pytest.importorskip("envpool")
-    for name in "ab":
-        train_tiny(tmp_path / name, "envpool:Acrobot-v1", eval_max_steps=5)
-    assert same_arrays(last_state(tmp_path / "a"), last_state(tmp_path / "b"))
+    found = inspected("envpool:CartPole-v1")
+    *_, steps = played = random_play(found, steps=80)
+    assert any(step.ended.any() for step in steps)
+    np.testing.assert_equal(random_play(found, steps=80), played)
 
 
 def test_envpools_mask_is_found_and_its_copies_still_step_together():
     pytest.importorskip("envpool")
-    task, random = planned("envpool:Play2048-v1").task, np.random.default_rng(0)
-    with contextlib.closing(task.source.make_batched(task.spec, 4, "auto", 0)) as envs:
+    random = np.random.default_rng(0)
+    with batch_of(inspected("envpool:Play2048-v1"), 4) as envs:
         assert isinstance(envs, GymnasiumVectorEnvs)
         observation = envs.reset(0)
         for _ in range(40):  # A forbidden move would end the game.
@@ -83,7 +86,7 @@ def test_envpools_mask_is_found_and_its_copies_still_step_together():
 def test_a_made_envpool_for_two_players_is_refused():
     envpool = pytest.importorskip("envpool")
     with pytest.raises(qfleet.InputError, match="2 players in each copy"):
-        planned(lambda: envpool.make_gymnasium("TicTacToe-v1", num_envs=2))
+        inspected(lambda: envpool.make_gymnasium("TicTacToe-v1", num_envs=2))
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -92,7 +95,7 @@ def test_a_vector_of_ale_must_reset_what_it_ends(mode):
 
     def ends(**options):
         make = functools.partial(ale.AtariVectorEnv, "breakout", 1, autoreset_mode=mode, **options)
-        env = EnvSource(Config(env=make)).make(0)
+        env = Blueprint.of(Config(env=make)).make(0)
         env.reset(seed=0)
         return sum(env.step(np.ones(1, int))[2][0] for _ in range(130))
 

@@ -9,10 +9,10 @@ import qfleet
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spaces import actions_of, make_spec
-from qfleet.runs.plan import plan_new
 from tests.envs import quirky
-from tests.envs.quirky import Cue, played, train_cue
-from tests.support import LAUNCHPAD, RAY, in_full_only, train_tiny
+from tests.envs.quirky import Cue, planned, played, train_cue
+from tests.envs.stepping import inspected
+from tests.support import LAUNCHPAD, RAY, in_full_only
 
 VALUES = ("observation", "reward", "terminated", "truncated", "info")
 
@@ -102,12 +102,34 @@ class NoSpaces(gymnasium.Env):
 )
 def test_what_cannot_be_called_gets_a_remedy(env, remedy):
     with pytest.raises(qfleet.InputError, match=remedy):
-        plan_new(None, {"env": env})
+        inspected(env)
 
 
 def test_a_wrong_call_in_the_users_own_code_keeps_its_traceback():
     with pytest.raises(TypeError, match="folder"):
-        plan_new(None, {"env": lambda: quirky.Licensed()})
+        inspected(lambda: quirky.Licensed())
+
+
+def test_so_does_a_wrong_call_within_reset():
+    class Broken(NoOptions):
+        def draw(self):
+            return len(3)
+
+    with pytest.raises(TypeError, match="has no len"):
+        inspected(Broken)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (quirky.InUnits, r"takes no keyword 'scal'\.$"),
+        (lambda **keywords: quirky.InUnits(**keywords), "takes no keyword 'scal', or not with"),
+        (gymnasium.envs.registration.EnvSpec("A-v0", quirky.InUnits).make, r"keyword 'scal'\.$"),
+    ],
+)
+def test_the_one_wrong_keyword_is_named(env, message):
+    with pytest.raises(qfleet.InputError, match=message):
+        inspected(env, env_kwargs={"reward": 2, "scal": 3})
 
 
 @pytest.mark.parametrize(
@@ -128,14 +150,11 @@ def test_every_action_of_a_discrete_space_is_reached_once(space, count):
     np.testing.assert_array_equal(actions.encode(actions.unnested(batch)), np.arange(count))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
         ("NestedActions", {}),
         in_full_only(pytest.param("Switches", {})),
-        in_full_only(pytest.param("NestedActions", {"vectorization": "subprocess"})),
-        in_full_only(pytest.param("WithText", {"vectorization": "subprocess"})),
         in_full_only(pytest.param("NestedActions", {"agent": "bdq"})),
         in_full_only(pytest.param("NestedActions", *RAY.values, marks=RAY.marks)),
         in_full_only(pytest.param("WithText", *LAUNCHPAD.values, marks=LAUNCHPAD.marks)),
@@ -157,16 +176,14 @@ class WithQueue(Cue):
 
 def test_a_sequence_is_left_out_only_on_request():
     with pytest.raises(qfleet.InputError, match=r"jobs is a Sequence.*observation_keys"):
-        plan_new(None, {"env": WithQueue})
-    spec = plan_new(None, {"env": WithQueue, "observation_keys": ["cue"]}).task.spec
+        planned(WithQueue)
+    spec = planned(WithQueue, observation_keys=["cue"]).task.spec
     assert [field.name for field in spec.fields] == ["observation/cue"]
 
 
 def test_text_is_left_out_with_a_word_and_keys_choose_fields(capsys):
     def fields(**settings):
-        return [
-            x.name for x in plan_new(None, {"env": quirky.WithText} | settings).task.spec.fields
-        ]
+        return [x.name for x in planned(quirky.WithText, **settings).task.spec.fields]
 
     assert fields() == ["observation/cue", "observation/noise"]
     assert "Left out, for not being numbers: observation/note." in capsys.readouterr().err
@@ -178,7 +195,6 @@ def test_text_is_left_out_with_a_word_and_keys_choose_fields(capsys):
         fields(observation_keys=["note"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [{}, in_full_only(RAY), in_full_only(LAUNCHPAD)])
 def test_wrappers_apply_in_order_and_are_stored(run_dir, pairing):
     wrappers = [quirky.doubled, f"{quirky.__name__}:plus_one"]
@@ -186,14 +202,8 @@ def test_wrappers_apply_in_order_and_are_stored(run_dir, pairing):
     assert qfleet.resume(run_dir, steps=1600).summary["eval_return"] == 30
 
 
-@pytest.mark.full
-def test_wrappers_keep_an_id_from_its_native_vector(run_dir):
-    result = train_tiny(run_dir, steps=200, eval_max_steps=3, wrappers=[quirky.doubled])
-    assert result.summary["eval_return"] == 6
-
-
 def test_a_thousand_keys_are_two_arrays_and_a_fault_names_its_key():
-    env, spec = quirky.ManyKeys(), plan_new(None, {"env": quirky.ManyKeys}).task.spec
+    env, spec = quirky.ManyKeys(), inspected(quirky.ManyKeys).spec
     observation = env.reset(seed=0)[0]
     flat = spec.stack([observation], [{}])
     assert sorted(x.shape for x in flat.values()) == [(1, 10), (1, 990)]

@@ -1,6 +1,5 @@
 """Masks in every layout and place."""
 
-import contextlib
 import itertools
 
 import gymnasium
@@ -14,8 +13,9 @@ import qfleet
 from qfleet.envs.actions import could_mean_either, from_array, read_masks
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.spaces import actions_of
-from tests.envs.quirky import Cue, Guarded, PaddedMask, planned, played, train_cue
-from tests.support import LAUNCHPAD, RAY, in_full_only
+from tests.envs.quirky import Cue, Guarded, PaddedMask, planned, train_cue
+from tests.envs.stepping import inspected, random_play, tried
+from tests.support import LAUNCHPAD, RAY
 
 PARTS = ([1, 0, 1], [0, 1], [1, 1, 0, 1])
 COMBINATIONS = [all(choices) for choices in itertools.product(*PARTS)]
@@ -101,9 +101,9 @@ def test_a_mask_that_does_not_fit_is_not_passed_over(place):
             return np.arange(2)
 
     with pytest.raises(qfleet.InputError, match=r"does not fit its actions.*action_mask=none"):
-        planned(lambda: Listing(place))
-    assert planned(lambda: Listing(place), action_mask=None).task.spec.mask_source is None
-    assert planned(lambda: Listing("info/mask")).task.spec.mask_source is None
+        tried(lambda: Listing(place))
+    assert tried(lambda: Listing(place), action_mask=None).mask_source is None
+    assert tried(lambda: Listing("info/mask")).mask_source is None
 
 
 class Uneven(Guarded):
@@ -123,21 +123,20 @@ class AsksForAll(SyncVectorEnv):
         return np.stack(self.call("action_masks"))
 
 
-def play_allowed_actions(env):
-    task, random = planned(env).task, np.random.default_rng(0)
-    with contextlib.closing(task.source.make_batched(task.spec, 3, "auto", 0)) as envs:
-        mask = envs.reset(0)["action_mask"]
-        for _ in range(60):  # Each copy asserts that its action is legal.
-            mask = envs.step((mask + random.random(mask.shape)).argmax(-1)).observation[
-                "action_mask"
-            ]
+def play_allowed_actions(env, vectorization="auto", **settings):
+    """Each copy asserts that its action is legal."""
+    found = inspected(env, **settings)
+    first, _, steps = random_play(found, vectorization, copies=2, steps=60)
+    assert (first["action_mask"].sum(axis=1) == 2).all()
+    assert any(step.ended.any() for step in steps)
+    return found
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv, AsksForAll])
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_one_copys_last_state_costs_the_others_no_mask(vector, mode):
-    play_allowed_actions(lambda: vector([Uneven] * 3, autoreset_mode=mode))
+    play_allowed_actions(lambda: vector([Uneven] * 2, autoreset_mode=mode))
 
 
 def test_a_vector_that_then_has_no_masks_at_all_is_refused():
@@ -154,15 +153,42 @@ def test_a_vector_that_then_has_no_masks_at_all_is_refused():
         play_allowed_actions(lambda: Opaque([copy] * 3))
 
 
-@pytest.mark.slow
-def test_an_ambiguous_mask_is_refused_until_its_layout_is_given(run_dir):
-    with pytest.raises(qfleet.InputError, match="mask_layout=dimensions"):
-        train_cue(run_dir, "PaddedMask")
-    train_cue(run_dir, "PaddedMask", mask_layout="dimensions")
-    policy = qfleet.load(run_dir)
-    assert played(policy, PaddedMask()) == 10
+class PaddedByMethod(PaddedMask):
+    """Its actions start from 0 and 4, and a method gives the mask."""
 
-    observation, _ = PaddedMask().reset(seed=0)
+    def __init__(self):
+        self.action_space = spaces.MultiDiscrete([2, 3], start=[0, 4])
+
+    def action_masks(self):
+        return super().info()["action_mask"]
+
+    def info(self):
+        return {}
+
+    def pay(self, action):
+        assert self.action_space.contains(action), action
+        return super().pay(action - self.action_space.start)
+
+
+def test_an_ambiguous_mask_is_refused_until_its_layout_is_given():
+    with pytest.raises(qfleet.InputError, match="mask_layout=dimensions"):
+        planned(PaddedMask)
+    assert planned(PaddedMask, mask_layout="dimensions").task.spec.mask_source == "info"
+
+
+def test_a_run_and_its_policy_keep_to_the_mask_that_was_found(run_dir, capsys):
+    """The environment fails on a forbidden action: in training, random play or evaluation."""
+    result = train_cue(run_dir, PaddedByMethod, mask_layout="dimensions")
+    assert result.summary["eval_return"] == 10
+    assert result.summary["random_return"] < 10
+    assert "read from action_masks" in capsys.readouterr().err
+    assert qfleet.resume(run_dir, steps=1600).summary["eval_return"] == 10
+
+    policy, env = qfleet.load(run_dir), PaddedByMethod()
+    mask = env.action_masks()
+    for cue, observation in enumerate(np.eye(3, dtype=np.float32)):
+        assert policy(observation, mask).tolist() == [1, 4 + cue]
+    assert np.isfinite(policy.q_values(observation, mask)).tolist() == [False] * 3 + [True] * 3
     for call in (policy, policy.q_values):
         with pytest.raises(qfleet.InputError, match=r'forbidden action.*action_mask="all"'):
             call(observation)
@@ -170,55 +196,52 @@ def test_an_ambiguous_mask_is_refused_until_its_layout_is_given(run_dir):
     assert np.isfinite(policy.q_values(np.stack([observation] * 2), "all")).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "place",
+    ("place", "name"),
     [
-        "method/action_masks",
-        "observation/mask",
-        *map(in_full_only, ["method/action_mask", "attribute/action_mask", "info/mask"]),
+        ("method/action_masks", "action_masks()"),
+        ("method/action_mask", "action_mask()"),
+        ("attribute/action_mask", "action_mask()"),
+        ("observation/mask", "mask"),
+        ("info/mask", "mask"),
     ],
 )
-def test_a_mask_is_found_where_other_libraries_look(run_dir, capsys, place):
-    result = train_cue(run_dir, "Guarded", env_kwargs={"place": place})
-    assert result.summary["eval_return"] == 10
-    assert result.summary["random_return"] > 3.4  # It keeps to two actions of the three.
-    assert f"read from {place.partition('/')[2]}" in capsys.readouterr().err
-    assert qfleet.resume(run_dir, steps=1600).summary["eval_return"] == 10
+def test_a_mask_is_found_where_other_libraries_look(place, name):
+    found = play_allowed_actions(Guarded, env_kwargs={"place": place})
+    assert found.settled["action_mask"] == name
+    # A resumed run is given that name, and must read the same.
+    again = play_allowed_actions(Guarded, env_kwargs={"place": place}, action_mask=name)
+    assert again.spec == found.spec
+
+
+def test_a_method_gives_masks_in_a_worker():
+    play_allowed_actions(Guarded, "workers", env_kwargs={"place": "method/action_masks"})
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "settings",
-    [{"vectorization": "subprocess"}, {"vectorization": "workers"}, RAY, LAUNCHPAD],
-)
-def test_a_method_gives_masks_in_other_processes(run_dir, settings):
+@pytest.mark.parametrize("settings", [RAY, LAUNCHPAD])
+def test_a_method_gives_masks_in_a_fleet(run_dir, settings):
     result = train_cue(run_dir, "Guarded", env_kwargs={"place": "method/action_masks"}, **settings)
     assert (result.summary["eval_return"], result.summary["actor_restarts"]) == (10, 0)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_a_vectors_copies_are_asked_for_their_masks(run_dir, mode):
+def test_a_vectors_copies_are_asked_for_their_masks(mode):
     def copy():
         env = Guarded("attribute/unused")
         env.action_masks = env.legal
         return env
 
-    result = train_cue(run_dir, lambda: SyncVectorEnv([copy] * 4, autoreset_mode=mode))
-    assert result.summary["eval_return"] == 10
+    play_allowed_actions(lambda: SyncVectorEnv([copy] * 4, autoreset_mode=mode))
 
 
-@pytest.mark.full
-def test_a_mask_can_be_named_or_switched_off(tmp_path):
-    named = {"env_kwargs": {"place": "method/allowed"}, "action_mask": "allowed"}
-    assert train_cue(tmp_path / "a", "Guarded", **named).summary["eval_return"] == 10
+def test_a_mask_can_be_named_or_switched_off():
+    play_allowed_actions(Guarded, env_kwargs={"place": "method/allowed"}, action_mask="allowed")
     with pytest.raises(qfleet.InputError, match="no key or method"):
-        train_cue(tmp_path / "b", "Guarded", **named | {"action_mask": "alowed"})
+        inspected(Guarded, env_kwargs={"place": "method/allowed"}, action_mask="alowed")
+    hidden = inspected(Guarded, env_kwargs={"place": "info/action_mask"}, action_mask=None)
     with pytest.raises(AssertionError, match="illegal action"):
-        train_cue(
-            tmp_path / "c", "Guarded", env_kwargs={"place": "info/action_mask"}, action_mask=None
-        )
+        random_play(hidden)
 
 
 class Reversed(gymnasium.ActionWrapper):
@@ -251,8 +274,8 @@ def test_a_mask_beneath_reordered_actions_is_refused(place):
 
     for env in (single, lambda: SyncVectorEnv([single] * 2)):
         with pytest.raises(qfleet.InputError, match=r"^Reversed reorders.*action_mask=none"):
-            planned(env)
-    assert not planned(single, action_mask=None).task.spec.mask_source
+            tried(env)
+    assert not tried(single, action_mask=None).mask_source
 
 
 @pytest.mark.parametrize("place", ["method/action_masks", "info/action_mask"])
@@ -269,7 +292,7 @@ def test_a_mask_beneath_other_wrappers_of_actions_is_used(place, wrapper):
     class Lenient(Guarded):
         pay = Cue.pay
 
-    assert planned(lambda: wrapper(Lenient(place))).task.spec.mask_source
+    assert tried(lambda: wrapper(Lenient(place))).mask_source
 
 
 @pytest.mark.parametrize("key", ["legal_actions", "valid_actions"])
@@ -278,8 +301,8 @@ def test_a_list_of_the_allowed_actions_is_not_ignored(key):
         return type("Telling", (Cue,), {"info": lambda self: info})
 
     with pytest.raises(qfleet.InputError, match=f"gives {key}.*action_mask=none"):
-        planned(telling({key: [0, 2]}))
-    assert not planned(telling({key: [0, 2]}), action_mask=None).task.spec.mask_source
-    assert not planned(telling({key: 2})).task.spec.mask_source
-    assert planned(telling({key: [0, 2], "action_masks": [1, 0, 1]})).task.spec.mask_source
-    assert planned(telling({key: [1, 0, 1]}), action_mask=key).task.spec.mask_source
+        tried(telling({key: [0, 2]}))
+    assert not tried(telling({key: [0, 2]}), action_mask=None).mask_source
+    assert not tried(telling({key: 2})).mask_source
+    assert tried(telling({key: [0, 2], "action_masks": [1, 0, 1]})).mask_source
+    assert tried(telling({key: [1, 0, 1]}), action_mask=key).mask_source

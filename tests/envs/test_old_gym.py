@@ -3,7 +3,8 @@
 import pytest
 
 import qfleet
-from tests.envs.quirky import Cue, planned
+from tests.envs.quirky import Cue
+from tests.envs.stepping import inspected
 
 gym = pytest.importorskip("gym")
 
@@ -20,4 +21,4 @@ class HalfPorted(Cue):
 def test_the_refusal_names_gym(monkeypatch, env):
     monkeypatch.setitem(gym.envs.registry, "Old-v0", gym.envs.registration.EnvSpec("Old-v0", Old))
     with pytest.raises(qfleet.InputError, match=r"old gym package.*[Gg]ymnasium"):
-        planned(env)
+        inspected(env)

@@ -8,6 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import qfleet
 from tests.envs.quirky import Alternating, Cue, Guarded, doubled, planned
+from tests.envs.stepping import tried
 
 
 class Centred(gymnasium.ObservationWrapper):
@@ -86,7 +87,7 @@ def frozen():
 )
 def test_they_are_refused_by_name(env, wrapper):
     with pytest.raises(qfleet.InputError, match=f"^{wrapper} keeps running statistics"):
-        planned(env)
+        tried(env)
 
 
 def test_so_they_are_over_a_wrapper_that_draws_from_the_simulators_generator():
@@ -95,13 +96,13 @@ def test_so_they_are_over_a_wrapper_that_draws_from_the_simulators_generator():
             return reward + self.np_random.random()
 
     with pytest.raises(qfleet.InputError, match=r"^Scaled keeps"):  # `Guarded` allows no slip.
-        planned(lambda: Scaled(Drawing(Guarded("info/action_mask"))))
+        tried(lambda: Scaled(Drawing(Guarded("info/action_mask"))))
 
 
 @pytest.mark.parametrize("wrapper", [wrappers.NormalizeReward, Centred])
 def test_so_they_are_around_an_id(wrapper):
     with pytest.raises(qfleet.InputError, match=f"^{wrapper.__name__} keeps"):
-        planned("CartPole-v1", wrappers=[wrapper])
+        tried("CartPole-v1", wrappers=[wrapper])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -126,4 +127,9 @@ def test_so_they_are_around_an_id(wrapper):
     ],
 )
 def test_other_wrappers_are_accepted(env):
-    assert planned(env).task.spec.actions.count in (2, 3)
+    assert tried(env).actions.count in (2, 3)
+
+
+def test_a_new_run_makes_that_trial():
+    with pytest.raises(qfleet.InputError, match=r"^Centred keeps"):
+        planned(Cue, wrappers=[Centred])

@@ -8,6 +8,7 @@ from pettingzoo import ParallelEnv
 import qfleet
 from qfleet.envs.games import Team
 from tests.envs.quirky import name_the_cue, planned, train_cue
+from tests.envs.stepping import inspected, random_play, tried
 from tests.support import in_full_only
 
 
@@ -77,7 +78,6 @@ def test_the_return_is_the_mean_of_each_agents_own(days, mean):
     assert sum(team.step([1, int(day < days)])[1] for day in range(10)) == mean
 
 
-@pytest.mark.slow
 def test_nobody_learns_to_quit_even_for_a_parting_gift(run_dir):
     """It is worth less than staying, though more than a day's wage."""
     train_cue(run_dir, lambda: MayQuit(gift=0.9), discount=0.9, n_step=1, steps=2500)
@@ -99,14 +99,19 @@ def test_nobody_learns_to_quit_even_for_a_parting_gift(run_dir):
 )
 def test_opposed_agents_are_no_team_unless_the_user_says_so(pay, size):
     with pytest.raises(qfleet.InputError, match=r"rewards are opposed.*seat=.*cooperative=true"):
-        planned(lambda: Crew(pay, size))
-    assert len(planned(lambda: Crew(pay, size), cooperative=True).task.spec.agents) == size
+        tried(lambda: Crew(pay, size))
+    assert len(tried(lambda: Crew(pay, size), cooperative=True).agents) == size
+
+
+def test_a_new_run_makes_that_trial():
+    with pytest.raises(qfleet.InputError, match="rewards are opposed"):
+        planned(lambda: Crew(duel))
 
 
 @pytest.mark.full
 def test_a_worker_tries_them_if_workers_are_to_step_them():
     with pytest.raises(qfleet.InputError, match="rewards are opposed"):
-        planned(lambda: Crew(duel), vectorization="workers")
+        tried(lambda: Crew(duel), vectorization="workers")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,7 @@ def test_a_worker_tries_them_if_workers_are_to_step_them():
     ids=["own", "may quit", "shared", "a wage by lot", "alone", "spread"],
 )
 def test_teams_are_accepted(env):
-    assert planned(env).task.spec.agents
+    assert tried(env).agents
 
 
 class LatePay(Crew):
@@ -142,8 +147,8 @@ class LatePay(Crew):
 @pytest.mark.parametrize("length", [60, 300])
 def test_a_contest_that_is_decided_at_its_end_is_no_team(length):
     with pytest.raises(qfleet.InputError, match="rewards are opposed"):
-        planned(lambda: LatePay(lambda scores: np.sign(scores - scores[::-1]), length))
-    assert planned(lambda: LatePay(lambda scores: np.sign(scores - length / 3), length))
+        tried(lambda: LatePay(lambda scores: np.sign(scores - scores[::-1]), length))
+    assert tried(lambda: LatePay(lambda scores: np.sign(scores - length / 3), length))
 
 
 def test_a_team_without_an_end_is_tried_briefly():
@@ -153,7 +158,7 @@ def test_a_team_without_an_end_is_tried_briefly():
         steps.append(None)
         return right + np.array([5, -5])
 
-    assert planned(lambda: Crew(pay, length=None))
+    assert tried(lambda: Crew(pay, length=None))
     assert len(steps) <= 2100
 
 
@@ -162,14 +167,13 @@ def test_a_contest_that_pays_after_the_trials_is_refused_as_it_is_played():
         def rewards(self, actions):
             return {"ann": 1, "bob": -1} if self.time > 1000 else {}
 
-    task = planned(lambda: Late(length=None)).task
-    (envs := task.source.make_batched(task.spec, 1, "sync", 0)).reset(0)
+    assert tried(lambda: Late(length=None))
     with pytest.raises(qfleet.InputError, match="rewards are opposed"):
-        [envs.step(np.zeros((1, 2), int)) for _ in range(1010)]
+        random_play(inspected(lambda: Late(length=None)), copies=1, steps=1010)
 
 
 def test_one_of_them_can_take_a_seat():
-    env = planned(lambda: Crew(duel), seat="bob", opponent=lambda _: 0).task.source.make(0)
+    env = inspected(lambda: Crew(duel), seat="bob", opponent=lambda _: 0).factory.make(0)
     (observation, _), rewards, expected = env.reset(seed=0), [], []
     for _ in range(10):
         expected.append(1 - (env.unwrapped.adapted.unwrapped.cues["ann"] == 0))
@@ -184,8 +188,8 @@ def test_a_teams_lists_of_actions_are_refused():
             return {agent: {"legal_actions": [0, 2]} for agent in self.agents}
 
     with pytest.raises(qfleet.InputError, match="gives legal_actions"):
-        planned(Listing)
-    assert planned(Listing, action_mask=None).task.spec.agents
+        tried(Listing)
+    assert tried(Listing, action_mask=None).agents
 
 
 def test_a_teams_masks_are_found_under_other_names():
@@ -193,6 +197,5 @@ def test_a_teams_masks_are_found_under_other_names():
         def infos(self):
             return {agent: {"action_masks": [1, 0, agent == "bob"]} for agent in self.agents}
 
-    task = planned(Guarded).task
-    shown = task.source.make_batched(task.spec, 1, "sync", 0).reset(0)
+    shown, *_ = random_play(inspected(Guarded), copies=1, steps=0)
     assert shown["action_mask"].tolist() == [[[1, 0, 0], [1, 0, 1]]]

@@ -1,7 +1,5 @@
 """Games of turns as environments, for self-play and for one seat."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -20,7 +18,8 @@ from tests.agents.games import (
     takes_one,
     takes_three,
 )
-from tests.envs.quirky import planned, train_cue
+from tests.envs.quirky import train_cue
+from tests.envs.stepping import batch_of, inspected, tried
 from tests.support import in_full_only, train_tiny
 
 STONES = "tests.agents.games:Stones"
@@ -63,7 +62,7 @@ def test_random_opponents_take_allowed_moves_and_follow_the_seed():
 
 def test_a_seat_that_never_moves_is_named():
     with pytest.raises(qfleet.InputError, match="bob never had a turn"):
-        planned(Stones, env_kwargs={"pile": 1}, seat="bob")
+        tried(Stones, env_kwargs={"pile": 1}, seat="bob")
 
 
 def own_score(game, seat, seed):
@@ -90,11 +89,9 @@ def test_a_seat_scores_as_in_pettingzoo_even_if_it_never_moves():
     assert set(totals) == {5, -6}
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("vectorization", ["sync", *map(in_full_only, ["workers", "subprocess"])])
 def test_such_a_game_is_an_episode_but_no_transition(vectorization):
-    task = planned(Folding, seat="right").task
-    with contextlib.closing(task.source.make_batched(task.spec, 2, vectorization, 0)) as envs:
+    with batch_of(inspected(Folding, seat="right"), 2, vectorization) as envs:
         envs.reset(0)
         steps = joined([envs.step(np.zeros(2, int)) for _ in range(40)])
     was_folded = steps.reward == 5
@@ -103,7 +100,6 @@ def test_such_a_game_is_an_episode_but_no_transition(vectorization):
     np.testing.assert_array_equal(steps.taken[steps.ended], ~was_folded[steps.ended])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", *map(in_full_only, ["pqn", "r2d2"])])
 def test_so_it_counts_in_a_runs_score(run_dir, agent):
     """Half the games pay 5. In the others the seat's three pulls undo the opponent's."""
@@ -129,10 +125,9 @@ def test_a_random_opponent_heeds_a_mask_under_any_usual_name(place):
             assert action == 1
             super().step(action)
 
-    task = planned(Guarded, seat="right").task
-    envs = task.source.make_batched(task.spec, 8, "sync", 0)
-    assert envs.reset(0)["action_mask"].tolist() == [[False, True]] * 8
-    assert all(envs.step(np.ones(8, int)).taken.all() for _ in range(9))
+    with batch_of(inspected(Guarded, seat="right"), 8) as envs:
+        assert envs.reset(0)["action_mask"].tolist() == [[False, True]] * 8
+        assert all(envs.step(np.ones(8, int)).taken.all() for _ in range(9))
 
 
 @pytest.mark.parametrize(
@@ -145,19 +140,19 @@ def test_a_random_opponent_heeds_a_mask_under_any_usual_name(place):
 )
 def test_a_game_that_self_play_would_misread_is_refused(game, cause):
     with pytest.raises(qfleet.InputError, match=cause):
-        planned(game)
+        tried(game)
 
 
 def test_a_seat_does_not_miss_such_rewards_either():
     with pytest.raises(qfleet.InputError, match="pays through last"):
-        planned(OnlyLast, seat="left")
+        tried(OnlyLast, seat="left")
 
 
 @pytest.mark.parametrize(
     "game", [Rope, Stones, ByLuck, "pettingzoo.classic.tictactoe.tictactoe:env"]
 )
 def test_one_view_will_do_if_moves_mean_the_same_to_both(game):
-    assert len(planned(game).task.spec.players) == 2
+    assert len(tried(game).players) == 2
 
 
 def test_an_opponent_may_not_cheat():

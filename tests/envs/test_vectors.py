@@ -1,28 +1,28 @@
 """Every way of stepping copies together gives what the environment alone would."""
 
-import contextlib
 import multiprocessing
 import os
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from qfleet.config.settings import Config
-from qfleet.envs.source import EnvSource
+import qfleet
+from tests.envs.stepping import inspected, random_play, steps_of
 
 
 class Quirky(gymnasium.Env):
-    """Pays 1 for each step, and has one habit that Gymnasium's vectors dislike."""
+    """Pays 1 for each step, and has habits that Gymnasium's vectors dislike."""
 
     observation_space = spaces.Box(0, 1, (1,))
     action_space = spaces.MultiDiscrete([2, 2])
 
-    def __init__(self, habit):
-        self.habit = habit
-        if habit == "has a child":
+    def __init__(self, habits):
+        self.habits = habits
+        if "has a child" in habits:
             child = multiprocessing.get_context("fork").Process(target=int)
             child.start()
             child.join()
@@ -32,47 +32,41 @@ class Quirky(gymnasium.Env):
         return np.zeros(1, np.float32), self.info()
 
     def step(self, action):
-        if self.habit == "dies" and multiprocessing.current_process().name.endswith("-0"):
+        if "dies" in self.habits:
             os._exit(3)
-        reward = np.ones(1) if self.habit == "reward in an array" else 1
+        reward = np.ones(1) if "reward in an array" in self.habits else 1
         return np.zeros(1, np.float32), reward, self.np_random.random() < 0.3, False, self.info()
 
     def info(self):
-        return {
-            "ragged info": {"contacts": np.zeros(self.np_random.integers(2, 6))},
-            "mask as a list": {"action_mask": [1, 1, 0, 1]},
-        }.get(self.habit, {})
-
-
-def steps_of(env, vectorization="auto", count=30, **env_kwargs):
-    source = EnvSource(config := Config(env=env, env_kwargs=env_kwargs, envs_per_actor=3))
-    spec = source.inspect(config).spec
-    with contextlib.closing(source.make_batched(spec, 3, vectorization, 0)) as envs:
-        envs.reset(0)
-        return [envs.step(np.full(3, time % 2)) for time in range(count)]
+        info = {}
+        if "ragged info" in self.habits:
+            info["contacts"] = np.zeros(self.np_random.integers(2, 6))
+        if "mask as a list" in self.habits:
+            info["action_mask"] = [1, 1, 0, 1]
+        return info
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize(
-    "habit", ["ragged info", "reward in an array", "has a child", "mask as a list"]
-)
-def test_a_subprocess_takes_what_works_without_one(habit):
-    steps = steps_of(Quirky, "subprocess", habit=habit)
+def test_a_subprocess_takes_what_works_without_one():
+    habits = ["ragged info", "reward in an array", "has a child", "mask as a list"]
+    found = inspected(Quirky, env_kwargs={"habits": habits})
+    *_, steps = played = random_play(found, "subprocess", copies=1)
     assert any(step.ended.any() for step in steps)
-    assert all(np.array_equal(step.reward, step.taken) for step in steps)
+    assert all(step.reward.tolist() == [1] for step in steps)
+    np.testing.assert_equal(played, random_play(found, "sync", copies=1))
 
 
-@pytest.mark.filterwarnings("ignore:.*pending call")
 def test_a_dead_subprocess_is_named_and_the_others_are_ended():
-    before = set(multiprocessing.active_children())
-    with pytest.raises(ChildProcessError, match="environment 0 died with status 3"):
-        steps_of(Quirky, "subprocess", habit="dies")
-    assert set(multiprocessing.active_children()) <= before
+    found = inspected(Quirky, env_kwargs={"habits": ["dies"]}, max_restarts=0)
+    before = set(psutil.Process().children())
+    with pytest.raises(qfleet.RunError, match=r"(?s)worker 0 \(environments 0\).*status 3"):
+        random_play(found, "subprocess", copies=2)
+    assert set(psutil.Process().children()) <= before
 
 
 def test_masks_as_lists_survive_a_partial_reset():
     def make():
-        makers = [lambda: Quirky("mask as a list")] * 3
+        makers = [lambda: Quirky(["mask as a list"])] * 3
         return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode="Disabled")
 
     steps = steps_of(make)

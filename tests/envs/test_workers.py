@@ -15,7 +15,7 @@ from qfleet.actors.greedy import greedy_sample
 from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
 from qfleet.envs import workers
-from qfleet.envs.arrays import MASK
+from tests.envs.stepping import batch_of, inspected, random_play
 from tests.support import (
     LAUNCHPAD,
     RAY,
@@ -28,8 +28,6 @@ from tests.support import (
     train_tiny,
     wait_for,
 )
-
-pytestmark = pytest.mark.slow
 
 
 def fragile(folder, **settings):
@@ -68,38 +66,28 @@ def test_the_number_of_workers(envs, cores, seconds, cpu_seconds, count):
         ("CartPole-v1", 5, 3),
         (toy("Mixed"), 3, 2),
         (toy("Masked"), 1, 1),
-        in_full_only(pytest.param(toy("Fading"), 2, 2)),
+        (toy("Fading"), 2, "one each"),
+        in_full_only(pytest.param("tests.envs.quirky:NestedActions", 1, "one each")),
+        in_full_only(pytest.param("tests.envs.quirky:WithText", 1, "one each")),
         in_full_only(pytest.param("mpe2.simple_spread_v4:parallel_env", 2, 1)),
     ],
 )
 def test_workers_give_what_one_process_does(monkeypatch, env, copies, processes):
     monkeypatch.setattr(workers, "worker_count", lambda *_: processes)
-    task = Task.of(new_config(None, {"env": env}))
-
-    def play(vectorization):
-        random, envs = np.random.default_rng(0), task.source.make_batched
-        with contextlib.closing(envs(task.spec, copies, vectorization, 1)) as envs:
-            seen = [observation := envs.reset(2)]
-            for _ in range(40):
-                scores = random.random((copies, *task.spec.choices)) + observation.get(MASK, 0)
-                seen.append(envs.step(scores.argmax(-1)))
-                observation = seen[-1].observation
-        return seen
-
-    expected = play("sync")
-    assert any(step.ended.any() for step in expected[1:])
-    jax.tree.map(
-        lambda *x: np.testing.assert_array_equal(*x, strict=True), play("workers"), expected
-    )
+    found = inspected(env)
+    expected = random_play(found, "sync", copies, steps=40)
+    assert any(step.ended.any() for step in expected[-1])
+    vectorization = "subprocess" if processes == "one each" else "workers"
+    played = random_play(found, vectorization, copies, steps=40)
+    jax.tree.map(lambda *x: np.testing.assert_array_equal(*x, strict=True), played, expected)
 
 
 def test_draws_from_global_generators_do_not_depend_on_the_number_of_workers(monkeypatch, tmp_path):
     def draws(processes):
         monkeypatch.setattr(workers, "worker_count", lambda *_: processes)
         log = tmp_path / f"{processes}.txt"
-        settings = {"env": "tests.envs.quirky:GlobalRandom", "env_kwargs": {"log": str(log)}}
-        task = Task.of(new_config(None, settings))
-        with contextlib.closing(task.source.make_batched(task.spec, 3, "workers", 1)) as envs:
+        found = inspected("tests.envs.quirky:GlobalRandom", env_kwargs={"log": str(log)})
+        with batch_of(found, 3, "workers", seed=1) as envs:
             log.write_text("")
             envs.reset(2)
             for _ in range(20):
@@ -133,7 +121,7 @@ def test_a_worker_that_fails_is_named_and_restarted(tmp_path, run_dir, two_worke
         if orders and row["env_steps"] >= min(orders):
             (tmp_path / f"order-{orders.pop(min(orders))}").touch()
 
-    settings = fragile(tmp_path, step_timeout=4, n_step=3, on_metrics=on_metrics)
+    settings = fragile(tmp_path, step_timeout=2, n_step=3, on_metrics=on_metrics)
     summary = train_tiny(run_dir, **settings).summary
     assert (summary["env_steps"], summary["actor_restarts"], summary["dropped_blocks"]) == (
         600,
@@ -142,7 +130,7 @@ def test_a_worker_that_fails_is_named_and_restarted(tmp_path, run_dir, two_worke
     )
     said = capfd.readouterr().err
     assert said.count("(environments 0, 2) failed") + said.count("(environments 1, 3) failed") == 3
-    for words in ("(Killed.)", "the simulator broke", "hung for 4 s", "in _obey"):
+    for words in ("(Killed.)", "the simulator broke", "hung for 2 s", "in _obey"):
         assert words in said
     # No transition reaches across a restart.
     [replay] = run_dir.glob("checkpoints/replay-*")
@@ -168,24 +156,21 @@ def test_an_evaluation_that_loses_a_worker_is_played_again(tmp_path, run_dir, ca
     assert "Restart 1 of 10" in capfd.readouterr().err
 
 
-@pytest.mark.full
-def test_a_worker_that_keeps_failing_ends_the_run(tmp_path, run_dir):
+def test_a_worker_that_keeps_failing_is_given_up(tmp_path):
     (tmp_path / "order-always").touch()
+    found = inspected(**fragile(tmp_path, max_restarts=1))
     with pytest.raises(qfleet.RunError, match=r"(?s)worker 0 failed after 1 restarts.*broke"):
-        train_tiny(run_dir, **fragile(tmp_path, max_restarts=1))
+        random_play(found, "workers")
+    assert len(stepping(tmp_path)) == 2
     assert not any(map(psutil.pid_exists, stepping(tmp_path)))
 
 
-@pytest.mark.full
-def test_a_broken_spec_is_named_and_not_retried(run_dir):
-    with pytest.raises(qfleet.RunError, match="observation/speed holds NaN"):
-        train_tiny(run_dir, toy("Faulty"), env_kwargs={"fault": "nan"}, vectorization="workers")
-
-
-def test_an_environment_that_cannot_be_sent_is_refused(tmp_path, run_dir):
+@pytest.mark.parametrize("vectorization", ["workers", "subprocess"])
+def test_an_environment_that_cannot_be_sent_is_refused(tmp_path, run_dir, vectorization):
     keywords = {"folder": str(tmp_path), "seconds": threading.Lock()}
-    with pytest.raises(qfleet.InputError, match="vectorization=subprocess"):
-        train_tiny(run_dir, **fragile(tmp_path, env_kwargs=keywords))
+    with pytest.raises(qfleet.InputError, match=r"cannot be sent.*module:callable.*=sync"):
+        train_tiny(run_dir, **fragile(tmp_path, env_kwargs=keywords, vectorization=vectorization))
+    assert not run_dir.exists()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, in_full_only(signal.SIGKILL)])
