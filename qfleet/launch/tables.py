@@ -7,8 +7,7 @@ agents use it.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qfleet.config.learning import LearningSettings
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, LearningSettings
 from qfleet.errors import InputError, notify
 from qfleet.launch.launchpad import extra
 from qfleet.launch.launchpad.reverb import server as reverb

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import LearningSettings
 from qfleet.errors import InputError
 from qfleet.replay.cells import saved_observations
 from qfleet.replay.store import ObservationStore

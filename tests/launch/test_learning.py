@@ -96,6 +96,6 @@ def test_each_preset_runs_with_either_agent(run_dir, preset, agent):
 @pytest.mark.parametrize(("agent", "actors"), [("dqn", 1), ("rainbow", 1), ("dqn", 4)])
 def test_cartpole_is_solved(run_dir, agent, actors):
     result = qfleet.train(
-        "cartpole", agent=agent, actors=actors, run_dir=run_dir, stop_at_return=475
+        "cartpole", agent=agent, actors=actors, run_dir=run_dir, stop_at_return=495
     )
     assert result.summary["eval_return"] >= 475

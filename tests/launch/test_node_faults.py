@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 import qfleet
-from qfleet.config.layers import new_config
 from qfleet.launch.launchpad.transport import make_secret_file
 from tests.launch.faults import (
     PARTITION_SECONDS,
@@ -68,6 +67,14 @@ def a_partition_of_replay_only_delays_the_run_even_if_it_loses_just_answers(fold
         fleet.network.heal("replay")
         fleet.wait_until(goes_on(run_dir, 400))
 
+        # The other nodes outlive their learner's command, and the next one keeps its budget.
+        fleet.nodes["learner"].process.send_signal(signal.SIGTERM)
+        assert fleet.nodes["learner"].finish() == 130
+        budget = last_row(run_dir)["env_steps"] + 400
+        fleet.start("learner", run_dir=run_dir, **fragile_run(folder) | {"steps": budget})
+        assert fleet.finish() == {0}
+    assert 0 <= summary_of(run_dir)["env_steps"] - budget < 2 * 8
+
 
 def ten_kills_and_two_partitions_still_solve_cartpole(folder, run_dir):
     with Fleet(folder, HOSTS) as fleet:
@@ -85,12 +92,10 @@ def ten_kills_and_two_partitions_still_solve_cartpole(folder, run_dir):
         fleet.wait_until(goes_on(run_dir, 5000))
         fleet.nodes["learner"].process.send_signal(signal.SIGTERM)
         assert fleet.nodes["learner"].finish() == 130
-        budget = max(100_000, last_row(run_dir)["env_steps"] + 20_000)
-        fleet.start("learner", "cartpole", run_dir=run_dir, steps=budget)
+        fleet.start("learner", "cartpole", run_dir=run_dir, stop_at_return=495)
         assert fleet.finish() == {0}
     summary = summary_of(run_dir)
-    config = new_config("cartpole", {"actors": 2})
-    assert 0 <= summary["env_steps"] - budget < 2 * config.envs_per_actor * config.block_steps
+    assert summary["stopped_by"] == "stop_at_return"
     assert summary["eval_return"] >= 475
     assert qfleet.load(run_dir).q_values([0, 0, 0, 0]).shape == (2,)
 

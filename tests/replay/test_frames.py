@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from qfleet.actors.adders import NStepAdder
-from qfleet.config.learning import LearningSettings
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, LearningSettings
 from qfleet.envs.batched import Step
 from qfleet.launch.tables import open_table
 from qfleet.replay.table import Layout

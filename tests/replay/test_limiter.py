@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import LearningSettings
 from qfleet.learners.learner import make_limiter
 from qfleet.replay.table import ItemKind, Layout
 

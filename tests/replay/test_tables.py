@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 
-from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import LearningSettings
 from qfleet.launch.tables import open_table
 from qfleet.replay.table import Block, ItemKind, Layout
 from tests.support import TABLES

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qfleet.agents.registry import make_config
+from qfleet.config.layers import stored_config
 from qfleet.config.settings import Config
 from qfleet.errors import InputError, RunError, notify
 from qfleet.launch.launchpad.extra import import_launchpad_module
@@ -94,7 +94,7 @@ class RunInfo(NamedTuple):
 
     @property
     def config(self) -> Config:
-        return make_config(self.read("settings"))
+        return stored_config(self.read("settings"))
 
 
 class _Heard(NamedTuple):

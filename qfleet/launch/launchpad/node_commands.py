@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qfleet.config import trust
-from qfleet.config.layers import agreed_settings, new_config, repeated_config
+from qfleet.config.layers import Layers, new_config, repeated_config
+from qfleet.config.resolve import Facts
 from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify
-from qfleet.launch.engine import engine_for
 from qfleet.launch.forking import ForkedWorker
 from qfleet.launch.isolation import private_folder
+from qfleet.launch.launchpad.engine import LaunchpadEngine
 from qfleet.launch.launchpad.extra import reverb_library
 from qfleet.launch.launchpad.membership import Node
 from qfleet.launch.launchpad.transport import ManyHosts, make_secret_file, read_secret
@@ -56,7 +57,7 @@ def run_learner(
     """Starts a run, or goes on with the one in its directory, and serves it to the other nodes."""
     directory = RunDirectory(settings["run_dir"])
     config = _config(directory, preset, settings)
-    engine_for(config).check_settings(config)
+    LaunchpadEngine().check_settings(config)
     from qfleet.launch.launchpad.learner_node import learn
 
     make_plan = functools.partial(_plan, directory, preset, settings)
@@ -115,9 +116,10 @@ def _secret(path: Path, makes_it: bool, patience: float) -> bytes:
 
 def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any]) -> Config:
     if directory.config.exists():
-        named = agreed_settings(preset, settings) | settings
-        return repeated_config(directory.agreed_config(named), preset, settings)
-    return new_config(preset, settings)
+        layers = Layers.of(preset, settings)
+        stored = directory.agreed_config({**layers.file, **layers.flags})
+        return repeated_config(stored, preset, settings, LaunchpadEngine.tables)
+    return new_config(preset, settings, Facts(tables=LaunchpadEngine.tables))
 
 
 def _plan(

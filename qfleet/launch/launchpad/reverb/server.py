@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.config.learning import LearningSettings
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, LearningSettings
 from qfleet.errors import InputError, notify
 from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import reverb_library
