@@ -19,9 +19,9 @@ from qfleet.version import VERSION
 
 if TYPE_CHECKING:
     from qfleet import agents, losses
-    from qfleet.agents.loop import EnvironmentLoop
     from qfleet.api import compare, evaluate, export, plot, resume, train, tune
     from qfleet.envs.adapters.dm import make_environment_spec
+    from qfleet.launch.acme import EnvironmentLoop
     from qfleet.launch.launchpad.engine import make_program
     from qfleet.policy.loading import Policy, load
     from qfleet.result import Result
@@ -31,7 +31,7 @@ else:
         {
             "agents": "qfleet.agents",
             "losses": "qfleet.losses",
-            "EnvironmentLoop": "qfleet.agents.loop",
+            "EnvironmentLoop": "qfleet.launch.acme",
             "make_environment_spec": "qfleet.envs.adapters.dm",
             "Policy": "qfleet.policy.loading",
             "load": "qfleet.policy.loading",

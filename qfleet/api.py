@@ -278,19 +278,19 @@ def tune(preset: AnyPath | None = None, *, trials: int = 20, **settings: Any) ->
     _check_preset(preset)
     _refuse_mistyped_keywords(tune, settings)
     count = _checked_whole("trials", trials, 1, 10**4)
-    from qfleet.tuning import tune as search
+    from qfleet.tuning import search
 
-    return search(preset, settings, count)  # type: ignore[arg-type]
+    return search(preset, settings, count)
 
 
 def _dry_run(preset: AnyPath | None, settings: dict[str, Any]) -> Readout:
-    from qfleet.config.files import config_text
+    from qfleet.config.files import dry_run_text
     from qfleet.training import resolved_config
 
     # An environment may print as it is made, and the command's output is to be only TOML.
     with contextlib.redirect_stdout(sys.stderr):
         config = resolved_config(preset, settings)
-    return Readout(config.flat(), config_text(config).rstrip("\n"))
+    return Readout(config.flat(), dry_run_text(config).rstrip("\n"))
 
 
 def _play(

@@ -1,6 +1,7 @@
 """`qfleet tune`."""
 
 import shutil
+import sys
 
 import optuna
 import pytest
@@ -10,9 +11,12 @@ from qfleet.cli import main
 from qfleet.runs.directory import RunDirectory
 from tests.envs import quirky
 from tests.runs.stored_runs import SEARCH
-from tests.support import ROOT, flags, qfleet_command, summary_of
+from tests.support import ROOT, TINY, flags, last_state, qfleet_command, same_arrays, summary_of
 
-pytestmark = pytest.mark.slow
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 FIXED = {"learning_rate": 0.01, "target_update_period": 10, "samples_per_insert": 8, "n_step": 1}
 SETTINGS = quirky.QUICK | FIXED | {"env": f"{quirky.__name__}:Cue", "steps": 800, "epsilon": 0.5}
@@ -20,11 +24,15 @@ SETTINGS |= {"eval_every": 160, "discount": 0.9}
 del SETTINGS["n_step"]
 
 
-def trials_in(folder):
+def study_in(folder):
     storage = optuna.storages.JournalStorage(
         optuna.storages.journal.JournalFileBackend(str(folder / "study.log"))
     )
-    return optuna.load_study(study_name="qfleet", storage=storage).trials
+    return optuna.load_study(study_name="qfleet", storage=storage)
+
+
+def trials_in(folder):
+    return study_in(folder).trials
 
 
 @pytest.mark.full
@@ -53,6 +61,13 @@ def test_a_killed_search_goes_on_and_its_winner_trains(tmp_path, capsys):
     assert "holds a search with steps=800" in capsys.readouterr().err
 
 
+def test_the_winners_file_names_its_preset(tmp_path):
+    given = TINY | {"steps": 128}
+    best = qfleet.tune("cartpole", **given, trials=1, run_dir=tmp_path)
+    assert tomllib.loads(best.read_text()).keys() == {"preset", *given}
+    assert qfleet.train(best, dry_run=True) == qfleet.train("cartpole", **given, dry_run=True)
+
+
 def test_nothing_left_to_search(tmp_path, capsys):
     assert main(["tune", *flags(**SETTINGS, n_step=1, run_dir=tmp_path)]) == 2
     assert "Leave some out" in capsys.readouterr().err
@@ -63,6 +78,30 @@ def search(tmp_path):
     """A finished search's journal, and the command that goes on with it."""
     folder = shutil.copytree(ROOT / "tests/data/format-1/search", tmp_path / "search")
     return folder / "study.log", ["tune", *flags(**SEARCH, trials=1, run_dir=folder)]
+
+
+def test_a_search_keeps_its_defaults_and_writes_only_what_trains_the_winner(search, capsys):
+    journal, command = search
+    folder = journal.parent
+    journal.write_text(journal.read_text().replace('"adam_epsilon":1e-08', '"adam_epsilon":0.001'))
+    study_in(folder).enqueue_trial({"learning_rate": 0.0015})
+    for seed in RunDirectory(shutil.copytree(folder / "confirm-0", folder / "confirm-1")).seeds():
+        seed.write_summary(seed.read_summary() | {"eval_return": 99})
+    assert main([*command, "--trials", "2"]) == 0
+    output = capsys.readouterr()
+    assert "adam_epsilon=0.001" in output.err
+    assert output.out.endswith(f"Trial 2 is best.\nTrain with: qfleet train {folder}/best.toml\n")
+
+    best = tomllib.loads((folder / "best.toml").read_text())
+    assert (best["learning_rate"], best["adam_epsilon"]) == (0.0015, 0.001)
+    defaults = qfleet.train(**SEARCH, dry_run=True)
+    assert SEARCH.keys() <= best.keys()
+    assert all(best[name] != defaults[name] for name in best.keys() - SEARCH.keys())
+    again = qfleet.train(folder / "best.toml", run_dir=folder.parent / "again")
+    assert same_arrays(last_state(again.run_dir), last_state(folder / "trial-1"))
+
+    assert main([*command, "--adam-epsilon", "0.5"]) == 2
+    assert "holds a search with adam_epsilon=0.001" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("end", [b"", b"\n"])
@@ -80,6 +119,7 @@ def test_a_torn_last_line_of_the_journal_is_dropped(search, end):
     [
         ('{"op_code":4', "?", "study.log is damaged"),
         ('"param_name":"learning_rate"', '"param_name":"torso"', "trials of other settings"),
+        ('"torso":null', '"torso":"os:abort"', "holds a search with torso=os:abort"),
         ('"env_kwargs":{}', '"env_kwargs":{"key":"a token"}', "env_kwargs={key=<hidden>}"),
     ],
 )

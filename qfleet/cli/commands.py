@@ -9,7 +9,7 @@ from typing import Any
 from qfleet import api
 from qfleet.agents.registry import AGENTS
 from qfleet.cli.compilation_cache import keep_compilations
-from qfleet.config.layers import new_config
+from qfleet.config.layers import Layers
 from qfleet.config.presets import PRESETS
 from qfleet.errors import InputError, printable
 from qfleet.launch.engine import ENGINES
@@ -85,7 +85,7 @@ def doctor() -> None:
 
 def _refuse_bad_settings(preset: str | None, keywords: dict[str, Any], *others: str) -> None:
     """Refuses a typo at once, before the slow import of JAX. `others` name what is no setting."""
-    new_config(preset, {name: x for name, x in keywords.items() if name not in others})
+    Layers.of(preset, {name: x for name, x in keywords.items() if name not in others})
 
 
 def _conclude(outcome: Result | list[Result]) -> None:

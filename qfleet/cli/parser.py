@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import qfleet
-from qfleet.agents.registry import SETTINGS
 from qfleet.api import COMPARE_SETTINGS, EVALUATE_SETTINGS
 from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
@@ -26,9 +25,10 @@ _PRESET_HELP = f"{', '.join(PRESETS)}, or a config file."
 
 
 class _Parser(argparse.ArgumentParser):
-    """A parser that raises `InputError`, and knows the parsers of its own commands."""
+    """A parser that raises `InputError`, and knows its flags and the parsers of its commands."""
 
     def __init__(self, **options: Any) -> None:
+        self.flags: list[str] = []  # All that it takes, whether or not its help lists them.
         # An abbreviation that works today would break when a setting is added.
         super().__init__(allow_abbrev=False, **options)
         self.commands: dict[str, _Parser] = {}
@@ -37,6 +37,11 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        self.flags += action.option_strings
+        return action
+
     def add_option(self, flag: str, help: str, **options: Any) -> None:
         self.add_argument(flag, help=help, default=argparse.SUPPRESS, **options)
 
@@ -44,19 +49,11 @@ class _Parser(argparse.ArgumentParser):
         self.add_option(flag, help, action="store_true")
 
     def add_every_setting(self) -> None:
-        add_all_settings(self)
+        self.flags += add_all_settings(self)
         self.takes_any_setting = True
 
-    def flags(self) -> list[str]:
-        """Every flag that it takes, whether or not its help lists it."""
-        flags = re.findall(r"^  (?:-h, )?(--[\w-]+)", self.format_help(), re.MULTILINE)
-        for name, declared in SETTINGS.items():
-            flag = f"--{name.replace('_', '-')}"
-            if self.takes_any_setting and flag not in flags:
-                flags.append(flag)
-            if flag in flags and bool in declared.kinds:
-                flags.append(f"--no-{flag[2:]}")
-        return flags
+    def add_some_settings(self, names: Sequence[str], title: str, about: str | None = None) -> None:
+        self.flags += add_settings(self.add_argument_group(title, about), names)
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
@@ -66,12 +63,13 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
         top.parse_args(argv or ["--help"])
     parser, words = _descend(top, argv)
     words = [_without_exponent(word) for word in words]
-    _, left_over = parser.parse_known_args(words)
-    unknown = [word.partition("=")[0] for word in left_over if re.match(r"--.", word)]
-    for flag in dict.fromkeys(unknown):
+    for word in words:
+        flag = word.partition("=")[0]
+        if not re.match(r"--.", flag) or flag in parser.flags:
+            continue
         is_taken = flag in ("--command", "--directory", "--preset")  # By other arguments.
         if is_taken or not parser.takes_any_setting or not _may_name_users_agent(words):
-            raise unknown_name("setting", flag, parser.flags(), f"See `{parser.prog} --help`.")
+            raise unknown_name("setting", flag, parser.flags, f"See `{parser.prog} --help`.")
         add_undeclared(parser, flag)
     arguments = vars(parser.parse_args(words))
     return arguments.pop("command"), arguments
@@ -142,8 +140,7 @@ def build_parser() -> _Parser:
         "A log from which to estimate the policy's return, with no environment.",
         metavar="FILE",
     )
-    overrides = evaluate.add_argument_group("In place of the run's own settings")
-    add_settings(overrides, EVALUATE_SETTINGS)
+    evaluate.add_some_settings(EVALUATE_SETTINGS, "In place of the run's own settings")
 
     compare = add("compare", commands.compare)
     compare.add_argument(
@@ -159,8 +156,7 @@ def build_parser() -> _Parser:
     compare.add_switch("--json", "Prints every return too.")
     compare.add_option("--plot", "Draws the intervals: .png, .svg or .pdf.", metavar="FILE")
     compare.add_switch("--last", "Last policies, not the best.")
-    overrides = compare.add_argument_group("In place of the runs' own settings")
-    add_settings(overrides, COMPARE_SETTINGS)
+    compare.add_some_settings(COMPARE_SETTINGS, "In place of the runs' own settings")
 
     tune = add(
         "tune", commands.tune, "%(prog)s [PRESET | FILE.toml] [--trials N] [--setting value ...]"
@@ -181,7 +177,7 @@ def build_parser() -> _Parser:
     export.add_argument("directory", metavar="RUN_DIR")
     export.add_option("--output", "By default, policy.onnx in the run.", metavar="FILE")
     export.add_switch("--last", "The last policy, not the best.")
-    add_settings(export, ["torso", "agent"])
+    export.add_some_settings(["torso", "agent"], "If the run has its own")
 
     text = "Run one role of a run that spans hosts."
     node = subparsers.add_parser("node", help=text, description=text, prog="qfleet node")
@@ -236,9 +232,9 @@ def _add_roles(node: _Parser) -> None:
     replay.add_argument("--run-dir", metavar="DIR", help="Where it saves; may be the learner's.")
 
     for name in ("actor", "evaluator"):
-        own = node.commands[name].add_argument_group(
+        node.commands[name].add_some_settings(
+            ["env", "env_kwargs"],
             "This node's environment",
             "The learner gives the settings. --env is checked against the run's, and "
             "--env-kwargs are laid over the run's.",
         )
-        add_settings(own, ["env", "env_kwargs"])

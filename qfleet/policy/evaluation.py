@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from qfleet.actors.forward import Forward
 from qfleet.actors.greedy import greedy_sample
 from qfleet.actors.scores import LONGEST_WAIT, EpisodeSample, needs_search
-from qfleet.agents.registry import make_config
 from qfleet.config import trust
-from qfleet.config.layers import override
+from qfleet.config.layers import stored_config
 from qfleet.config.references import GIVEN_IN_PYTHON
 from qfleet.config.settings import TASK_SETTINGS, Config
 from qfleet.config.stored import stored_form
@@ -48,7 +47,7 @@ class GivenRun(NamedTuple):
         """The policy, and the run's task under `changes`. Refuses one in which it cannot act."""
         given = over_objects(self.objects, changes)
         stored = self.directory.agreed_config(given, trust.OF_PLAY)
-        task = Task.of(make_config(override(stored, given)))
+        task = Task.of(stored_config(stored, given))
         return self.read_policy().playing_in(task.spec), task
 
 

@@ -15,41 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qfleet.actors.scores import t_margin
-from qfleet.agents.registry import AGENTS, OF_AGENTS
+from qfleet.agents.registry import SET_BY_AGENTS, tagged
 from qfleet.config.stored import secrets_in
 from qfleet.errors import InputError, printable
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.metrics import is_row, read_rows
 from qfleet.version import FORMAT_VERSION, check_format_version
 
-_BESIDE_LEARNING = {
-    "address",
-    "checkpoint_every",
-    "checkpoint_replay",
-    "cpus_per_actor",
-    "eval_episodes",
-    "eval_every",
-    "max_restarts",
-    "on_metrics",
-    "private_network",
-    "progress",
-    "replay_compression",
-    "run_dir",
-    "seed",
-    "step_timeout",
-    "steps",
-    "stop_at_return",
-}
-SET_BY_AGENTS = {
-    *(name for agent in AGENTS.values() for name in agent.parts),
-    *OF_AGENTS,
-    "v_min",
-    "v_max",
-    "epsilon",
-    "epsilon_end",
-    "epsilon_decay_steps",
-    "importance_sampling_anneal_steps",
-}
+_BESIDE_LEARNING = tagged("beside_learning")  # Runs that differ only in these share a band.
 _MOST_NAMES = 3  # Of settings in a label.
 _MOST_POINTS = 4000
 

@@ -4,12 +4,9 @@ import time
 
 import pytest
 
-from qfleet.config.layers import new_config
 from qfleet.report.progress import bottleneck
 from tests.agents.tasks import Steady
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
-
-pytestmark = pytest.mark.slow
 
 FLEETS = [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)]
 STEADY = "tests.agents.tasks:Steady"
@@ -22,8 +19,10 @@ class Sleepy(Steady):
 
 
 def line_of(run_dir, env, **settings):
-    summary = train_tiny(run_dir, env, **settings).summary
-    return bottleneck(new_config(run_dir / "config.toml", {}), summary)
+    if settings.get("launch") not in ("ray", "launchpad"):  # A fleet needs more steps to start up.
+        settings = {"steps": 240, **settings}
+    result = train_tiny(run_dir, env, **settings)
+    return bottleneck(result.config, result.summary)
 
 
 @pytest.mark.parametrize("pairing", FLEETS)
@@ -44,7 +43,7 @@ def test_long_evaluations(run_dir):
 
 
 def test_a_slow_callback(run_dir):
-    line = line_of(run_dir, STEADY, on_metrics=lambda row: time.sleep(0.1))
+    line = line_of(run_dir, STEADY, on_metrics=lambda row: time.sleep(0.05))
     assert "none of the roles" in line
     assert "on_metrics" in line
 

@@ -111,7 +111,7 @@ def test_groups_are_labelled_by_what_differs(tmp_path):
     write_run(tmp_path / "a" / "seed-1", seed=1, progress=False, checkpoint_every=5)
     write_run(tmp_path / "b", n_step=5, env_kwargs={"wind": True})
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    expected = {"n_step=3": 2, "n_step=5, env_kwargs.wind=true": 1}
+    expected = {"n_step=2": 2, "n_step=5, env_kwargs.wind=true": 1}
     assert groups_in(tmp_path, tmp_path / "b") == expected
 
 

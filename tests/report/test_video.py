@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 from qfleet import InputError
 from qfleet.actors.carry import Inputs
 from qfleet.actors.forward import Choice
-from qfleet.agents.registry import make_config
+from qfleet.config.layers import new_config
 from qfleet.policy.evaluation import SavedRun
 from qfleet.report.video import film_episode
 from qfleet.runs.task import Task
@@ -72,7 +72,7 @@ def second_action(params, frames):
 
 
 def film(env, path, forward=second_action, **settings):
-    config = make_config({"env": env, **settings})
+    config = new_config(None, {"env": env, **settings})
 
     def choose(params, frames):
         return Choice(None, forward(params, frames))
