@@ -405,13 +405,14 @@ def _rows_of(arrays: Arrays, rows: np.ndarray) -> Arrays:
 
 def _hashes(observation: Arrays, xp: ModuleType) -> Array:
     """A hash of each observation's bits, so that a large number hides no change in a small one."""
-    words = xp.hstack([_words(x.reshape(len(x), -1), xp) for _, x in sorted(observation.items())])
+    parts = [_words(x.reshape(len(x), -1), xp) for _, x in sorted(observation.items())]
+    words = xp.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
     products = words * _odd_weights(words.shape[1])
     return _folded(products).sum(axis=1, keepdims=True, dtype=np.uint32)
 
 
 def _words(numbers: Array, xp: ModuleType) -> Array:
-    if not xp.issubdtype(numbers.dtype, xp.floating):
+    if numbers.dtype.kind != "f":
         return numbers.astype(np.uint32)
     numbers = xp.where(numbers == 0, 0, numbers)  # -0.0 has other bits.
     return _folded(numbers.astype(np.float32).view(np.uint32))

@@ -111,7 +111,7 @@ class Evaluator:
         """Who plays, and against whom, for each list of returns in the report."""
         forward, match = self._forward, self._match
         trials: dict[str, tuple[GreedyForward, Match | None]] = {"returns": (forward, match)}
-        if self._config.memory != "none" and not job.is_random:
+        if self._config.has_memory and not job.is_random:
             # A caller need not pass rewards, so the policy that is kept must do without too.
             trials["without_rewards"] = _WithoutRewards(forward), match
         if match and match.rule and not job.is_random:

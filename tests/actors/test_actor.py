@@ -11,6 +11,7 @@ from qfleet.actors.actor import Actor
 from qfleet.actors.exploration import HeldExploration, epsilons, exploration_noise
 from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.config.layers import new_config
+from qfleet.config.presets import PLAIN
 from qfleet.envs.batched import GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.spaces import make_spec
 from qfleet.launch.tables import open_table
@@ -29,7 +30,7 @@ def spec_of(env):
 @contextlib.contextmanager
 def fleet(spec, batches, staging=None, **settings):
     shape = {"actors": len(batches), "envs_per_actor": batches[0].count, "hidden_sizes": [4]}
-    config = new_config(None, {"env": "unused", "min_replay_size": 1} | shape | settings)
+    config = new_config(PLAIN, {"env": "unused", "min_replay_size": 1} | shape | settings)
     algorithm = make_algorithm(config, spec)
     coordinator = Coordinator(
         budget=config.steps,

@@ -3,7 +3,7 @@ import pytest
 from qfleet.actors.forward import Forward
 from qfleet.actors.greedy import greedy_sample
 from qfleet.agents.assemble import make_algorithm
-from qfleet.config.settings import Config
+from qfleet.config.layers import new_config
 from qfleet.envs.batched import SyncEnvs
 from qfleet.envs.spaces import make_spec
 from tests.actors.untrained import random_params
@@ -20,7 +20,7 @@ from tests.toy_envs import Counting
 def test_short_episodes_do_not_crowd_out_long_ones(settings, expected):
     spec = make_spec(Counting.observation_space, Counting.action_space, {})
     envs = SyncEnvs([Counting(length=1), Counting(length=50)], spec)
-    config = Config(env="unused", **settings)
+    config = new_config(None, {"env": "unused"} | settings)
     algorithm = make_algorithm(config, spec)
     params = random_params(algorithm)
     assert greedy_sample(Forward(algorithm), params, envs, config, seed=0).returns == expected

@@ -11,7 +11,9 @@ import qfleet
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.cli import main
+from qfleet.config.files import config_text
 from qfleet.config.layers import new_config
+from qfleet.config.stored import stored_form
 from qfleet.envs.spaces import make_spec
 from qfleet.replay.items import Sequences
 from qfleet.runs.policy_file import SavedPolicy
@@ -192,16 +194,20 @@ def test_a_cue_is_recalled_after_dozens_of_steps_with_no_settings(run_dir, launc
     assert json.loads(capsys.readouterr().out)["mean_return"] == 1
 
 
-@pytest.mark.full
-def test_adding_or_dropping_memory_changes_the_defaults_that_follow_from_it(run_dir, tmp_path):
-    plain = qfleet.train(env=recall("Cue"), steps=1, run_dir=run_dir).run_dir / "config.toml"
-    added = qfleet.train(plain, memory="gru", run_dir=tmp_path / "added").run_dir / "config.toml"
-    direct = qfleet.train(env=recall("Cue"), steps=1, memory="gru", run_dir=tmp_path / "direct")
-    assert added.read_text() == (direct.run_dir / "config.toml").read_text()
-    dropped = qfleet.train(added, memory="none", run_dir=tmp_path / "dropped").run_dir
-    assert (dropped / "config.toml").read_text() == plain.read_text()
+def test_adding_or_dropping_memory_changes_the_defaults_that_follow_from_it(trained, tmp_path):
+    def run_file(config):
+        path = tmp_path / f"{config.memory}.toml"
+        path.write_text(config_text(config))
+        return path
+
+    plain = new_config(None, {"env": "CartPole-v1"})
+    direct = new_config(None, {"env": "CartPole-v1", "memory": "gru"})
+    added = new_config(run_file(plain), {"memory": "gru"})
+    assert stored_form(added) == stored_form(direct)
+    assert added.batch_size != plain.batch_size
+    assert stored_form(new_config(run_file(added), {"memory": "none"})) == stored_form(plain)
     with pytest.raises(qfleet.InputError, match="memory cannot change on resume"):
-        qfleet.resume(run_dir, steps=100, memory="gru")
+        qfleet.resume(trained, steps=7000, memory="gru")
 
 
 def test_a_budget_that_fills_no_sequence_is_pointed_out(run_dir, capsys):

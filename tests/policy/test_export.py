@@ -11,8 +11,9 @@ from gymnasium.vector.utils import batch_space
 
 import qfleet
 from qfleet.agents.assemble import make_algorithm
-from qfleet.agents.registry import make_config
 from qfleet.cli import main
+from qfleet.config.layers import new_config
+from qfleet.config.presets import PLAIN
 from qfleet.config.settings import TORSOS
 from qfleet.envs.spaces import make_spec
 from qfleet.policy.export import export_policy
@@ -41,7 +42,7 @@ NEST = spaces.Dict(
 def save_policy(run_dir, space=VECTOR, actions=ACTIONS, info=(), **settings):
     """Writes a policy with random parameters."""
     spec = make_spec(space, actions, dict(info))
-    config = make_config({"env": "unused", "hidden_sizes": (16, 8)} | settings)
+    config = new_config(PLAIN, {"env": "unused", "hidden_sizes": (16, 8)} | settings)
     params = random_params(make_algorithm(config, spec))
     write_tensors(run_dir / "policy.safetensors", {"params": params}, describe_policy(config, spec))
     return spec
