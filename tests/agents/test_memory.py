@@ -99,7 +99,7 @@ def test_with_masks_and_nests_through_a_resume(run_dir, pairing, capsys):
 
 WITH_MEMORY = {"memory": "lstm", "v_min": 0, "v_max": 1}
 # A head of each family learns the cue. Its kin differ only in the loss of each step.
-FAMILIES = ["rainbow", "iqn", "sac-discrete", "pqn"]
+FAMILIES = ["rainbow", "iqn", "sac-discrete", "pqn", "bdq"]
 KIN = sorted(AGENTS.keys() - {"r2d2", "boot-dqn", *FAMILIES, *OFFLINE})
 
 
