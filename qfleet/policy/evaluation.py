@@ -48,7 +48,7 @@ class GivenRun(NamedTuple):
         given = over_objects(self.objects, changes)
         stored = self.directory.agreed_config(given, trust.OF_PLAY)
         task = Task.of(stored_config(stored, given))
-        return self.read_policy().playing_in(task.spec), task
+        return self.read_policy().adapted_to(task.spec), task
 
 
 def unstored_objects(config: Config) -> dict[str, Any]:

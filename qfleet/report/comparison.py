@@ -224,7 +224,7 @@ def _run(name: str, run: GivenRun, changes: Mapping[str, Any]) -> Contender:
 
 def _player(name: str, entrant: Entrant, task: Task) -> Player:
     if isinstance(entrant, GivenRun):
-        saved, code = entrant.read_policy().playing_in(task.spec), entrant.objects
+        saved, code = entrant.read_policy().adapted_to(task.spec), entrant.objects
         policy = Policy(saved, code.get("torso"), code.get("agent"), entrant.discount)
         return PolicyPlayer(policy, task)
     if callable(entrant):
