@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Params = Any  # A nest of arrays.
-Listener = Callable[[dict[str, float]], Any]  # Takes each row of metrics.
+Row = dict[str, float]  # Metrics by name, as in a line of metrics.jsonl.
+Listener = Callable[[Row], object]
 
 
 class Disconnected(Exception):
@@ -12,11 +13,15 @@ class Disconnected(Exception):
 
 
 class Snapshot(NamedTuple):
+    """The learner's parameters at one moment."""
+
     version: int  # The number of learner steps behind these parameters.
     params: Params
 
 
 class ActorId(NamedTuple):
+    """One occupant of an actor's slot. No two in a run are the same."""
+
     slot: int  # Fixes the actor's rungs on the epsilon ladder.
     incarnation: int  # Differs for each start of a run, so that no seed is used twice.
     restart: int  # Differs for each actor that has had this slot since then.
@@ -102,6 +107,8 @@ class Measure(NamedTuple):
 
 
 class EvaluationJob(NamedTuple):
+    """A request for the evaluator to play a policy."""
+
     name: str  # No other job of the run has it.
     seed: int
     snapshot: Snapshot
@@ -114,6 +121,8 @@ class EvaluationJob(NamedTuple):
 
 
 class EvaluationReport(NamedTuple):
+    """The evaluator's answer to a job."""
+
     returns: list[float]
     without_rewards: list[float]  # Of further episodes, if the agent is shown rewards.
     steps: int
@@ -126,6 +135,8 @@ class EvaluationReport(NamedTuple):
 
 
 class VariableSource(Protocol):
+    """Where an actor gets the learner's parameters."""
+
     def fetch(self, held_version: int) -> Snapshot | None:
         """The newest parameters, or None if the caller already holds them."""
 

@@ -1,1 +1,1 @@
-"""Where the roles run. A launcher places them and hands them handles, and no more."""
+"""The engines, which carry out a run, with the planner and the learner's role that they share."""

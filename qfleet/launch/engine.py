@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from qfleet.errors import InputError, notify, unknown_name
 
 if TYPE_CHECKING:
     from qfleet.config.settings import Config
+    from qfleet.launch.planner import Reader
     from qfleet.messages import Listener
     from qfleet.runs.plans import EnvPlan, Plan
 
@@ -50,9 +52,19 @@ _LOG_ENGINE = "qfleet.launch.log.engine:LogEngine"
 
 def engine_for(config: Config) -> Engine[Any]:
     """The engine that `launch` names, or the log's if there is `data`. Imports only that one."""
-    if config.launch not in ENGINES:
-        raise unknown_name("launch", config.launch, ENGINES)
-    name = ENGINES[config.launch].engine if config.data is None else _LOG_ENGINE
+    return _engine(config.launch, has_data=config.data is not None)
+
+
+def tables_on_resume(stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[str, ...]:
+    """The tables of the engine on which a stored run goes on, under the user's changes."""
+    launch = given.get("launch") or stored.get("launch", "local")
+    return _engine(str(launch), has_data=stored.get("data") is not None).tables
+
+
+def _engine(launch: str, has_data: bool) -> Engine[Any]:
+    if launch not in ENGINES:
+        raise unknown_name("launch", launch, ENGINES)
+    name = _LOG_ENGINE if has_data else ENGINES[launch].engine
     module, _, kind = name.partition(":")
     return getattr(importlib.import_module(module), kind)()
 
@@ -60,8 +72,8 @@ def engine_for(config: Config) -> Engine[Any]:
 class Engine(abc.ABC, Generic[PlanType]):
     """A way to carry out a run: where its roles go, and what it cannot do.
 
-    The methods are called in the order in which they stand here. A dry run calls only the two
-    checks, so those must not depend on what this machine has.
+    The methods are called in the order in which they stand here. A dry run calls only the
+    reader and the two checks, so those must not depend on what this machine has.
     """
 
     tables: ClassVar[tuple[str, ...]] = ("embedded",)  # Values of `replay`, the default first.
@@ -101,6 +113,10 @@ class Engine(abc.ABC, Generic[PlanType]):
             )
         return cpu_only()
 
+    @abc.abstractmethod
+    def reader(self) -> type[Reader[PlanType]]:
+        """What reads the environment or the log for the planner."""
+
     def check_plan(self, plan: PlanType) -> None:
         """Refuses a run for what its environment or its log has turned out to be."""
 
@@ -120,14 +136,24 @@ class Engine(abc.ABC, Generic[PlanType]):
 class EnvEngine(Engine["EnvPlan"]):
     """An engine whose runs act in an environment."""
 
+    def reader(self) -> type[Reader[EnvPlan]]:
+        from qfleet.launch.planner import EnvReader
+
+        return EnvReader
+
     def prepare(self, plan: EnvPlan) -> EnvPlan:
+        from qfleet.launch.tables import find_saved_table
+
         self.require_memory(plan)
-        return plan.with_saved_replay()
+        if not plan.may_have_saved_replay:
+            return plan
+        saved = find_saved_table(plan.directory.checkpoints, plan.config, plan.run_id)
+        return dataclasses.replace(plan, saved_replay=saved)
 
     def require_memory(self, plan: EnvPlan) -> None:
         """Refuses a run whose learner, actors or table cannot fit on this machine."""
-        from qfleet.replay.capacity import check_memory
+        from qfleet.launch.tables import check_table_memory
         from qfleet.runs.checks import check_sizes
 
         check_sizes(plan.task, self.actors_take_turns)
-        check_memory(plan.config, plan.task.layout)
+        check_table_memory(plan.config, plan.task.layout)

@@ -1,4 +1,4 @@
-"""The one place that knows the budget, which actors have joined, and the newest parameters."""
+"""`Coordinator`, which keeps the actors and the learner in step, within the budget."""
 
 import dataclasses
 import math
@@ -20,6 +20,9 @@ class Faults:
     dropped_transitions: int = 0  # Counted as steps, but missing from replay.
     rewound_steps: int = 0  # Logged after the checkpoint that the learner came back from.
 
+    def __add__(self, other: "Faults") -> "Faults":
+        return Faults(**{name: count + vars(other)[name] for name, count in vars(self).items()})
+
 
 @dataclasses.dataclass
 class _Actor:
@@ -29,7 +32,10 @@ class _Actor:
 
 
 class Coordinator:
-    """Safe to call from many threads. Every wait has a time-out, so a role can always stop.
+    """The one place that knows the budget, which actors have joined, and the newest parameters.
+
+    Actors ask it for a permit before each block, and the learner before each call. It is safe to
+    call from many threads. Every wait has a time-out, so a role can always stop.
 
     `patience` bounds the wait for actors that may never come: for the next to join before the
     first block, and for the last blocks once the budget is spent.
@@ -44,14 +50,13 @@ class Coordinator:
         snapshot: Snapshot,
         env_steps: int = 0,
         incarnation: int = 0,
-        faults: Faults | None = None,
         patience: float = 10.0,
         is_held: bool = False,
     ) -> None:
         self.budget = budget
         self._actors = actors
         self._snapshot = snapshot
-        self._faults = faults or Faults()
+        self._faults = Faults()
         self._patience = patience
         self._changed = threading.Condition()
         self._joined: dict[int, _Actor] = {}
@@ -69,15 +74,16 @@ class Coordinator:
         return len(self._joined)
 
     def join(self, slot: int) -> ActorId:
-        """Whoever held the slot is taken to have failed, and is heard no more."""
+        """Gives an actor the slot. Whoever held it counts as failed, and is heard no more."""
         with self._changed:
             self._faults.actor_restarts += slot in self._joined
             self.leave(slot)
             self._joins[slot] = self._joins.get(slot, -1) + 1
             self._joined[slot] = _Actor(ActorId(slot, self.incarnation, self._joins[slot]))
             # Waiting for every actor keeps the first to start from filling replay alone.
-            if (now := time.monotonic()) < self._opens_at:
-                self._opens_at = now + self._patience * (self.actor_count < self._actors)
+            now = time.monotonic()
+            if now < self._opens_at:
+                self._opens_at = now + self._patience if self.actor_count < self._actors else now
             self._changed.notify_all()
             return self._joined[slot].actor_id
 
@@ -89,7 +95,7 @@ class Coordinator:
                 self._changed.notify_all()
 
     def paused(self) -> threading.Condition:
-        """While it is held no block is counted, or inserted by `report_block`."""
+        """A lock. While it is held no block is counted, or inserted by `report_block`."""
         return self._changed
 
     def release(self) -> None:
@@ -109,7 +115,7 @@ class Coordinator:
     def report_block(
         self, actor_id: ActorId, report: BlockReport, insert: Callable[[], None] | None = None
     ) -> None:
-        """A permit counts once. `insert` is called if, and only if, the block is counted."""
+        """Counts a block, once for each permit. `insert` is called only if it is counted."""
         with self._changed:
             actor = self._current(actor_id)
             if not actor.has_permit:
@@ -118,11 +124,6 @@ class Coordinator:
                 insert()
             actor.has_permit = False
             actor.open_windows = max(0, actor.open_windows + report.env_steps - report.items)
-            self.count(report)
-
-    def count(self, report: BlockReport) -> None:
-        """For a loop that does its own acting and learning, and so needs no permit."""
-        with self._changed:
             self.env_steps += report.env_steps
             if self.env_steps >= self.budget:
                 self._gives_up_at = time.monotonic() + self._patience
@@ -155,14 +156,18 @@ class Coordinator:
             return reports
 
     def faults(self, if_stopped_now: bool = False) -> Faults:
-        """A checkpoint counts the open windows too: a run that starts from it has lost them."""
+        """The faults since this coordinator began.
+
+        A checkpoint counts the open windows too, since a run that starts from it has lost them.
+        """
         with self._changed:
-            open_windows = sum(actor.open_windows for actor in self._joined.values())
-            dropped = self._faults.dropped_transitions + open_windows * if_stopped_now
+            dropped = self._faults.dropped_transitions
+            if if_stopped_now:
+                dropped += sum(actor.open_windows for actor in self._joined.values())
             return dataclasses.replace(self._faults, dropped_transitions=dropped)
 
     def is_finished(self) -> bool:
-        """Every block is in, and the learner has made every call that they paid for."""
+        """Whether every block is in, and the learner has made every call that they paid for."""
         with self._changed:
             if time.monotonic() >= self._gives_up_at:
                 self.close()

@@ -1,1 +1,1 @@
-"""A run: its plan, the learner's role, and the directory that records it."""
+"""A run: its plan, its directory, and the `Run` that keeps that directory up to date."""

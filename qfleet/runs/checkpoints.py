@@ -7,10 +7,37 @@ from typing import Any
 
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import LearnerState
-from qfleet.runs.counters import Counters
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import writing
 from qfleet.system.tensors import DamagedFile, TensorFile, read_tensors, write_tensors
+
+
+@dataclasses.dataclass
+class Counters:
+    """How far a run has come, as a checkpoint holds it.
+
+    Schedules are functions of these, so they need no state of their own.
+    """
+
+    env_steps: int = 0
+    episodes: int = 0
+    wall_seconds: float = 0.0
+    incarnation: int = 0  # How often the learner has started again from a checkpoint.
+    metrics_bytes: int = 0
+    events_bytes: int | None = None
+    first_row_seconds: float | None = None  # Tells this run's metrics from another's.
+    reward_range: tuple[float, float] = (0.0, 0.0)
+    replay_size: int = 0
+    run_id: str = ""
+    limiter: dict[str, Any] = dataclasses.field(default_factory=dict)
+    faults: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: TensorFile) -> "Counters":
+        """A counter that an older checkpoint lacks keeps its default."""
+        stored = checkpoint.about["counters"]
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in stored.items() if name in known})
 
 
 def save_checkpoint(
@@ -28,7 +55,7 @@ def save_checkpoint(
 
 
 def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:
-    """Falls back on an older checkpoint, and says so. None only if there never was one."""
+    """The newest whole checkpoint, saying so if it is not the last. None if there never was one."""
     faults: list[str] = []
     for path in reversed(_oldest_first(directory)):
         try:
@@ -51,7 +78,7 @@ def newest_checkpoint(directory: RunDirectory) -> TensorFile | None:
 
 
 def _oldest_first(directory: RunDirectory) -> list[Path]:
-    """Less the copies that a file manager or a cloud drive makes, under longer names."""
+    """The checkpoints, less the longer-named copies that a file manager or cloud drive makes."""
     paths = directory.checkpoints.glob("learner-*.safetensors")
     return sorted((x for x in paths if re.fullmatch(r"learner-[0-9]+", x.stem)), key=_number)
 

@@ -1,32 +1,37 @@
-"""What is refused or said before a run makes anything."""
+"""What is refused or said before a run makes anything: of its environment, and of its sizes."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from gymnasium import spaces
 
-from qfleet.agents.task import Task
+from qfleet.actors.watchdog import call_watched
+from qfleet.agents.algorithm import Algorithm
 from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK
-from qfleet.envs.spec import Spec
+from qfleet.envs.trials import run_trials
 from qfleet.errors import InputError, notify
 from qfleet.learners.learner import make_limiter
 from qfleet.replay.capacity import usable_memory
-from qfleet.replay.table import Layout
+from qfleet.replay.table import ItemKind, Layout
+from qfleet.runs.task import Task
 
 _COPIES_OF_PARAMETERS = 8  # Online, target, Adam's two, the gradient, and those that are sent.
 _BYTES_PER_PROCESS = 10 * 2**20
 _BYTES_PER_MOVE = 2000  # Python's objects for one step of a block.
+_FLOAT = 4  # Bytes.
+
+Needs = dict[str, float]  # Bytes, by what they are for and how to need fewer.
 
 
-def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
-    """For a new run. `chosen` are the user's settings."""
+def check_environment(task: Task, given: Mapping[str, Any], actors_take_turns: bool) -> None:
+    """Refuses an environment that a new run would misread. `given` are the user's settings."""
     config, found = task.config, task.inspection
     assert found
-    wanted = chosen.get("envs_per_actor", 1)
+    wanted = given.get("envs_per_actor", 1)
     if wanted > config.envs_per_actor and not task.source.fixed_count:
         raise InputError(
             f"max_copies={config.max_copies} is too few for actors={config.actors} with "
@@ -38,12 +43,18 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
             "entry for each combination, or the choices of each dimension. Say which, by "
             "mask_layout=combinations or mask_layout=dimensions, or give a tuple of masks."
         )
-    shares_process = config.launch == "local" and config.max_copies != 1
+    shares_process = actors_take_turns and config.max_copies != 1
     shares_process |= max(config.envs_per_actor, task.evaluation_copies) > 1
     has_two = (config.max_copies or math.inf) >= 2 * (task.source.fixed_count or 1)
-    if shares_process and has_two and config.vectorization != "subprocess":
-        task.source.require_independent_copies(task.spec, config.vectorization)
-    task.source.require_sound_trials(task.spec, config.vectorization)
+    call_watched(
+        config.step_timeout,
+        lambda: run_trials(
+            task.source,
+            task.spec,
+            config.vectorization,
+            has_several_copies=shares_process and has_two,
+        ),
+    )
     for name, space in found.left_out.items():
         if isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf):
             raise InputError(
@@ -56,95 +67,99 @@ def check_environment(task: Task, chosen: Mapping[str, Any]) -> None:
             f"Left out, for not being numbers: {', '.join(found.left_out)}. If the task depends on "
             "that, turn it into numbers with one of wrappers."
         )
-    if config.action_mask not in (MASK, None, chosen.get("action_mask")):
+    if config.action_mask not in (MASK, None, given.get("action_mask")):
         notify(f"Allowed actions are read from {config.action_mask}; see action_mask.")
 
 
 def check_self_play(task: Task) -> None:
+    """Refuses, in a game of turns, whatever runs over consecutive moves."""
     config, players = task.config, task.spec.players
     if not players:
         return
-    refusals = {
-        "memory, or any agent that remembers": dataclasses.replace(
-            task.algorithm, is_greedy=True
-        ).state_shape,
-        "a frame_stack": config.frame_stack > 1,
-        "demonstrations": config.own.get("demonstrations") is not None,
-    }
-    for what in filter(refusals.get, refusals):
-        raise InputError(
-            f"Self-play cannot have {what}: the two sides' moves would be mixed in it. Leave that "
-            f"out, or train one side against an opponent, as in seat={players[0]}."
-        )
+    if dataclasses.replace(task.algorithm, is_greedy=True).state_shape:
+        what = "memory, or any agent that remembers"
+    elif config.frame_stack > 1:
+        what = "a frame_stack"
+    elif config.own.get("demonstrations") is not None:
+        what = "demonstrations"
+    else:
+        return
+    raise InputError(
+        f"Self-play cannot have {what}: the two sides' moves would be mixed in it. Leave that "
+        f"out, or train one side against an opponent, as in seat={players[0]}."
+    )
 
 
-def check_sizes(task: Task, actors_take_turns: bool = False) -> None:
-    """Refuses sizes that cannot fit in memory, by low estimates that need nothing to be built."""
+def check_sizes(task: Task, actors_take_turns: bool) -> None:
+    """Refuses a run that cannot fit in memory, by low estimates that need nothing to be built."""
     config, layout = task.config, task.layout
-    _require_memory(_learner_bytes(config, task.spec, layout) | _acting_bytes(task))
+    if layout.kind is ItemKind.ROLLOUT:
+        items = config.envs_per_actor
+    else:
+        samples = make_limiter(config, layout, config.envs_per_actor).samples_per_call
+        items = samples // layout.length * (1 + config.prefetch_size)
+    params = _shapes_of(task.algorithm)
+    copies = config.envs_per_actor * (config.actors if actors_take_turns else 1)
+    needs = _learner_needs(config, params, layout) | _batch_needs(items, layout, beside_frames=32)
+    _require_memory(needs | _acting_needs(task, params, copies))
 
 
-def check_learner_sizes(config: Config, spec: Spec, layout: Layout) -> None:
-    """The same, for a run on a log."""
-    needs = _learner_bytes(config, spec, layout)
+def check_learner_sizes(config: Config, algorithm: Algorithm, layout: Layout) -> None:
+    """Refuses a run on a log that cannot fit in memory."""
     items = config.batch_size * (config.updates_per_call or 1) * (1 + config.prefetch_size)
-    _require_memory(needs | _batch_bytes(items, layout, 64 * config.n_step))
+    needs = _learner_needs(config, _shapes_of(algorithm), layout)
+    _require_memory(needs | _batch_needs(items, layout, beside_frames=64 * config.n_step))
 
 
-def _require_memory(needs: Mapping[str, float]) -> None:
-    memory = usable_memory()
-    if (total := sum(needs.values())) > memory:
+def _require_memory(needs: Needs) -> None:
+    total, memory = sum(needs.values()), usable_memory()
+    if total > memory:
         raise InputError(
             f"This run needs over {total / 1e9:,.1f} GB beside replay, and this machine has "
             f"{memory / 1e9:.1f} GB. Most of it is for {max(needs, key=needs.__getitem__)}."
         )
 
 
-def _widths(config: Config, spec: Spec) -> tuple[int, ...]:
-    inputs = sum(sum(x.categories) or x.size for x in spec.fields if not x.is_image)
-    memory = (4 * config.memory_size,) * (config.memory != "none")
-    return (
-        inputs * config.frame_stack * (not config.has_own_torso),
-        *memory,
-        *config.hidden_sizes,
-        spec.actions.exists.size * _atoms(config),
-    )
+def _shapes_of(algorithm: Algorithm) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in jax.tree.leaves(algorithm.param_shapes())]
 
 
-def _atoms(config: Config) -> int:
-    return config.num_atoms if config.has_support else config.own.get("num_quantiles", 1)
+def _layer_widths(params: list[tuple[int, ...]]) -> list[int]:
+    """The outputs of each matrix or kernel, which a forward pass holds for every sample."""
+    return [shape[-1] for shape in params if len(shape) > 1]
 
 
-def _learner_bytes(config: Config, spec: Spec, layout: Layout) -> dict[str, float]:
-    widths, atoms = _widths(config, spec), _atoms(config)
-    weights = sum(a * b for a, b in itertools.pairwise(widths))
-    per_sample = 2 * sum(widths) + atoms * config.own.get("target_quantiles", atoms)
-    network = 4 * weights * _COPIES_OF_PARAMETERS
-    update = 4 * per_sample * config.batch_size * layout.length
+def _learner_needs(config: Config, params: list[tuple[int, ...]], layout: Layout) -> Needs:
+    network = _FLOAT * _COPIES_OF_PARAMETERS * sum(map(math.prod, params))
+    per_sample = 2 * sum(_layer_widths(params)) + _loss_terms(config)
+    update = _FLOAT * per_sample * config.batch_size * layout.length
     return {
         "the network. Lower hidden_sizes, frame_stack or the number of atoms": network,
         "an update. Lower batch_size, hidden_sizes or the number of atoms": update,
     }
 
 
-def _batch_bytes(items: int, layout: Layout, beside_frames: int = 32) -> dict[str, float]:
+def _loss_terms(config: Config) -> int:
+    """A distribution's loss pairs each atom with each of the target's, which no shape shows."""
+    atoms = config.num_atoms if config.has_support else config.own.get("num_quantiles", 1)
+    return atoms * config.own.get("target_quantiles", atoms)
+
+
+def _batch_needs(items: int, layout: Layout, beside_frames: int) -> Needs:
     remedy = "batches. Lower batch_size, frame_stack, updates_per_call or prefetch_size"
     return {remedy: items * (layout.sampled_bytes + beside_frames)}
 
 
-def _acting_bytes(task: Task) -> dict[str, float]:
-    config, layout = task.config, task.layout
-    frame, actions = layout.observation_dtype.itemsize, task.spec.actions.exists.size
-    items = make_limiter(config, layout, config.envs_per_actor).samples_per_call // layout.length
-    items = config.envs_per_actor if layout.is_rollout else items * (1 + config.prefetch_size)
-    copies = config.envs_per_actor * (config.actors if config.launch == "local" else 1)
+def _acting_needs(task: Task, params: list[tuple[int, ...]], copies: int) -> Needs:
+    config = task.config
+    frame, actions = task.layout.observation_dtype.itemsize, task.spec.actions.exists.size
     steps = min(config.block_steps, -(-config.steps // config.envs_per_actor))
     per_step = frame + 16 * (actions + config.frame_stack + config.n_step)
-    per_copy = 2 * config.frame_stack * frame + 4 * max(_widths(config, task.spec))
-    per_copy += _BYTES_PER_PROCESS * (config.vectorization == "subprocess")
     block = steps * (config.envs_per_actor * per_step + _BYTES_PER_MOVE)
+    per_copy = 2 * config.frame_stack * frame + _FLOAT * max(_layer_widths(params), default=0)
+    if config.vectorization == "subprocess":
+        per_copy += _BYTES_PER_PROCESS
     return {
-        **_batch_bytes(items, layout),
         "a block. Lower block_steps, envs_per_actor, n_step or frame_stack": block,
         "the environments. Lower envs_per_actor, actors or frame_stack": copies * per_copy,
     }

@@ -1,4 +1,4 @@
-"""Notices what has gone wrong with learning, and names the setting to try."""
+"""Diagnoses: what has gone wrong with learning, and which setting to try."""
 
 import math
 from typing import Any
@@ -6,23 +6,25 @@ from typing import Any
 import numpy as np
 
 from qfleet.actors.scores import Score, shown
-from qfleet.agents.registry import AGENTS
+from qfleet.agents.registry import AGENTS, tagged
 from qfleet.config.settings import Config
-from qfleet.errors import RunError, notify
+from qfleet.errors import RunError, notify, spell_command
 from qfleet.losses.returns import learned_reward
-from qfleet.runs.metrics import Row
+from qfleet.messages import Row
 from qfleet.runs.selection import Outcome
 
 _NO_UPDATE = "no_update"
 _UPDATES_TO_SETTLE = 500  # Until then values may be what the first weights made them.
 _ROWS_OUT_OF_BOUNDS = 3
-_BEYOND_REWARDS = {"temperature", "prior_scale"}
 _LOST_IN_A_COLLAPSE = 0.5  # Of the lead over random play.
 _TO_EXPLORE = "novelty_bonus=1, agent=boot-dqn, ez_greedy or exploration_hold=10"
 
 
 class Diagnosis:
-    """Says each finding once. `reward_range` is that of all the rewards so far, and holds 0."""
+    """Looks at a run's rows and final scores for signs of trouble, and says each finding once.
+
+    A `reward_range` is that of all the rewards so far, and holds 0.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -37,9 +39,11 @@ class Diagnosis:
             self._check_values(row["value"], reward_range)
 
     def check_end(self, totals: Row, reward_range: tuple[float, float], outcome: Outcome) -> None:
-        config, (kept, last, random) = self._config, outcome
+        config = self._config
+        kept, last, random = outcome
+        lost, lead = kept.mean - last.mean, kept.mean - random.mean
         if not totals["learner_steps"]:
-            sequences = " sequence_length, envs_per_actor," * (config.memory != "none")
+            sequences = " sequence_length, envs_per_actor," if config.has_memory else ""
             self._say(
                 _NO_UPDATE,
                 f"No update was made in {totals['env_steps']:,} steps, so nothing was learned. "
@@ -54,9 +58,7 @@ class Diagnosis:
             pass
         elif not kept.is_surely_above(random):
             self._say_no_better(outcome)
-        elif kept.is_surely_above(last) and kept.mean - last.mean > _LOST_IN_A_COLLAPSE * (
-            kept.mean - random.mean
-        ):
+        elif kept.is_surely_above(last) and lost > _LOST_IN_A_COLLAPSE * lead:
             self._say(
                 "collapse",
                 f"Learning collapsed: the last policy scores {shown(last.mean)}, where an earlier "
@@ -67,7 +69,8 @@ class Diagnosis:
         config = self._config
         gamma = max(config.discounts or [config.discount])
         # Some values hold entropy or a prior too, and a user's agent may mean anything by its own.
-        if gamma == 1 or config.agent not in AGENTS or config.own.keys() & _BEYOND_REWARDS:
+        holds_more = config.own.keys() & set(tagged("adds_to_values"))
+        if gamma == 1 or config.agent not in AGENTS or holds_more:
             return
         low, high = learned_reward(np.array(reward_range), config.reward_clip, 1.0) / (1 - gamma)
         value, slack = value / config.reward_scale, (high - low) / 2
@@ -88,7 +91,10 @@ class Diagnosis:
         )
 
     def _is_stuck(self, outcome: Outcome) -> bool:
-        """Waiting out a time limit may be the best that can be done, if it beats random play."""
+        """Whether the policy goes in circles for nothing.
+
+        Waiting out a time limit may be the best that can be done, if it beats random play.
+        """
         kept, _, random = outcome
         if not kept.measure.stuck or random.measure.stuck:
             return False
@@ -105,8 +111,9 @@ class Diagnosis:
 
     def _say_no_better(self, outcome: Outcome) -> None:
         kept, _, random = outcome
-        remedy = "Try more steps, memory=lru if an observation hides something, or `qfleet tune`."
-        if kept[:2] == random[:2]:
+        tune = spell_command("tune")
+        remedy = f"Try more steps, memory=lru if an observation hides something, or `{tune}`."
+        if (kept.mean, kept.margin) == (random.mean, random.margin):
             remedy = f"Every episode ends alike. If a goal is never found, try {_TO_EXPLORE}."
         elif kept.mean > random.mean:
             remedy = f"More eval_episodes than {kept.episodes:,} may show that it is. {remedy}"
@@ -124,10 +131,8 @@ class Diagnosis:
             "layer_norm": not config.layer_norm,
             "learning_rate_schedule=linear": config.learning_rate_schedule == "constant",
         }
-        remedies = [
-            *filter(missing.get, missing),
-            f"a learning_rate below {config.learning_rate:g}",
-        ]
+        remedies = [remedy for remedy, is_missing in missing.items() if is_missing]
+        remedies.append(f"a learning_rate below {config.learning_rate:g}")
         return f"Try {', '.join(remedies)}, or a lower discount."
 
     def _say(self, finding: str, text: str) -> None:
@@ -137,6 +142,6 @@ class Diagnosis:
 
 
 def require_learning(summary: dict[str, Any]) -> None:
-    """For a command, whose status may be all that a script looks at."""
+    """Fails a command whose run made no update, since a script may look only at its status."""
     if _NO_UPDATE in summary.get("diagnoses", ()):
         raise RunError("The run ended before its first update. It needs more steps.")

@@ -8,26 +8,22 @@ import os
 import re
 import secrets
 import shutil
-import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from qfleet.config import trust
-from qfleet.config.files import read_config
+from qfleet.config.files import parse_config, read_config
 from qfleet.config.settings import Config
-from qfleet.errors import InputError
+from qfleet.errors import InputError, display_name, spell_command
 from qfleet.system.files import write_atomically, writing
 from qfleet.version import FORMAT_VERSION, check_format_version
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 
 class RunDirectory:
+    """The names of a run's files, with their locks, its stored config and its summary."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.toml"
@@ -39,7 +35,7 @@ class RunDirectory:
         self.data = self.path / "data.parquet"  # A frame that was given in Python.
         self.trained_episodes = self.path / "trained-episodes.safetensors"
         self.summary = self.path / "summary.json"
-        self.table_staging = self.reverb_staging = self.path / ".reverb.partial"
+        self.table_staging = self.path / ".reverb.partial"  # Where a table's server may write.
         self.stop_request = self.path / ".stop"  # `on_metrics` may run far from the learner.
         self._lock_file = self.path / ".lock"
         self._reservation = self.path / ".reserved"
@@ -49,12 +45,15 @@ class RunDirectory:
         """The config's `run_dir`, or else a new name under runs/."""
         if config.run_dir:
             return cls(config.run_dir)
-        env = config.env if isinstance(config.env, str) else getattr(config.env, "__name__", "env")
-        if config.env is None:
-            env = Path(config.data).stem if isinstance(config.data, str) else "data"
-        agent = getattr(config.agent, "__name__", config.agent)
+        if config.env is not None:
+            task = display_name(config.env)
+        elif isinstance(config.data, str):
+            task = Path(config.data).stem
+        else:
+            task = "data"
+        agent = display_name(config.agent)
         # The random part keeps runs that start in the same second apart.
-        name = f"{env}-{agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        name = f"{task}-{agent}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return cls(Path("runs") / re.sub(r"[^\w.-]+", "-", name).strip(".-"))
 
     @classmethod
@@ -100,7 +99,7 @@ class RunDirectory:
         return settings
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None until the run has finished. A damaged one is as none: a resume writes it again."""
+        """The summary, or None if the run is unfinished. So is one whose summary is damaged."""
         try:
             summary = json.loads(self.summary.read_bytes())
         except (FileNotFoundError, ValueError, RecursionError):
@@ -180,13 +179,14 @@ class RunDirectory:
             try:
                 yield
             finally:
-                shutil.rmtree(self.reverb_staging, ignore_errors=True)
+                shutil.rmtree(self.table_staging, ignore_errors=True)
 
     @contextlib.contextmanager
     def _lock(self, kind: int) -> Iterator[bool]:
-        """The system drops a lock when its process dies, so none is ever left stale.
+        """Tries to lock the directory and its lock file, and gives whether it has.
 
-        On NFS the directory's lock holds on one host, and only a file's reaches the others.
+        The system drops a lock when its process dies, so none is ever left stale. On NFS
+        the directory's lock holds on one host, and only a file's reaches the others.
         """
         is_claim = kind == fcntl.LOCK_EX
         of_file = os.O_RDWR | os.O_CREAT if is_claim else os.O_RDONLY
@@ -224,15 +224,16 @@ class RunDirectory:
             if file.exists():
                 raise InputError(
                     f"{self.path} already holds a run ({file.name} is there). Go on with it by "
-                    "`qfleet resume`, or choose another run_dir."
+                    f"`{spell_command('resume', self.path)}`, or choose another run_dir."
                 )
 
 
 def write_config(path: Path, config_toml: str) -> None:
-    """Stores settings that the user has agreed to. Keywords may hold a token."""
-    has_keywords = bool(tomllib.loads(config_toml).get("env_kwargs"))
-    write_atomically(path, config_toml.encode(), is_private=has_keywords)
-    trust.remember(read_config(path))
+    """Stores settings that the user has agreed to."""
+    settings = parse_config(config_toml, path)
+    may_hold_a_token = bool(settings.get("env_kwargs"))
+    write_atomically(path, config_toml.encode(), is_private=may_hold_a_token)
+    trust.remember(settings)
 
 
 def _lock_in_place(file: BinaryIO, path: Path) -> bool:
@@ -250,6 +251,7 @@ def _remove_if_able(remove: Callable[[], None]) -> None:
 
 
 def why_finished(summary: dict[str, Any], config: Config) -> str:
+    """Tells the user why a resume has nothing to do, and what would give it more."""
     if summary["env_steps"] >= config.steps:
         return f"The run has finished its {config.steps:,} steps. Raise steps to go on."
     remedy = "stop_at_return" if summary["stopped_by"] == "stop_at_return" else "steps"

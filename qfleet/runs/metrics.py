@@ -3,21 +3,23 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from qfleet.errors import notify
-from qfleet.runs.counters import Counters
+from qfleet.messages import Row
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.events import EventsFile
 from qfleet.system.files import writing
 from qfleet.version import FORMAT_VERSION
 
+if TYPE_CHECKING:  # It imports JAX, which a plot does without.
+    from qfleet.runs.checkpoints import Counters
+
 FEWEST_ROWS = 100
 _SECONDS_BETWEEN_ROWS = 1.0
-
-Row = dict[str, float]
+_SECONDS_BETWEEN_WRITES = 3  # Of events: tensorboardX is slow to import, and each goes to the disk.
 _TAIL_BYTES = 2**18  # Holds several rows of any width.
 
 
@@ -33,12 +35,14 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def is_row_due(seconds: float, steps: int, budget: int) -> bool:
-    """After that many seconds and steps since the last row."""
+    """Whether a row is due, so many seconds and steps after the last."""
     return seconds >= _SECONDS_BETWEEN_ROWS or steps >= budget / FEWEST_ROWS
 
 
 class MetricsLog:
-    def __init__(self, directory: RunDirectory, counters: Counters) -> None:
+    """The writer of a run's rows."""
+
+    def __init__(self, directory: RunDirectory, counters: "Counters") -> None:
         """Drops the rows after a checkpoint's `counters`, whose steps will be taken again.
 
         It reads only the file's ends, so that a resume costs the same at any length.
@@ -79,8 +83,8 @@ class MetricsLog:
         self._file.close()
         self._events.close()
 
-    def _own_first_row_seconds(self, counters: Counters) -> float | None:
-        """Moves another run's file aside."""
+    def _own_first_row_seconds(self, counters: "Counters") -> float | None:
+        """The time of the file's first row. A file that is another run's is moved aside."""
         if not self._path.exists():
             return None
         with self._path.open("rb") as file:
@@ -96,6 +100,95 @@ class MetricsLog:
         return None
 
 
+class EventsFile:
+    """A copy of the metrics for TensorBoard, in a file of its own for each start of the learner.
+
+    An open TensorBoard keeps its place in a file, so none is ever cut back. Each begins instead
+    with the event that tensorboardX's `purge_step` writes, which drops the steps that will be taken
+    again. `SummaryWriter` itself writes in a thread, and would hang once the disk is full.
+    """
+
+    def __init__(
+        self,
+        first: Path,
+        size: int | None,
+        last: Row,
+        rows: Iterable[Row],
+    ) -> None:
+        """`first` is the run's first file, and `size` that of all at the `last` of its `rows`.
+
+        The rows are written again only if the files have lost some.
+        """
+        earlier = _events_files(first)
+        self._earlier_bytes = sum(path.stat().st_size for path in earlier.values())
+        self._path = first.with_name(f"{first.name}.{max(earlier) + 1:06d}") if earlier else first
+        self._start_time = time.time() - last.get("wall_seconds", 0)
+        self._writes_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
+        self._unwritten: list[Row] = []
+        self._writer: Any = None
+        if last and self._earlier_bytes < (size or 1):
+            self._purge_step = 0
+            self._write(rows)
+        else:
+            self._purge_step = int(last["env_steps"]) + 1 if last else 0
+
+    def write(self, row: Row) -> None:
+        self._unwritten.append(row)
+        if time.monotonic() >= self._writes_at:
+            self.flush()
+
+    def flush(self) -> int:
+        """Writes the waiting rows, and gives the size of all the run's events files."""
+        rows, self._unwritten = self._unwritten, []
+        with writing(self._path):
+            if rows:
+                self._write(rows)
+                self._writes_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
+            return self._earlier_bytes + (self._path.stat().st_size if self._writer else 0)
+
+    def close(self) -> None:
+        self.flush()
+        if self._writer:
+            with writing(self._path):
+                self._writer.close()
+
+    def _write(self, rows: Iterable[Row]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        if not self._writer:
+            self._begin()
+        for row in rows:
+            values = [
+                Summary.Value(tag=name, simple_value=value)
+                for name, value in row.items()
+                if name not in ("env_steps", "format_version")
+            ]
+            wall_time, step = self._start_time + row["wall_seconds"], int(row["env_steps"])
+            event = Event(wall_time=wall_time, step=step, summary=Summary(value=values))
+            self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+    def _begin(self) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
+
+        self._writer = RecordWriter(str(self._path))
+        start = Event(step=self._purge_step, session_log=SessionLog(status=SessionLog.START))
+        # TensorBoard purges nothing at the first start that it sees, and older files have none.
+        for event in (Event(file_version="brain.Event:2"), start, start):
+            self._writer.write(event.SerializeToString())
+
+
+def _events_files(first: Path) -> dict[int, Path]:
+    """The run's events files by number, which is the order in which TensorBoard must read them."""
+    later = first.parent.glob(f"{first.name}.{'[0-9]' * 6}")
+    files = {int(path.suffix[1:]): path for path in later}
+    if first.exists():
+        files[0] = first
+    return files
+
+
 def _last_row(file: BinaryIO, end: int) -> tuple[int, Row]:
     """Where the last whole line before `end` ends, and the last sound row up to there."""
     start = file.seek(max(0, end - _TAIL_BYTES))
@@ -106,9 +199,10 @@ def _last_row(file: BinaryIO, end: int) -> tuple[int, Row]:
 
 def _parsed(line: bytes) -> Row:
     try:
-        return row if is_row(row := json.loads(line)) else {}
+        row = json.loads(line)
     except ValueError:
         return {}
+    return row if is_row(row) else {}
 
 
 def is_row(row: Any) -> bool:

@@ -1,13 +1,12 @@
 """Replay on disk: one folder beside the learner's checkpoints, replaced as a whole."""
 
-import dataclasses
 import json
-import re
 import shutil
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from qfleet.config.settings import Config
 from qfleet.errors import InputError, notify
@@ -16,13 +15,15 @@ from qfleet.runs.task_identity import run_of
 from qfleet.system.files import flush_to_disk
 from qfleet.version import FORMAT_VERSION, check_format_version
 
+REFILLS = "The learner is kept; the table refills before learning goes on."
 _MANIFEST = "manifest.json"
-_BUILT_INTO_REVERB = ("max_replay_size", "priority_exponent")
 _SHARE_OF_TIME = 0.02
 _SPARE_BYTES = 64 * 2**20  # Left free, so that replay never crowds out a learner's checkpoint.
 
 
 class ReplaySaver:
+    """Saves a table under `root`, if it fits the disk. A save that fails does not end the run."""
+
     def __init__(self, root: Path, config: Config, table: Saveable, run_id: str) -> None:
         self._root = root
         self._run_id = run_id
@@ -33,7 +34,7 @@ class ReplaySaver:
 
     @property
     def is_due(self) -> bool:
-        """Periodic saves may take only a small share of the run's time."""
+        """Whether a periodic save would keep saving within a small share of the run's time."""
         return time.monotonic() >= self._not_before
 
     def save(self, env_steps: int | None = None) -> None:
@@ -55,7 +56,8 @@ class ReplaySaver:
         if not needed:  # Any partial save here is a replay node's, and under way.
             return
         shutil.rmtree(partial, ignore_errors=True)
-        if needed + _SPARE_BYTES > (free := shutil.disk_usage(self._root).free):
+        free = shutil.disk_usage(self._root).free
+        if needed + _SPARE_BYTES > free:
             raise OSError(
                 f"it needs {needed / 1e6:.3g} MB and leaves {_SPARE_BYTES / 1e6:.0f} spare, "
                 f"and the disk of {self._root} has {free / 1e6:.3g} free"
@@ -64,7 +66,9 @@ class ReplaySaver:
         self._table.save(partial)
         manifest = {
             "format_version": FORMAT_VERSION,
-            **{name: getattr(self._config, name) for name in ("replay", *_BUILT_INTO_REVERB)},
+            "replay": self._config.replay,
+            "max_replay_size": self._config.max_replay_size,
+            "priority_exponent": self._config.priority_exponent,
             "envs_per_actor": self._config.envs_per_actor,
             "run_id": self._run_id,
             "env_steps": env_steps,
@@ -73,7 +77,7 @@ class ReplaySaver:
         (partial / _MANIFEST).write_text(json.dumps(manifest))
         for path in (*partial.rglob("*"), partial):
             flush_to_disk(path)
-        older = _oldest_first(self._root)
+        older = saved_folders(self._root)
         number = int(older[-1].name.rpartition("-")[2]) + 1 if older else 0
         partial.rename(self._root / f"replay-{number:06d}")
         flush_to_disk(self._root)
@@ -85,80 +89,49 @@ def usable_replay(
     root: Path, config: Config, run_id: str, say: Callable[[str], None] = notify
 ) -> Path | None:
     """The saved replay that a resumed run can start from. If there is none, says why."""
-    refills = "The learner is kept; the table refills before learning goes on."
-    folders = _oldest_first(root)
+    folders = saved_folders(root)
     if not folders:
-        say(f"No replay was saved. {refills}")
+        say(f"No replay was saved. {REFILLS}")
         return None
     folder = folders[-1]
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = read_manifest(folder)
         check_format_version(manifest["format_version"], folder)
         is_whole = manifest["crc32"].items() <= _checksums(folder).items()
     except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError):
         is_whole = False
     if not is_whole:
-        say(f"{folder} is damaged or cut off. {refills}")
+        say(f"{folder} is damaged or cut off. {REFILLS}")
         return None
     saved_id = manifest.get("run_id", run_of(run_id))
     if run_of(saved_id) != run_of(run_id):
         raise InputError(f"{folder} is the replay of another run. Move it, or use another run_dir.")
     if manifest["replay"] != config.replay:
-        say(f"The saved replay is {manifest['replay']}, not {config.replay}. {refills}")
+        say(f"The saved replay is {manifest['replay']}, not {config.replay}. {REFILLS}")
         return None
     if saved_id != run_id:
-        say(f"The environment's settings or source have changed since replay was saved. {refills}")
+        say(f"The environment's settings or source have changed since replay was saved. {REFILLS}")
         return None
-    if config.replay == "flashbax" and manifest["envs_per_actor"] != config.envs_per_actor:
-        say(f"The saved replay has rows for {manifest['envs_per_actor']} environments. {refills}")
-        return None
-    for name in _BUILT_INTO_REVERB if config.replay == "reverb" else ():
-        if manifest[name] != getattr(config, name):
-            raise InputError(
-                f"Reverb restores a table only with the {name} it was saved with "
-                f"({manifest[name]}). Keep that, or move {folder} away so that the table refills."
-            )
     return folder
 
 
-def shard_folder(root: Path, index: int, shards: int) -> Path:
-    """A lone shard saves where a local run does, so either can resume the other."""
-    return root if shards == 1 else root / f"shard-{index}-of-{shards}"
-
-
-def shard_config(config: Config, shards: int) -> Config:
-    capacity, steps = -(-config.max_replay_size // shards), -(-config.steps // shards)
-    return dataclasses.replace(config, max_replay_size=capacity, min_replay_size=1, steps=steps)
-
-
-def saved_shards(root: Path) -> int:
-    """Into how many shards replay was split when it was last saved."""
-    saves = [(path.stat().st_mtime, 1) for path in _oldest_first(root)]
-    for folder in root.glob("shard-*"):
-        if name := re.fullmatch(r"shard-\d+-of-([1-9]\d{0,2})", folder.name):
-            saves += [(path.stat().st_mtime, int(name[1])) for path in _oldest_first(folder)]
-    return max(saves, default=(0, 1))[1]
-
-
-def read_manifest(folder: Path) -> dict:
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """What a saved replay says of itself: its table's settings, its run, and its checksums."""
     return json.loads((folder / _MANIFEST).read_bytes())
 
 
-def saved_folders(root: Path) -> list[Path]:
-    return _oldest_first(root)
-
-
 def saved_at_step(folder: Path) -> int | None:
-    """A replay node does not know."""
-    return json.loads((folder / _MANIFEST).read_bytes()).get("env_steps")
+    """The run's step at the save. None if a replay node made it, since that counts no steps."""
+    return read_manifest(folder).get("env_steps")
+
+
+def saved_folders(root: Path) -> list[Path]:
+    """The saves under `root`, oldest first."""
+    return sorted(root.glob("replay-" + "[0-9]" * 6))
 
 
 def holds_replay(root: Path) -> bool:
-    return bool(_oldest_first(root))
-
-
-def _oldest_first(root: Path) -> list[Path]:
-    return sorted(root.glob("replay-" + "[0-9]" * 6))
+    return bool(saved_folders(root))
 
 
 def _checksums(folder: Path) -> dict[str, int]:

@@ -1,24 +1,103 @@
-"""Has the policy evaluated as it learns, and keeps the best in `policy.safetensors`."""
+"""The choice of the kept policy: evaluations during training, and the final scores."""
 
 import enum
 import math
 import statistics
+import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from qfleet.actors.horizon import needs_search
-from qfleet.actors.scores import Score
+from qfleet.actors.scores import Score, needs_search
+from qfleet.agents.registry import worst_share
 from qfleet.config.settings import Config
 from qfleet.errors import notify
-from qfleet.learners.evaluations import EvaluationQueue
-from qfleet.messages import EvaluationJob, EvaluationReport, Horizon, Snapshot
+from qfleet.messages import EvaluationJob, EvaluationReport, Horizon, Row, Snapshot
 from qfleet.seeds import derive_seed
 from qfleet.system.files import write_atomically
 from qfleet.system.tensors import DamagedFile, read_tensors, write_tensors
 
+if TYPE_CHECKING:
+    from qfleet.runs.plans import EnvPlan
+
+Evaluation = tuple[EvaluationJob, EvaluationReport]
+
+
+class FinalScores(Protocol):
+    """How a run ended, by play or by estimates."""
+
+    def as_summary(self) -> dict[str, Any]: ...
+
+
+class Selection(Protocol):
+    """Scores a run's policies as it learns, and keeps the best in `policy.safetensors`."""
+
+    has_reached_goal: bool  # The kept policy surely earns `stop_at_return`.
+    busy_seconds: float
+
+    @property
+    def outcome(self) -> FinalScores | None:
+        """None until `wind_up` has had all its scores."""
+
+    def offer(self, snapshot: Snapshot) -> None:
+        """Keeps the policy, if none has been scored yet."""
+
+    def note_episodes(self, length: float) -> None:
+        """Notes that episodes have ended in training, after about so many steps."""
+
+    def ask_if_due(self, newest: Snapshot, steps: int, episode_length: float = 0) -> None:
+        """Has the policy scored, if it is time for that."""
+
+    def wind_up(self, last: Snapshot, steps: int) -> None:
+        """Has the last policy and the kept one scored. Call it until there is an `outcome`."""
+
+    def take_scores(self, timeout: float) -> Row:
+        """The metrics of an evaluation of the newest policy, if one has just ended."""
+
+
+class EvaluationQueue:
+    """Hands jobs to the evaluator and takes its reports, one evaluation at a time.
+
+    A job stays on offer until it is answered, so it outlives an evaluator that dies.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._job: EvaluationJob | None = None
+        self._result: Evaluation | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        with self._changed:
+            return self._job is None and self._result is None
+
+    def ask(self, job: EvaluationJob) -> None:
+        with self._changed:
+            self._job = job
+            self._changed.notify_all()
+
+    def take_job(self, timeout: float) -> EvaluationJob | None:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._job, timeout)
+
+    def report_returns(self, name: str, report: EvaluationReport) -> None:
+        """Takes the report of the open job, and passes over any other."""
+        with self._changed:
+            if self._job and self._job.name == name:
+                self._result = self._job, report
+                self._job = None
+                self._changed.notify_all()
+
+    def take_result(self, timeout: float) -> Evaluation | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._job is None, timeout)
+            result, self._result = self._result, None
+            return result
+
 
 class _Purpose(enum.Enum):
+    """Why an evaluation was asked for. The names go into its seed."""
+
     TRAINING = enum.auto()
     RESCORING = enum.auto()  # After a resume, since the simulator may no longer be the same.
     CONFIRMING = enum.auto()  # That `stop_at_return` was not reached by luck.
@@ -28,7 +107,7 @@ class _Purpose(enum.Enum):
     PLAYING_AT_RANDOM = enum.auto()
 
 
-# Of the steps of training. Steps stand in for time, so that a run repeats.
+# Each purpose's share of the steps of training. Steps stand in for time, so that a run repeats.
 _SHARES = {
     _Purpose.TRAINING: 0.2,
     _Purpose.RESCORING: 0.05,
@@ -42,7 +121,7 @@ _CLOSER_LOOK = 3  # Times as many steps, once, if the policy and random play can
 
 
 class Outcome(NamedTuple):
-    """Of a run, from episodes that had no say in choosing the kept policy or in stopping."""
+    """A run's final scores, from episodes that had no say in choosing the policy or in stopping."""
 
     kept: Score
     last: Score
@@ -89,7 +168,9 @@ def set_aside(path: Path) -> None:
 
 
 class PolicySelection:
-    """The best policy is that by the measure that it acts on: the mean, unless `cvar` is set.
+    """The `Selection` that judges by play, which it asks of an evaluator through `queue`.
+
+    The best policy is that by the measure that it acts on: the mean, or that of its worst returns.
 
     In self-play a fixed opponent soon stops telling good policies apart. So the newest is kept,
     unless it surely does worse against those than the kept one did, or surely loses to it.
@@ -101,16 +182,25 @@ class PolicySelection:
         path: Path,
         about: dict[str, Any],
         newest: Snapshot,
-        env_steps: int,
+        steps: int,
         is_self_play: bool = False,
+        period: int | None = None,
+        step_cost: int = 1,
     ) -> None:
+        """`period` is the steps between evaluations, in place of `eval_every`.
+
+        Evaluation may spend a share of training's effort. `step_cost` is the effort of one step of
+        the run, in steps of an environment.
+        """
+        self._period = config.eval_period if period is None else period
+        self._keeps_to_period = period is not None or bool(config.eval_every)
+        self._step_cost = step_cost
         self._config = config
         self._path = path
         self._about = about
         self._is_self_play = is_self_play
-        self.metrics: dict[str, float] = {}  # Of the newest evaluation, beside its mean.
         self._purpose = _Purpose.TRAINING
-        self._first_step = self._last_asked = env_steps
+        self._first_step = self._last_asked = steps
         self._spent_steps, self._effort = 0, 1
         self._best, self._best_score = read_kept(path, newest)
         self._scores: dict[_Purpose, Score] = {}
@@ -126,55 +216,59 @@ class PolicySelection:
             self._best_score = -math.inf
             self._ask(_Purpose.RESCORING, self._best)
 
+    @classmethod
+    def of(cls, plan: "EnvPlan", newest: Snapshot) -> "PolicySelection":
+        path, about, steps = plan.directory.policy, plan.policy_description, plan.counters.env_steps
+        return cls(plan.config, path, about, newest, steps, bool(plan.task.spec.players))
+
     def note_episodes(self, length: float) -> None:
-        """Notes that episodes have ended in training, after about so many steps."""
         if not self._horizon.longest:
             self._revise(self._horizon._replace(longest=length))
 
-    def ask_if_due(self, newest: Snapshot, env_steps: int, episode_length: float = 0) -> None:
-        """A slow evaluator makes evaluations rarer; it never holds up training."""
-        period = self._config.eval_period
-        is_due = period and env_steps // period > self._last_asked // period
+    def ask_if_due(self, newest: Snapshot, steps: int, episode_length: float = 0) -> None:
+        """Asks only an idle evaluator: a slow one makes scores rarer, and holds nothing up."""
+        period = self._period
+        is_due = period and steps // period > self._last_asked // period
         if not is_due or self.has_reached_goal or not self.queue.is_idle:
             return
-        spare = _SHARES[_Purpose.TRAINING] * (env_steps - self._first_step) - self._spent_steps
+        training = self._step_cost * (steps - self._first_step)
+        spare = _SHARES[_Purpose.TRAINING] * training - self._spent_steps
         length = min(episode_length, self._config.eval_max_steps or math.inf)
         is_affordable = spare >= length * self._config.least_eval_episodes
-        if self._config.eval_every or self._horizon.is_endless or is_affordable:
-            self._last_asked = env_steps
+        if self._keeps_to_period or self._horizon.is_endless or is_affordable:
+            self._last_asked = steps
             self._ask(_Purpose.TRAINING, newest, spare)
         elif needs_search(self._config, self._horizon):
             self._search(newest)
 
-    def wind_up(self, last: Snapshot, env_steps: int) -> None:
-        """Call until there is an `outcome`."""
+    def wind_up(self, last: Snapshot, steps: int) -> None:
         if self.queue.is_idle and self.outcome is None:
-            self._last_asked = env_steps
+            self._last_asked = steps
             if self.has_reached_goal:
                 self._ask(_Purpose.EVALUATING_BEST, self._best)
             else:
                 self._ask(_Purpose.EVALUATING_LAST, last)
 
-    def take_score(self, timeout: float) -> Score | None:
-        """That of the newest parameters, when an evaluation of them has just ended."""
-        if (evaluation := self.queue.take_result(timeout)) is None:
-            return None
+    def take_scores(self, timeout: float) -> Row:
+        evaluation = self.queue.take_result(timeout)
+        if evaluation is None:
+            return {}
         job, report = evaluation
         self.busy_seconds += report.busy_seconds
         self._spent_steps += report.steps
         self._revise(report.horizon)
-        if not job.is_search:
-            return self._judge(job.snapshot, report)
-        if self._after_search:
-            self.queue.ask(self._after_search._replace(horizon=self._horizon))
-        return None
+        if job.is_search:
+            if self._after_search:
+                self.queue.ask(self._after_search._replace(horizon=self._horizon))
+            return {}
+        score = self._judge(job.snapshot, report)
+        return {} if score is None else {"eval_return": score.mean, **_metrics_of(report)}
 
     def _judge(self, snapshot: Snapshot, report: EvaluationReport) -> Score | None:
-        """Acts on a score, which may mean asking for the next."""
+        """Acts on a report, which may mean asking for the next. Gives any score to log."""
         purpose, rival = self._purpose, report.against_rival
         score = self._scores[purpose] = Score.of(report.returns, report.measure)
         returns = [*report.returns, *report.without_rewards, *report.against_random]
-        self.metrics = _metrics_of(report)
         goal = self._config.stop_at_return
         reaches_goal = goal is not None and score.mean >= goal
         match purpose:
@@ -226,7 +320,7 @@ class PolicySelection:
     def offer(
         self, snapshot: Snapshot, returns: Sequence[float] = (), against_kept: Sequence[float] = ()
     ) -> None:
-        """A tie goes to the later policy. One with no returns is kept only until one has."""
+        """Keeps the policy if it is at least as good. One with no returns is kept until one has."""
         if self._best_score is None or (
             returns and self._is_as_good(returns, against_kept, self._best_score)
         ):
@@ -258,15 +352,17 @@ class PolicySelection:
         self._best, self._best_score = snapshot, self._measure(returns) if returns else None
 
     def _measure(self, returns: Sequence[float]) -> float:
-        return mean_of_worst(returns, self._config.own.get("cvar", 1))
+        return mean_of_worst(returns, worst_share(self._config))
 
     def _ask(self, purpose: _Purpose, snapshot: Snapshot, spare: float | None = None) -> None:
-        self._purpose, env_steps = purpose, self._last_asked
-        spare = self._effort * _SHARES[purpose] * env_steps if spare is None else spare
+        self._purpose = purpose
+        training = self._step_cost * self._last_asked
+        if spare is None:
+            spare = self._effort * _SHARES[purpose] * training
         if self._config.eval_episodes and purpose is not _Purpose.CONFIRMING:
             spare = 0
         episodes = _Purpose.EVALUATING_LAST if purpose is _Purpose.PLAYING_OFF else purpose
-        seed = derive_seed(self._config.seed, episodes.name, env_steps, self._effort)
+        seed = derive_seed(self._config.seed, episodes.name, training, self._effort)
         is_random = purpose is _Purpose.PLAYING_AT_RANDOM
         is_challenger = purpose in (_Purpose.TRAINING, _Purpose.EVALUATING_LAST)
         rival = self._best if self._is_self_play and is_challenger else None
@@ -279,13 +375,14 @@ class PolicySelection:
             self.queue.ask(job)
 
     def _search(self, snapshot: Snapshot, then: EvaluationJob | None = None) -> None:
-        """Asks whether episodes end."""
+        """Asks the evaluator whether episodes end, and `then` for a score."""
         self._after_search = then
-        seed = derive_seed(self._config.seed, "search", self._last_asked)
+        seed = derive_seed(self._config.seed, "search", self._step_cost * self._last_asked)
         self.queue.ask(EvaluationJob(f"search {seed}", seed, snapshot, is_search=True))
 
 
-def _metrics_of(report: EvaluationReport) -> dict[str, float]:
+def _metrics_of(report: EvaluationReport) -> Row:
+    """What a row tells of an evaluation, beside its mean."""
     others = {
         "eval_against_random": report.against_random,
         "eval_against_kept": report.against_rival,

@@ -20,11 +20,10 @@ import gymnasium
 import numpy as np
 
 from qfleet.config import references
-from qfleet.config.definitions import file_of
-from qfleet.config.settings import TASK_SETTINGS, Config
+from qfleet.config.references import file_of
+from qfleet.config.settings import TASK_SETTINGS, Config, tagged
 from qfleet.config.stored import restored_keywords
 
-_NAMING_CODE = ("env", "wrappers", "opponent")
 _OF_LIBRARIES = {"site-packages", "dist-packages"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -36,18 +35,18 @@ class _Module(NamedTuple):
 
 
 def task_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those on which transitions depend."""
+    """The settings on which transitions depend."""
     task = {name: settings[name] for name in TASK_SETTINGS}
     if settings["seat"] is None:  # In self-play the opponent only evaluates.
         del task["opponent"]
-    # An id then stands for gymnax's version of the environment.
+    # With launch=compiled, an environment's id stands for gymnax's version of it.
     return task | {"is_compiled": settings["launch"] == "compiled"}
 
 
 def run_id_of(run: str, config: Config) -> str:
     """Names a run and its task. Replay carries it, on disk and on a node, to show whose it is."""
     task = task_settings(config.flat()) | {"env_kwargs": restored_keywords(config.env_kwargs)}
-    for name in _NAMING_CODE:
+    for name in tagged("is_code_of_task"):
         given = task.get(name)
         task[name] = [_as_code(x) for x in (given if isinstance(given, tuple) else [given])]
     digest = hashlib.sha256()
@@ -57,11 +56,12 @@ def run_id_of(run: str, config: Config) -> str:
 
 
 def run_of(run_id: str) -> str:
+    """The part of an id that names the run, whatever its task."""
     return run_id.partition("-")[0]
 
 
 def resumed_id(stored_id: str, config: Config, has_new_settings: bool) -> str:
-    """An id that was stored with no digest can only go by the settings."""
+    """The id of a resumed run. One that was stored with no digest can only go by the settings."""
     if stored_id == run_of(stored_id) and not has_new_settings:
         return stored_id
     return run_id_of(run_of(stored_id), config)
@@ -130,7 +130,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _of_function(function: FunctionType) -> list[Any]:
-    """Its code, and the values that it names. Of a namespace such as `args`, only those."""
+    """A function's code and the values that it names. Of a namespace, only the parts it names."""
     names = set(_names_in(function.__code__))
     used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

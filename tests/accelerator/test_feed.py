@@ -7,7 +7,6 @@ import qfleet
 from tests.accelerator.support import run_with_plugin
 from tests.support import TINY, flags, in_full_only, last_state, train_tiny
 
-pytestmark = pytest.mark.slow
 SCREENS = TINY | {"env": "tests.accelerator.support:Screens", "steps": 400, "frame_stack": 2}
 SCREENS |= {"max_replay_size": 200, "replay_compression": True, "epsilon": 0.5}
 

@@ -15,14 +15,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from benchmarks.probes.bare_updates import zero_batches
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.launch.compiled.loop import Schedule
-from qfleet.launch.compiled.replay import ReplayLoop
-from qfleet.learners.dispatch import compile_call
+from qfleet.launch.compiled.device_loop import ReplayLoop, Schedule
+from qfleet.learners.devices import compile_call
 from qfleet.learners.update import Update
 from qfleet.replay import device_cells
+from qfleet.runs.task import Task
 from qfleet.system.xla import traced_for
 
 pytestmark = [pytest.mark.cuda, pytest.mark.full]

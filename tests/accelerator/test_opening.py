@@ -10,10 +10,7 @@ import qfleet
 from tests.accelerator.support import run_with_plugin
 from tests.support import ROOT, TINY, Command, flags, in_full_only, summary_of, train_tiny
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="reads process titles from /proc"),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads process titles from /proc")
 EAGER = TINY | {"env": "eager:make", "torso": "eager:torso", "steps": 300}
 ON_RAY, ON_LAUNCHPAD = {"marks": pytest.mark.ray}, {"marks": pytest.mark.launchpad}
 NAMES = {"local": "caller", "compiled": "caller", "ray": "Learner", "launchpad": "learner"}

@@ -8,15 +8,14 @@ import pytest
 
 import qfleet
 from qfleet.agents.registry import AGENTS, OFFLINE
-from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.config.layers import new_config
-from qfleet.launch.compiled.loop import Schedule
-from qfleet.launch.compiled.replay import ReplayLoop
-from qfleet.launch.compiled.table import DeviceTable
+from qfleet.launch.compiled.device_loop import ReplayLoop, Schedule
+from qfleet.launch.compiled.device_table import DeviceTable
 from qfleet.learners.learner import first_state
 from qfleet.replay.capacity import usable_memory
 from qfleet.replay.items import Trajectory, n_step_transitions
+from qfleet.runs.task import Task
 from qfleet.training import train_seeds
 from tests.agents.test_family import SHORT
 from tests.support import (
@@ -32,7 +31,6 @@ from tests.support import (
 )
 
 pytest.importorskip("flashbax")
-pytestmark = pytest.mark.slow
 
 COMPILED = TINY | {"launch": "compiled"}
 LADDER = "tests.launch.jax_envs:Ladder"

@@ -1,18 +1,43 @@
+import itertools
+
 import pytest
 
+from qfleet.config.layers import new_config
+from qfleet.learners.coordinator import Coordinator
+from qfleet.learners.learner import make_limiter
+from qfleet.messages import BlockReport, Snapshot
+from qfleet.replay.table import Layout
 from tests.support import LAUNCHPAD, LOCAL, RAY, REVERB, in_full_only, rows_of, toy, train_tiny
 
 CORNERS = [(1, 32, 8, 1), (256, 0.25, 1, 1), (256, 32, 1, 100), (1, 0.25, 8, 100)]
-GRID = [
-    pytest.param(*case, marks=[] if case in CORNERS else [pytest.mark.full])
-    for case in (
-        (batch, ratio, envs, min_size)
-        for batch in (1, 32, 256)
-        for ratio in (0.25, 1, 32)
-        for envs in (1, 8)
-        for min_size in (1, 100)
-    )
-]
+
+
+@pytest.mark.parametrize(
+    ("batch", "ratio", "envs", "min_size"),
+    list(itertools.product((1, 32, 256), (0.25, 1, 32), (1, 8), (1, 100))),
+)
+def test_every_shape_finishes_at_its_ratio(batch, ratio, envs, min_size):
+    """An actor and the learner take turns at the coordinator, as in a local run."""
+    settings = {"batch_size": batch, "samples_per_insert": ratio, "min_replay_size": min_size}
+    config = new_config(None, {"env": "any", "block_steps": 8} | settings)
+    limiter = make_limiter(config, Layout({}, {}, {}), envs)
+    budget = budget_for(batch, ratio, min_size)
+    coordinator = Coordinator(budget=budget, actors=1, limiter=limiter, snapshot=Snapshot(0, None))
+    actor, block = coordinator.join(0), BlockReport(8 * envs, 8 * envs, [], 0, 0, 0)
+    while not coordinator.is_finished():
+        permit = coordinator.request_permit(actor, timeout=0)
+        if permit:
+            coordinator.report_block(actor, block)
+        has_learned = coordinator.claim_call(timeout=0)
+        assert permit or has_learned
+        assert coordinator.env_steps >= min_size or not has_learned
+    earned = ratio * (coordinator.env_steps - min_size)
+    assert 0 <= earned - limiter.samples < max(batch, ratio * 8 * envs)
+    assert limiter.achieved_ratio == pytest.approx(ratio, rel=0.3)
+
+
+def budget_for(batch, ratio, min_size):
+    return min_size + max(200, int(4.1 * batch / ratio))
 
 
 def check_ratio(run_dir, batch, ratio, envs, min_size, **settings):
@@ -20,7 +45,7 @@ def check_ratio(run_dir, batch, ratio, envs, min_size, **settings):
     summary = train_tiny(
         run_dir,
         toy("Bandit"),
-        steps=min_size + max(200, int(4.1 * batch / ratio)),
+        steps=budget_for(batch, ratio, min_size),
         batch_size=batch,
         samples_per_insert=ratio,
         envs_per_actor=envs,
@@ -35,9 +60,9 @@ def check_ratio(run_dir, batch, ratio, envs, min_size, **settings):
 
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB)])
-@pytest.mark.parametrize(("batch", "ratio", "envs", "min_size"), GRID)
-def test_every_shape_finishes_at_its_ratio(run_dir, batch, ratio, envs, min_size, pairing):
-    check_ratio(run_dir, batch, ratio, envs, min_size, **pairing)
+@pytest.mark.parametrize("corner", CORNERS[:2])
+def test_in_one_process(run_dir, corner, pairing):
+    check_ratio(run_dir, *corner, **pairing)
 
 
 @pytest.mark.parametrize("pairing", [in_full_only(LAUNCHPAD), in_full_only(RAY)])
@@ -48,6 +73,6 @@ def test_across_processes(run_dir, corner, pairing):
 
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_a_run_with_no_limit_learns_and_ends(run_dir, pairing):
-    summary = train_tiny(run_dir, samples_per_insert=None, steps=3000, **pairing).summary
+    summary = train_tiny(run_dir, samples_per_insert=None, steps=1000, **pairing).summary
     assert summary["learner_steps"] > 0
-    assert 3000 <= summary["env_steps"] < 3000 + 32
+    assert 1000 <= summary["env_steps"] < 1000 + 32

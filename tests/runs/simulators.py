@@ -120,3 +120,9 @@ class Tightrope(Corridor):
 
     def step(self, action):
         return 0, 1.0, bool(action), False, {}
+
+
+# One step is one episode and one item, and the schedules can be read off the step.
+ONE_ENV = {"env": "tests.toy_envs:Bandit", "envs_per_actor": 1}
+ONE_ENV |= {"epsilon_end": 0, "epsilon_decay_steps": 1000}
+ONE_ENV |= {"importance_sampling_exponent": 0, "importance_sampling_anneal_steps": 1000}

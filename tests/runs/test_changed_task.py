@@ -18,9 +18,11 @@ from qfleet.cli import main
 from qfleet.config import references
 from qfleet.config.files import read_config
 from qfleet.config.layers import new_config
+from qfleet.launch.planner import plan_new
+from qfleet.runs.directory import write_config
 from qfleet.runs.task_identity import resumed_id, run_id_of
 from tests.envs.quirky import Cue
-from tests.support import LAUNCHPAD, LOCAL, RAY, ROOT, in_full_only, rows_of, train_tiny
+from tests.support import LAUNCHPAD, LOCAL, RAY, ROOT, TINY, in_full_only, rows_of, train_tiny
 from tests.toy_envs import Bandit
 
 ONE_DIFFERS = 1.0 * (np.arange(9999) != 5000)  # Where the text of an array is left out.
@@ -97,7 +99,6 @@ def test_an_id_with_no_digest_goes_by_the_settings():
     assert resumed_id("ab12", config, False) == "ab12" != resumed_id("ab12", config, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(RAY), in_full_only(LAUNCHPAD)])
 def test_a_resume_learns_the_new_task_alone_and_keeps_the_old_policy(run_dir, pairing):
     settings = {"steps": 3000, "learning_rate": 0.02, "epsilon": 1, "env_kwargs": {"best": 1}}
@@ -131,7 +132,6 @@ def first_run(tmp_path_factory):
     return train_tiny(tmp_path_factory.mktemp("run"), Advised, steps=200).run_dir
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "value", "is_refused"),
     [
@@ -145,7 +145,12 @@ def first_run(tmp_path_factory):
     ],
 )
 def test_compare_needs_one_yardstick(first_run, tmp_path, capsys, setting, value, is_refused):
-    other = train_tiny(tmp_path, Advised, steps=200, **{setting: value}).run_dir
+    if setting == "action_mask":  # It changes the policy too, and the others only the config.
+        other = train_tiny(tmp_path, Advised, steps=200, action_mask=value).run_dir
+    else:
+        other = shutil.copytree(first_run, tmp_path / "other")
+        plan = plan_new(None, TINY | {"env": Advised, "steps": 200, setting: value})
+        write_config(other / "config.toml", plan.config_toml)
     status = main(["compare", str(first_run), str(other), "--episodes", "2"])
     assert status == (2 if is_refused else 0)
     assert (f"--{setting.replace('_', '-')}" in capsys.readouterr().err) == is_refused

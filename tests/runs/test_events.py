@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from qfleet.runs.counters import Counters
+from qfleet.runs.checkpoints import Counters
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.metrics import MetricsLog
 from tests.support import ROOT, rows_of

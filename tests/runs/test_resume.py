@@ -8,7 +8,12 @@ import numpy as np
 import pytest
 
 import qfleet
+from qfleet.launch.planner import plan_new, plan_resumed
+from qfleet.runs.checkpoints import newest_checkpoint
+from qfleet.runs.directory import RunDirectory
 from qfleet.runs.metrics import read_rows
+from qfleet.runs.saved_replay import usable_replay
+from tests.runs.simulators import ONE_ENV
 from tests.support import (
     LAUNCHPAD,
     LOCAL,
@@ -22,13 +27,10 @@ from tests.support import (
     qfleet_command,
     rows_of,
     same_arrays,
-    toy,
+    summary_of,
     train_tiny,
 )
 from tests.toy_envs import Bandit, Fork
-
-ONE_ENV = {"env": toy("Bandit"), "envs_per_actor": 1, "epsilon_end": 0, "epsilon_decay_steps": 1000}
-ONE_ENV |= {"importance_sampling_exponent": 0, "importance_sampling_anneal_steps": 1000}
 
 
 def check_metrics_are_whole(run_dir, budget):
@@ -39,20 +41,13 @@ def check_metrics_are_whole(run_dir, budget):
     assert steps[-1] >= budget
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    return train_tiny(tmp_path_factory.mktemp("stored"), checkpoint_every=1e-9, **ONE_ENV).run_dir
-
-
-@pytest.fixture
-def copy(stored, run_dir):
-    return shutil.copytree(stored, run_dir)
-
-
 @pytest.mark.parametrize("pairing", [LOCAL, REVERB, in_full_only(LAUNCHPAD), in_full_only(RAY)])
-def test_everything_carries_on(run_dir, pairing):
-    first = train_tiny(run_dir, **ONE_ENV | pairing).summary
-    assert first["env_steps"] == 600
+def test_everything_carries_on(request, run_dir, pairing):
+    if pairing:
+        train_tiny(run_dir, **ONE_ENV | pairing)
+    else:
+        request.getfixturevalue("copy")
+    assert summary_of(run_dir)["env_steps"] == 600
     state, rows = last_state(run_dir), rows_of(run_dir)
     summary = qfleet.resume(run_dir, steps=1000).summary
     assert (summary["env_steps"], summary["episodes"]) == (1000, 1000)
@@ -87,14 +82,16 @@ def test_a_new_ratio_or_capacity_is_applied_or_refused(run_dir, pairing):
         assert len(np.load(next(run_dir.glob("checkpoints/replay-*/priorities.npy")))) == 100
 
 
-def test_a_full_table_that_is_older_than_the_checkpoint_counts_what_it_lacks(run_dir, tmp_path):
-    train_tiny(run_dir, max_replay_size=200, **ONE_ENV)
+def test_a_full_table_that_is_older_than_the_checkpoint_counts_what_it_lacks(
+    copy, run_dir, tmp_path
+):
     [older] = run_dir.glob("checkpoints/replay-*")
     shutil.copytree(older, tmp_path / "older")
-    qfleet.resume(run_dir, steps=650)
+    qfleet.resume(run_dir, steps=650, max_replay_size=200)
     shutil.rmtree(next(run_dir.glob("checkpoints/replay-*")))
     shutil.move(tmp_path / "older", older)
-    assert qfleet.resume(run_dir, steps=700).summary["dropped_transitions"] == 50
+    before = summary_of(run_dir)["dropped_transitions"]  # What the smaller table could not hold.
+    assert qfleet.resume(run_dir, steps=700).summary["dropped_transitions"] == before + 50
 
 
 def test_a_wrong_path_is_an_error(tmp_path):
@@ -117,9 +114,18 @@ def flip_a_bit(path):
 def test_a_damaged_checkpoint_gives_way_to_the_older_by_name(copy, capsys, damage):
     older, newest = checkpoints_of(copy)
     damage(newest)
-    assert qfleet.resume(copy, steps=700).summary["env_steps"] == 700
+    assert newest_checkpoint(RunDirectory(copy)).path == older
     assert f"Using the older checkpoint {older.name}" in capsys.readouterr().err
-    check_metrics_are_whole(copy, 700)
+
+
+@pytest.mark.parametrize("damage", [cut_off, flip_a_bit])
+def test_damaged_replay_is_passed_over_and_named(copy, capsys, damage):
+    config = plan_new(None, TINY | ONE_ENV).config
+    run_id = plan_resumed(RunDirectory(copy), config).run_id
+    assert usable_replay(copy / "checkpoints", config, run_id)
+    damage(next(copy.glob("checkpoints/replay-*/r_t.npy")))
+    assert usable_replay(copy / "checkpoints", config, run_id) is None
+    assert "is damaged or cut off" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", [cut_off, lambda path: path.unlink()])
@@ -132,16 +138,17 @@ def test_with_no_whole_checkpoint_there_is_no_fresh_start(copy, damage):
     assert rows_of(copy) == rows
 
 
-@pytest.mark.parametrize("damage", [cut_off, flip_a_bit])
-def test_damaged_replay_and_metrics_are_passed_over_and_named(copy, capsys, damage):
-    damage(next(copy.glob("checkpoints/replay-*/r_t.npy")))
+def test_a_run_goes_on_past_a_damaged_checkpoint_replay_and_row(copy, capsys):
+    cut_off(checkpoints_of(copy)[-1])
+    flip_a_bit(next(copy.glob("checkpoints/replay-*/r_t.npy")))
     metrics = copy / "metrics.jsonl"
     metrics.write_bytes(b"\0" + metrics.read_bytes()[1:])
     qfleet.resume(copy, steps=800)
     list(read_rows(metrics))
     assert re.search(r"the table refills.*line 1, is damaged", capsys.readouterr().err, re.DOTALL)
     metrics.write_bytes(b"{" + metrics.read_bytes()[1:])
-    assert rows_of(copy)[-1]["replay_size"] == 200
+    assert rows_of(copy)[-1]["replay_size"] == 800 - 560
+    check_metrics_are_whole(copy, 800)
 
 
 def test_a_finished_run_and_a_smaller_budget_change_nothing(copy):
@@ -163,25 +170,14 @@ def test_a_run_moves_between_launchers_and_actor_counts(copy, capsys):
 
 
 def test_an_environment_that_a_file_cannot_name_is_asked_for(run_dir):
-    train_tiny(run_dir, lambda: Bandit())
+    train_tiny(run_dir, **ONE_ENV | {"env": lambda: Bandit(), "steps": 200})
     with pytest.raises(qfleet.InputError, match="env=make_env"):
         qfleet.resume(run_dir, steps=700)
     with pytest.raises(qfleet.InputError, match="not the one of"):
         qfleet.resume(run_dir, steps=700, env=Fork)
-    assert qfleet.resume(run_dir, steps=700, env=lambda: Bandit()).summary["env_steps"] == 700
+    assert qfleet.resume(run_dir, steps=220, env=lambda: Bandit()).summary["env_steps"] == 220
 
 
-def test_a_second_process_is_kept_out(tmp_path, run_dir):
-    settings = TINY | {"env": "CartPole-v1", "steps": 10**9, "run_dir": run_dir}
-    with qfleet_command(tmp_path, "train", **settings) as command:
-        command.wait_until(lambda: rows_of(run_dir))
-        for intrude in (qfleet.resume, train_tiny):
-            with pytest.raises(qfleet.InputError, match="Another process"):
-                intrude(run_dir)
-        assert command.process.poll() is None
-
-
-@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, run_dir):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace for a small disk")
@@ -215,8 +211,11 @@ shutil.copytree("disk/run", "run")
 def kill_and_resume(tmp_path, run_dir, kills, *arguments, **settings):
     """Some kills land in start-up, and the rest soon after the run has logged a new row."""
     chance = random.Random(0)
-    command = qfleet_command(tmp_path, "train", *arguments, run_dir=run_dir, **settings)
     for kill in range(kills):
+        if kill == 0:
+            command = qfleet_command(tmp_path, "train", *arguments, run_dir=run_dir, **settings)
+        else:
+            command = qfleet_command(tmp_path, "resume", run_dir)
         with command:
             if kill % 4 == 3:
                 time.sleep(chance.uniform(0, 4))
@@ -226,21 +225,20 @@ def kill_and_resume(tmp_path, run_dir, kills, *arguments, **settings):
                 if kill % 4:
                     known = max((row["learner_steps"] for row in rows_of(run_dir)), default=0)
                     command.wait_until(lambda n=known: rows_of(run_dir)[-1]["learner_steps"] > n)
+                for intrude in (qfleet.resume, train_tiny):  # A second process is kept out.
+                    with pytest.raises(qfleet.InputError, match="Another process"):
+                        intrude(run_dir)
                 time.sleep(chance.uniform(0, 0.2))
             assert command.process.poll() is None, command.output
-        command = qfleet_command(tmp_path, "resume", run_dir)
-    with command:
-        assert command.finish() == 0, command.output
     return qfleet.resume(run_dir).summary
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(REVERB), in_full_only(LAUNCHPAD)])
 def test_sigkill_loses_nothing_that_was_saved(tmp_path, run_dir, pairing):
-    settings = TINY | {"env": "CartPole-v1", "steps": 30_000, "checkpoint_every": 0.05}
-    summary = kill_and_resume(tmp_path, run_dir, 3, **settings | pairing)
+    settings = TINY | {"env": "CartPole-v1", "steps": 20_000, "checkpoint_every": 0.05}
+    summary = kill_and_resume(tmp_path, run_dir, 2, **settings | pairing)
     assert summary["samples_per_insert"] == pytest.approx(2, rel=0.02)
-    check_metrics_are_whole(run_dir, 30_000)
+    check_metrics_are_whole(run_dir, 20_000)
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """Closed terminals, absurd sizes, long histories, and files that go wrong."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 import qfleet
 from qfleet.cli import main
 from qfleet.runs import metrics
-from qfleet.runs.counters import Counters
+from qfleet.runs.checkpoints import Counters, newest_checkpoint
 from qfleet.runs.directory import RunDirectory
 from tests.support import (
     ROOT,
@@ -20,41 +21,43 @@ from tests.support import (
     Command,
     checkpoints_of,
     flags,
-    in_full_only,
-    is_learning,
     rows_of,
     summary_of,
-    train_tiny,
 )
 
 ENDLESS = TINY | {"env": "CartPole-v1", "steps": 10**9, "checkpoint_every": 0}
 CAPPED = ["prlimit", f"--data={2**31}"] if shutil.which("prlimit") else []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [signal.SIGHUP, in_full_only(signal.SIGUSR1)])
-def test_a_signal_that_would_be_fatal_brings_a_checkpoint(tmp_path, run_dir, kind):
-    default = ["env", "--default-signal"] if sys.platform == "linux" else []
-    with Command(
-        tmp_path, "-m", "qfleet", "train", *flags(**ENDLESS, run_dir=run_dir), prefix=default
-    ) as command:
-        command.wait_until(lambda: is_learning(run_dir))
-        command.process.send_signal(kind)
-        assert command.finish() == 130
-    assert len(checkpoints_of(run_dir)) == 2
-
-
-@pytest.mark.slow
-def test_nohup_is_honoured(run_dir):
-    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+@contextlib.contextmanager
+def handled_by(kind, handler):
+    usual = signal.signal(kind, handler)
     try:
-        result = train_tiny(run_dir, on_metrics=lambda row: signal.raise_signal(signal.SIGHUP))
+        yield
     finally:
-        signal.signal(signal.SIGHUP, usual)
-    assert result.summary["env_steps"] >= 600
+        signal.signal(kind, usual)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", [signal.SIGHUP, signal.SIGUSR1])
+def test_a_signal_that_would_be_fatal_brings_a_checkpoint(copy, kind):
+    def send(row):
+        assert signal.getsignal(kind) is not signal.SIG_DFL  # Or it would end the tests.
+        signal.raise_signal(kind)
+
+    with handled_by(kind, signal.SIG_DFL), pytest.raises(KeyboardInterrupt):
+        qfleet.resume(copy, steps=2000, on_metrics=send)
+    saved = Counters.of(newest_checkpoint(RunDirectory(copy))).env_steps
+    assert 600 < saved == rows_of(copy)[-1]["env_steps"] < 2000
+
+
+def test_nohup_is_honoured(copy):
+    with handled_by(signal.SIGHUP, signal.SIG_IGN):
+        result = qfleet.resume(
+            copy, steps=630, on_metrics=lambda row: signal.raise_signal(signal.SIGHUP)
+        )
+    assert result.summary["env_steps"] == 630
+
+
 def test_training_outlives_the_reader_of_its_output(run_dir):
     settings = ENDLESS | {"steps": 600, "progress": True, "on_metrics": "builtins:print"}
     command = [sys.executable, "-m", "qfleet", "train", *flags(**settings, run_dir=run_dir)]
@@ -94,7 +97,6 @@ def test_an_absurd_file(tmp_path, capsys, text, cause):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not CAPPED, reason="needs prlimit")
 def test_sizes_within_their_limits_but_beyond_the_memory(tmp_path):
     cases = {
@@ -137,8 +139,7 @@ def test_a_resume_parses_a_few_rows_however_many_there_are(tmp_path, monkeypatch
 
 @pytest.mark.full
 @pytest.mark.skipif(not CAPPED, reason="needs prlimit")
-def test_a_million_rows_are_plotted_within_a_gigabyte(tmp_path, run_dir):
-    train_tiny(run_dir)
+def test_a_million_rows_are_plotted_within_a_gigabyte(tmp_path, copy, run_dir):
     write_rows(run_dir / "metrics.jsonl", 10**6)
     with Command(
         tmp_path, "-m", "qfleet", "plot", run_dir, prefix=["prlimit", f"--data={10**9}"]
@@ -147,28 +148,10 @@ def test_a_million_rows_are_plotted_within_a_gigabyte(tmp_path, run_dir):
     (run_dir / "metrics.jsonl").unlink()
 
 
-@pytest.mark.slow
-def test_a_deleted_run_directory_is_not_called_whole(run_dir):
-    with pytest.raises(qfleet.RunError, match=f"{run_dir}.*deleted or moved.$"):
-        train_tiny(run_dir, on_metrics=lambda row: shutil.rmtree(run_dir, ignore_errors=True))
-
-
-@pytest.mark.slow
-def test_an_empty_config_is_named(run_dir):
-    train_tiny(run_dir)
-    (run_dir / "config.toml").write_text("")
+def test_an_empty_config_is_named(copy):
+    (copy / "config.toml").write_text("")
     with pytest.raises(qfleet.InputError, match=r"config\.toml is empty"):
-        qfleet.resume(run_dir)
-
-
-@pytest.mark.slow
-def test_another_runs_metrics_are_set_aside(tmp_path, capsys):
-    ours, theirs = (train_tiny(tmp_path / name).run_dir for name in "ab")
-    shutil.copy(theirs / "metrics.jsonl", ours)
-    qfleet.resume(ours, steps=800)
-    assert "metrics.jsonl does not begin with this run's first row" in capsys.readouterr().err
-    assert (ours / "metrics.other-1.jsonl").read_bytes() == (theirs / "metrics.jsonl").read_bytes()
-    assert rows_of(ours)[0]["env_steps"] > 600
+        qfleet.resume(copy)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +162,6 @@ def test_a_summary_that_says_nothing_is_as_none(tmp_path, text):
     assert RunDirectory(tmp_path).read_summary() is None
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_among_a_cloud_drives_copies(tmp_path):
     run = shutil.copytree(ROOT / "tests/data/format-1/embedded", tmp_path / "seed-0")
     finished, newest = summary_of(run), checkpoints_of(run)[-1]

@@ -32,7 +32,6 @@ def run(tmp_path_factory):
     return result, seen
 
 
-@pytest.mark.slow
 def test_the_config_file_repeats_the_run_exactly_in_another_process(run, tmp_path):
     arguments = ["train", run[0].run_dir / "config.toml", "--checkpoint-every", "0.01"]
     with Command(tmp_path, "-m", "qfleet", *arguments) as command:
@@ -99,7 +98,9 @@ def test_train_leaves_a_directory_that_holds_a_run_alone(run):
 
 
 def test_init_from_brings_the_network_and_its_parameters(run, tmp_path):
-    result = train_tiny(tmp_path / "a", init_from=run[0].run_dir, learning_rate=0, seed=5)
+    result = train_tiny(
+        tmp_path / "a", init_from=run[0].run_dir, learning_rate=0, seed=5, steps=200
+    )
     values = [qfleet.load(each.run_dir).q_values(np.ones(4)) for each in (result, run[0])]
     np.testing.assert_array_equal(*values)
     with pytest.raises(qfleet.InputError, match="another network"):
@@ -110,14 +111,14 @@ def test_init_from_brings_the_network_and_its_parameters(run, tmp_path):
         train_tiny(tmp_path / "b", "Acrobot-v1", init_from=run[0].run_dir)
 
 
-def test_a_failed_last_checkpoint_is_not_hidden_by_the_interrupt(run_dir):
+def test_a_failed_last_checkpoint_is_not_hidden_by_the_interrupt(copy, run_dir):
     def interrupt(row):
         shutil.rmtree(run_dir / "checkpoints")
         (run_dir / "checkpoints").touch()
         signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(qfleet.RunError, match="Cannot write"):
-        train_tiny(run_dir, on_metrics=interrupt)
+        qfleet.resume(run_dir, steps=700, on_metrics=interrupt)
 
 
 def test_divergence_stops_the_run_before_it_is_saved(run_dir):
@@ -127,25 +128,19 @@ def test_divergence_stops_the_run_before_it_is_saved(run_dir):
     assert last_state(run_dir)["steps"] < 10
 
 
-def test_a_run_on_another_host_is_seen_by_its_lock_file(run_dir):
+def test_a_run_on_another_host_is_seen_by_its_lock_file(copy):
     """Across NFS, that is the only lock to be seen."""
-    seen = []
-
-    def try_the_file(_):
-        with (run_dir / ".lock").open() as file, pytest.raises(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        seen.append(True)
-
-    train_tiny(run_dir, on_metrics=try_the_file)
-    assert seen
-    with (run_dir / ".lock").open("x") as file:
+    directory = RunDirectory(copy)
+    with directory.held(), (copy / ".lock").open() as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    with (copy / ".lock").open("x") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         with pytest.raises(qfleet.InputError, match="Another process is running"):
-            qfleet.resume(run_dir, steps=700)
-    assert qfleet.resume(run_dir, steps=700).summary["env_steps"] >= 700  # A file alone is no lock.
+            qfleet.resume(copy, steps=700)
+    with directory.reserved(), directory.held():  # A file alone is no lock.
+        assert directory.is_locked()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [PAIRINGS[0], *map(in_full_only, PAIRINGS[2:])])
 def test_a_second_resume_is_kept_out_from_before_the_first_plans(run_dir, pairing):
     shutil.copytree(ROOT / "tests/data/format-1/embedded", run_dir)

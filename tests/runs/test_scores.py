@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from qfleet.actors import horizon
 from qfleet.actors.forward import Choice
 from qfleet.actors.greedy import greedy_sample
-from qfleet.actors.scores import Score
-from qfleet.agents.task import Task
+from qfleet.actors.scores import Score, wait_in_training
 from qfleet.cli import main
 from qfleet.config.layers import new_config
 from qfleet.messages import Horizon
-from qfleet.report.measures import scored
+from qfleet.report.wording import scored
 from qfleet.runs.diagnosis import Diagnosis
 from qfleet.runs.selection import Outcome
+from qfleet.runs.task import Task
 from tests.runs import simulators
 from tests.support import LAUNCHPAD, LOCAL, RAY, flags, in_full_only, rows_of, train_tiny
 
@@ -41,7 +40,7 @@ def score_of(env, action, known=None, **settings):
     settings = {"env": named(env), "steps": 5000, "eval_episodes": 2} | settings
     task = Task.of(new_config(None, settings))
     with contextlib.closing(task.evaluation_envs()) as envs:
-        known = known or task.search_for_end(envs, 0, horizon.wait_in_training(task.config))
+        known = known or task.search_for_end(envs, 0, wait_in_training(task.config))
         sample = greedy_sample(Always(task, action), None, envs, task.config, 0, known)
     return Score.of(sample.returns, sample.measure)
 
@@ -97,7 +96,6 @@ def test_an_end_within_the_window_shows_that_the_task_has_one():
     assert (score.mean, score.measure.name) == (5, "return")
 
 
-@pytest.mark.slow
 def test_a_policy_that_outlasts_all_patience_has_a_partial_return():
     score = score_of("Tightrope", 0, eval_episodes=1)
     assert (score.mean, score.measure.name, score.measure.stuck) == (10_000, "partial return", 0)
@@ -121,7 +119,6 @@ def test_compare_plays_whole_episodes_and_counts_a_cut(capsys):
     assert table.count("had not ended when cut off at 50 steps") == 2
 
 
-@pytest.mark.slow
 def test_compare_gives_reward_per_step_if_there_is_no_end(capsys):
     words = ["compare", named("name_the_cue"), named("save"), "--env", named("Stream")]
     result = json.loads(output_of(capsys, *words, "--episodes", 5, "--json"))
@@ -129,7 +126,6 @@ def test_compare_gives_reward_per_step_if_there_is_no_end(capsys):
     assert [x["mean_return"] for x in result["contenders"]] == pytest.approx([1, 0.5], abs=0.03)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, in_full_only(RAY), in_full_only(LAUNCHPAD)])
 def test_a_task_with_no_end_has_a_reward_per_step_and_a_curve(run_dir, capsys, pairing):
     simulators.Stream.steps = 0
@@ -146,7 +142,6 @@ def test_a_task_with_no_end_has_a_reward_per_step_and_a_curve(run_dir, capsys, p
         assert "Mean reward per step" in output_of(capsys, "eval", run_dir)
 
 
-@pytest.mark.slow
 def test_a_run_on_long_episodes_reports_their_whole_return(run_dir, capsys):
     loan = {"env_kwargs": {"must_borrow": True, "length": 10_500}, "eval_episodes": 1}
     summary = train_tiny(run_dir, named("Loan"), **loan).summary

@@ -27,7 +27,7 @@ def test_the_best_is_by_the_measure_that_the_policy_acts_on(tmp_path, evaluation
         Config(env="any", agent="iqn", own={"cvar": cvar}),
         tmp_path / "policy.safetensors",
     )
-    selection = PolicySelection(config, path, {}, Snapshot(0, {"w": np.zeros(1)}), env_steps=0)
+    selection = PolicySelection(config, path, {}, Snapshot(0, {"w": np.zeros(1)}), steps=0)
     for version, returns in enumerate(evaluations):
         selection.offer(Snapshot(version, {"w": np.zeros(1)}), returns)
     about = read_tensors(path).about

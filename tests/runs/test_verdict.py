@@ -43,7 +43,6 @@ class Coin(Cue):
         )
 
 
-@pytest.mark.slow
 def test_a_noisy_score_gets_many_episodes_within_a_share_of_the_steps(run_dir, capsys):
     Coin.steps = 0
     summary = train_cue(
@@ -65,7 +64,7 @@ def test_a_noisy_score_gets_many_episodes_within_a_share_of_the_steps(run_dir, c
 def answer(selection, returns):
     job = selection.queue.take_job(0)
     selection.queue.report_returns(job.name, EvaluationReport(returns, [], len(returns), 0))
-    selection.take_score(0)
+    selection.take_scores(0)
     return job
 
 
@@ -123,7 +122,6 @@ def tiny_for(pairing, run_dir, **settings):
     return train_tiny(run_dir, steps=10**6, eval_every=400, eval_max_steps=5, **pairing | settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "pairing", [LOCAL, in_full_only(COMPILED), in_full_only(RAY), in_full_only(LAUNCHPAD)]
 )
@@ -135,7 +133,6 @@ def test_stop_at_return(run_dir, pairing):
     assert qfleet.resume(run_dir, stop_at_return=6, steps=more).summary["env_steps"] >= more
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pairing", [LOCAL, *map(in_full_only, (RAY, COMPILED, LAUNCHPAD))])
 def test_on_metrics_can_end_a_run_which_a_resume_continues(run_dir, pairing):
     def stop(row):
@@ -196,7 +193,6 @@ def test_the_values_of_every_preset_can_be_checked(preset):
     assert not diagnosis.findings
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "findings", "remedy"),
     [
@@ -222,7 +218,6 @@ def test_real_runs_are_diagnosed(run_dir, capsys, settings, findings, remedy):
     assert remedy in said if remedy else not said
 
 
-@pytest.mark.slow
 def test_a_command_that_never_learned_fails_and_a_short_one_learns(tmp_path, capsys):
     command = ["train", "--env", "CartPole-v1", "--steps", "600", "--hidden-sizes", "16"]
     assert main([*command, *flags(run_dir=tmp_path / "a", min_replay_size=5000)]) == 1

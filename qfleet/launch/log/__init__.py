@@ -1,1 +1,1 @@
-"""A run that learns from a log: its plan, its loop, and the choice of the kept policy."""
+"""Learning from a log: the engine, its plan, and the choice of the kept policy."""

@@ -1,0 +1,245 @@
+"""The planner, which settles and checks everything about a run before anything starts.
+
+It is the same for every engine. What differs is the `Reader`: of an environment, or of a log.
+"""
+
+import abc
+import dataclasses
+import os
+import secrets
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic
+
+from qfleet.agents.assemble import own_declarations, with_own_settings
+from qfleet.agents.registry import AGENTS, OFFLINE, takers_of
+from qfleet.agents.task import Task
+from qfleet.config import references
+from qfleet.config.declare import checked, defaults
+from qfleet.config.files import config_text
+from qfleet.config.idle import report_idle
+from qfleet.config.layers import Layers, require_unchanged
+from qfleet.config.resolve import Facts, resolve
+from qfleet.config.settings import TORSOS, Config, is_atari
+from qfleet.config.stored import stored_form
+from qfleet.envs.spec import Spec
+from qfleet.errors import InputError, notify, spell_setting
+from qfleet.launch.engine import Engine, PlanType, engine_for
+from qfleet.logs.episodes import Episode
+from qfleet.logs.reading import read_demonstrations
+from qfleet.logs.table_layout import TableLayout
+from qfleet.replay.table import ItemKind
+from qfleet.runs.checkpoints import Counters, newest_checkpoint
+from qfleet.runs.checks import check_environment, check_self_play
+from qfleet.runs.directory import RunDirectory
+from qfleet.runs.plans import EnvPlan, Plan
+from qfleet.runs.policy_file import SavedPolicy
+from qfleet.runs.task_identity import resumed_id, run_id_of, task_settings
+
+
+class Reader(abc.ABC, Generic[PlanType]):
+    """What a run learns from, once it has been read: an environment or a log."""
+
+    step_name: ClassVar[str]  # What the budget counts, in the plural.
+    facts: Facts  # What the automatic settings depend on.
+
+    @abc.abstractmethod
+    def __init__(
+        self, config: Config, start: SavedPolicy | None, resumed: RunDirectory | None = None
+    ) -> None:
+        """Reads as the policy that training starts from did, if there is one."""
+
+    @abc.abstractmethod
+    def plan_new(
+        self, config: Config, directory: RunDirectory, given: Mapping[str, Any]
+    ) -> PlanType:
+        """The plan of a new run. `config` is resolved, and `given` are the user's own settings."""
+
+    @abc.abstractmethod
+    def plan_resumed(
+        self, config: Config, directory: RunDirectory, stored: Mapping[str, Any], run_id: str
+    ) -> PlanType:
+        """The plan of a run that had the `stored` settings, and whose checkpoint has this id."""
+
+
+def plan_new(base: str | os.PathLike[str] | None, settings: Mapping[str, Any]) -> Any:
+    """The plan of a new run from a preset or a file, whose directory must be free."""
+    layers = Layers.of(base, settings)
+    RunDirectory.of_config(layers.provisional).require_unused()
+    return plan_from(layers)
+
+
+def plan_from(layers: Layers) -> Plan:
+    """The plan of a new run. It reads the environment or the log, and writes nothing."""
+    config = layers.provisional
+    engine = engine_for(config)
+    engine.check_settings(config)
+    directory = RunDirectory.of_config(config)
+    start = SavedPolicy.read(config.init_from) if config.init_from else None
+    inherited = start.network_settings if start else {}
+    if start:  # Its settings may say how to read observations.
+        config = resolve(layers, Facts(inherited=inherited, tables=engine.tables))
+    reader = engine.reader()(with_own_settings(config), start)
+    facts = dataclasses.replace(reader.facts, inherited=inherited, tables=engine.tables)
+    config = with_own_settings(resolve(layers, facts))
+    _check_settings(engine, config)
+    report_idle(config, facts)
+    plan = reader.plan_new(config, directory, layers.given)
+    _check_plan(engine, plan, start)
+    return plan
+
+
+def plan_resumed(directory: RunDirectory, config: Config) -> Any:
+    """The plan of a stored run that goes on under `config`. It writes nothing."""
+    engine = engine_for(config)
+    checkpoint = newest_checkpoint(directory)
+    counters = Counters.of(checkpoint) if checkpoint else Counters(run_id=secrets.token_hex(8))
+    config, declared = with_own_settings(config), own_declarations(config.agent)
+    _check_settings(engine, config)
+    stored = defaults(declared) | directory.read_config()
+    require_unchanged(declared, stored, config.own)
+    stored |= checked(declared, {name: stored[name] for name in declared})
+    if config.steps < min(counters.env_steps, stored["steps"]):
+        raise InputError(
+            f"The run has taken {counters.env_steps} {engine.reader().step_name}, more than "
+            f"steps={config.steps}. steps is the budget for the whole run, not for what is left."
+        )
+    start = None
+    if checkpoint:
+        start = SavedPolicy(checkpoint)
+    elif config.init_from:
+        start = SavedPolicy.read(config.init_from)
+    reader = engine.reader()(config, start, resumed=directory)
+    config = dataclasses.replace(config, **reader.facts.settled)
+    changed = [name for name, x in stored_form(config).items() if x != stored.get(name)]
+    report_idle(config, reader.facts, changed)
+    plan = reader.plan_resumed(config, directory, stored, counters.run_id)
+    _check_plan(engine, plan, start)
+    return plan.resuming_from(checkpoint.path if checkpoint else None, counters)
+
+
+def facts_of(spec: Spec) -> Facts:
+    """What the automatic settings need to know of observations and actions."""
+    return Facts(
+        image_size=max((field.size for field in spec.fields if field.is_image), default=0),
+        is_self_play=bool(spec.players),
+        has_box=bool(spec.actions.ends),
+    )
+
+
+def _check_settings(engine: Engine[Any], config: Config) -> None:
+    engine.check_settings(config)
+    if config.replay not in engine.tables:
+        raise InputError(
+            f"launch={config.launch} cannot use replay={config.replay}. "
+            f"Use replay={' or '.join(engine.tables)}, or leave it out."
+        )
+    if config.on_metrics:
+        references.resolve(config.on_metrics, "on_metrics")
+
+
+def _check_plan(engine: Engine[Any], plan: Plan, start: SavedPolicy | None) -> None:
+    config = plan.config
+    engine.check_plan(plan)
+    if config.torso in TORSOS and not plan.spec.has_images:
+        raise InputError(
+            f"The {config.torso} torso is for images, and there are none. Leave it out."
+        )
+    # Either call traces the network, and so refuses one of the wrong shape.
+    if start:
+        start.params(plan.algorithm)
+    elif config.torso or config.agent not in AGENTS:
+        plan.algorithm.param_shapes()
+
+
+class EnvReader(Reader[EnvPlan]):
+    """Reads one copy of an environment."""
+
+    step_name = "steps"
+
+    def __init__(
+        self, config: Config, start: SavedPolicy | None, resumed: RunDirectory | None = None
+    ) -> None:
+        if config.agent in OFFLINE and not (start or resumed):
+            raise InputError(
+                f"{config.agent} learns from a log. Name one by {spell_setting('data')}, or "
+                "choose dqn."
+            )
+        task = Task.of(config)
+        self.facts = dataclasses.replace(facts_of(task.spec), settled=settled_by(task))
+        self._task = task.with_fields_of(start.adapted_to(task.spec).spec) if start else task
+
+    def plan_new(
+        self, config: Config, directory: RunDirectory, given: Mapping[str, Any]
+    ) -> EnvPlan:
+        if str(config.env).startswith("ale_py:") and not is_atari(config.env):
+            notify(f"{config.env} gives raw frames. Only ALE/...-v5 ids get Atari's protocol.")
+        task = dataclasses.replace(self._task, config=config)
+        check_environment(task, given, engine_for(config).actors_take_turns)
+        _check_task(task)
+        demonstrations = _demonstrations(config.own.get("demonstrations"), task)
+        if demonstrations:  # Every actor is sent the config, and none needs the arrays.
+            named = {"demonstrations": stored_form(config)["demonstrations"]}
+            config = dataclasses.replace(config, own=config.own | named)
+        elif config.agent in takers_of("demonstrations"):
+            notify(
+                f"No demonstrations were given, so {config.agent} learns from its own play alone."
+            )
+        if not demonstrations and task.layout.kind is not ItemKind.ROLLOUT:
+            _warn_of_a_short_budget(task)
+        return EnvPlan(
+            task=dataclasses.replace(task, config=config, inspection=None),
+            directory=directory,
+            config_toml=config_text(config),
+            demonstrations=demonstrations,
+            run_id=run_id_of(secrets.token_hex(8), config),
+        )
+
+    def plan_resumed(
+        self, config: Config, directory: RunDirectory, stored: Mapping[str, Any], run_id: str
+    ) -> EnvPlan:
+        task = dataclasses.replace(self._task, config=config)
+        _check_task(task)
+        source = config.own.get("demonstrations")
+        if directory.demonstrations.exists():
+            source = str(directory.demonstrations)
+        has_new_settings = task_settings(stored_form(config)) != task_settings(stored)
+        return EnvPlan(
+            task=task,
+            directory=directory,
+            config_toml=config_text(config),
+            demonstrations=_demonstrations(source, task),
+            run_id=resumed_id(run_id, config, has_new_settings),
+        )
+
+
+def settled_by(task: Task) -> dict[str, Any]:
+    """The settings that reading the environment has decided."""
+    assert task.inspection
+    return dict(task.inspection.settled)
+
+
+def _check_task(task: Task) -> None:
+    config = task.config
+    check_self_play(task)
+    if len(config.discounts) > config.actors * config.envs_per_actor:
+        raise InputError(
+            f"{len(config.discounts)} discounts need as many environments. Raise envs_per_actor."
+        )
+
+
+def _demonstrations(source: Any, task: Task) -> tuple[Episode, ...]:
+    if source is None:
+        return ()
+    return read_demonstrations(source, task.spec, TableLayout.of(task.config))
+
+
+def _warn_of_a_short_budget(task: Task) -> None:
+    config, length = task.config, task.layout.length
+    first_sequences = config.actors * config.envs_per_actor * length
+    if config.steps <= config.min_replay_size:
+        notify(f"steps is within min_replay_size ({config.min_replay_size}): nothing is learned.")
+    elif length > 1 and config.steps < first_sequences:
+        notify(
+            f"The first sequences take {first_sequences:,} steps, so nothing is learned. Lower "
+            f"sequence_length ({config.sequence_length}) or envs_per_actor, or raise steps."
+        )
