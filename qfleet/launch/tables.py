@@ -85,8 +85,7 @@ def open_learner_table(plan: "EnvPlan") -> Table:
         store = ObservationStore(
             layout, config.replay_compression, reads_ahead=True, on_device=cells
         )
-    staging = plan.directory.path / ".reverb.partial"
-    return open_table(config, layout, plan.saved_replay, staging, store)
+    return open_table(config, layout, plan.saved_replay, plan.directory.table_staging, store)
 
 
 def _device_cells(config: Config, layout: Layout) -> DeviceCells | None:

@@ -30,14 +30,6 @@ class Layout:
     length: int = 1  # The transitions that each row of a batch trains.
     period: int = 1  # An environment's steps from one item to the next.
     kind: ItemKind = ItemKind.TRANSITION
-    is_rollout: bool = False  # Going: use `kind`.
-
-    def __post_init__(self) -> None:  # Going, with `is_rollout`.
-        if self.is_rollout:
-            object.__setattr__(self, "kind", ItemKind.ROLLOUT)
-        elif "s" in self.pointers:
-            object.__setattr__(self, "kind", ItemKind.SEQUENCE)
-        object.__setattr__(self, "is_rollout", self.kind is ItemKind.ROLLOUT)
 
     @classmethod
     def from_json(cls, table: dict[str, Any]) -> "Layout":

@@ -9,7 +9,7 @@ import pytest
 
 import qfleet
 from qfleet.config.layers import new_config
-from qfleet.runs.counters import Counters
+from qfleet.runs.checkpoints import Counters
 from qfleet.system.tensors import read_tensors
 from tests.launch.faults import (
     PARTITION_SECONDS,

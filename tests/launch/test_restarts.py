@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import qfleet
-from qfleet.runs.counters import Counters
+from qfleet.runs.checkpoints import Counters
 from qfleet.system.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, hurry, last_row, order
 from tests.support import (

@@ -19,7 +19,7 @@ from qfleet.launch.launchpad.reverb.server import (
     shard_folder,
     usable_reverb_save,
 )
-from qfleet.runs.plan import plan_new
+from qfleet.launch.planner import plan_new
 from qfleet.runs.plans import EnvPlan
 from qfleet.system.backends import cpu_only, start_without_async_dispatch
 
@@ -39,7 +39,7 @@ class LaunchpadEngine(HostedEngine):
     def prepare(self, plan: EnvPlan) -> EnvPlan:
         """Checks each saved shard here, where the user hears of it. Its node opens it later."""
         self.require_memory(plan)
-        if _may_have_saved_replay(plan):
+        if plan.may_have_saved_replay:
             root, shards = plan.directory.checkpoints, _shards(plan)
             for index in range(shards):
                 folder, config = (
@@ -68,7 +68,6 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     if config.launch != "launchpad" or config.private_network:
         raise InputError("make_program launches nothing. Leave out launch and private_network.")
     engine = LaunchpadEngine()
-    engine.check_settings(config)
     extra.import_launchpad_module("reverb")
     lp = extra.import_launchpad_module("launchpad")
     start_without_async_dispatch()
@@ -82,11 +81,7 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
 
 def _shards(plan: EnvPlan) -> int:
     """How many replay nodes the program has: as many as the run last saved."""
-    return saved_shards(plan.directory.checkpoints) if _may_have_saved_replay(plan) else 1
-
-
-def _may_have_saved_replay(plan: EnvPlan) -> bool:
-    return bool(plan.checkpoint and plan.directory.has_metrics())
+    return saved_shards(plan.directory.checkpoints) if plan.may_have_saved_replay else 1
 
 
 def _say_of_shard(index: int, text: str) -> None:

@@ -19,13 +19,13 @@ from qfleet.launch.launchpad.membership import Membership, Node, RunInfo
 from qfleet.launch.launchpad.reverb.client import ShardedTable
 from qfleet.launch.launchpad.reverb.encoding import is_streamed
 from qfleet.launch.supervisor import POLL_SECONDS, SECONDS_TO_CLOSE
+from qfleet.launch.trainer import Trainer
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Disconnected, Listener
 from qfleet.report.progress import closing_lines, listening
 from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.plans import EnvPlan
-from qfleet.runs.trainer import Trainer
 from qfleet.seeds import derive_seed
 from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, start_without_async_dispatch

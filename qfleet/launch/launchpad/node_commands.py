@@ -126,7 +126,7 @@ def _plan(
     directory: RunDirectory, preset: str | None, settings: dict[str, Any]
 ) -> "EnvPlan | None":
     """The plan of the run in the directory or of a new one, or None if the run has finished."""
-    from qfleet.runs.plan import plan_new, plan_resumed
+    from qfleet.launch.planner import plan_new, plan_resumed
 
     if directory.config.exists():
         config = _config(directory, preset, settings)

@@ -49,12 +49,6 @@ class ProgramJob(NamedTuple):
     shards: int
     max_restarts: int
 
-    @classmethod
-    def of(cls, plan: "EnvPlan") -> "ProgramJob":
-        from qfleet.launch.launchpad.engine import LaunchpadEngine
-
-        return LaunchpadEngine().make_job(plan)
-
 
 class _WorkerArguments(NamedTuple):
     """What a `ForkedWorker` or a `ThreadWorker` is made of."""
@@ -160,13 +154,3 @@ def _play(node: Node, task: Deferred, role: str, slot: int | None, parent: Paren
     from qfleet.launch.launchpad.actor_node import play
 
     play(parent, node, role, lambda _: task.get(), slot)
-
-
-if TYPE_CHECKING:
-    lp: Any = None  # Going too.
-
-
-def __getattr__(name: str) -> Any:  # Going, once training.py no longer asks for it.
-    if name == "lp":
-        return import_launchpad_module("launchpad")
-    raise AttributeError(name)

@@ -20,7 +20,7 @@ from qfleet.replay.table import Layout
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.saved_replay import (
     ReplaySaver,
-    holds_replay,
+    saved_folders,
 )
 from qfleet.system.files import writing
 from qfleet.system.malloc import use_one_arena
@@ -46,7 +46,7 @@ def serve(parent: Parent, node: Node, index: int, address: str, run_dir: str | N
             check_reverb_memory(config, layout)
         root = _checkpoint_folder(run_dir, index, info.shards)
         saved = None
-        if root and holds_replay(root):
+        if root and saved_folders(root):
             saved = usable_reverb_save(root, config, run_id, node.say)
         table = open_reverb_table(
             config,

@@ -45,7 +45,8 @@ class RayEngine(HostedEngine):
             )
 
     def require_installed(self, config: Config) -> None:
-        require_ray()
+        if importlib.util.find_spec("ray") is None:
+            raise InputError(f"ray is not installed. {REMEDY}")
         super().require_installed(config)
 
     def require_memory(self, plan: EnvPlan) -> None:
@@ -58,11 +59,6 @@ class RayEngine(HostedEngine):
             return RayJob(plan, None, [])
         _check_cluster(plan, address)
         return RayJob(plan, address, _own_modules())
-
-
-def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise InputError(f"ray is not installed. {REMEDY}")
 
 
 def cluster_address(config: Config) -> str | None:

@@ -18,6 +18,7 @@ import ray
 from qfleet.errors import InputError, RunError, concealed, concealing_errors
 from qfleet.launch.supervisor import POLL_SECONDS
 from qfleet.launch.tables import check_table_memory, find_saved_table, open_learner_table
+from qfleet.launch.trainer import Trainer
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import (
@@ -32,7 +33,6 @@ from qfleet.messages import (
 )
 from qfleet.replay.table import Block
 from qfleet.runs.plans import EnvPlan
-from qfleet.runs.trainer import Trainer
 from qfleet.system.restarts import Crash
 from qfleet.system.xla import on_host
 
@@ -136,7 +136,7 @@ class LearnerService:
                 if self._stop.wait(POLL_SECONDS):
                     break
             plan = plan.after_crash()
-            if plan.checkpoint and plan.directory.has_metrics():
+            if plan.may_have_saved_replay:
                 saved = find_saved_table(plan.directory.checkpoints, plan.config, plan.run_id)
                 plan = dataclasses.replace(plan, saved_replay=saved)
         if self._is_on_cluster:  # The caller's machine may be another.

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import shutil
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.config.settings import Config, LearningSettings
+from qfleet.config.settings import Config, LearningSettings, tagged
 from qfleet.errors import InputError, notify
 from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import reverb_library
@@ -22,10 +21,8 @@ from qfleet.launch.launchpad.reverb.encoding import TABLE, form_for, is_streamed
 from qfleet.launch.launchpad.transport import UNIX, serve_privately
 from qfleet.replay.capacity import Footprint, check_memory
 from qfleet.replay.table import Block, Layout, Sample
-from qfleet.runs.saved_replay import usable_replay
+from qfleet.runs.saved_replay import read_manifest, saved_folders, usable_replay
 from qfleet.system.malloc import release_freed_memory
-
-_FIXED_SETTINGS = ("max_replay_size", "priority_exponent")  # Reverb saves them with the table.
 
 Serve = Callable[[Callable[[int], Any]], tuple[Any, str]]
 
@@ -125,12 +122,12 @@ def check_reverb_memory(config: Config, layout: Layout) -> None:
 def usable_reverb_save(
     root: Path, config: Config, run_id: str, say: Callable[[str], None] = notify
 ) -> Path | None:
-    """The save that a server can start from. One made with other fixed settings is refused."""
+    """The save that a server can start from. One of another size or exponent is refused."""
     folder = usable_replay(root, config, run_id, say)
     if folder is None:
         return None
-    manifest = json.loads((folder / "manifest.json").read_bytes())
-    for name in _FIXED_SETTINGS:
+    manifest = read_manifest(folder)
+    for name in tagged("in_reverb"):
         if manifest[name] != getattr(config, name):
             raise InputError(
                 f"Reverb restores a table only with the {name} it was saved with "
@@ -152,11 +149,10 @@ def shard_config(config: Config, shards: int) -> Config:
 
 def saved_shards(root: Path) -> int:
     """Into how many shards replay was split when it was last saved."""
-    pattern = "replay-" + "[0-9]" * 6
-    saves = [(path.stat().st_mtime, 1) for path in root.glob(pattern)]
-    for path in root.glob(f"shard-*/{pattern}"):
-        if name := re.fullmatch(r"shard-\d+-of-([1-9]\d{0,2})", path.parent.name):
-            saves.append((path.stat().st_mtime, int(name[1])))
+    saves = [(path.stat().st_mtime, 1) for path in saved_folders(root)]
+    for folder in root.glob("shard-*"):
+        if name := re.fullmatch(r"shard-\d+-of-([1-9]\d{0,2})", folder.name):
+            saves += [(path.stat().st_mtime, int(name[1])) for path in saved_folders(folder)]
     return max(saves, default=(0, 1))[1]
 
 

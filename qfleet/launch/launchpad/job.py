@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.launchpad.program import ProgramJob as Job  # noqa: F401  # MOVED

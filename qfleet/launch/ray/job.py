@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.ray.engine import cluster_address, require_ray  # noqa: F401  # MOVED
