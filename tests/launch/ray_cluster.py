@@ -1,7 +1,6 @@
 """A Ray cluster whose nodes are hosts on a test network."""
 
 import contextlib
-import os
 import secrets
 import tempfile
 import threading
@@ -9,7 +8,7 @@ import threading
 import psutil
 
 from tests.network import Network
-from tests.support import Command, flags
+from tests.support import ROOT, Command, flags
 
 _RAY = ("-m", "ray.scripts.scripts")
 _STARTING = threading.Lock()  # A node dies if its agent takes 15 s to start, so they take turns.
@@ -30,6 +29,9 @@ class Cluster:
         self._stack.enter_context(self.network)
         # Ray's socket paths must be short.
         self._scratch = self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        self._packages = self.folder / "packages"  # This checkout's qfleet, whichever is installed.
+        self._packages.mkdir()
+        (self._packages / "qfleet").symlink_to(ROOT / "qfleet")
         return self
 
     def __exit__(self, *error):
@@ -41,7 +43,7 @@ class Cluster:
         options |= {"node_ip_address": self.network.address(name), "object_store_memory": 10**8}
         arguments = [*(place if name == "head" else ["--address", self.address]), *flags(**options)]
         start = [*_RAY, "start", "--block", "--disable-usage-stats", *arguments]
-        variables = {"PYTHONPATH": os.devnull, "RAY_health_check_failure_threshold": "15"}
+        variables = {"PYTHONPATH": str(self._packages), "RAY_health_check_failure_threshold": "15"}
         with _STARTING:
             node = self.nodes[name] = self.run(name, *start, cwd=self._scratch, **variables)
             node.wait_until(lambda: "Ray runtime started" in node.output)
