@@ -27,8 +27,6 @@ from qfleet.envs.workers import EpisodesLost
 from qfleet.messages import Horizon, Params
 from qfleet.seeds import derive_seed
 
-Sample = EpisodeSample  # MOVED
-
 # Two greedy policies would repeat one game, so each opens with up to this many random moves.
 LONGEST_OPENING = 3
 

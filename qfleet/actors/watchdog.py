@@ -62,7 +62,7 @@ class Watchdog:
             self._thread.join()
 
     def _watch(self, timeout: float) -> None:
-        watched, since, reported = 0, time.monotonic(), 0
+        watched, since = 0, time.monotonic()
         while not self._closed.is_set():
             limit = timeout
             if self._ends_process:
@@ -72,8 +72,8 @@ class Watchdog:
             caller, calls = self._caller, self._calls
             if caller is None or calls != watched:
                 watched, since = calls, time.monotonic()
-            elif time.monotonic() > since + limit and calls != reported:
-                reported = calls
+            elif time.monotonic() > since + limit:
+                since = time.monotonic()  # A call that was only slow here may yet hang elsewhere.
                 self._report(sys._current_frames()[caller], limit)
             self._closed.wait(min(_SPARE_SECONDS, timeout) / _LOOKS)
         if self._ends_process:

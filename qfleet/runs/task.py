@@ -119,9 +119,6 @@ class Task:
             return actor
         return EvaluatingActor(actor, self._evaluator(actor.envs, link, None, device))
 
-    reading_as = with_fields_of
-    with_any_evaluation = actor_role
-
     def evaluation_envs(self, on_progress: OnProgress = None) -> BatchedEnv:
         """Environments to evaluate in. If `max_copies` leaves none over, no actor may have any."""
         count = self.evaluation_copies or self.config.envs_per_actor

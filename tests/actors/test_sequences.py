@@ -12,7 +12,7 @@ from qfleet.actors.adders import SequenceAdder
 from qfleet.actors.forward import Forward
 from qfleet.config.layers import new_config
 from qfleet.envs.batched import GymnasiumVectorEnvs, Step, SyncEnvs
-from qfleet.launch.compiled.table import DeviceTable
+from qfleet.launch.compiled.device_table import DeviceTable
 from qfleet.launch.tables import open_table
 from qfleet.learners.learner import ReplayBatches
 from qfleet.replay.table import ItemKind, Layout

@@ -64,9 +64,6 @@ class PolicyOnLog:
         return Choice(values, scores, states)
 
 
-Decider = PolicyOnLog  # MOVED
-
-
 def inputs_of(log: Log) -> np.ndarray:
     """Each row's observation, as numbers of about unit size."""
     return np.hstack(
