@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Generic
 
 from qfleet.agents.assemble import own_declarations, with_own_settings
 from qfleet.agents.registry import AGENTS, OFFLINE, takers_of
-from qfleet.agents.task import Task
 from qfleet.config import references
 from qfleet.config.declare import checked, defaults
 from qfleet.config.files import config_text
@@ -33,6 +32,7 @@ from qfleet.runs.checks import check_environment, check_self_play
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.plans import EnvPlan, Plan
 from qfleet.runs.policy_file import SavedPolicy
+from qfleet.runs.task import Task
 from qfleet.runs.task_identity import resumed_id, run_id_of, task_settings
 
 

@@ -8,21 +8,20 @@ import jax
 
 from qfleet.actors.forward import Forward
 from qfleet.actors.inference import InferenceServer
-from qfleet.agents.task import Task
 from qfleet.errors import notify
 from qfleet.launch.engine import engine_for
-from qfleet.learners.learner import ReplayBatches
 from qfleet.learners.coordinator import Coordinator, Faults
 from qfleet.learners.devices import Devices
-from qfleet.learners.learner import Learner, make_limiter
-from qfleet.logs.demonstrations import with_demonstrations
+from qfleet.learners.learner import Learner, ReplayBatches, make_limiter
 from qfleet.logs.episodes import write_episodes
+from qfleet.logs.playback import with_demonstrations
 from qfleet.messages import Listener
 from qfleet.replay.table import ItemKind, Table, TableSampler
 from qfleet.runs.counts import ActingCounts
 from qfleet.runs.plans import EnvPlan
 from qfleet.runs.run import Run, checkpoint_if_due
 from qfleet.runs.selection import PolicySelection
+from qfleet.runs.task import Task
 from qfleet.seeds import derive_seed
 
 _WORTH_A_DEVICE = 10_000_000  # Multiplications in a forward pass. A CPU answers sooner below that.
