@@ -322,7 +322,7 @@ def test_so_do_notices_closing_lines_and_an_interrupt(run_dir, capsys):
     assert f'qfleet.resume("{run_dir}"' in said
     qfleet.resume(qfleet.resume(run_dir, env=Barren))
     said += "".join(capsys.readouterr())
-    for part in ("has no effect", "Every reward", "Bottleneck", "has finished"):
+    for part in ("has no effect", "exploration_hold", "Bottleneck", "has finished"):
         assert part in said
     assert not FOREIGN.search(said), said
 
