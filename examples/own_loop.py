@@ -16,7 +16,7 @@ def network(observations: jax.Array) -> jax.Array:
 env = gymnasium.make("CartPole-v1")
 env.reset(seed=0)
 spec = qfleet.make_environment_spec(env)
-agent = qfleet.agents.DQN(spec, network, batch_size=64, samples_per_insert=32)
+agent = qfleet.agents.DQN(spec, network, batch_size=64)
 episodes = qfleet.EnvironmentLoop(env, agent).run(num_steps=10_000)
 agent.close()
 print(f"Mean of the last 5 returns: {statistics.fmean(e['episode_return'] for e in episodes[-5:])}")

@@ -59,7 +59,6 @@ class Agent(Generic[Outputs]):
     items: Literal["transitions", "sequences"] = "transitions"  # What `loss` is given.
     rescales: bool = False  # Its own loss honours `value_rescale`.
     has_action_branches: bool = False  # Each dimension of an action is chosen on its own.
-    _branches = False  # Going.
     least_reward_size: float = 0.0  # `normalize_rewards` divides by no less than this.
     training_only: tuple[str, ...] = ()  # Separate networks that a loaded policy does without.
     # How the names begin of the modules that another agent drops when it starts from this one.

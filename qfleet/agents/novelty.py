@@ -21,12 +21,6 @@ from qfleet.networks.dense import streams, trunk
 from qfleet.networks.network import Frames, Nest, ParamTree
 from qfleet.replay.items import Sequences, Transitions, mixed_priority, to_transitions
 
-NOVELTY_NETWORKS = (
-    "novelty_random",
-    "novelty_predictor",
-    "novelty_values",
-    "novelty_rewards",
-)  # Going.
 # The names of the bonus's parameters.
 _RANDOM = "novelty_random"
 _PREDICTOR = "novelty_predictor"

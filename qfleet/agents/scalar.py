@@ -119,7 +119,7 @@ class Branching(Head[jax.Array]):
     """
 
     rescales = True
-    has_action_branches = _branches = True
+    has_action_branches = True
 
     def network(self, features: jax.Array) -> jax.Array:
         branches, choices = self.action_spec.exists.shape

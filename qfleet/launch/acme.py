@@ -19,15 +19,14 @@ from qfleet.actors.forward import Forward
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_agent, make_layout
 from qfleet.agents.base import Agent, AgentSettings, Head
-from qfleet.agents.registry import GENERAL
 from qfleet.agents.scalar import DoubleQ
 from qfleet.agents.support import EdgeWatch
 from qfleet.agents.wrappers import Checked
-from qfleet.config.declare import checked, declarations, defaults, setting
-from qfleet.config.learning import LearningSettings, NetworkSettings
+from qfleet.config.declare import checked, declarations, setting
+from qfleet.config.settings import Config, LearningSettings, NetworkSettings
+from qfleet.envs.adapters.dm import EnvironmentSpec, action_space_of, as_dm_env, nest_like, space_of
 from qfleet.envs.arrays import numbers
 from qfleet.envs.batched import Step
-from qfleet.envs.dm import EnvironmentSpec, action_space_of, as_dm_env, nest_like, space_of
 from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Observation
 from qfleet.errors import InputError
@@ -83,7 +82,7 @@ class _AcmeAgent:
         self._action_dtype = getattr(environment_spec.actions, "dtype", int)
         torso = on_nests(as_network(network), lambda flat: nest_like(observations, flat))
         # A head may read any general setting. Those that the config lacks switch nothing on.
-        self._settings = AgentSettings(**defaults(GENERAL) | dataclasses.asdict(config))
+        self._settings = AgentSettings(**Config(env="unused").flat() | dataclasses.asdict(config))
         agent = Checked(make_agent(head, self._settings, self._spec.actions))
         algorithm = Algorithm(self._spec, torso, agent)
         self._layout = make_layout(algorithm)

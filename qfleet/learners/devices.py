@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import LearningSettings
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import (
     Annealed,

@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast
 import jax
 import numpy as np
 
-from qfleet.config.learning import LearningSettings
+from qfleet.config.settings import LearningSettings
 from qfleet.errors import Diverged, RunError
 from qfleet.learners.devices import Devices, compile_call
 from qfleet.learners.update import (

@@ -10,7 +10,7 @@ import optax
 
 from qfleet.actors.carry import STATE
 from qfleet.actors.forward import Choice
-from qfleet.config.learning import LearningSettings, importance_exponent
+from qfleet.config.settings import LearningSettings, importance_exponent
 from qfleet.errors import InputError
 from qfleet.losses.returns import lambda_returns
 from qfleet.networks.network import Frames, ParamTree

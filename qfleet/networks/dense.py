@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qfleet.config.learning import NetworkSettings
+from qfleet.config.settings import NetworkSettings
 from qfleet.system.xla import target_platform
 
 

@@ -10,12 +10,11 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Field, Spec
 
 Moments = dict[str, jax.Array]
 Statistics = dict[str, Moments]  # By field.
-Mode = bool | Literal["auto", "variance"]  # As `normalize_observations`.
+Mode = bool | Literal["auto", "variance"]  # As `normalize_observations`. True is "auto".
 
 _CLIP = 10.0  # Standard deviations: a value never seen before must not swamp the network.
 _ENOUGH_NUMBERS = 2**19  # For one update. Reading every pixel would slow the learner.
@@ -25,11 +24,11 @@ def is_normalized(field: Field, mode: Mode, images: bool) -> bool:
     """Whether a field has running statistics. `images` is `normalize_images`."""
     if field.columns:  # A log is known beforehand, so its columns have statistics of their own.
         return False
-    if mode == "auto":
+    if mode in (True, "auto"):
         return not field.categories
     if field.is_image:
         return images
-    return bool(mode) and not field.categories and field.scale == 1
+    return mode == "variance" and not field.categories and field.scale == 1
 
 
 def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
@@ -37,7 +36,7 @@ def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
     for field in spec.fields:
         if not is_normalized(field, mode, images):
             continue
-        if mode != "auto" or (images and field.is_image):
+        if mode == "variance" or (images and field.is_image):
             moments = {"mean": jnp.zeros(field.shape), "variance": jnp.ones(field.shape)}
         else:
             moments = dict.fromkeys(["mean", "deviation"], jnp.zeros(_shape_of_moments(field)))

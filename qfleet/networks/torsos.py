@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Field, Spec
 from qfleet.errors import InputError
 from qfleet.system.xla import target_platform
 

@@ -4,32 +4,28 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 from gymnasium import spaces
 
 import qfleet
+from qfleet.actors.carry import LAST_ACTION, STATE
 from qfleet.actors.forward import Forward
 from qfleet.agents.novelty import bonuses
-from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.config.layers import new_config
-from qfleet.envs.spec import LAST_ACTION, STATE
 from qfleet.replay.items import Transitions
+from qfleet.runs.task import Task
+from tests.agents.fitting import allowed_values, drawn_params, fit
 from tests.agents.test_family import exported, learn
 from tests.support import (
     LAUNCHPAD,
-    LOCAL,
     RAY,
-    checkpoints_of,
     in_full_only,
     rows_of,
     toy,
     train_tiny,
 )
-from tests.toy_envs import Fork
 
-pytestmark = pytest.mark.slow
-
+RAW = {"normalize_observations": False, "normalize_rewards": False}
 LOCK = f"{__name__}:Lock"
 CODE = [2, 0, 1, 1, 2, 0, 2, 1, 0, 0]
 
@@ -57,8 +53,17 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(RAY), in_full_only(LAUNCHPAD)])
-@pytest.mark.parametrize("way", ["novelty", *map(in_full_only, ["boot-dqn", "novelty-r2d2"])])
+@pytest.mark.parametrize(
+    ("way", "pairing"),
+    [
+        ("novelty", {}),
+        in_full_only(pytest.param("boot-dqn", {})),
+        in_full_only(pytest.param("novelty-r2d2", {})),
+        in_full_only(pytest.param("novelty", *RAY.values, marks=RAY.marks)),
+        in_full_only(pytest.param("novelty", *LAUNCHPAD.values, marks=LAUNCHPAD.marks)),
+    ],
+    ids=str,
+)
 def test_a_lock_is_opened_across_a_resume(run_dir, way, pairing):
     learn(run_dir, LOCK, **WAYS[way] | pairing, steps=1000, learning_rate_schedule="constant")
     result = qfleet.resume(run_dir, steps=12_000, eval_every=1000, stop_at_return=1)
@@ -74,9 +79,9 @@ def test_plain_dqn_never_opens_it_and_is_told_what_would(run_dir, capsys):
 
 
 def test_an_environment_follows_one_member_until_its_episode_ends():
-    config = new_config(None, {"env": LOCK, "agent": "boot-dqn", "ensemble_size": 3})
+    config = new_config(None, {"env": LOCK, "agent": "boot-dqn", "ensemble_size": 3} | RAW)
     algorithm = Task.of(config).algorithm
-    params, forward = algorithm.init(jax.random.key(0)), Forward(algorithm, seed=0)
+    params, forward = drawn_params(algorithm, 0), Forward(algorithm, seed=0)
     shown = {name: np.repeat(x, 64, axis=0) for name, x in algorithm.example().items()}
     first = forward(params, shown | {LAST_ACTION: shown[LAST_ACTION] - 1})
     later = forward(params, shown | {STATE: first.state})
@@ -89,23 +94,16 @@ def test_an_environment_follows_one_member_until_its_episode_ends():
 
 @pytest.mark.parametrize(
     ("settings", "fixed"),
-    [
-        in_full_only(pytest.param({"agent": "boot-dqn"}, "prior")),
-        ({"novelty_bonus": 5}, "novelty_random"),
-    ],
+    [({"agent": "boot-dqn"}, "prior"), ({"agent": "dqn", "novelty_bonus": 5}, "novelty_random")],
 )
 def test_a_policy_has_the_true_values_and_no_state_and_random_networks_stay(
     run_dir, settings, fixed
 ):
-    settings |= {"discount": Fork.DISCOUNT, "n_step": 1, "epsilon": 0.5, "l2_weight": 1e-6}
-    learn(run_dir, toy("Fork"), checkpoint_every=0, **settings)
-    values = qfleet.load(run_dir, last=True).q_values(np.arange(5))
-    np.testing.assert_allclose(values, Fork.VALUES, atol=0.3)
-    assert [each.name for each in exported(run_dir).get_inputs()] == ["observation"]
-    first, last = (safetensors.numpy.load_file(checkpoints_of(run_dir)[i]) for i in (0, -1))
-    names = [name for name in first if name.startswith(f"params/{fixed}/")]
-    assert names
-    assert all((first[name] == last[name]).all() for name in names)
+    fitted = fit(l2_weight=1e-6, **settings)
+    np.testing.assert_allclose(allowed_values(fitted.policy(run_dir)), [[2, 1]] * 3, atol=0.1)
+    assert {each.name for each in exported(run_dir).get_inputs()} == {"observation", "action_mask"}
+    assert jax.tree.leaves(fitted.first[fixed])
+    np.testing.assert_equal(fitted.params[fixed], fitted.first[fixed])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +118,7 @@ def test_bonuses_pay_first_visits_have_no_units_and_ignore_padding(first_visits,
 
 
 def test_beside_a_support_the_bonus_has_the_size_of_a_usual_reward():
-    config = new_config(None, {"env": LOCK, "agent": "c51", "novelty_bonus": 1}, ())
+    config = new_config(None, {"env": LOCK, "agent": "c51", "novelty_bonus": 1})
     algorithm, key = Task.of(config).algorithm, jax.random.key(0)
     first, shown = jax.jit(algorithm.init)(key), algorithm.example()
 

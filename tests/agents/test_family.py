@@ -1,4 +1,4 @@
-"""Every agent in whole runs, on tasks with known answers."""
+"""Every agent on a fixed batch, and each family and each kind of item in whole runs."""
 
 import itertools
 import json
@@ -10,20 +10,17 @@ import pytest
 
 import qfleet
 from qfleet.agents.algorithm import BoundNetwork
-from qfleet.agents.registry import AGENTS, OFFLINE, takers_of
+from qfleet.agents.registry import AGENTS
 from qfleet.cli import main
 from qfleet.runs.policy_file import SavedPolicy
+from tests.agents.fitting import CUES, MASKS, allowed_values, few_quantiles, fit
 from tests.agents.tasks import LIT, Guarded
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, rows_of, toy, train_tiny
 from tests.toy_envs import Chain, Fork
 
-pytestmark = pytest.mark.slow
-
 QUICK = {"steps": 3000, "batch_size": 32, "samples_per_insert": 8, "hidden_sizes": (32, 32)}
 QUICK |= {"learning_rate": 3e-3, "target_update_period": 20, "eval_episodes": 8}
-FEW = {"num_quantiles": 8, "target_quantiles": 8, "acting_quantiles": 8, "cosines": 8}
 SHORT = {"sequence_length": 8, "burn_in": 2, "memory_size": 16, "batch_size": 4}
-IN_EVERY_RUN = {("r2d2", "ray"), ("r2d2", "launchpad"), ("m-iqn", "ray"), ("q-lambda", "launchpad")}
 
 
 def task(name):
@@ -31,7 +28,7 @@ def task(name):
 
 
 def learn(run_dir, env, agent="dqn", **settings):
-    few = {name: count for name, count in FEW.items() if agent in takers_of(name)}
+    few = few_quantiles(agent)
     if agent == "r2d2" or "memory" in settings:
         few |= SHORT
     return train_tiny(run_dir, env, agent=agent, **QUICK | few | settings)
@@ -42,39 +39,77 @@ def exported(run_dir):
     return onnxruntime.InferenceSession(run_dir / "policy.onnx")
 
 
-def matrix():
-    for agent in (name for name in AGENTS if name not in OFFLINE):
-        for pairing in (LOCAL, LAUNCHPAD, RAY) if AGENTS[agent].has_replay else [LOCAL]:
-            is_usual = pairing is LOCAL or (agent, pairing.id) in IN_EVERY_RUN
-            marks = (pairing if is_usual else in_full_only(pairing)).marks
-            yield pytest.param(agent, *pairing.values, id=f"{agent}-{pairing.id}", marks=marks)
+def assert_exports_as_it_acts(run_dir, policy):
+    session = exported(run_dir)
+    shown = {"observation": CUES}
+    for each in session.get_inputs():
+        if each.name == "action_mask":
+            shown[each.name] = MASKS.reshape(3, *each.shape[1:])
+        elif each.name == "state":
+            shown[each.name] = np.zeros((3, each.shape[1]), np.float32)
+    values, actions = session.run(["q_values", "action"], shown)
+    np.testing.assert_allclose(values, policy.q_values(CUES, MASKS), rtol=1e-4, atol=1e-5)
+    assert actions.tolist() == policy(CUES, MASKS).tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize(("agent", "pairing"), list(matrix()))
-def test_each_agent_learns_under_masks_resumes_evaluates_and_exports(
-    run_dir, agent, pairing, capsys
-):
-    settings = {"priority_exponent": 0.6, "discount": 0.5, "v_min": 0, "v_max": 2} | pairing
-    assert learn(run_dir, task("Guarded"), agent, **settings).summary["eval_return"] == 3
+# The values of the action that pays and of the other, where they are not the plain 2 and 1.
+# Munchausen's bonus takes 0.9 from the second, and pqn is given its returns as rewards.
+WORTH = {"m-dqn": [2, 0.1], "m-iqn": [2, 0.1], "pqn": [1, 0]}
+STEADIER = {"sac-discrete": {"temperature_learning_rate": 0}, "fqf": {"learning_rate": 0.01}}
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_each_agent_learns_the_values_under_masks_and_exports(run_dir, agent):
+    policy = fit(agent, normalize_rewards=False, **STEADIER.get(agent, {})).policy(run_dir)
+    values = allowed_values(policy)
+    if agent == "bc":  # Its values are the logarithms of the logger's odds.
+        np.testing.assert_allclose(values[:, 0] - values[:, 1], np.log(2), atol=0.01)
+    else:
+        np.testing.assert_allclose(values, [WORTH.get(agent, [2, 1])] * 3, atol=0.1)
+    assert_exports_as_it_acts(run_dir, policy)
+
+
+# Engines never see an agent's name: only the items that it needs, and what its acting gives. In
+# one process, test_memory.py, test_own_agent.py and the test of bins below run the last three.
+KINDS = {
+    # Transitions with their single steps, noisy acting, and a support among the parameters.
+    "steps": {"agent": "q-lambda", "noisy": True, "hl_gauss": True},
+    "sequences": {"agent": "r2d2"},
+    "state": {"agent": "boot-dqn"},  # Transitions, from acting that has a state and scores.
+    "branches": {"agent": "bdq"},
+}
+
+
+def on(kind, pairing):
+    [launch] = pairing.values
+    return pytest.param(KINDS[kind] | launch, id=f"{kind}-{pairing.id}", marks=pairing.marks)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        on("steps", LOCAL),
+        on("steps", LAUNCHPAD),
+        on("steps", RAY),
+        on("sequences", LAUNCHPAD),
+        on("sequences", RAY),
+        in_full_only(on("state", LAUNCHPAD)),
+        in_full_only(on("state", RAY)),
+        in_full_only(on("branches", LAUNCHPAD)),
+        in_full_only(on("branches", RAY)),
+    ],
+)
+def test_each_kind_of_item_and_of_acting_learns_resumes_and_evaluates(run_dir, settings, capsys):
+    result = learn(run_dir, task("Guarded"), priority_exponent=0.6, discount=0.5, **settings)
+    assert result.summary["eval_return"] == 3
     rows = rows_of(run_dir)
     qfleet.resume(run_dir, steps=3500, launch="local")
     assert rows_of(run_dir)[len(rows)]["replay_size"] >= rows[-1]["replay_size"]
     capsys.readouterr()
     assert main(["eval", str(run_dir), "--json", "--last"]) == 0
     assert json.loads(capsys.readouterr().out)["mean_return"] == 3
-
-    cues = np.arange(3, dtype=np.int32)
-    masks = cues != (cues[:, None] + 1) % 3
-    shown = {"observation": cues, "action_mask": masks[:, None] if agent == "bdq" else masks}
-    session = exported(run_dir)
-    for state in (each for each in session.get_inputs() if each.name == "state"):
-        shown["state"] = np.zeros((3, state.shape[1]), np.float32)
-    values, actions = session.run(["q_values", "action"], shown)
     policy = qfleet.load(run_dir)
-    np.testing.assert_allclose(values, policy.q_values(cues, masks), rtol=1e-4, atol=1e-5)
-    assert actions.tolist() == policy(cues, masks).tolist() == [0, 1, 2]
-    policy.reset()
-    assert Guarded.action_space.contains(policy(0, masks[0]))
+    assert Guarded.action_space.contains(policy(0, MASKS[0]))
 
 
 @pytest.mark.parametrize("agent", ["qr-dqn", *map(in_full_only, ("c51", "iqn", "fqf"))])
@@ -177,12 +212,9 @@ def test_bdq_learns_15625_joint_actions(run_dir):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("pairing", [LOCAL, LAUNCHPAD])
-def test_bdq_takes_uneven_and_masked_branches(run_dir, pairing):
+def test_bdq_takes_uneven_and_masked_branches(run_dir):
     kwargs = {"sizes": (2, 4), "masked": True, "length": 2}
-    result = learn(
-        run_dir, task("Dials"), "bdq", env_kwargs=kwargs, actors=2, discount=0.5, **pairing
-    )
+    result = learn(run_dir, task("Dials"), "bdq", env_kwargs=kwargs, actors=2, discount=0.5)
     assert result.summary["eval_return"] == 2
     shown = {"observation": np.array([[1, 3], [0, 2]], np.int32)}
     [actions] = exported(run_dir).run(

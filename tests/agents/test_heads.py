@@ -18,8 +18,6 @@ from qfleet.config.layers import new_config
 from qfleet.envs.spaces import actions_of
 from qfleet.replay.items import Steps, Transitions
 
-pytestmark = pytest.mark.slow
-
 ATOMS = np.linspace(0, 100, 101)
 LEVELS = np.array([[0.1, 0.3, 0.5, 0.7, 0.9]], np.float32)
 QUANTILE_HEADS = ["qr-dqn", "iqn", "fqf", "m-iqn"]
@@ -75,7 +73,7 @@ def loss_of(agent, online, target, mask=None, r_t=3.0, discount_t=0.5, is_demo=F
         return outputs[:, None] if observation["x"].ndim == 3 else outputs
 
     networks = (functools.partial(apply, values) for values in (online, target))
-    return jax.jit(lambda: head.loss_at_step(*networks, batch, None, 0))()
+    return head.loss_at_step(*networks, batch, None, 0)
 
 
 @pytest.mark.parametrize("agent", ["dqn", "q-lambda", "bdq"])

@@ -15,6 +15,8 @@ from dm_env import specs
 
 import qfleet
 from qfleet.agents import DQN, DQNConfig, DQNFromConfig, Rainbow, RainbowConfig, RainbowFromConfig
+from qfleet.agents.registry import AGENTS
+from qfleet.config.settings import Config
 from tests.support import TABLES, in_full_only
 from tests.toy_envs import Fading, Fork
 
@@ -57,38 +59,24 @@ def trained(agent, steps=2500):
     return agent
 
 
-def test_defaults_are_acmes():
-    acme = {
-        "batch_size": 256,
-        "prefetch_size": 4,
-        "target_update_period": 100,
-        "samples_per_insert": 0.5,
-        "min_replay_size": 1000,
-        "max_replay_size": 1_000_000,
-        "importance_sampling_exponent": 0.2,
-        "priority_exponent": 0.6,
-        "n_step": 5,
-        "epsilon": 0.05,
-        "learning_rate": 1e-3,
-        "discount": 0.99,
-        "seed": 1,
-        "max_gradient_norm": None,
-    }
-    assert dataclasses.asdict(DQNConfig()).items() >= acme.items()
-    assert DQNConfig(max_gradient_norm=np.inf) == DQNConfig()
+def test_defaults_are_a_runs_but_for_rainbows_parts():
+    declared = Config(env="unused").flat()
+    for config, parts in [(DQNConfig(), {}), (RainbowConfig(), AGENTS["rainbow"].parts)]:
+        found = dataclasses.asdict(config)
+        assert found == {name: declared[name] for name in found} | parts
 
 
 @pytest.mark.parametrize(
-    "network",
-    [
-        table_of_values,
-        hk.transform(table_of_values),
-        hk.without_apply_rng(hk.transform(table_of_values)),
-        Plain(),
-    ],
-    ids=["function", "transformed", "without-rng", "init-and-apply"],
+    "network", [hk.transform(table_of_values), hk.without_apply_rng(hk.transform(table_of_values))]
 )
-def test_dqn_learns_the_true_values_with_any_form_of_network(network):
+def test_a_transformed_network_learns_as_its_function_does(network):
+    plain, transformed = (trained(DQN(SPEC, x, **QUICK), 200) for x in (table_of_values, network))
+    assert transformed.learner_steps > 0
+    np.testing.assert_equal(transformed.get_variables(), plain.get_variables())
+
+
+@pytest.mark.parametrize("network", [table_of_values, Plain()], ids=["function", "init-and-apply"])
+def test_dqn_learns_the_true_values(network):
     agent = trained(DQN(SPEC, network, **QUICK))
     np.testing.assert_allclose(values_of(agent), Fork.VALUES, atol=0.1)
     assert agent.select_action(0, greedy=True) == 1
@@ -96,7 +84,7 @@ def test_dqn_learns_the_true_values_with_any_form_of_network(network):
 
 @pytest.mark.parametrize("replay", TABLES)
 def test_rainbow_learns_the_true_values(replay):
-    config = RainbowConfig(**QUICK, hidden_sizes=[16], replay=replay)
+    config = RainbowConfig(**QUICK, hidden_sizes=[16], layer_norm=False, replay=replay)
     with contextlib.closing(RainbowFromConfig(SPEC, features, config)) as agent:
         np.testing.assert_allclose(values_of(trained(agent)), Fork.VALUES, atol=0.2)
 
@@ -205,7 +193,7 @@ def test_agents_learn_inside_acmes_own_loop_on_reverb(kind):
     from acme.utils import loggers
     from acme.wrappers import single_precision, step_limit
 
-    from qfleet.envs.dm import as_dm_env
+    from qfleet.envs.adapters.dm import as_dm_env
 
     env = single_precision.SinglePrecisionWrapper(step_limit.StepLimitWrapper(as_dm_env(Fork()), 4))
     spec = acme.make_environment_spec(env)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import qfleet
@@ -11,6 +12,7 @@ from qfleet.agents.assemble import with_own_settings
 from qfleet.cli import main
 from qfleet.config.files import config_text
 from qfleet.config.layers import new_config
+from tests.agents.fitting import allowed_values, fit
 from tests.agents.test_family import learn, task
 from tests.agents.test_own_head import Average
 from tests.support import (
@@ -26,8 +28,6 @@ from tests.support import (
     toy,
     train_tiny,
 )
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ class Counter(Agent):
         return LossOutput(loss, loss, metrics | {"draw": jax.random.uniform(key)})
 
     def after_update(self, params, key, step):
-        params["head"]["q"]["b"] = jnp.full(2, step, jnp.float32)
+        params["head"]["advantage"]["b"] = jnp.full(2, step, jnp.float32)
         return params
 
 
@@ -80,7 +80,7 @@ class SequenceCounter(Counter):
 def test_the_example_trains_resumes_and_loads(run_dir, pairing, ensemble):
     result = learn(run_dir, task("Guarded"), ensemble, members=3, discount=0.5, **pairing)
     assert result.summary["eval_return"] == 3
-    assert last_state(run_dir)["params/head/q/b"].shape == (3 * 3,)
+    assert last_state(run_dir)["params/head/advantage/b"].shape == (3 * 3,)
     with pytest.raises(qfleet.InputError, match="members cannot change on resume"):
         qfleet.resume(run_dir, steps=3200, members=2)
     assert main(["resume", str(run_dir), "--steps", "3200", "--members", "3"]) == 0
@@ -119,7 +119,7 @@ def test_state_begins_with_each_episode_and_extras_reach_the_loss(run_dir, agent
     rows = [row for row in rows_of(run_dir) if "error" in row]
     assert {row["error"] for row in rows} == {0}
     assert max(row["so_far"] for row in rows) > 0.25
-    assert last_state(run_dir)["params/head/q/b"].tolist() == [summary["learner_steps"]] * 2
+    assert last_state(run_dir)["params/head/advantage/b"].tolist() == [summary["learner_steps"]] * 2
     if agent is Counter:
         assert len({row["draw"] for row in rows}) == len({row["step"] for row in rows}) > 3
 
@@ -139,22 +139,38 @@ def test_its_settings_come_from_flags_and_files(run_dir, tmp_path):
     assert "unit =" not in (tmp_path / "plain/config.toml").read_text()
 
 
-def test_a_head_may_declare_a_setting_and_have_methods_named_like_an_agents(run_dir):
+def test_a_head_may_declare_a_setting_and_read_a_built_in_agents(run_dir):
     class Tuned(Average):
         sharpness: float = setting(1.0, "Logged.")
 
-        def act(self):
+        def mine(self):
             return self.sharpness + self.settings.kappa
 
         def loss(self, online, target, batch):
             return (
                 super()
                 .loss(online, target, batch)
-                ._replace(metrics={"mine": jnp.array(self.act())})
+                ._replace(metrics={"mine": jnp.array(self.mine())})
             )
 
     train_tiny(run_dir, agent=Tuned, sharpness=4, kappa=0.5)
     assert {row["mine"] for row in rows_of(run_dir) if "mine" in row} == {4.5}
+
+
+def test_a_policy_does_without_the_networks_that_only_train(run_dir):
+    class Predicting(Agent):
+        training_only = ("predictor",)
+
+        def act(self, online, observation, state, key):
+            if key is not None:
+                online.separate("predictor")(observation)
+            return super().act(online, observation, state, key)
+
+    fitted = fit(Predicting)
+    assert "predictor" in fitted.params
+    fitted.params.pop("predictor")
+    values = allowed_values(fitted.policy(run_dir, agent=Predicting))
+    np.testing.assert_allclose(values, [[2, 1]] * 3, atol=0.1)
 
 
 class Clashing(Counter):
@@ -169,6 +185,14 @@ class Forgetful(Counter):
 class Keyed(Counter):
     def initial_state(self, count, key):
         return jax.random.split(jax.random.key(0), count)
+
+
+class Lossless(Agent):
+    items = "sequences"
+
+
+class StatefulHead(Average):
+    initial_state = Counter.initial_state
 
 
 class Listed(Counter):
@@ -188,7 +212,8 @@ class Listed(Counter):
         ({"agent": Forgetful}, "shaped like that of `initial_state`"),
         ({"agent": Keyed}, "no random keys"),
         ({"agent": Listed}, "A setting cannot be"),
-        ({"agent": Agent}, "with a loss"),
+        ({"agent": Lossless}, "takes sequences, so it needs a loss"),
+        ({"agent": StatefulHead, "memory": "gru"}, "StatefulHead keeps its own state"),
     ],
 )
 def test_mistakes_are_named_before_anything_is_written(run_dir, settings, message):

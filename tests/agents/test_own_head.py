@@ -1,18 +1,21 @@
 """A head that the user wrote."""
 
+import haiku as hk
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import qfleet
 from qfleet import losses
-from qfleet.agents import Head, LossOutput
+from qfleet.agents import Agent, Head, LossOutput
 from qfleet.cli import main
+from qfleet.runs.policy_file import describe_policy
+from tests.agents.fitting import algorithm_of, allowed_values, batch_for, drawn_params, fit
 from tests.agents.tasks import LIT
 from tests.agents.test_family import learn, task
-from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, rows_of, train_tiny
-
-pytestmark = pytest.mark.slow
+from tests.agents.tiny_tasks import Prices
+from tests.support import rows_of, train_tiny
 
 
 class Average(Head):
@@ -37,12 +40,78 @@ class Wide(Average):
         return self.layers(features, 3)
 
 
-@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
-def test_it_trains_resumes_and_loads_though_no_file_can_name_it(run_dir, pairing):
+class OnlyANetwork(Head):
+    def network(self, features):
+        return hk.nets.MLP([32, self.action_spec.count])(features)
+
+
+class TwoHalves(Head):
+    """Its outputs are not its values."""
+
+    def network(self, features):
+        return {"first": self.layers(features, 1), "second": self.layers(features, 1, "second_")}
+
+    def values(self, outputs):
+        return (outputs["first"] + outputs["second"])[..., 0]
+
+
+def test_a_head_with_only_a_network_learns_rewards_in_millions_with_nothing_set(run_dir):
+    result = qfleet.train(
+        env=Prices,
+        env_kwargs={"unit": 1000},
+        agent=OnlyANetwork,
+        steps=12_000,
+        run_dir=run_dir,
+        progress=False,
+        eval_every=0,
+    )
+    assert result.config.normalize_rewards
+    policy, env = qfleet.load(run_dir, agent=OnlyANetwork, last=True), Prices(1000)
+    observation, _ = env.reset(seed=0)
+    for _ in range(4):
+        values = policy.q_values(observation)
+        assert values.argmax() == env.best_action()
+        observation, *_ = env.step(env.best_action())
+    assert values.max() == pytest.approx(5e6, rel=0.2)  # The last step's, in the reward's units.
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_the_default_loss_is_dqns(double):
+    outputs = []
+    for agent in ("dqn", Head, Agent):
+        _, algorithm = algorithm_of(agent, double=double, value_rescale=True)
+        params, target = drawn_params(algorithm, 0), drawn_params(algorithm, 1)
+        outputs.append(
+            str(
+                jax.make_jaxpr(algorithm.loss)(
+                    params, target, batch_for(algorithm), jax.random.key(0), 0
+                )
+            )
+        )
+    assert len(set(outputs)) == 1
+
+
+def test_the_default_loss_learns_whatever_the_head_calls_its_values(run_dir):
+    policy = fit(TwoHalves, pays=1e6, value_rescale=True).policy(run_dir, agent=TwoHalves)
+    np.testing.assert_allclose(allowed_values(policy), [[2e6, 1e6]] * 3, rtol=0.05)
+
+
+def test_a_policy_stores_the_learning_settings_that_it_acts_on_and_no_others(run_dir):
+    class Scaled(Head):
+        def values(self, outputs):
+            return outputs * self.settings.discount + self.settings.kappa
+
+    config, algorithm = algorithm_of(Scaled, discount=0.25, kappa=3)
+    stored = describe_policy(config, algorithm.spec)["settings"]
+    assert (stored["discount"], stored["kappa"]) == (0.25, 3)
+    assert not stored.keys() & {"learning_rate", "n_step", "double", "cvar"}
+
+
+def test_it_trains_resumes_and_loads_though_no_file_can_name_it(run_dir):
     class Nameless(Average):
         pass
 
-    learn(run_dir, task("Steady"), Nameless, discount=0.5, n_step=1, epsilon=1, **pairing)
+    learn(run_dir, task("Steady"), Nameless, discount=0.5, n_step=1, epsilon=1)
     assert any("mine" in row for row in rows_of(run_dir))
     for reopen in (qfleet.load, lambda path: qfleet.resume(path, steps=4000)):
         with pytest.raises(qfleet.InputError, match="agent=MyHead"):
@@ -72,8 +141,7 @@ def test_value_rescale_is_refused_unless_the_head_asks_for_it(run_dir):
 @pytest.mark.parametrize(
     ("agent", "message"),
     [
-        (Head, "subclass of qfleet.agents.Head or Agent with a loss"),
-        (print, "subclass of qfleet.agents.Head or Agent with a loss"),
+        (print, "subclass of qfleet.agents.Head or Agent, not the function print"),
         (Summed, r"one number per item, \(16,\), not \(\)"),
         (Wide, r"gives shape \(2, 3\) for each observation, but there are 2 actions"),
     ],

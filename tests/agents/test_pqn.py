@@ -9,16 +9,14 @@ import pytest
 
 import qfleet
 from qfleet.actors.forward import Choice
-from qfleet.config.learning import LearningSettings
-from qfleet.learners.rollouts import RolloutUpdate
-from qfleet.replay.rollouts import Rollouts
+from qfleet.config.settings import LearningSettings
+from qfleet.learners.update import RolloutUpdate
+from qfleet.replay.items import Rollouts
 from tests.agents.recall import GuardedCue
 from tests.agents.test_family import learn, task
 from tests.agents.test_memory import play, recall
 from tests.support import in_full_only, last_state, same_arrays, toy, train_tiny
 from tests.toy_envs import Chain, Fork
-
-pytestmark = pytest.mark.slow
 
 
 def update_with(choose, updates=1, batch_size=1):

@@ -15,7 +15,8 @@ from qfleet.agents.assemble import make_algorithm
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
 from qfleet.networks.recurrent import CELLS
-from qfleet.replay.sequences import Sequences, mixed_priority
+from qfleet.replay.items import Sequences, mixed_priority
+from tests.agents.fitting import drawn_params
 
 SPEC = make_spec(spaces.Box(-1, 1, (2,)), spaces.Discrete(3), {})
 KEY = jax.random.key(0)
@@ -25,9 +26,9 @@ BURN_IN, LENGTH, GAMMA, N_STEP = 2, 6, 0.5, 2
 def make(memory="lstm", agent="r2d2", spec=SPEC, **settings):
     settings |= {"sequence_length": LENGTH, "burn_in": BURN_IN, "n_step": N_STEP}
     settings |= {"memory": memory, "memory_size": 4, "hidden_sizes": [5], "reward_scale": 1}
+    settings |= {"normalize_observations": False, "normalize_rewards": False, "layer_norm": False}
     algorithm = make_algorithm(new_config(None, {"env": "any", "agent": agent} | settings), spec)
-    init = jax.jit(algorithm.init)
-    return algorithm, init(jax.random.key(1)), init(jax.random.key(2))
+    return algorithm, drawn_params(algorithm, 1), drawn_params(algorithm, 2)
 
 
 def one_sequence(algorithm):
@@ -61,15 +62,20 @@ def step_by_step(algorithm, params, batch):
 @pytest.mark.parametrize("memory", CELLS)
 def test_stepping_one_by_one_equals_unrolling(memory):
     algorithm, params, _ = make(memory, value_rescale=False)
-    batch, agent = one_sequence(algorithm), algorithm.agent
-    network = BoundNetwork(algorithm, params, itertools.repeat(None))
-    unrolled = network.run(agent.network, agent.agent.unroll(network, batch.s, batch.state)[0][0])
+    batch, memory = one_sequence(algorithm), algorithm.agent.agent
+
+    @jax.jit
+    def all_at_once(params):
+        network = BoundNetwork(algorithm, params, itertools.repeat(None))
+        return network.run(memory.network, memory.unroll(network, batch.s, batch.state)[0][0])
+
+    unrolled = all_at_once(params)
     np.testing.assert_allclose(unrolled, step_by_step(algorithm, params, batch), atol=1e-5)
 
 
 @pytest.mark.parametrize("memory", CELLS)
 def test_state_reaches_to_the_end_of_an_episode_and_no_further(memory):
-    algorithm, params, _ = make(memory)
+    algorithm, params, _ = make(memory, value_rescale=False)
     batch = one_sequence(algorithm)
     other = batch._replace(state=batch.state + 1)
     same = step_by_step(algorithm, params, batch) == step_by_step(algorithm, params, other)
@@ -95,7 +101,7 @@ def test_the_loss_is_n_step_double_q_on_rescaled_values_and_the_priority_is_mixe
         5: 16 + v(6) / 2,  # The end of the sequence.
     }
     errors = np.array([abs(h(x) - h(online[t, batch.a_tm1[0, t]])) for t, x in returns.items()])
-    loss, priority, _ = algorithm.loss(params, target_params, batch, KEY, 0)
+    loss, priority, _ = jax.jit(algorithm.loss)(params, target_params, batch, KEY, 0)
     np.testing.assert_allclose(loss, (errors**2 / 2).sum() / LENGTH, rtol=1e-3)
     np.testing.assert_allclose(priority, 0.9 * errors.max() + 0.1 * errors.mean(), rtol=1e-3)
 
@@ -115,12 +121,12 @@ def test_burn_in_and_padding_give_no_gradient(agent):
         return algorithm.loss(params, target_params, changed, KEY, 0).loss[0]
 
     arguments = (batch.s["observation"], batch.state, batch.r_t)
-    to_shown, to_state = jax.jit(jax.grad(loss, (0, 1)))(*arguments)
+    with_gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    usual, (to_shown, to_state) = jax.device_get(with_gradients(*arguments))
     assert to_shown[0].any(axis=(1, 2)).tolist() == [0, 0, 1, 1, 1, 0, 1, 1, 0]
     assert not to_state.any()
-    jitted = jax.jit(loss)
-    assert jitted(*arguments[:2], np.where(batch.is_valid, batch.r_t, -7)) == jitted(*arguments)
-    assert jitted(arguments[0], batch.state + 1, batch.r_t) != jitted(*arguments)
+    assert with_gradients(*arguments[:2], np.where(batch.is_valid, batch.r_t, -7))[0] == usual
+    assert with_gradients(arguments[0], batch.state + 1, batch.r_t)[0] != usual
 
 
 def test_a_forbidden_action_in_padding_spoils_no_gradient():
@@ -135,8 +141,11 @@ def test_a_forbidden_action_in_padding_spoils_no_gradient():
 
 def unrolled(memory, x, state):
     cell = hk.transform(lambda: CELLS[memory](4)(x, np.zeros(x.shape[:2], bool), state))
-    params = cell.init(KEY)
-    return params["memory"] | {"in": params["memory/input"]}, cell.apply(params, None)[0]
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(cell.init, KEY)
+    params = jax.tree.map(lambda x: random.normal(0, 0.5, x.shape).astype("f4"), shapes)
+    outputs, _ = jax.jit(cell.apply)(params, None)
+    return params["memory"] | {"in": params["memory/input"]}, np.asarray(outputs)
 
 
 X = np.random.default_rng(0).normal(size=(5, 2, 3)).astype("f4")
@@ -148,7 +157,9 @@ def test_the_lstm_is_haikus():
     bias = p["in"]["b"] - np.repeat([0, 0, 1, 0], 4)  # Haiku adds 1 to the forget gate.
     params = {"lstm/linear": {"w": jnp.vstack([p["in"]["w"], p["w"]]), "b": bias}}
     state = hk.LSTMState(STATE[:, :4], STATE[:, 4:])
-    theirs = hk.transform(lambda: hk.static_unroll(hk.LSTM(4), X, state)).apply(params, None)
+    theirs = jax.jit(hk.transform(lambda: hk.dynamic_unroll(hk.LSTM(4), X, state)).apply)(
+        params, None
+    )
     np.testing.assert_allclose(outputs, theirs[0], atol=1e-5)
 
 

@@ -7,16 +7,14 @@ import pytest
 from gymnasium import spaces
 
 import qfleet
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
 from qfleet.learners.update import Update
 from qfleet.replay.items import Transitions
 from qfleet.runs.directory import RunDirectory
+from qfleet.runs.task import Task
 from qfleet.training import train_seeds
 from tests.agents.test_family import exported, learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, last_state, rows_of
-
-pytestmark = pytest.mark.slow
 
 C51, HL_GAUSS = {"agent": "c51"}, {"agent": "dqn", "hl_gauss": True}
 

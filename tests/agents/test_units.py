@@ -9,17 +9,18 @@ from hypothesis import strategies as st
 
 import qfleet
 from qfleet.config.layers import new_config, resumed_config
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import Spec
-from qfleet.losses.reward_size import NOTHING_SEEN, updated_size
+from qfleet.envs.spec import Field, Spec
+from qfleet.launch.planner import plan_resumed
+from qfleet.losses.scaling import NOTHING_SEEN, updated_size
 from qfleet.networks import normalizer
 from qfleet.policy.export import export_policy
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.plan import plan_new, plan_resumed
 from qfleet.runs.policy_file import SavedPolicy
 from tests.envs import quirky
 from tests.envs.quirky import played, train_cue
 from tests.support import LAUNCHPAD, RAY, ROOT, in_full_only, last_state, toy, train_tiny
+
+HUGE, MINUTE = {"reward": 1e6, "offset": 1e12}, {"reward": 1e-6, "scale": 1e-9}
 
 
 @given(
@@ -58,7 +59,6 @@ def test_observations_are_standardised_and_images_by_channel(shape, axes, scale,
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", *map(in_full_only, ["r2d2", "qr-dqn", "q-lambda"])])
 def test_powers_of_two_change_not_a_bit_of_what_is_learned(tmp_path, agent):
     def weights(reward, scale):
@@ -72,10 +72,15 @@ def test_powers_of_two_change_not_a_bit_of_what_is_learned(tmp_path, agent):
         np.testing.assert_equal(weights(reward, scale), usual)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("pairing", [{"actors": 2}, in_full_only(RAY), in_full_only(LAUNCHPAD)])
 @pytest.mark.parametrize(
-    "units", [{"reward": 1e6, "offset": 1e12}, {"reward": 1e-6, "scale": 1e-9}]
+    ("units", "pairing"),
+    [
+        (HUGE, {"actors": 2}),
+        (MINUTE, {"actors": 2}),
+        in_full_only(pytest.param(HUGE, *RAY.values, marks=RAY.marks)),
+        in_full_only(pytest.param(MINUTE, *LAUNCHPAD.values, marks=LAUNCHPAD.marks)),
+    ],
+    ids=str,
 )
 def test_values_stay_in_the_rewards_units_in_onnx_too(run_dir, pairing, units):
     onnxruntime = pytest.importorskip("onnxruntime")
@@ -119,17 +124,17 @@ def test_the_learning_rates_schedule(schedule, factors):
         ({"reward_scale": 0.1}, False, "auto"),
         ({"reward_scale": 0.1, "normalize_rewards": True}, True, "auto"),
         ({"normalize_observations": False}, True, False),
-        ({"torso": toy("own_torso")}, True, False),
+        ({"torso": toy("own_torso")}, True, "auto"),
     ],
 )
 def test_what_the_user_gives_wins(given, rewards, observations):
-    config = plan_new(None, {"env": "CartPole-v1"} | given).config
+    config = new_config(None, {"env": "CartPole-v1"} | given)
     assert (config.normalize_rewards, config.normalize_observations) == (rewards, observations)
 
 
 def test_a_config_that_an_earlier_release_stored_keeps_its_meaning(run_dir):
     shutil.copytree(ROOT / "tests/data/format-1/dqn", run_dir)
-    config = plan_new(run_dir / "config.toml", {}).config
+    config = new_config(run_dir / "config.toml", {})
     assert (config.normalize_rewards, config.learning_rate_schedule, config.action_mask) == (
         False,
         "constant",
@@ -152,11 +157,10 @@ def test_the_last_policy_on_inventory_beats_the_rule(run_dir, seed):
     [(4096, (10, 64, 256)), (50_000, (25, 16, 1000)), (10**7, (100, 16, 1000))],
 )
 def test_the_pace_follows_the_budget(steps, pace):
-    config = new_config(None, {"env": "any", "steps": steps}, ())
+    config = new_config(None, {"env": "any", "steps": steps})
     assert (config.target_update_period, config.samples_per_insert, config.min_replay_size) == pace
 
 
-@pytest.mark.slow
 def test_a_short_run_that_is_made_long_is_told_of_its_pace(run_dir, capsys):
     train_tiny(run_dir)
     plan_resumed(directory := RunDirectory(run_dir), resumed_config(directory.read_config(), {}))

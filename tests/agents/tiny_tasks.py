@@ -59,13 +59,16 @@ class Prices(gymnasium.Env):
     observation_space = spaces.Box(0, np.inf, (2,), np.float32)
     action_space = spaces.Discrete(4)
 
+    def __init__(self, unit=1):
+        self.unit = unit  # Multiplies the rewards.
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.order, self.time = self.np_random.permutation(4), 0
         return self._observe(), {}
 
     def step(self, action):
-        reward = self.np_random.normal(5000 * (action == self.best_action()), 2500)
+        reward = self.unit * self.np_random.normal(5000 * (action == self.best_action()), 2500)
         self.time += 1
         return self._observe(), reward, self.time == 4, False, {}
 

@@ -69,7 +69,6 @@ def test_devices_that_cannot_be_had_are_refused(run_dir, count, words):
     assert not run_dir.exists()
 
 
-@pytest.mark.slow
 def test_bfloat16_multiplies_short_and_keeps_gradients_close():
     spec = make_spec(spaces.Box(0, 255, (36, 36), np.uint8), spaces.Discrete(3), {})
     random, key = np.random.default_rng(0), jax.random.key(0)

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from qfleet.config.learning import LearningSettings, importance_exponent
+from qfleet.config.settings import LearningSettings, importance_exponent
 from qfleet.errors import InputError, RunError
 from qfleet.learners.learner import Learner
 from qfleet.learners.update import LossOutput, importance_weights

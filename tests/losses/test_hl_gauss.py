@@ -38,7 +38,6 @@ def test_loss_and_gradients(target, centre, sigma):
     assert by_target == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", *map(in_full_only, ("q-lambda", "r2d2"))])
 def test_values_are_right_up_to_the_ends_of_the_support(run_dir, agent):
     settings = {"hl_gauss": True, "v_min": 1, "v_max": 2, "num_atoms": 9, "reward_scale": 1}

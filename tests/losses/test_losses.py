@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 import subprocess
@@ -39,19 +40,27 @@ def with_gradients(case, inputs):
     return results | {f"grad_{name}": x for name, x in gradients.items()}
 
 
-@pytest.fixture(params=[(True, 1e-9), (False, 1e-4)], ids=["float64", "float32-vmap"])
-def precision(request):
-    jax.config.update("jax_enable_x64", request.param[0])
-    yield request.param
-    jax.config.update("jax_enable_x64", False)
+@pytest.fixture(scope="module", params=[True, False], ids=["float64", "float32-vmap"])
+def computed(request):
+    """The results of every case in order, and their tolerance. One program compiles soonest."""
+    is_double = request.param
+
+    def of_case(case, inputs):
+        function = functools.partial(with_gradients, case)
+        return function(inputs) if is_double else jax.vmap(function)(inputs)
+
+    jax.config.update("jax_enable_x64", is_double)
+    try:
+        inputs = [{name: np.asarray(x) for name, x in case["inputs"].items()} for case in CASES]
+        results = jax.device_get(jax.jit(lambda x: list(map(of_case, CASES, x)))(inputs))
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    return results, 1e-9 if is_double else 1e-4
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_loss_vectors(case, precision):
-    is_double, tolerance = precision
-    transform = (lambda function: function) if is_double else jax.vmap
-    inputs = {name: jnp.asarray(x) for name, x in case["inputs"].items()}
-    results = jax.jit(transform(lambda inputs: with_gradients(case, inputs)))(inputs)
+def test_loss_vectors(case, computed):
+    results, tolerance = computed[0][CASES.index(case)], computed[1]
     for name, expected in case["expected"].items():
         result = results[name].mean() if name in BATCH_MEANS else results[name]
         assert result.shape == np.shape(expected), name

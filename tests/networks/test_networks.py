@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qfleet.config.learning import NetworkSettings
+from qfleet.config.settings import NetworkSettings
 from qfleet.envs.spaces import make_spec
 from qfleet.networks import normalizer
 from qfleet.networks.dense import streams, trunk
@@ -86,7 +86,7 @@ def test_discrete_fields_are_one_hot_from_their_start():
 def test_running_statistics_agree_with_numpy():
     data = np.random.default_rng(0).normal([100, -3], [20, 0.001], (300, 2)).astype(np.float32)
     statistics = normalizer.initial_statistics(
-        spec_of(spaces.Box(-np.inf, np.inf, (2,))), True, False
+        spec_of(spaces.Box(-np.inf, np.inf, (2,))), "variance", False
     )
     for part in np.split(data, [10, 110]):
         statistics = normalizer.update_statistics(statistics, {"observation": part})

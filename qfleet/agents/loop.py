@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.acme import EnvironmentLoop  # noqa: F401  # MOVED

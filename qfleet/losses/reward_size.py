@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.losses.scaling import NOTHING_SEEN, updated_size  # noqa: F401  # MOVED
