@@ -408,7 +408,7 @@ def _label(contender: Any) -> str:
 
 def _flattened(arguments: Iterable[Any]) -> list[Any]:
     """The arguments, with each list, such as the results of several seeds, opened up."""
-    flat = []
+    flat: list[Any] = []
     for argument in arguments:
         flat += argument if isinstance(argument, list | tuple) else [argument]
     return flat

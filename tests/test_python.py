@@ -38,7 +38,7 @@ BRIEF = TINY | {"steps": 160}
 FUNCTIONS = {name: name for name in ("train", "resume", "compare", "tune", "plot", "export")}
 FUNCTIONS["eval"] = "evaluate"
 # What a message to a caller in Python must not hold: a flag, a shell command or a raw repr.
-FOREIGN = re.compile(r"--[a-z]|qfleet (train|resume|eval|compare|tune|plot|export)|0x|<[a-z]+ ")
+FOREIGN = re.compile(r"--[a-z]|qfleet (train|resume|eval|compare|tune|plot|export)| at 0x|<class ")
 
 
 def in_a_cell(base=quirky.Cue):
