@@ -17,7 +17,7 @@ from qfleet.config.declare import checked, defaults
 from qfleet.config.files import config_text
 from qfleet.config.idle import report_idle
 from qfleet.config.layers import Layers, require_unchanged
-from qfleet.config.resolve import Facts, resolve
+from qfleet.config.resolve import Facts, pace_for, resolve
 from qfleet.config.settings import TORSOS, Config, is_atari
 from qfleet.config.stored import stored_form
 from qfleet.envs.spec import Spec
@@ -199,6 +199,7 @@ class EnvReader(Reader[EnvPlan]):
     ) -> EnvPlan:
         task = dataclasses.replace(self._task, config=config)
         _check_task(task)
+        _warn_of_a_short_runs_pace(config, stored["steps"])
         source = config.own.get("demonstrations")
         if directory.demonstrations.exists():
             source = str(directory.demonstrations)
@@ -242,4 +243,17 @@ def _warn_of_a_short_budget(task: Task) -> None:
         notify(
             f"The first sequences take {first_sequences:,} steps, so nothing is learned. Lower "
             f"sequence_length ({config.sequence_length}) or envs_per_actor, or raise steps."
+        )
+
+
+def _warn_of_a_short_runs_pace(config: Config, stored_steps: int) -> None:
+    """Names the settings that followed from the first budget, if the new one is much larger."""
+    if config.steps < 2 * stored_steps:
+        return
+    before, usual = pace_for(stored_steps), pace_for(config.steps)
+    kept = [name for name in usual if getattr(config, name) == before[name]]
+    advice = [f"{name}={usual[name]:g}" for name in kept if usual[name] != before[name]]
+    if advice:
+        notify(
+            f"The run keeps a short run's pace. For this budget, {' and '.join(advice)} is usual."
         )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, tagged
 from qfleet.errors import InputError, notify
 from qfleet.replay.table import Saveable
 from qfleet.runs.task_identity import run_of
@@ -67,8 +67,7 @@ class ReplaySaver:
         manifest = {
             "format_version": FORMAT_VERSION,
             "replay": self._config.replay,
-            "max_replay_size": self._config.max_replay_size,
-            "priority_exponent": self._config.priority_exponent,
+            **{name: getattr(self._config, name) for name in tagged("in_reverb")},
             "envs_per_actor": self._config.envs_per_actor,
             "run_id": self._run_id,
             "env_steps": env_steps,
@@ -128,10 +127,6 @@ def saved_at_step(folder: Path) -> int | None:
 def saved_folders(root: Path) -> list[Path]:
     """The saves under `root`, oldest first."""
     return sorted(root.glob("replay-" + "[0-9]" * 6))
-
-
-def holds_replay(root: Path) -> bool:
-    return bool(saved_folders(root))
 
 
 def _checksums(folder: Path) -> dict[str, int]:

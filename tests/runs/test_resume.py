@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import re
 import shutil
@@ -92,6 +93,15 @@ def test_a_full_table_that_is_older_than_the_checkpoint_counts_what_it_lacks(
     shutil.move(tmp_path / "older", older)
     before = summary_of(run_dir)["dropped_transitions"]  # What the smaller table could not hold.
     assert qfleet.resume(run_dir, steps=700).summary["dropped_transitions"] == before + 50
+
+
+@pytest.mark.parametrize(("steps", "is_said"), [(6000, False), (10**6, True)])
+def test_a_much_larger_budget_is_told_that_the_pace_stays(run_dir, capsys, steps, is_said):
+    plan = plan_new(None, {"env": ONE_ENV["env"], "steps": 5000, "run_dir": run_dir})
+    with plan.claimed():
+        pass
+    plan_resumed(plan.directory, dataclasses.replace(plan.config, steps=steps))
+    assert ("keeps a short run's pace" in capsys.readouterr().err) == is_said
 
 
 def test_a_wrong_path_is_an_error(tmp_path):

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.compiled.device_table import DeviceTable  # noqa: F401  # MOVED  # fmt: skip

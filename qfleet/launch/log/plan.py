@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.planner import plan_new  # noqa: F401  # MOVED  # fmt: skip

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.runs.checkpoints import Counters  # noqa: F401  # MOVED  # fmt: skip
