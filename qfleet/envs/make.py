@@ -166,16 +166,6 @@ class EnvFactory:
     def _with_mask(self, env: Env) -> Any:
         return with_mask_in_info(env, self.action_mask) if self.needs_mask_wrapper else env
 
-    def require_independent_copies(self, spec: Spec, vectorization: str) -> None:  # TEMPORARY
-        from qfleet.envs.trials import _require_independent_copies
-
-        _require_independent_copies(self, spec, vectorization)
-
-    def require_sound_trials(self, spec: Spec, vectorization: str) -> None:  # TEMPORARY
-        from qfleet.envs.trials import run_trials
-
-        run_trials(self, spec, vectorization, has_several_copies=False)
-
 
 @contextlib.contextmanager
 def explaining_limits_on_copies() -> Iterator[None]:

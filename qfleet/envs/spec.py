@@ -22,10 +22,6 @@ from qfleet.envs.arrays import MASK, KeyPath, SpecError, as_batch, is_finite, ne
 from qfleet.envs.table_columns import Column
 
 Observation = dict[str, np.ndarray]
-# What acting adds to an observation: with several discounts, and for an agent with a state.
-GAMMA, LAST_ACTION, LAST_REWARD = "gamma", "last_action", "last_reward"
-VISITED = "visited"  # With a novelty bonus: the count of `Visits`.
-STATE = "state"  # The agent's state travels to the forward pass as a part of the observation.
 
 # The keys under which adapters pass through Gymnasium's info what its `step` has no place for.
 PRESENT = "present"  # Whether each agent of a team is still there.

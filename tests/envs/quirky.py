@@ -271,7 +271,7 @@ def train_cue(run_dir, env="Cue", **settings):
 
 
 def planned(env, **settings):
-    from qfleet.runs.plan import plan_new
+    from qfleet.launch.planner import plan_new
 
     return plan_new(None, {"env": env} | settings)
 

@@ -10,7 +10,7 @@ from qfleet.envs.trials import run_trials
 
 
 def inspected(env, **settings):
-    return inspect(Config(env=env, **{"action_mask": "auto"} | settings))
+    return inspect(Config(env=env, **settings))
 
 
 def tried(env, vectorization="sync", **settings):

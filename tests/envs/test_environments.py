@@ -77,13 +77,14 @@ def test_a_policy_does_not_take_a_tuple_of_numbers_for_a_batch(run_dir):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "least"),
-    [("FrozenLake-v1", 0.6), (taxi(), 6), ("bsuite.environments.catch:Catch", 0.95)],
+    ("name", "least", "enough"),
+    [("FrozenLake-v1", 0.6, 0.7), (taxi(), 6, 7), ("bsuite.environments.catch:Catch", 0.95, 1)],
 )
-def test_defaults_learn_small_tasks(run_dir, name, least):
+def test_defaults_learn_small_tasks(run_dir, name, least, enough):
     if name.startswith("bsuite"):
         pytest.importorskip("bsuite")
-    assert qfleet.train(env=name, run_dir=run_dir, eval_episodes=100).summary["eval_return"] > least
+    result = qfleet.train(env=name, run_dir=run_dir, eval_episodes=100, stop_at_return=enough)
+    assert result.summary["eval_return"] > least
 
 
 ONE_NUMBER = {"sizes": 3, "start": -1, "best": -1}

@@ -14,18 +14,18 @@ from ale_py.vector_env import AtariVectorEnv
 from PIL import Image
 
 import qfleet
-from qfleet.agents.task import Task
 from qfleet.cli import main
-from qfleet.config.presets import games
+from qfleet.config.presets import GAMES
 from qfleet.config.settings import Config
 from qfleet.envs.adapters.atari import _seeds
 from qfleet.errors import InputError
+from qfleet.launch.planner import plan_new
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
 from qfleet.replay.opening import open_table
 from qfleet.runs.directory import RunDirectory
-from qfleet.runs.plan import plan_new
+from qfleet.runs.task import Task
 from tests.envs.stepping import inspected
 from tests.support import LAUNCHPAD, RAY, TABLES, in_full_only, train_tiny
 
@@ -135,7 +135,7 @@ def test_a_starting_policy_keeps_its_automatic_torso_under_a_preset_that_names_o
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("preset", games.PRESETS)
+@pytest.mark.parametrize("preset", GAMES)
 def test_every_preset_learns_on_the_game_that_env_picks(preset, run_dir):
     env = "MinAtar/Seaquest-v0" if preset == "minatar" else "ALE/Breakout-v5"
     alone = {"launch": "local", "actors": 2, "max_replay_size": 1000, "n_step": 3}

@@ -12,9 +12,9 @@ import pytest
 import qfleet
 from qfleet.actors.forward import Forward
 from qfleet.actors.greedy import greedy_sample
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
 from qfleet.envs import workers
+from qfleet.runs.task import Task
 from tests.envs.stepping import batch_of, inspected, random_play
 from tests.support import (
     LAUNCHPAD,

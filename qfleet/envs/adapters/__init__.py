@@ -18,8 +18,7 @@ from gymnasium import registry as gymnasium_registry
 from gymnasium.vector import VectorEnv
 
 from qfleet.config import references
-from qfleet.config.games import is_atari
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, is_atari
 from qfleet.envs.adapters.interface import (
     Adapter,
     AdapterOptions,

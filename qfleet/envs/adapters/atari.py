@@ -13,8 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from qfleet.config.declare import declarations
-from qfleet.config.games import GameSettings
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, GameSettings
 from qfleet.envs.adapters.gymnasium import registration_of
 from qfleet.envs.adapters.interface import (
     AdapterOptions,

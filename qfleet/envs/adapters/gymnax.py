@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.config.games import is_minatar
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, is_minatar
 from qfleet.envs.adapters.in_jax import EnvState, JaxEnv, JaxStep
 from qfleet.envs.adapters.interface import AdapterOptions, Env, Maker, import_without_drawing
 from qfleet.errors import InputError, unknown_name

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.spaces import packed  # noqa: F401  # MOVED

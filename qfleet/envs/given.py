@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.make import borrow_vector as with_any_vector  # noqa: F401  # MOVED

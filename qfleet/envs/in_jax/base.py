@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.adapters.in_jax import EnvState, JaxEnv  # noqa: F401  # MOVED

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.games import Team  # noqa: F401  # MOVED

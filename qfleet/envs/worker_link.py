@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.workers import EpisodesLost  # noqa: F401  # MOVED

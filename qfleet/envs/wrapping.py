@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.introspection import layers_of  # noqa: F401  # MOVED
