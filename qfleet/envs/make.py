@@ -69,7 +69,7 @@ class Blueprint:
         signature = signature_of(self.maker.single)
         return signature is not None and "seed" in signature.parameters
 
-    def make(self, seed: int, **more_keywords: Any) -> Env:
+    def make(self, seed: int, /, **more_keywords: Any) -> Env:
         """One copy, wrapped and adapted. The seed goes to a callable that takes one."""
         keywords = {**self.keywords, **more_keywords}
         if self.takes_seed:
