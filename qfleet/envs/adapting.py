@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.envs.table_observations import in_environment  # noqa: F401  # MOVED

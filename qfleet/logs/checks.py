@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.logs.log_checks import require_rewards_beside_actions, require_usable_ends  # noqa: F401  # MOVED

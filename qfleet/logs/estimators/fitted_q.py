@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.logs.estimators.methods import FittedQ  # noqa: F401  # MOVED

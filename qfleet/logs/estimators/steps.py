@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.logs.estimators.methods import Decisions, PolicySteps as Steps  # noqa: F401  # MOVED
