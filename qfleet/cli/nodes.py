@@ -6,14 +6,11 @@ Each command's docstring is its help. The engine is imported late, so that `--he
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qfleet.agents.registry import checked_settings
 from qfleet.cli.compilation_cache import keep_compilations
 from qfleet.errors import InputError
-
-if TYPE_CHECKING:
-    from qfleet.launch.launchpad.node_commands import NodeOptions
 
 LEARNER_PORT = 7700
 REPLAY_PORT = 7701
@@ -29,11 +26,13 @@ def learner(
     **settings: Any,
 ) -> None:
     """Start a run, or go on with the one in --run-dir, and serve it to the other nodes."""
-    from qfleet.launch.launchpad.node_commands import learner_settings, run_learner
+    from qfleet.launch.launchpad.node_commands import NodeOptions, learner_settings, run_learner
 
     settings = learner_settings(preset, settings)
     count = _count(shards, "--shards", least=1)
-    options = _options(f":{_port(port)}", patience, health_file, secret_file)
+    options = NodeOptions(
+        f":{_port(port)}", _seconds(patience), health_file, _secret_path(secret_file)
+    )
     keep_compilations()
     run_learner(options, count, preset, settings)
 
@@ -49,12 +48,17 @@ def replay(
     secret_file: str | None,
 ) -> None:
     """Hold the table, or one shard of it, on a Reverb server."""
-    from qfleet.launch.launchpad.node_commands import run_replay
+    from qfleet.launch.launchpad.node_commands import NodeOptions, run_replay
 
     index = _count(shard, "--shard", least=0)
     address = f"{advertise or ''}:{_port(port or REPLAY_PORT + index)}"
-    options = _options(_learner_address(learner), patience, health_file, secret_file)
-    run_replay(options, index, address, run_dir)
+    learner, seconds = _learner_address(learner), _seconds(patience)
+    run_replay(
+        NodeOptions(learner, seconds, health_file, _secret_path(secret_file)),
+        index,
+        address,
+        run_dir,
+    )
 
 
 def actor(**arguments: Any) -> None:
@@ -76,28 +80,23 @@ def _play(
     **own: Any,
 ) -> None:
     own = checked_settings(own)
-    options = _options(_learner_address(learner), patience, health_file, secret_file)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    learner, seconds = _learner_address(learner), _seconds(patience)
+    secret = _secret_path(secret_file)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Before the engine imports NumPy.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from qfleet.launch.launchpad.node_commands import run_player
+    from qfleet.launch.launchpad.node_commands import NodeOptions, run_player
 
     keep_compilations()
-    run_player(options, name, own)
+    run_player(NodeOptions(learner, seconds, health_file, secret), name, own)
 
 
-def _options(
-    learner: str, patience: str, health_file: str | None, secret_file: str | None
-) -> "NodeOptions":
-    seconds = _seconds(patience)
-    if not secret_file:
+def _secret_path(file: str | None) -> Path:
+    if not file:
         raise InputError(
             "A node needs --secret-file FILE, or whoever reached the run's ports could run code as "
             "you. The learner makes the file if it is missing; copy it to the other nodes' hosts."
         )
-    from qfleet.launch.launchpad.node_commands import NodeOptions
-
-    health = Path(health_file) if health_file else None
-    return NodeOptions(learner, seconds, health, Path(secret_file).expanduser())
+    return Path(file).expanduser()
 
 
 def _learner_address(text: str) -> str:

@@ -17,9 +17,9 @@ from qfleet.config.resolve import Facts
 from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify
+from qfleet.launch.engine import engine_for
 from qfleet.launch.forking import ForkedWorker
 from qfleet.launch.isolation import private_folder
-from qfleet.launch.launchpad.engine import LaunchpadEngine
 from qfleet.launch.launchpad.extra import reverb_library
 from qfleet.launch.launchpad.membership import Node
 from qfleet.launch.launchpad.transport import ManyHosts, make_secret_file, read_secret
@@ -36,7 +36,7 @@ class NodeOptions(NamedTuple):
 
     learner: str  # Its `host:port`. The learner's own has no host.
     patience: float
-    health_file: Path | None
+    health_file: str | None
     secret_file: Path
 
 
@@ -57,7 +57,7 @@ def run_learner(
     """Starts a run, or goes on with the one in its directory, and serves it to the other nodes."""
     directory = RunDirectory(settings["run_dir"])
     config = _config(directory, preset, settings)
-    LaunchpadEngine().check_settings(config)
+    engine_for(config).check_settings(config)
     from qfleet.launch.launchpad.learner_node import learn
 
     make_plan = functools.partial(_plan, directory, preset, settings)
@@ -94,9 +94,8 @@ def _supervise(
         with interrupts.allowed():
             secret = _secret(options.secret_file, name == "learner", options.patience)
         network = ManyHosts(folder, secret)
-        node = Node(
-            secrets.token_hex(8), options.learner, network, options.patience, options.health_file
-        )
+        health_file = Path(options.health_file) if options.health_file else None
+        node = Node(secrets.token_hex(8), options.learner, network, options.patience, health_file)
         work = functools.partial(role, node=node)
         supervise([ForkedWorker(name, work, __name__, max_restarts, saves)], interrupts.is_pending)
 
@@ -115,6 +114,8 @@ def _secret(path: Path, makes_it: bool, patience: float) -> bytes:
 
 
 def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any]) -> Config:
+    from qfleet.launch.launchpad.engine import LaunchpadEngine
+
     if directory.config.exists():
         layers = Layers.of(preset, settings)
         stored = directory.agreed_config({**layers.file, **layers.flags})
