@@ -55,7 +55,8 @@ def assert_exports_as_it_acts(run_dir, policy):
 # The values of the action that pays and of the other, where they are not the plain 2 and 1.
 # Munchausen's bonus takes 0.9 from the second, and pqn is given its returns as rewards.
 WORTH = {"m-dqn": [2, 0.1], "m-iqn": [2, 0.1], "pqn": [1, 0]}
-STEADIER = {"sac-discrete": {"temperature_learning_rate": 0}, "fqf": {"learning_rate": 0.01}}
+# The temperature would add entropy to the values, and FQF's levels need a hidden layer to gate.
+STEADIER = {"sac-discrete": {"temperature_learning_rate": 0}, "fqf": {"hidden_sizes": (16, 16)}}
 
 
 @pytest.mark.parametrize("agent", AGENTS)

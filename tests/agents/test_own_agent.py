@@ -12,6 +12,7 @@ from qfleet.agents.assemble import with_own_settings
 from qfleet.cli import main
 from qfleet.config.files import config_text
 from qfleet.config.layers import new_config
+from qfleet.runs.directory import RunDirectory
 from tests.agents.fitting import allowed_values, fit
 from tests.agents.test_family import learn, task
 from tests.agents.test_own_head import Average
@@ -129,9 +130,9 @@ def test_its_settings_come_from_flags_and_files(run_dir, tmp_path):
     assert main(["train", *given, "--unit=2", "--no-is-loud", "--run-dir", str(run_dir)]) == 0
     again = tmp_path / "again"
     assert main(["train", str(run_dir / "config.toml"), "--is-loud", "--run-dir", str(again)]) == 0
-    for folder, switch in ((run_dir, "false"), (again, "true")):
-        text = (folder / "config.toml").read_text()
-        assert f"unit = 2.0\nsizes = [\n    2,\n    3,\n]\nis_loud = {switch}" in text
+    for folder, switch in ((run_dir, False), (again, True)):
+        stored = RunDirectory(folder).read_config()
+        assert (stored["unit"], list(stored["sizes"]), stored["is_loud"]) == (2, [2, 3], switch)
     for flag in ("--command", "--unti"):
         assert main(["resume", str(run_dir), "--steps", "700", flag, "1"]) == 2
     assert main(["plot", str(run_dir), str(again)]) == 0

@@ -104,7 +104,7 @@ def test_a_policy_stores_the_learning_settings_that_it_acts_on_and_no_others(run
     config, algorithm = algorithm_of(Scaled, discount=0.25, kappa=3)
     stored = describe_policy(config, algorithm.spec)["settings"]
     assert (stored["discount"], stored["kappa"]) == (0.25, 3)
-    assert not stored.keys() & {"learning_rate", "n_step", "double", "cvar"}
+    assert stored.keys() & {"learning_rate", "n_step", "double", "cvar"} == set()
 
 
 def test_it_trains_resumes_and_loads_though_no_file_can_name_it(run_dir):

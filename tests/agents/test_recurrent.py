@@ -113,7 +113,9 @@ def test_priorities_on_paper():
 
 @pytest.mark.parametrize("agent", ["r2d2", "qr-dqn"])
 def test_burn_in_and_padding_give_no_gradient(agent):
-    algorithm, params, target_params = make(agent=agent)
+    algorithm, *_ = make(agent=agent, dueling=agent == "r2d2")
+    init = jax.jit(algorithm.init)  # Drawn parameters could leave a step with no live unit.
+    params, target_params = init(jax.random.key(1)), init(jax.random.key(2))
     batch = one_sequence(algorithm)
 
     def loss(shown, state, r_t):

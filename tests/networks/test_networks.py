@@ -16,7 +16,7 @@ X = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)
 
 
 def head(actions=3, **settings):
-    shape = NetworkSettings(**settings)
+    shape = NetworkSettings(**{"dueling": False, "layer_norm": False} | settings)
     network = hk.transform(lambda x: streams(trunk(x, shape), actions, 1, shape)[..., 0])
     return network, jax.device_get(jax.jit(network.init)(KEY, X))
 
