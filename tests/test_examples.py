@@ -17,7 +17,7 @@ from scripts.settings_page import render
 from tests.support import ROOT, Command, in_full_only
 
 EXAMPLES = sorted(path.name for path in ROOT.glob("examples/own_*.py"))
-IN_EVERY_RUN = {"own_agent.py", "own_environment.py", "own_loop.py"}
+IN_EVERY_RUN = {"own_agent.py", "own_loop.py"}
 CHECKS = {
     "own_agent.py": lambda output: float(output.split()[-1]) > 100,
     "own_ensemble.py": lambda output: float(output.split()[-1]) > 100,

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.report.wording import scored  # noqa: F401  # MOVED
