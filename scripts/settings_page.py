@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qfleet.agents.registry import AGENTS, OF_AGENTS, SETTINGS, takers_of
-from qfleet.cli.flags import GROUPS, default_text
+from qfleet.cli.flags import BY_TITLE, COMMON, GROUPS, default_text
 from qfleet.config import presets
 from qfleet.config.declare import Declaration, describe
 
@@ -23,16 +23,15 @@ value that each has in your run, and why.
 ORIGINS = """\
 ## Where a value comes from
 
-Each layer beats those above it.
+There are four layers, and each beats those before it.
 
-| Layer | Holds |
-|-|-|
-| Default | The values in these tables. One that is `auto` follows from other settings and from the environment or log. |
-| Agent | [What its name sets](#what-an-agents-name-sets). |
-| Preset | [Tuned values](#presets). It leaves alone the parts that define the agent, unless it names that agent. |
-| You | The network of `init_from`, then a config file, then flags or keywords. |
+1. The default, as in these tables. One that is `auto` follows from other settings, and from the
+   environment or log.
+2. [The agent](#what-an-agents-name-sets).
+3. [The preset](#presets). It leaves alone the parts that define an agent, unless it names that one.
+4. You: the network of `init_from`, then a config file, then flags or keywords.
 
-`qfleet train cartpole --agent c51 --seed 3 --dry-run` trains nothing, and prints lines such as these:
+`qfleet train cartpole --agent c51 --seed 3 --dry-run` trains nothing, and prints lines like these:
 
 ```text
 agent = "c51"                               # given
@@ -67,9 +66,9 @@ preset.
 
 A run's `config.toml` and the output of `--dry-run` are config files too. They hold every value,
 and list in `given` the settings that you gave. Training from one gives exactly its values, with any
-that you have edited. With a flag, such as `--agent` or `--steps`, the values that you gave or edited
-stay, and the rest follow the flag. `resume` keeps every value that you do not change. A dry run
-hides text and long numbers in `env_kwargs`, so give those again.
+that you have edited. With a flag, such as `--agent` or `--steps`, the values that you gave or
+edited stay, and the rest follow the flag. `resume` keeps every value that you do not change. A dry
+run hides text and long numbers in `env_kwargs`, so give those again.
 
 A value beyond a stated limit is refused at once, and so is a run that cannot fit the memory: the
 machine's, a container's or `ulimit`'s. A config file may have 64 MB, `env_kwargs` 50 levels, and
@@ -85,12 +84,13 @@ PRESETS = """\
 ## Presets
 
 A preset's `envs_per_actor` is shared among the actors, its `v_min` and `v_max` are multiplied by
-`reward_scale`, and its `min_replay_size` is cut to half the budget. With memory, `batch_size` is left
-at its default.
+`reward_scale`, and its `min_replay_size` is cut to half the budget. With memory, `batch_size` is
+left at its default.
 
-With an `env` of another kind than its own, a preset gives up the settings that depend on the size of
-rewards or observations: {with_units}. The Atari presets keep theirs, since they clip rewards. On a
-log, a preset gives up those, and every setting whose default is `auto`.
+With an `env` of another kind than its own, a preset gives up the settings that depend on the size
+of rewards or observations: {with_units}.
+The Atari presets keep theirs, since they clip rewards. On a log, a
+preset gives up those, and every setting whose default is `auto`.
 
 Every preset starts from {base}. With memory it starts from {with_memory}, and for noisy and soft
 agents from {exploring}.
@@ -119,7 +119,11 @@ def group_section(title: str, group: Mapping[str, Declaration]) -> str:
         takers = f" ({', '.join(takers_of(name))})" if name in OF_AGENTS else ""
         meaning = f"{declared.help}{takers}"
         rows.append([f"`{name}`{mark}", describe(declared), most, default_text(name), meaning])
-    return f"## {title}\n\n" + table(["Setting", "Takes", "At most", "Default", "Meaning"], rows)
+    above = ", ".join(f"`{name}`" for name in BY_TITLE.get(title, ()) if name in COMMON)
+    note = f"Also {above}, among the [common settings](#common-settings).\n\n" if above else ""
+    return f"## {title}\n\n{note}" + table(
+        ["Setting", "Takes", "At most", "Default", "Meaning"], rows
+    )
 
 
 def agents_section() -> str:

@@ -11,12 +11,19 @@ from qfleet.config.files import parse_value
 from qfleet.config.settings import Config
 
 COMMON = {name: SETTINGS[name] for name in tagged("common")}
+BY_TITLE = {
+    str(group.__doc__).partition("\n")[0]: declarations(group)
+    for group in reversed(Config.__bases__)
+}
 # The settings by the titles of their groups, with the common ones taken out and put first.
-GROUPS: dict[str, dict[str, Declaration]] = {"Common settings": COMMON}
-for _group in reversed(Config.__bases__):
-    _title = str(_group.__doc__).partition("\n")[0]
-    GROUPS[_title] = {name: x for name, x in declarations(_group).items() if not x.common}
-GROUPS["For some agents only"] = OF_AGENTS
+GROUPS: dict[str, dict[str, Declaration]] = {
+    "Common settings": COMMON,
+    **{
+        title: {name: x for name, x in group.items() if not x.common}
+        for title, group in BY_TITLE.items()
+    },
+    "For some agents only": OF_AGENTS,
+}
 
 
 def add_all_settings(parser: argparse.ArgumentParser) -> list[str]:

@@ -9,8 +9,6 @@ import qfleet
 from qfleet.agents.registry import AGENTS, OFFLINE
 from tests.agents.tiny_tasks import Patience, PayingLock, Prices
 
-pytestmark = pytest.mark.slow
-
 TASKS = (PayingLock, Patience, Prices)
 IN_EVERY_TEST_RUN = {("qr-rainbow", PayingLock), ("cql", Patience)}
 

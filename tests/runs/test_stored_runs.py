@@ -58,27 +58,23 @@ def test_a_trained_run_still_has_the_true_values_and_keeps_them_when_it_goes_on(
     np.testing.assert_allclose(values, Fork.VALUES, atol=0.4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [*RUNS, *RUNS_ON_A_LOG])
 def test_a_policy_gives_the_values_that_its_release_gave(name):
     expected = json.loads((STORED / f"{name}.json").read_text())
     np.testing.assert_allclose(values_of(name, STORED / name), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_ACTIONS)
 def test_a_policy_spells_its_actions_as_its_release_did(name):
     assert actions_of(name, STORED / name) == (STORED / f"{name}-actions.json").read_text().strip()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["csv-file", in_full_only("from-recording")])
 def test_an_estimate_leaves_out_the_episodes_that_a_release_trained_on(name):
     expected = json.loads((STORED / f"{name}-held-out.json").read_text())
     assert held_out_of(name, STORED / name) == pytest.approx(expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", list(resumable()))
 def test_a_run_goes_on_with_its_rows_its_parameters_and_its_table(run_dir, name, capfd):
     shutil.copytree(STORED / name, run_dir)
@@ -93,7 +89,6 @@ def test_a_run_goes_on_with_its_rows_its_parameters_and_its_table(run_dir, name,
     assert_weights_are_close(last_state(run_dir), before)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [x if x == "bcq" else in_full_only(x) for x in RUNS_ON_A_LOG])
 def test_a_run_on_a_log_goes_on_with_its_rows_its_parameters_and_its_data(
     run_dir, name, monkeypatch
@@ -112,7 +107,6 @@ def test_a_run_on_a_log_goes_on_with_its_rows_its_parameters_and_its_data(
     assert_weights_are_close(last_state(run_dir), before)
 
 
-@pytest.mark.slow
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "changes"), [("pqn", {"steps": 320}), ("stopped", {"stop_at_return": 100})]
@@ -126,7 +120,6 @@ def test_a_run_without_replay_and_one_that_stopped_early_go_on(run_dir, name, ch
     assert_weights_are_close(last_state(run_dir), before)
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_a_recording_serves_as_demonstrations(run_dir):
     shown = {"agent": "dqfd", "demonstrations": str(STORED / LOG_FILES["from-recording"])}
@@ -134,7 +127,6 @@ def test_a_recording_serves_as_demonstrations(run_dir):
     assert rows_of(run_dir)[-1]["demonstration_share"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.full
 def test_a_search_goes_on_and_its_config_trains(tmp_path, run_dir):
     folder = shutil.copytree(STORED / "search", tmp_path / "search")

@@ -119,8 +119,10 @@ def test_what_needs_no_code_works_all_the_same(run_dir, marks):
 
 def test_what_the_refusal_asks_for_is_agreement(run_dir, marks, capsys):
     command = commands_on(foreign_run(run_dir, env="installed:make"))["eval"]
+    with pytest.raises(qfleet.InputError, match='yourself: env="installed:make"'):
+        qfleet.resume(run_dir)
     assert main(command) == 2
-    asked = re.search(r"yourself: (.*), or in Python env='installed:make'", capsys.readouterr().err)
+    asked = re.search(r"yourself: (.*)\.$", capsys.readouterr().err)
     assert main([*command, *shlex.split(asked[1])]) == 0
     assert "called" in marks()
 
@@ -205,7 +207,6 @@ def test_a_policy_file_names_no_code(tmp_path, run_dir, marks):
     assert not marks()
 
 
-@pytest.mark.slow
 def test_ones_own_run_needs_no_flag_wherever_it_is_moved(tmp_path, run_dir, monkeypatch):
     settings = {"env_kwargs": {"level": 1}, "on_metrics": "installed:make", "steps": 120}
     train_tiny(run_dir, "installed:make", **settings)
