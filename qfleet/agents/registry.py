@@ -493,9 +493,3 @@ def require_agent_fits(config: Config) -> None:
         raise InputError(f"{reason}. Give samples_per_insert, as the passes over a rollout.")
     if config.learner_devices > 1:
         raise InputError(f"{reason}, so one device shuffles it. Leave out learner_devices.")
-
-
-def make_config(values: Mapping[str, Any]) -> Config:  # TEMPORARY
-    from qfleet.config.layers import stored_config
-
-    return stored_config(values)

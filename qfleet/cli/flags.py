@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from qfleet.agents.registry import OF_AGENTS, SETTINGS, tagged
+from qfleet.config.config_file import parse_value
 from qfleet.config.declare import AUTO, Declaration, choices, declarations, describe
-from qfleet.config.files import parse_value
 from qfleet.config.settings import Config
 
 COMMON = {name: SETTINGS[name] for name in tagged("common")}

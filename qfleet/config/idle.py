@@ -73,8 +73,3 @@ def conditions(config: Config, facts: Facts) -> dict[str, tuple[bool, str]]:
         "no_support": (not config.has_support, "on a support, which has the reward's units"),
         "scalar_values": (not config.has_support or may_read_any, "on a distribution"),
     }
-
-
-# TEMPORARY, until its callers have switched.
-def idle_settings(config: Config, has_images: bool, has_box: bool) -> dict[str, str]:
-    return idle_reasons(config, Facts(image_size=int(has_images), has_box=has_box))

@@ -11,17 +11,17 @@ from typing import Any
 
 from qfleet.agents.registry import AGENTS, SETTINGS, checked_settings
 from qfleet.config import trust
+from qfleet.config.config_file import ConfigFile, read_config
 from qfleet.config.declare import Declaration, asks_for_rule, checked
-from qfleet.config.files import ConfigFile, read_config
 from qfleet.config.presets import PRESETS, Preset
 from qfleet.config.resolve import (
     GIVEN,
     NO_FACTS,
     SCHEDULE,
     STORED,
-    Choice,
     Facts,
     Resolver,
+    Sourced,
     resolve,
     with_flags,
 )
@@ -70,22 +70,13 @@ class Layers:
     @property
     def given(self) -> dict[str, Any]:
         """The settings that the user gave, in the file or over it."""
-        chosen = {name: Choice(self.file[name], GIVEN) for name in self.file.given_names()}
+        chosen = {name: Sourced(self.file[name], GIVEN) for name in self.file.given_names()}
         chosen = with_flags(chosen, self.file, self.flags, tables=())
-        return {name: choice.value for name, choice in chosen.items()}
+        return {name: sourced.value for name, sourced in chosen.items()}
 
 
-def new_config(
-    base: Base, settings: Mapping[str, Any], facts: Facts = NO_FACTS, *old: Any
-) -> Config:
+def new_config(base: Base, settings: Mapping[str, Any], facts: Facts = NO_FACTS) -> Config:
     """The config of a new run in one call, for a caller that has no facts to find out first."""
-    if not isinstance(facts, Facts):  # TEMPORARY
-        fields: Any = facts
-        facts = Facts(
-            image_size=max((x.size for x in fields if x.is_image), default=0) if fields else None,
-            inherited=(old[0] if old else None) or {},
-            is_self_play=bool(old[1:] and old[1]),
-        )
     return resolve(Layers.of(base, settings), facts)
 
 
@@ -101,14 +92,14 @@ def stored_config(
     stored = checked_settings(stored, changes.get("agent"))
     changes = _checked_changes(stored, changes)
     given = file.given or ()
-    chosen = {name: Choice(x, GIVEN if name in given else STORED) for name, x in stored.items()}
+    chosen = {name: Sourced(x, GIVEN if name in given else STORED) for name, x in stored.items()}
     # A new way to explore takes the place of any that would overrule it.
     changed = {name for name in changes if name in (*SCHEDULE, "exploration")}
     changed = {name for name in changed if changes[name] != stored.get(name)}
     if changed:
-        chosen["epsilon"] = Choice(None, STORED)
+        chosen["epsilon"] = Sourced(None, STORED)
     if changed - {"exploration"}:
-        chosen["exploration"] = Choice("schedule", STORED)
+        chosen["exploration"] = Sourced("schedule", STORED)
     chosen = with_flags(chosen, stored, changes, tables)
     preset_name = file.preset if file.preset in PRESETS else None
     resolver = Resolver(chosen, PRESETS.get(preset_name or ""), preset_name, Facts(tables=tables))
@@ -140,9 +131,9 @@ def repeated_config(
 ) -> Config:
     """A stored run's config, for a command that may have started it and is now run again."""
     layers = Layers.of(base, settings, stored.get("agent"))
-    chosen = {name: Choice(value, GIVEN) for name, value in layers.file.items()}
+    chosen = {name: Sourced(value, GIVEN) for name, value in layers.file.items()}
     chosen = with_flags(chosen, layers.file, layers.flags, tables)
-    changes = {name: choice.value for name, choice in chosen.items()}
+    changes = {name: sourced.value for name, sourced in chosen.items()}
     if layers.preset:
         env = changes.get("env", layers.preset.settings["env"])
         if env != stored["env"]:
@@ -184,20 +175,3 @@ def _read(path: Path, agent: Any) -> ConfigFile:
         )
         raise unknown_name("preset", str(path), PRESETS, hint)
     return read_config(path, agent)
-
-
-# TEMPORARY, until their callers have switched.
-def chosen_by_user(base: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    return Layers.of(base, given).given
-
-
-def file_settings(base: Any, agent: Any) -> dict[str, Any]:
-    return {} if base is None or base in PRESETS else _read(Path(base), agent)
-
-
-def agreed_settings(base: Any, given: Mapping[str, Any], agent: Any = None) -> dict[str, Any]:
-    return Layers.of(base, given, agent).file
-
-
-def override(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    return stored_config(stored, given).flat()

@@ -34,12 +34,6 @@ _LARGEST_SMALL_IMAGE = 1024  # Numbers. A grid of that size costs no more than a
 _SHORT_BUDGET = 49_152  # From here to the usual budget, a short run's defaults give way.
 _STEPS_PER_ENVIRONMENT = 12_500  # What each has on the usual budget, with one actor.
 _SEQUENCES_PER_BATCH = 4
-_TEMPORARY_TABLES = {
-    "launchpad": ("reverb",),
-    "compiled": ("flashbax",),
-    "ray": ("embedded",),
-    "local": ("embedded", "reverb"),
-}
 
 
 class LogSize(NamedTuple):
@@ -67,7 +61,7 @@ class Facts:
 NO_FACTS = Facts()
 
 
-class Choice(NamedTuple):
+class Sourced(NamedTuple):
     """A value, and where it came from."""
 
     value: Any
@@ -77,24 +71,23 @@ class Choice(NamedTuple):
 def resolve(layers: "Layers", facts: Facts = NO_FACTS) -> Config:
     """The config of a new run."""
     file = layers.file
-    chosen = {name: Choice(file[name], GIVEN_IN_FILE) for name in file.given_names()}
+    chosen = {name: Sourced(file[name], GIVEN_IN_FILE) for name in file.given_names()}
     if file.is_whole:
         for name in _departures(layers, facts):
-            chosen.setdefault(name, Choice(file[name], STORED))
+            chosen.setdefault(name, Sourced(file[name], STORED))
     chosen = with_flags(chosen, file, layers.flags, facts.tables)
     return Resolver(chosen, layers.preset, layers.preset_name, facts).config()
 
 
 def with_flags(
-    chosen: Mapping[str, Choice],
+    chosen: Mapping[str, Sourced],
     file: Mapping[str, Any],
     flags: Mapping[str, Any],
     tables: tuple[str, ...],
-) -> dict[str, Choice]:
-    """Lays flags over a file's choices, less those for an engine or agent that a flag replaces."""
+) -> dict[str, Sourced]:
+    """Lays flags over a file's values, less those for an engine or agent that a flag replaces."""
     chosen = dict(chosen)
     if _replaces(flags, file, "launch"):
-        tables = tables or _TEMPORARY_TABLES.get(flags["launch"], ())
         for name in registry.tagged("of_engine"):
             chosen.pop(name, None)
         if file.get("replay") not in tables:
@@ -104,7 +97,7 @@ def with_flags(
     for name, value in flags.items():
         if name == "env_kwargs":  # Keywords are replaced one by one.
             value = file.get(name, {}) | value
-        chosen[name] = Choice(value, GIVEN)
+        chosen[name] = Sourced(value, GIVEN)
     return chosen
 
 
@@ -123,7 +116,7 @@ def _departures(layers: "Layers", facts: Facts) -> set[str]:
         facts = dataclasses.replace(facts, inherited={})
 
     def resolver_with(names: set[str]) -> Resolver:
-        chosen = {name: Choice(file[name], STORED) for name in names}
+        chosen = {name: Sourced(file[name], STORED) for name in names}
         return Resolver(chosen, layers.preset, layers.preset_name, facts)
 
     whole = resolver_with(set(file))
@@ -155,14 +148,14 @@ class Resolver:
 
     def __init__(
         self,
-        chosen: Mapping[str, Choice],
+        chosen: Mapping[str, Sourced],
         preset: Preset | None,
         preset_name: str | None,
         facts: Facts,
     ) -> None:
         self.facts = facts
         self._chosen = chosen
-        self._found: dict[str, Choice] = {}
+        self._found: dict[str, Sourced] = {}
         self.is_on_log = self._users_value("data") is not None
         self._preset, self._preset_name = preset, preset_name
         self._preset_words = f"preset {preset_name}" if preset_name else "preset"
@@ -176,9 +169,9 @@ class Resolver:
             self._declared = SETTINGS | declarations(self.recipe.settings)
 
     def __getitem__(self, name: str) -> Any:
-        return self.choice(name).value
+        return self.find(name).value
 
-    def choice(self, name: str) -> Choice:
+    def find(self, name: str) -> Sourced:
         if name not in self._found:
             chosen = self._chosen.get(name)
             if chosen is None:
@@ -188,10 +181,10 @@ class Resolver:
             self._found[name] = chosen
         return self._found[name]
 
-    def default(self, name: str) -> Choice:
+    def default(self, name: str) -> Sourced:
         """What a setting would be if the user had left it out, and given the rest."""
         if name in self._inherited:
-            return Choice(self._inherited[name], _INHERITED)
+            return Sourced(self._inherited[name], _INHERITED)
         return self._from_preset(name) or self._from_agent(name) or self._from_declaration(name)
 
     def is_changed(self, name: str) -> bool:
@@ -204,15 +197,15 @@ class Resolver:
 
     def config(self) -> Config:
         names = [*GENERAL, *declarations(self.recipe.settings), *self._inherited, *self._chosen]
-        choices = {name: self.choice(name) for name in names}
+        found = {name: self.find(name) for name in names}
         for name, value in self.facts.settled.items():
-            if value != choices[name].value:
-                choices[name] = _auto(value, "from the environment")
-        values = {name: choice.value for name, choice in choices.items()}
+            if value != found[name].value:
+                found[name] = _auto(value, "from the environment")
+        values = {name: sourced.value for name, sourced in found.items()}
         config = Config(
             **{name: values[name] for name in GENERAL},
             own=registry.own_settings(values),
-            origins={name: choice.origin for name, choice in choices.items()},
+            origins={name: sourced.origin for name, sourced in found.items()},
             preset=self._preset_name,
         )
         registry.require_agent_fits(config)
@@ -290,25 +283,25 @@ class Resolver:
     def _users_value(self, name: str) -> Any:
         return self._chosen[name].value if name in self._chosen else None
 
-    def _from_declaration(self, name: str) -> Choice:
+    def _from_declaration(self, name: str) -> Sourced:
         if name not in self._declared:
-            return Choice(None, DECLARED)
+            return Sourced(None, DECLARED)
         declared = self._declared[name]
         ruled = RULES[name](self) if declared.auto else None
         default = dict(declared.default) if isinstance(declared.default, dict) else declared.default
-        return ruled or Choice(default, DECLARED)
+        return ruled or Sourced(default, DECLARED)
 
-    def _from_agent(self, name: str) -> Choice | None:
+    def _from_agent(self, name: str) -> Sourced | None:
         if name == "agent":
             return None
         for values in (self.recipe.parts, self.recipe.defaults):
             if name in values:
                 if asks_for_rule(GENERAL[name], values[name]):
                     return None
-                return Choice(values[name], Origin("agent", f"agent {self['agent']}"))
+                return Sourced(values[name], Origin("agent", f"agent {self['agent']}"))
         return None
 
-    def _from_preset(self, name: str) -> Choice | None:
+    def _from_preset(self, name: str) -> Sourced | None:
         preset, declared = self._preset, self._declared.get(name)
         if preset is None or declared is None:
             return None
@@ -321,7 +314,7 @@ class Resolver:
             return None
         value, case = found
         origin = Origin("preset", f"{self._preset_words}{case}")
-        return _fitted_to_run(self, name, Choice(value, origin))
+        return _fitted_to_run(self, name, Sourced(value, origin))
 
     def _in_preset(self, preset: Preset, name: str) -> tuple[Any, str] | None:
         """The preset's value and the words for its case. The most particular case comes first."""
@@ -381,14 +374,14 @@ class Resolver:
         return {name: x for name, x in inherited.items() if takes(new, name)} | {"agent": new}
 
 
-def _fitted_to_run(run: Resolver, name: str, choice: Choice) -> Choice | None:
+def _fitted_to_run(run: Resolver, name: str, sourced: Sourced) -> Sourced | None:
     """A preset's value as it holds for this run. None leaves the setting to the layers below."""
-    value, origin = choice
+    value, origin = sourced
 
-    def changed(new: Any, how: str) -> Choice:
+    def changed(new: Any, how: str) -> Sourced:
         if new == value:
-            return choice
-        return Choice(new, origin._replace(words=f"{origin.words}, {how}"))
+            return sourced
+        return Sourced(new, origin._replace(words=f"{origin.words}, {how}"))
 
     if isinstance(value, ShareOfSteps):
         return changed(max(1, run["steps"] // value.divisor), str(value))
@@ -405,27 +398,27 @@ def _fitted_to_run(run: Resolver, name: str, choice: Choice) -> Choice | None:
     # A preset's epsilon is for finding what demonstrations would show.
     if name == "epsilon" and (run.reason_for_no_epsilon or run.has_demonstrations):
         return None
-    return choice
+    return sourced
 
 
 # The rules, one for each setting that is declared with `auto`. A rule gives None for the usual
 # case, in which the declared default holds. Those for plain agents were tuned on half of
 # benchmarks/tasks.py, and those for logs on seed 100 of benchmarks/logs.py.
 
-Rule = Callable[[Resolver], Choice | None]
-RULES: dict[str, Rule] = {}
+_Rule = Callable[[Resolver], Sourced | None]
+RULES: dict[str, _Rule] = {}
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*names: str) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
         RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register
 
 
-def _auto(value: Any, why: str) -> Choice:
-    return Choice(value, Origin("declared", f"auto: {why}"))
+def _auto(value: Any, why: str) -> Sourced:
+    return Sourced(value, Origin("declared", f"auto: {why}"))
 
 
 def pace_for(steps: int) -> dict[str, Any]:
@@ -447,12 +440,12 @@ def _shortness(run: Resolver) -> float:
 
 
 @_rule("agent")
-def _agent(run: Resolver) -> Choice | None:
+def _agent(run: Resolver) -> Sourced | None:
     return _auto(OFFLINE[0], "on a log") if run.is_on_log else None
 
 
 @_rule("steps")
-def _steps(run: Resolver) -> Choice | None:
+def _steps(run: Resolver) -> Sourced | None:
     if run.facts.log is None:
         return None
     size = run.facts.log.transitions  # Many passes over a small log would learn its noise.
@@ -461,19 +454,19 @@ def _steps(run: Resolver) -> Choice | None:
 
 
 @_rule("eval_every")
-def _eval_every(run: Resolver) -> Choice | None:
+def _eval_every(run: Resolver) -> Sourced | None:
     if run.facts.is_self_play:
         return _auto(-(-run["steps"] // 10), "a tenth of steps, in self-play")
     return None
 
 
 @_rule("eval_episodes")
-def _eval_episodes(run: Resolver) -> Choice | None:
+def _eval_episodes(run: Resolver) -> Sourced | None:
     return _auto(200, "in self-play") if run.facts.is_self_play else None
 
 
 @_rule("envs_per_actor")
-def _envs_per_actor(run: Resolver) -> Choice | None:
+def _envs_per_actor(run: Resolver) -> Sourced | None:
     usual, actors = GENERAL["envs_per_actor"].default, run["actors"]
     if actors == 1:
         return None
@@ -483,7 +476,7 @@ def _envs_per_actor(run: Resolver) -> Choice | None:
 
 
 @_rule("exploration")
-def _exploration(run: Resolver) -> Choice | None:
+def _exploration(run: Resolver) -> Sourced | None:
     if run["actors"] == 1 or run["epsilon"] is not None:
         return None
     if run.has_changed_schedule:
@@ -494,7 +487,7 @@ def _exploration(run: Resolver) -> Choice | None:
 
 
 @_rule("epsilon")
-def _epsilon(run: Resolver) -> Choice | None:
+def _epsilon(run: Resolver) -> Sourced | None:
     if run.reason_for_no_epsilon:
         return _auto(None, run.reason_for_no_epsilon)
     if run.has_demonstrations:  # Random play would throw away what they taught.
@@ -509,7 +502,7 @@ def _epsilon(run: Resolver) -> Choice | None:
 
 
 @_rule("epsilon_end")
-def _epsilon_end(run: Resolver) -> Choice | None:
+def _epsilon_end(run: Resolver) -> Sourced | None:
     if run.facts.is_self_play:  # A side must also know the positions that it would never choose.
         return _auto(0.3, "in self-play")
     if run.starts_with_epsilon:
@@ -518,7 +511,7 @@ def _epsilon_end(run: Resolver) -> Choice | None:
 
 
 @_rule("epsilon_decay_steps")
-def _epsilon_decay_steps(run: Resolver) -> Choice:
+def _epsilon_decay_steps(run: Resolver) -> Sourced:
     why = "for a noisy or soft agent" if run.starts_with_epsilon else run.exception
     if why:
         return _auto(max(1, run["steps"] // 5), f"a fifth of steps, {why}")
@@ -527,7 +520,7 @@ def _epsilon_decay_steps(run: Resolver) -> Choice:
 
 
 @_rule("normalize_observations")
-def _normalize_observations(run: Resolver) -> Choice | None:
+def _normalize_observations(run: Resolver) -> Sourced | None:
     has_own_torso = run["torso"] is not None and run["torso"] not in TORSOS
     if has_own_torso and run.facts.image_size:  # Such a torso expects pixels, and scales them.
         return _auto(False, "for images with a torso of your own")
@@ -535,21 +528,21 @@ def _normalize_observations(run: Resolver) -> Choice | None:
 
 
 @_rule("normalize_rewards")
-def _normalize_rewards(run: Resolver) -> Choice | None:
+def _normalize_rewards(run: Resolver) -> Sourced | None:
     name = run.changed_unit()  # Whoever changes one has chosen the units of the reward.
     return _auto(False, f"as {name} was changed") if name else None
 
 
 @_rule("replay")
-def _replay(run: Resolver) -> Choice | None:
-    tables = run.facts.tables or _TEMPORARY_TABLES.get(run["launch"], ())
+def _replay(run: Resolver) -> Sourced | None:
+    tables = run.facts.tables
     if tables and tables[0] != GENERAL["replay"].default:
         return _auto(tables[0], "from launch")
     return None
 
 
 @_rule("min_replay_size")
-def _min_replay_size(run: Resolver) -> Choice | None:
+def _min_replay_size(run: Resolver) -> Sourced | None:
     most = max(1, run["steps"] // (16 if run.is_paced else 2))
     most = min(most, run["max_replay_size"])
     if most < GENERAL["min_replay_size"].default:
@@ -558,7 +551,7 @@ def _min_replay_size(run: Resolver) -> Choice | None:
 
 
 @_rule("samples_per_insert")
-def _samples_per_insert(run: Resolver) -> Choice | None:
+def _samples_per_insert(run: Resolver) -> Sourced | None:
     if run.has_large_images:  # Convolutions cost far more per sample than dense layers do.
         return _auto(4.0, "for large images")
     if run.is_paced:
@@ -567,14 +560,14 @@ def _samples_per_insert(run: Resolver) -> Choice | None:
 
 
 @_rule("priority_exponent")
-def _priority_exponent(run: Resolver) -> Choice | None:
+def _priority_exponent(run: Resolver) -> Sourced | None:
     if run.is_on_log:
         return _auto(0.0, "on a log")
     return _auto(0.6, run.exception) if run.exception else None
 
 
 @_rule("importance_sampling_anneal_steps")
-def _importance_sampling_anneal_steps(run: Resolver) -> Choice | None:
+def _importance_sampling_anneal_steps(run: Resolver) -> Sourced | None:
     if "importance_sampling_anneal_steps" not in run.recipe.parts:
         if run.is_on_log or run.exception:
             return None
@@ -584,7 +577,7 @@ def _importance_sampling_anneal_steps(run: Resolver) -> Choice | None:
 
 
 @_rule("n_step")
-def _n_step(run: Resolver) -> Choice | None:
+def _n_step(run: Resolver) -> Sourced | None:
     log = run.facts.log
     if log and not run.has_memory:
         # Longer returns keep a network's errors from growing. But they add noise, and count on
@@ -601,19 +594,19 @@ def _n_step(run: Resolver) -> Choice | None:
 
 
 @_rule("huber_loss_parameter")
-def _huber_loss_parameter(run: Resolver) -> Choice | None:
+def _huber_loss_parameter(run: Resolver) -> Sourced | None:
     return _auto(1.0, run.exception) if run.exception and not run.is_on_log else None
 
 
 @_rule("batch_size")
-def _batch_size(run: Resolver) -> Choice | None:
+def _batch_size(run: Resolver) -> Sourced | None:
     if run.has_memory:
         return _auto(_SEQUENCES_PER_BATCH, "with memory")
     return _auto(32, "for large images") if run.has_large_images else None
 
 
 @_rule("learning_rate")
-def _learning_rate(run: Resolver) -> Choice | None:
+def _learning_rate(run: Resolver) -> Sourced | None:
     if run.has_large_images:
         return _auto(2.5e-4, "for large images")
     if run.has_memory:
@@ -627,7 +620,7 @@ def _learning_rate(run: Resolver) -> Choice | None:
 
 
 @_rule("target_update_period")
-def _target_update_period(run: Resolver) -> Choice | None:
+def _target_update_period(run: Resolver) -> Sourced | None:
     if run.has_memory:
         return _auto(25, "with memory")
     if run.is_on_log:
@@ -638,12 +631,12 @@ def _target_update_period(run: Resolver) -> Choice | None:
 
 
 @_rule("hidden_sizes")
-def _hidden_sizes(run: Resolver) -> Choice | None:
+def _hidden_sizes(run: Resolver) -> Sourced | None:
     if run.has_memory:
         return _auto((64,), "with memory")
     return _auto((64, 64), "on a log") if run.is_on_log else None
 
 
 @_rule("layer_norm", "dueling")
-def _only_for_plain_agents(run: Resolver) -> Choice | None:
+def _only_for_plain_agents(run: Resolver) -> Sourced | None:
     return _auto(False, run.exception) if run.exception else None

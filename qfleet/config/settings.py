@@ -16,18 +16,15 @@ TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar", "glimps
 _LEAST_LEARNING_RATE_FACTOR = 0.01  # A short run may make all its updates at its last step.
 _MOST_LAYERS = 200
 
-# The keys of `columns`.
-ROLES = ("episode", "step", "action", "reward", "terminated", "truncated", "action_probability")
-IGNORE, KNOWN = "ignore", "known"
-ENDS, REWARD_OFFSET, ONE_DECISION = "ends", "reward_offset", "one_decision"
-IS_BORROWED, SHOWN, IS_TRAINED_ON = "is_borrowed", "shown", "is_trained_on"
-_COLUMN_LISTS = ("episode", IGNORE, KNOWN)
+# The keys of `columns`: those that name a column, those that may name several, and the rest.
+_COLUMN_ROLES = ("step", "action", "reward", "terminated", "truncated", "action_probability")
+_COLUMN_LISTS = ("episode", "ignore", "known")
 _COLUMN_CHOICES = {
-    ENDS: ("terminated", "truncated"),
-    REWARD_OFFSET: ("-1", "0", "1"),
+    "ends": ("terminated", "truncated"),
+    "reward_offset": ("-1", "0", "1"),
     "decimal_mark": ("point", "comma"),
 }
-_COLUMN_KEYS = (*ROLES, IGNORE, KNOWN, *_COLUMN_CHOICES)
+_COLUMN_KEYS = (*_COLUMN_LISTS, *_COLUMN_ROLES, *_COLUMN_CHOICES)
 
 
 def is_atari(env: object) -> bool:
@@ -257,13 +254,8 @@ class LogSettings(Settings):
         super().__post_init__()
         for key, value in self.columns.items():
             _check_column(key, value)
-        if self.one_decision and self.columns.get(ENDS) == "truncated":
+        if self.one_decision and self.columns.get("ends") == "truncated":
             raise InputError("With one_decision, nothing follows a row. Leave out ends=truncated.")
-
-    @property
-    def table_layout(self) -> dict[str, Any]:
-        """All that the user has said of how a table's rows and columns make episodes."""
-        return self.columns | {ONE_DECISION: self.one_decision}
 
 
 def _check_column(key: str, value: Any) -> None:

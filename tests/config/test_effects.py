@@ -85,11 +85,9 @@ CHANGES_TO_THE_LOSS = {
     "r2d2": {"memory": "lstm", "memory_size": 5},
     "rescaled": {"rescale_eps": 0.1},
     "iqn": {**dict.fromkeys(QUANTILE_COUNTS, 3), "kappa": 0.1, "cvar": 0.25},
-    "fqf": {"fraction_entropy_weight": 10},
     "dqfd": {"margin": 0.1, "margin_weight": 0.1, "n_step_weight": 0.1},
     "branches": {"branch_target": "per_branch"},
     "m-dqn": {"temperature": 1, "munchausen_alpha": 0.1, "munchausen_clip": -0.01},
-    "sac-discrete": {"target_entropy": 0.9},
     "q-lambda": {"trace_decay": 0.1},
     "boot-dqn": {"prior_scale": 0.5, "ensemble_size": 3},
     "cql": {"cql_weight": 1},
@@ -130,7 +128,6 @@ CHANGES_TO_THE_BLOCKS = {
     },
     "r2d2": {"sequence_length": 6, "burn_in": 0},
     "bdq": {"action_bins": 3},
-    "novelty": {"novelty_bonus": 0.01},
 }
 CHANGES_TO_THE_TRAINING = {
     "dqn": {
@@ -154,9 +151,10 @@ CHANGES_TO_THE_TRAINING = {
         "prefetch_size": 0,
         "l2_weight": 0.1,
     },
-    "fqf": {"fraction_learning_rate": 0.001},
+    "fqf": {"fraction_learning_rate": 0.001, "fraction_entropy_weight": 10},
     "dqfd": {"demonstrations": None, "pretraining_steps": 16},
-    "sac-discrete": {"temperature_learning_rate": 0.1},
+    "sac-discrete": {"temperature_learning_rate": 0.1, "target_entropy": 0.9},
+    "novelty": {"novelty_bonus": 0.01},
 }
 
 

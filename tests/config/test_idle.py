@@ -3,7 +3,7 @@
 import pytest
 
 import qfleet
-from qfleet.config.files import config_text
+from qfleet.config.config_file import config_text
 from qfleet.config.idle import conditions, report_idle
 from qfleet.config.layers import new_config
 from qfleet.config.resolve import NO_FACTS

@@ -11,8 +11,8 @@ from qfleet import InputError
 from qfleet.actors.exploration import epsilons
 from qfleet.agents.registry import AGENTS, OFFLINE, SETTINGS
 from qfleet.config import presets
+from qfleet.config.config_file import config_text, settings_text
 from qfleet.config.declare import AUTO
-from qfleet.config.files import config_text, settings_text
 from qfleet.config.layers import new_config
 from qfleet.config.presets import PRESETS
 from qfleet.config.resolve import NO_FACTS, RULES, Facts, LogSize

@@ -9,7 +9,7 @@ import pytest
 from qfleet import InputError
 from qfleet.agents.registry import AGENTS, SETTINGS
 from qfleet.config import migrate, trust
-from qfleet.config.files import config_text, dry_run_text, read_config, settings_text
+from qfleet.config.config_file import config_text, dry_run_text, read_config, settings_text
 from qfleet.config.layers import new_config, repeated_config, resumed_config, stored_config
 from qfleet.config.presets import PRESETS
 from qfleet.config.resolve import NO_FACTS, Facts
