@@ -35,7 +35,14 @@ if TYPE_CHECKING:
         def __getattr__(self, name: str) -> Any: ...
 
 else:
-    AgentSettings = types.SimpleNamespace
+
+    class AgentSettings(types.SimpleNamespace):
+        """Every setting as an attribute."""
+
+        def __repr__(self) -> str:
+            # Haiku writes out a module's arguments whenever it is made, which would read them all.
+            return "AgentSettings(...)"
+
 
 Outputs = TypeVar("Outputs")  # What an agent's `network` gives.
 _Outputs = TypeVar("_Outputs", covariant=True)

@@ -15,7 +15,6 @@ from dm_env import specs
 
 import qfleet
 from qfleet.agents import DQN, DQNConfig, DQNFromConfig, Rainbow, RainbowConfig, RainbowFromConfig
-from qfleet.agents.registry import AGENTS
 from qfleet.config.settings import LearningSettings, NetworkSettings
 from tests.support import TABLES, in_full_only
 from tests.toy_envs import Fading, Fork
@@ -62,7 +61,10 @@ def trained(agent, steps=2500):
 def test_defaults_are_a_runs_but_for_rainbows_parts():
     declared = dataclasses.asdict(LearningSettings()) | dataclasses.asdict(NetworkSettings())
     declared["epsilon"] = None
-    for config, parts in [(DQNConfig(), {}), (RainbowConfig(), AGENTS["rainbow"].parts)]:
+    for config, parts in [
+        (DQNConfig(), {}),
+        (RainbowConfig(), dict.fromkeys(["dueling", "noisy", "distributional"], True)),
+    ]:
         found = dataclasses.asdict(config)
         assert found == {name: declared[name] for name in found} | parts
 

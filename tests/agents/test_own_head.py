@@ -101,7 +101,7 @@ def test_a_policy_stores_the_learning_settings_that_it_acts_on_and_no_others(run
         def values(self, outputs):
             return outputs * self.settings.discount + self.settings.kappa
 
-    config, algorithm = algorithm_of(Scaled, discount=0.25, kappa=3)
+    config, algorithm = algorithm_of(Scaled, discount=0.25, kappa=3, cvar=0.5)
     stored = describe_policy(config, algorithm.spec)["settings"]
     assert (stored["discount"], stored["kappa"]) == (0.25, 3)
     assert stored.keys() & {"learning_rate", "n_step", "double", "cvar"} == set()
