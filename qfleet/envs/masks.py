@@ -12,7 +12,6 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from qfleet.envs.actions import from_array, read_masks, rows_of  # noqa: F401  # MOVED
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.introspection import Call, layers_of, watching
 from qfleet.errors import InputError, display_value

@@ -320,6 +320,3 @@ class _WorkerLink:
         if isinstance(answer, Exception):
             raise answer
         return answer
-
-
-Group = WorkerGroup  # MOVED
