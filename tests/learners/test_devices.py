@@ -100,7 +100,9 @@ def test_bfloat16_multiplies_short_and_keeps_gradients_close():
 @pytest.mark.parametrize(("platform", "is_exact"), [("tpu", True), ("gpu", False)])
 def test_a_tpu_is_asked_to_multiply_in_float32(platform, is_exact):
     spec = make_spec(spaces.Box(0, 255, (36, 36), np.uint8), spaces.Discrete(3), {})
-    algorithm = make_algorithm(new_config(None, {"env": "-", "torso": "nature"}), spec)
+    algorithm = make_algorithm(
+        new_config(None, {"env": "-", "torso": "nature", "dueling": False}), spec
+    )
     choose = jax.jit(traced_for(platform, lambda params, x: algorithm.choose(params, None, x)))
     traced = choose.trace(algorithm.param_shapes(), algorithm.example())
     lines = (
