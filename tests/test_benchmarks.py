@@ -1,0 +1,25 @@
+"""The benchmarks reach into qfleet's internals, so a change there could break them unseen."""
+
+import importlib
+import re
+
+import pytest
+
+from benchmarks import harness, tables
+from benchmarks.suites import SUITES
+from tests.support import ROOT
+
+PROBES = sorted(path.stem for path in ROOT.glob("benchmarks/probes/[!_]*.py"))
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_a_probe_imports(name):
+    assert importlib.import_module(f"benchmarks.probes.{name}").__doc__
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_the_manual_shows_the_stored_results(name):
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
+    [shown] = re.findall(rf"<!-- {name} -->\n(.*?)\n<!-- end -->", manual, flags=re.DOTALL)
+    results = harness.stored(name)
+    assert shown == f"{SUITES[name].table(results)}\n\n{tables.machines(results)}"
