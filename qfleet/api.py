@@ -38,7 +38,7 @@ from qfleet.system.files import PICTURE_SUFFIXES, prepare_output
 if TYPE_CHECKING:
     from qfleet.policy.evaluation import GivenRun
     from qfleet.policy.loading import Policy
-    from qfleet.report.comparison import Entrant
+    from qfleet.reporting.comparison import Entrant
 
 AnyPath: TypeAlias = str | os.PathLike[str]  # A Result is one too.
 Rule: TypeAlias = Callable[..., Any]
@@ -191,7 +191,7 @@ def compare(
     picture = None if plot is None else _checked_path("plot", plot)
     if picture:
         prepare_output(picture, PICTURE_SUFFIXES)
-    from qfleet.report.comparison import run_comparison
+    from qfleet.reporting.comparison import run_comparison
     from qfleet.system.backends import cpu_only
 
     entrants = [_entrant(player, last) for player in players]
@@ -200,7 +200,7 @@ def compare(
             _labels(players), entrants, changes, range(first_seed, first_seed + count)
         )
     if picture:
-        from qfleet.report.figures import plot_intervals
+        from qfleet.reporting.figures import plot_intervals
 
         scores, leads = comparison.scores, comparison.differences
         plot_intervals(comparison.names, scores, leads, picture, comparison.measure_name)
@@ -230,7 +230,7 @@ def plot(
     if not isinstance(metric, str):
         raise InputError(f"metric must be the name of one metric, not {display_value(metric)}.")
     path = directories[0] / "curve.png" if output is None else _checked_path("output", output)
-    from qfleet.report.figures import plot_runs
+    from qfleet.reporting.figures import plot_runs
 
     plot_runs(directories, x, metric, path)
     return path
@@ -284,7 +284,7 @@ def tune(preset: AnyPath | None = None, *, trials: int = 20, **settings: Any) ->
 
 
 def _dry_run(preset: AnyPath | None, settings: dict[str, Any]) -> Readout:
-    from qfleet.config.files import dry_run_text
+    from qfleet.config.config_file import dry_run_text
     from qfleet.training import resolved_config
 
     # An environment may print as it is made, and the command's output is to be only TOML.
@@ -299,11 +299,11 @@ def _play(
     """The JSON and the text of an evaluation by play."""
     from qfleet.actors.scores import Score
     from qfleet.policy.evaluation import SavedRun
-    from qfleet.report.wording import evaluation_lines
+    from qfleet.reporting.wording import evaluation_lines
 
     saved_run = SavedRun.of(run, changes)
     if video:
-        from qfleet.report.video import film_episode
+        from qfleet.reporting.video import film_episode
 
         film_episode(saved_run, video)
     sample = saved_run.sample(record)
@@ -315,7 +315,7 @@ def _play(
 def _estimate(run: "GivenRun", changes: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The JSON and the text of an estimate from a log."""
     from qfleet.policy.estimation import estimate_policy
-    from qfleet.report.wording import estimate_lines
+    from qfleet.reporting.wording import estimate_lines
 
     code = {name: run.objects[name] for name in trust.OF_A_POLICY if name in run.objects}
     saved = run.read_policy()
@@ -359,7 +359,7 @@ def _given_run(run: Any, last: bool) -> "GivenRun":
 
 def _entrant(contender: Any, last: bool) -> "Entrant":
     from qfleet.config import references
-    from qfleet.report.comparison import RANDOM
+    from qfleet.reporting.comparison import RANDOM
 
     if _is_policy(contender):
         return _given_run(contender, last=False)  # `last` is for the runs beside it.

@@ -17,7 +17,7 @@ from qfleet.envs.make import borrow_vector
 from qfleet.errors import concealing_errors, display_name, notify, spell_command
 from qfleet.launch.engine import engine_for, tables_on_resume
 from qfleet.launch.planner import plan_from, plan_resumed
-from qfleet.report.progress import closing_lines, listening
+from qfleet.reporting.progress import closing_lines, listening
 from qfleet.result import Result
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
 from qfleet.runs.plans import Plan

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from qfleet.actors.scores import shown
 from qfleet.agents.registry import SETTINGS, recipe_of
 from qfleet.config import migrate, references, trust
-from qfleet.config.files import settings_text
+from qfleet.config.config_file import settings_text
 from qfleet.config.layers import Layers
 from qfleet.config.settings import Config
 from qfleet.config.stored import shown_setting, stored_form

@@ -13,7 +13,7 @@ import gymnasium
 import pytest
 
 from qfleet.cli import main
-from qfleet.config.files import config_text, parse_value, read_config
+from qfleet.config.config_file import config_text, parse_value, read_config
 from qfleet.config.layers import new_config
 from qfleet.config.stored import restored_keywords, shown_setting
 from qfleet.errors import RunError, notify, printable

@@ -35,8 +35,8 @@ class Burning(gymnasium.Env):
 def make_stepper(kind: str, seed: int) -> tuple[Any, str]:
     """Something with `step` and `close`, and the package that it is from."""
     if kind == "qfleet":
-        from qfleet.agents.task import Task
         from qfleet.config.layers import new_config
+        from qfleet.runs.task import Task
 
         task = Task.of(new_config(None, {"env": Burning}))
         envs = task.source.make_batched(task.spec, COUNT, "workers", seed)

@@ -10,12 +10,12 @@ from ale_py.vector_env import AtariVectorEnv
 
 from benchmarks.probes.turns import steps_per_second
 from qfleet.actors.forward import Forward
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
+from qfleet.launch.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.opening import open_table
+from qfleet.runs.task import Task
 from qfleet.system.backends import start_on_one_cpu_thread
 
 SECONDS = 6  # For each kind.

@@ -7,14 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from qfleet.agents.task import Task
 from qfleet.config.settings import Config
-from qfleet.learners.batches import ReplayBatches
-from qfleet.learners.devices import Devices
-from qfleet.learners.dispatch import compile_call
-from qfleet.learners.learner import first_state
+from qfleet.learners.devices import Devices, compile_call
+from qfleet.learners.learner import ReplayBatches, first_state
 from qfleet.learners.update import Update
 from qfleet.replay.table import Layout, Sample
+from qfleet.runs.task import Task
 
 
 def zero_batches(config: Config, layout: Layout, updates: int) -> tuple[Any, np.ndarray]:

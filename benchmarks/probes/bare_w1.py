@@ -10,13 +10,12 @@ import jax
 import numpy as np
 
 from benchmarks.peers import w1_common as w1
-from qfleet.agents.task import Task
 from qfleet.config.settings import Config
-from qfleet.learners.devices import Devices
-from qfleet.learners.dispatch import compile_call
+from qfleet.learners.devices import Devices, compile_call
 from qfleet.learners.learner import first_state
 from qfleet.learners.update import Update
 from qfleet.replay.items import Transitions
+from qfleet.runs.task import Task
 from qfleet.system.backends import start_without_async_dispatch
 
 UPDATES, SECONDS = 64, 10

@@ -11,17 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.variable_cache import pack
+from qfleet.actors.variables import pack
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.config.learning import LearningSettings
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, LearningSettings
 from qfleet.envs.actions import Actions
-from qfleet.envs.fields import Field
-from qfleet.envs.spec import Spec
+from qfleet.envs.spec import Field, Spec
 from qfleet.launch.launchpad.extra import import_launchpad_module
+from qfleet.launch.tables import open_table
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Snapshot
-from qfleet.replay.opening import open_table
 from qfleet.replay.table import Block, Table
 
 STACK, N_STEP, BLOCK, BATCH, CAPACITY = 4, 3, 100, 512, 20_000

@@ -5,12 +5,11 @@ import json
 from collections.abc import Callable
 
 from benchmarks.probes.turns import steps_per_second
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
-from qfleet.learners.batches import ReplayBatches
+from qfleet.launch.tables import open_table
 from qfleet.learners.coordinator import Coordinator
-from qfleet.learners.learner import Learner, make_limiter
-from qfleet.replay.opening import open_table
+from qfleet.learners.learner import Learner, ReplayBatches, make_limiter
+from qfleet.runs.task import Task
 from qfleet.system.backends import start_without_async_dispatch
 
 SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.

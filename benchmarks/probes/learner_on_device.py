@@ -14,13 +14,12 @@ from gymnasium import spaces
 import qfleet
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import make_spec
-from qfleet.learners.batches import ReplayBatches
-from qfleet.learners.learner import Learner
-from qfleet.replay.opening import open_table
+from qfleet.launch.tables import open_table
+from qfleet.learners.learner import Learner, ReplayBatches
 from qfleet.replay.table import Block
+from qfleet.runs.task import Task
 
 AGENTS = ("dqn", "rainbow")
 VECTOR, FRAME = spaces.Box(-9, 9, (8,)), spaces.Box(0, 255, (84, 84), np.uint8)

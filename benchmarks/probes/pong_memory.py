@@ -8,9 +8,9 @@ import numpy as np
 import psutil
 
 from qfleet.actors.adders import make_adder
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
-from qfleet.replay.opening import open_table
+from qfleet.launch.tables import open_table
+from qfleet.runs.task import Task
 
 KINDS = {
     "plain": {"replay_compression": False},

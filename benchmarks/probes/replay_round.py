@@ -7,10 +7,9 @@ from gymnasium import spaces
 
 from benchmarks.peers import replay_common as common
 from qfleet.agents.assemble import make_algorithm, make_layout
-from qfleet.config.learning import LearningSettings
-from qfleet.config.settings import Config
+from qfleet.config.settings import Config, LearningSettings
 from qfleet.envs.spaces import make_spec
-from qfleet.replay.opening import open_table
+from qfleet.launch.tables import open_table
 from qfleet.replay.table import Block
 
 

@@ -14,8 +14,8 @@ import jax
 
 import qfleet
 from benchmarks.probes.bare_updates import updates_per_second
-from qfleet.agents.task import Task
 from qfleet.config.layers import new_config
+from qfleet.runs.task import Task
 from qfleet.system.backends import start_without_async_dispatch
 
 RUNS = {

@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from qfleet.actors.variable_cache import VariableCache, pack
+from qfleet.actors.variables import VariableCache, pack
+from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import import_launchpad_module
-from qfleet.launch.launchpad.network import Network
-from qfleet.launch.launchpad.unix import private_folder
+from qfleet.launch.launchpad.transport import ManyHosts
 from qfleet.messages import Snapshot
 
 courier = import_launchpad_module("courier")
@@ -67,7 +67,7 @@ def fetch_on_schedule(source: Any, start: float) -> list[float]:
 
 def host(clients: int, is_cached: bool, start: float) -> list[float]:
     with private_folder() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as cache:
-        server = courier.Client(Network(folder, SECRET).reach(ADDRESS))
+        server = courier.Client(ManyHosts(folder, SECRET).reach(ADDRESS))
         sources = [
             VariableCache(server, "boot", Path(cache)) if is_cached else Uncached(server)
             for _ in range(clients)
@@ -99,7 +99,7 @@ def main() -> None:
             server.Start()
             return server
 
-        server = Network(own, SECRET).serve(serve, ADDRESS)[0]
+        server = ManyHosts(own, SECRET).serve(serve, ADDRESS)[0]
         server.Bind("fetch", fetch)
         start = time.time() + WARM_UP
         work = [(options.clients // options.hosts, not options.uncached, start)] * options.hosts

@@ -16,8 +16,8 @@ import optax
 from qfleet.actors.carry import LAST_ACTION, STATE, Inputs
 from qfleet.actors.forward import Choice
 from qfleet.agents.base import Agent
-from qfleet.envs.columns import column_features
 from qfleet.envs.spec import Spec
+from qfleet.envs.table_columns import column_features
 from qfleet.errors import InputError
 from qfleet.learners.update import PRIORITY_FLOOR, Batch, Batches, LossOutput, Metrics
 from qfleet.networks import normalizer

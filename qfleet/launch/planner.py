@@ -13,8 +13,8 @@ from typing import Any, ClassVar, Generic
 from qfleet.agents.assemble import own_declarations, with_own_settings
 from qfleet.agents.registry import AGENTS, OFFLINE, takers_of
 from qfleet.config import references
+from qfleet.config.config_file import config_text
 from qfleet.config.declare import checked, defaults
-from qfleet.config.files import config_text
 from qfleet.config.idle import report_idle
 from qfleet.config.layers import Layers, require_unchanged
 from qfleet.config.resolve import Facts, pace_for, resolve

@@ -14,8 +14,7 @@ from qfleet.config.references import GIVEN_IN_PYTHON
 from qfleet.config.settings import TASK_SETTINGS, Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify, spell_setting
-from qfleet.logs.episodes import write_episodes
-from qfleet.logs.recording import Recorder
+from qfleet.logs.episodes import Recorder, write_episodes
 from qfleet.messages import Horizon, Params
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from qfleet.config import trust
-from qfleet.config.files import parse_config, read_config
+from qfleet.config.config_file import parse_config, read_config
 from qfleet.config.settings import Config
 from qfleet.errors import InputError, display_name, spell_command
 from qfleet.system.files import write_atomically, writing

@@ -11,7 +11,7 @@ import qfleet
 from qfleet.agents.assemble import make_algorithm
 from qfleet.agents.registry import AGENTS, OFFLINE
 from qfleet.cli import main
-from qfleet.config.files import config_text
+from qfleet.config.config_file import config_text
 from qfleet.config.layers import new_config
 from qfleet.config.stored import stored_form
 from qfleet.envs.spaces import make_spec

@@ -10,7 +10,7 @@ from qfleet import losses
 from qfleet.agents import Agent, Choice, LossOutput, setting
 from qfleet.agents.assemble import with_own_settings
 from qfleet.cli import main
-from qfleet.config.files import config_text
+from qfleet.config.config_file import config_text
 from qfleet.config.layers import new_config
 from qfleet.runs.directory import RunDirectory
 from tests.agents.fitting import allowed_values, fit

@@ -20,10 +20,10 @@ from qfleet.config.settings import Config
 from qfleet.envs.adapters.atari import _seeds
 from qfleet.errors import InputError
 from qfleet.launch.planner import plan_new
+from qfleet.launch.tables import open_table
 from qfleet.learners.coordinator import Coordinator
 from qfleet.messages import Snapshot
 from qfleet.replay.limiter import RateLimiter
-from qfleet.replay.opening import open_table
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.task import Task
 from tests.envs.stepping import inspected

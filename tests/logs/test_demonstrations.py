@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import qfleet
-from qfleet.agents.task import Task
 from qfleet.cli import main
 from qfleet.config.layers import new_config
 from qfleet.config.settings import LearningSettings
+from qfleet.launch.tables import open_table
 from qfleet.logs.reading import read_demonstrations
 from qfleet.replay.demonstrations import WithDemonstrations
-from qfleet.replay.opening import open_table
+from qfleet.runs.task import Task
 from tests.accelerator.support import Screens
 from tests.agents.tasks import Lock
 from tests.agents.test_family import learn, task

@@ -13,7 +13,7 @@ import pytest
 import xlsxwriter
 
 import qfleet
-from qfleet.config.files import read_config
+from qfleet.config.config_file import read_config
 from qfleet.logs import formats
 from qfleet.logs.log_table import LogTable
 from qfleet.logs.table_parts import part_of_columns

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from gymnasium import spaces
-from qfleet.launch.log.log_selection import is_surely_worse
 
 from qfleet import losses
 from qfleet.actors.scores import Score
@@ -14,6 +13,7 @@ from qfleet.agents.assemble import agent_class, make_agent, make_algorithm
 from qfleet.agents.offline import Constrained
 from qfleet.config.layers import new_config
 from qfleet.envs.spaces import actions_of, make_spec
+from qfleet.launch.log.log_selection import is_surely_worse
 from qfleet.logs.batches import LogBatches
 from qfleet.logs.estimators.methods import Decisions, ImportanceWeights, PolicySteps, fitted_chances
 from qfleet.logs.estimators.policy_value import estimate_value

@@ -16,7 +16,7 @@ from scipy import stats
 import qfleet
 from qfleet.cli import main
 from qfleet.config import references
-from qfleet.config.files import read_config
+from qfleet.config.config_file import read_config
 from qfleet.config.layers import new_config
 from qfleet.launch.planner import plan_new
 from qfleet.runs.directory import write_config

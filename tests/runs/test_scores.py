@@ -13,7 +13,7 @@ from qfleet.actors.scores import Score, wait_in_training
 from qfleet.cli import main
 from qfleet.config.layers import new_config
 from qfleet.messages import Horizon
-from qfleet.report.wording import scored
+from qfleet.reporting.wording import scored
 from qfleet.runs.diagnosis import Diagnosis
 from qfleet.runs.selection import Outcome
 from qfleet.runs.task import Task

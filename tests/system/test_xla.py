@@ -15,7 +15,6 @@ assert jit_for_one_thread(double)(3.0) == 6
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 7), reason="its level is left alone")
 @pytest.mark.parametrize(("flag", "level"), [("", 1), ("--xla_backend_optimization_level=2", 2)])
 def test_a_small_program_is_lightly_optimised_unless_the_user_says_otherwise(flag, level, tmp_path):

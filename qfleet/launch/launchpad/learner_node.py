@@ -23,7 +23,7 @@ from qfleet.launch.trainer import Trainer
 from qfleet.learners.devices import opened
 from qfleet.learners.variable_server import VariableServer
 from qfleet.messages import Disconnected, Listener
-from qfleet.report.progress import closing_lines, listening
+from qfleet.reporting.progress import closing_lines, listening
 from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.plans import EnvPlan
 from qfleet.seeds import derive_seed

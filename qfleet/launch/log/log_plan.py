@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qfleet.config import references
-from qfleet.config.files import config_text
+from qfleet.config.config_file import config_text
 from qfleet.config.resolve import LogSize
 from qfleet.config.settings import Config
 from qfleet.envs.spec import Spec

@@ -29,7 +29,7 @@ from qfleet.policy.players import (
     play,
     play_both_sides,
 )
-from qfleet.report.wording import NO_END, cut_of, window_of
+from qfleet.reporting.wording import NO_END, cut_of, window_of
 from qfleet.runs.task import Task
 
 RANDOM: Final = "random"

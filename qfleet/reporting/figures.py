@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from qfleet.actors.scores import Score
 from qfleet.errors import InputError, notify, printable, unknown_name
-from qfleet.report.curves import (
+from qfleet.reporting.curves import (
     Curve,
     History,
     RunGroup,

@@ -16,7 +16,7 @@ from qfleet.config import references
 from qfleet.config.settings import Config
 from qfleet.errors import StopTraining, printable
 from qfleet.messages import Listener, Measure
-from qfleet.report.wording import NO_END, scored
+from qfleet.reporting.wording import NO_END, scored
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import writing
 

@@ -14,7 +14,7 @@ from qfleet.actors.carry import Inputs
 from qfleet.actors.forward import Choice
 from qfleet.config.layers import new_config
 from qfleet.policy.evaluation import SavedRun
-from qfleet.report.video import film_episode
+from qfleet.reporting.video import film_episode
 from qfleet.runs.task import Task
 
 

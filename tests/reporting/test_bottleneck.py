@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from qfleet.report.progress import bottleneck
+from qfleet.reporting.progress import bottleneck
 from tests.agents.tasks import Steady
 from tests.support import LAUNCHPAD, LOCAL, RAY, in_full_only, train_tiny
 
@@ -27,7 +27,7 @@ def line_of(run_dir, env, **settings):
 
 @pytest.mark.parametrize("pairing", FLEETS)
 def test_a_slow_environment(run_dir, pairing):
-    assert "the actors" in line_of(run_dir, "tests.report.test_bottleneck:Sleepy", **pairing)
+    assert "the actors" in line_of(run_dir, "tests.reporting.test_bottleneck:Sleepy", **pairing)
 
 
 @pytest.mark.full

@@ -3,7 +3,7 @@
 import pytest
 
 from qfleet.config.settings import Config
-from qfleet.report.progress import listening
+from qfleet.reporting.progress import listening
 from qfleet.runs.directory import RunDirectory
 
 

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from qfleet import InputError
-from qfleet.config.files import config_text
+from qfleet.config.config_file import config_text
 from qfleet.config.layers import new_config
-from qfleet.report.curves import group_runs, read_histories
-from qfleet.report.figures import draw, plot_runs
+from qfleet.reporting.curves import group_runs, read_histories
+from qfleet.reporting.figures import draw, plot_runs
 
 RISING = {100: 1.0, 200: 2.0, 300: 4.0}
 

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.config.references import file_of  # noqa: F401  # MOVED  # fmt: skip

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.launchpad.transport import ManyHosts as Network  # noqa: F401  # MOVED

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.isolation import private_folder  # noqa: F401  # MOVED

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.learners.learner import BatchSource, ReplayBatches  # noqa: F401  # MOVED

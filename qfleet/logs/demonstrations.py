@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.logs.playback import with_demonstrations  # noqa: F401  # MOVED

@@ -1,2 +1,0 @@
-# ruff: noqa
-from qfleet.launch.planner import plan_new, plan_resumed  # noqa: F401  # MOVED  # fmt: skip
