@@ -23,7 +23,7 @@ def zero_batches(config: Config, layout: Layout, updates: int) -> tuple[Any, np.
         data[pointer] = {name: np.zeros((count, frames, *x), dtype) for name, (dtype, x) in arrays}
     drawn = Sample(None, np.ones(count, np.float32), data)
     table = types.SimpleNamespace(sample=lambda _: drawn, update_priorities=None)
-    items = ReplayBatches(table, config.frame_stack).sample(count).data
+    items = ReplayBatches(table, layout, config.frame_stack).sample(count).data
     return jax.tree.map(
         lambda x: x.reshape(updates, -1, *x.shape[1:]), (items, drawn.probabilities)
     )

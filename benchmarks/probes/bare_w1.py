@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from benchmarks.peers import w1_common as w1
-from qfleet.config.settings import Config
+from qfleet.config.layers import new_config
+from qfleet.config.presets import PLAIN
 from qfleet.learners.devices import Devices, compile_call
 from qfleet.learners.learner import first_state
 from qfleet.learners.update import Update
@@ -20,6 +21,13 @@ from qfleet.system.backends import start_without_async_dispatch
 
 UPDATES, SECONDS = 64, 10
 STEPS = UPDATES * w1.ENV_STEPS_PER_UPDATE
+SETTINGS = {
+    "env": w1.ENV_ID,
+    "hidden_sizes": w1.HIDDEN_SIZES,
+    "batch_size": w1.BATCH_SIZE,
+    "target_update_period": w1.TARGET_UPDATE_PERIOD,
+    "max_gradient_norm": None,
+}
 
 
 def main() -> None:
@@ -27,13 +35,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     seed = parser.parse_args().seed
     start_without_async_dispatch()
-    config = Config(
-        env=w1.ENV_ID,
-        hidden_sizes=w1.HIDDEN_SIZES,
-        batch_size=w1.BATCH_SIZE,
-        target_update_period=w1.TARGET_UPDATE_PERIOD,
-        max_gradient_norm=None,
-    )
+    config = new_config(PLAIN, SETTINGS)
     algorithm, random = Task.of(config).algorithm, np.random.default_rng(seed)
     update, shape = Update(algorithm, config), (UPDATES, w1.BATCH_SIZE)
     state = jax.tree.map(np.array, first_state(update, seed))

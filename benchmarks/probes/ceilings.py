@@ -52,7 +52,7 @@ def blocks() -> Iterator[Block]:
 
 def new_table(replay: str) -> Table:
     spec = Spec((Field((), (84, 84), "uint8"),), Actions((), (6,), (0,), "int64"))
-    settings = LearningSettings(replay=replay, max_replay_size=CAPACITY)
+    settings = LearningSettings(replay=replay, max_replay_size=CAPACITY, priority_exponent=0.6)
     return open_table(
         settings, make_layout(make_algorithm(Config(env="unused", frame_stack=STACK), spec))
     )

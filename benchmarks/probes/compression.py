@@ -18,7 +18,8 @@ SECONDS, BLOCKS_PER_TURN = 15, 3  # For each kind.
 def turns_of(task: Task) -> Callable[[], int]:
     config, table = task.config, open_table(task.config, task.layout)
     limiter = make_limiter(config, task.layout, config.envs_per_actor)
-    learner = Learner(task.algorithm, ReplayBatches(table), config, limiter.samples_per_call)
+    batches = ReplayBatches(table, task.layout, config.frame_stack)
+    learner = Learner(task.algorithm, batches, config, limiter.samples_per_call)
     link = Coordinator(budget=10**9, actors=1, limiter=limiter, snapshot=learner.snapshot)
     actor = task.actor(0, table, link, remote=False)
 

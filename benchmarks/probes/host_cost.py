@@ -1,8 +1,8 @@
 """The host's CPU time per update on Pong. No device is used: each update is a wait of 1 ms.
 
-It runs on this checkout, or on the release that `--source` holds. Everything that a device would
-compute is replaced by a trivial program, which is dispatched as the real one is. Each transfer of
-frames is a copy. Recorded frames stand in for the emulator, whose cost is measured apart.
+Everything that a device would compute is replaced by a trivial program, which is dispatched as the
+real one is. Each transfer of frames is a copy. Recorded frames stand in for the emulator, whose
+cost is measured apart.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import contextlib
 import functools
 import itertools
 import json
-import sys
 import tempfile
 import time
 from typing import Any
@@ -21,11 +20,19 @@ import numpy as np
 from jax.extend.backend import register_backend_factory
 from jaxlib import xla_client
 
+import qfleet
+from qfleet.actors.actor import Actor
+from qfleet.actors.forward import Forward
+from qfleet.agents.algorithm import Algorithm
+from qfleet.envs.adapters import atari
+from qfleet.learners import devices, learner, update
+from qfleet.replay import device_cells
+
 WAIT = 1e-3
 WARM_UP, SECONDS = 1.5, 4
 SMALL_RUN = {"launch": "local", "min_replay_size": 1000, "max_replay_size": 20_000}
 SMALL_RUN |= {"eval_every": 0, "eval_episodes": 1, "checkpoint_replay": False}
-ONE_APEX_ACTOR = {"actors": 1, "envs_per_actor": 16}
+ONE_APEX_ACTOR = {"actors": 1, "envs_per_actor": 16, "inference": "actors"}
 figures = {"acting": 0.0}
 
 
@@ -63,11 +70,8 @@ def staged(nest: Any, buffers: dict[int, np.ndarray] = {}) -> Any:  # noqa: B006
 
 
 def replace_updates() -> None:
-    from qfleet.agents.algorithm import Algorithm
-    from qfleet.learners import devices, learner, update
-
     def step(_: Any, state: Any, batch: Any, weights: Any) -> Any:
-        weights = weights[0] if isinstance(weights, tuple) else weights  # As the release has it.
+        weights = weights[0] if isinstance(weights, tuple) else weights
         return state, update.LossOutput(weights, 1 + weights * batch.a_tm1)
 
     def compile_call(algorithm_update: Any, params: Any, *arguments: Any) -> Any:
@@ -88,9 +92,6 @@ def replace_updates() -> None:
 
 
 def replace_acting() -> None:
-    from qfleet.actors.actor import Actor
-    from qfleet.agents.algorithm import Algorithm
-
     def choose(self: Any, params: Any, key: Any, observation: Any) -> Any:
         shapes = jax.eval_shape(functools.partial(usual_choose, self), params, key, observation)
         used = [*jax.tree.leaves(params), observation["observation"]]
@@ -108,9 +109,6 @@ def replace_acting() -> None:
 
 def add_device(holds_frames: bool) -> None:
     """A second CPU client, which qfleet takes for an accelerator."""
-    from qfleet.actors.forward import Forward
-    from qfleet.replay import device_cells
-
     register_backend_factory("standin", xla_client.make_cpu_client, priority=500)
     device_cells.SHARE_OF_MEMORY = 1 if holds_frames else -1
     device_cells.scatter = lambda arrays, *_: arrays
@@ -142,24 +140,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset")
     parser.add_argument("--frames", choices=["host", "device"], default="host")
-    parser.add_argument("--source", help="A folder that holds an earlier qfleet/.")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    sys.path[:0] = [options.source] if options.source else []
-    import qfleet
-    from qfleet.envs import atari
-
     usual_open, is_fleet = atari._open, options.preset == "atari-apex"
     atari._open = lambda game, rules, count, more: Recording(
         usual_open(game, rules, count, more), count
     )
     replace_updates()
-    if not options.source:
-        add_device(options.frames == "device")
-    if is_fleet or not options.source:  # The first release acts on the CPU.
-        replace_acting()
+    add_device(options.frames == "device")
+    replace_acting()
     settings = SMALL_RUN | (ONE_APEX_ACTOR if is_fleet else {}) | {"seed": options.seed}
-    settings |= {"inference": "actors"} if is_fleet and not options.source else {}
     on_metrics = functools.partial(report, counts_acting=not is_fleet)
     with tempfile.TemporaryDirectory() as run_dir, contextlib.suppress(Measured):
         qfleet.train(options.preset, **settings, run_dir=run_dir, on_metrics=on_metrics)

@@ -15,6 +15,7 @@ import qfleet
 from qfleet.actors.forward import Forward
 from qfleet.agents.assemble import make_algorithm, make_layout
 from qfleet.config.layers import new_config
+from qfleet.config.presets import PLAIN
 from qfleet.envs.spaces import make_spec
 from qfleet.launch.tables import open_table
 from qfleet.learners.learner import Learner, ReplayBatches
@@ -45,7 +46,7 @@ ITEMS = 20_000
 def learner_on_random_data(agent: str, space: spaces.Box, settings: dict[str, Any]) -> Learner:
     # Uniform replay draws the same batches on every device, whatever the rounding.
     usual = {"env": "-", "v_min": -9, "v_max": 9, "priority_exponent": 0, "updates_per_call": 16}
-    config = new_config(None, usual | {"agent": agent} | settings)
+    config = new_config(PLAIN, usual | {"agent": agent} | settings)
     spec, random = make_spec(space, spaces.Discrete(4), {}), np.random.default_rng(0)
     stacks = np.arange(ITEMS)[:, None] + np.arange(config.frame_stack)
     fields = {
@@ -60,11 +61,13 @@ def learner_on_random_data(agent: str, space: spaces.Box, settings: dict[str, An
         else random.normal(size=shape)
     )
     algorithm = make_algorithm(config, spec)
-    table = open_table(config, make_layout(algorithm))
+    layout = make_layout(algorithm)
+    table = open_table(config, layout)
     pointers = {"s_tm1": stacks, "s_t": stacks + 1}
     table.insert(Block(0, 0, 0, {"observation": shown}, pointers, fields, None))
     samples_per_call = config.updates_per_call * config.batch_size
-    return Learner(algorithm, ReplayBatches(table, config.frame_stack), config, samples_per_call)
+    batches = ReplayBatches(table, layout, config.frame_stack)
+    return Learner(algorithm, batches, config, samples_per_call)
 
 
 def trained(preset: str, **settings: Any) -> dict[str, Any]:

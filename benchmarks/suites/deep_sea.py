@@ -47,7 +47,7 @@ def draw(results: Results) -> None:
         for size, episodes in zip(sizes, each, strict=True):
             axes.scatter([size] * len(episodes), episodes, color=color, s=12)
             if unsolved := episodes.count(float("inf")):
-                budget = DQN_EPISODES if agent == "dqn" else AGENTS[agent].untuned["steps"] / size
+                budget = DQN_EPISODES if agent == "dqn" else AGENTS[agent].defaults["steps"] / size
                 axes.scatter(size, budget, color=color, marker="x")
                 axes.annotate(f"  {unsolved} unsolved", (size, budget), color=color, va="center")
     axes.set(xlabel="Size", ylabel="Episodes until solved", ylim=0)
