@@ -10,9 +10,12 @@ from benchmarks.suites import SUITES
 from tests.support import ROOT
 
 PROBES = sorted(path.stem for path in ROOT.glob("benchmarks/probes/[!_]*.py"))
+ON_COURIER = {"variables"}
 
 
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.launchpad) if x in ON_COURIER else x for x in PROBES]
+)
 def test_a_probe_imports(name):
     assert importlib.import_module(f"benchmarks.probes.{name}").__doc__
 
