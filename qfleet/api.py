@@ -96,22 +96,22 @@ def resume(run_dir: AnyPath, **settings: Any) -> Any: ...
 def resume(run_dir: AnyPath | list[Result], **settings: Any) -> Result | list[Result]:
     """Goes on from a run's last checkpoint, to its budget or to a larger `steps`.
 
-    For a folder or a list of results that `seeds` made, it goes on with each, and gives a list.
+    For a list of runs, or a folder that `seeds` made, it goes on with each, and gives a list.
     """
     runs = _flattened([run_dir])
     if not runs:
         raise InputError("run_dir is an empty list. Name at least one run.")
     directories = [RunDirectory(_checked_path("run_dir", run)) for run in runs]
-    seeds = directories[0].seeds() if len(runs) == 1 else []
-    from qfleet.envs.make import borrow_vector
-    from qfleet.policy.evaluation import over_objects, unstored_objects
-    from qfleet.training import resume_all
-
-    settings = borrow_vector(settings)
-    if isinstance(runs[0], Result):
-        settings = over_objects(unstored_objects(runs[0].config), settings)
-    results = resume_all(seeds or directories, settings)
-    return results if seeds or isinstance(run_dir, list | tuple) else results[0]
+    if not isinstance(run_dir, list | tuple):
+        seeds = directories[0].seeds()
+        results = _resume_together(seeds or directories, run_dir, settings)
+        return results if seeds else results[0]
+    if _are_seeds_of_one_run(runs):
+        return _resume_together(directories, runs[0], settings)
+    results = []
+    for run, directory in zip(runs, directories, strict=True):
+        results += _resume_together(directory.seeds() or [directory], run, settings)
+    return results
 
 
 @concealing_errors()
@@ -291,6 +291,28 @@ def _dry_run(preset: AnyPath | None, settings: dict[str, Any]) -> Readout:
     with contextlib.redirect_stdout(sys.stderr):
         config = resolved_config(preset, settings)
     return Readout(config.flat(), dry_run_text(config).rstrip("\n"))
+
+
+def _are_seeds_of_one_run(runs: Sequence[object]) -> bool:
+    """Whether they are results of one call with `seeds`, and so share an engine and objects."""
+    if not all(isinstance(run, Result) for run in runs):
+        return False
+    paths = [_checked_path("run_dir", run) for run in runs]
+    return set(paths) <= {seed.path for seed in RunDirectory(paths[0].parent).seeds()}
+
+
+def _resume_together(
+    directories: Sequence[RunDirectory], given: object, settings: Mapping[str, Any]
+) -> list[Result]:
+    """Resumes runs that differ only in their seed. If `given` is a `Result`, its objects serve."""
+    from qfleet.envs.make import borrow_vector
+    from qfleet.policy.evaluation import over_objects, unstored_objects
+    from qfleet.training import resume_all
+
+    objects = unstored_objects(given.config) if isinstance(given, Result) else {}
+    results = resume_all(directories, over_objects(objects, borrow_vector(settings)))
+    order = [directory.path for directory in directories]
+    return sorted(results, key=lambda result: order.index(result.run_dir))
 
 
 def _play(

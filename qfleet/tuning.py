@@ -15,6 +15,7 @@ from qfleet.agents.registry import SETTINGS, recipe_of
 from qfleet.config import migrate, references, trust
 from qfleet.config.config_file import settings_text
 from qfleet.config.layers import Layers
+from qfleet.config.resolve import STORED
 from qfleet.config.settings import Config
 from qfleet.config.stored import shown_setting, stored_form
 from qfleet.envs.make import borrow_vector
@@ -204,9 +205,12 @@ class _Search:
         Every other setting is left to its default, so that it still follows a larger budget.
         """
         winner = resolved_config(self._preset, self._settings | values)
-        wanted, objects = stored_form(winner), winner.flat()
+        wanted = stored_form(winner)
+        objects = winner.flat() | self._layers.given  # A config keeps no arrays of demonstrations.
+        # A run's own config may hold choices that it does not mark, even the environment.
+        kept = [name for name in wanted if self._untuned.origin(name) == STORED]
         changed = [name for name in values if values[name] != getattr(self._untuned, name)]
-        names = [name for name in (*self._layers.given, *changed) if name in wanted]
+        names = [name for name in (*self._layers.given, *kept, *changed) if name in wanted]
         while True:  # A default may follow a changed value, or be another than the search had.
             given = {name: objects[name] for name in names}
             got = stored_form(resolved_config(self._layers.preset_name, given))
@@ -307,7 +311,7 @@ def _may_name_code(setting: str) -> bool:
     """Whether a setting may name code, a file or a host. A journal may be a stranger's."""
     if setting not in SETTINGS or setting in trust.OF_TRAINING:
         return True
-    return str in SETTINGS[setting].kinds or setting == "launch"
+    return str in SETTINGS[setting].kinds
 
 
 def _again(config: Config) -> dict[str, Any]:

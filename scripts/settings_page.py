@@ -65,10 +65,11 @@ Run that with `qfleet train FILE.toml`. A line such as `preset = "cartpole"` lay
 preset.
 
 A run's `config.toml` and the output of `--dry-run` are config files too. They hold every value,
-and list in `given` the settings that you gave. Training from one gives exactly its values, with any
-that you have edited. With a flag, such as `--agent` or `--steps`, the values that you gave or
-edited stay, and the rest follow the flag. `resume` keeps every value that you do not change. A dry
-run hides text and long numbers in `env_kwargs`, so give those again.
+and list in `given` the settings that you gave; a dry run does so in a comment, which is read too.
+Training from one gives exactly its values, with any that you have edited. With a flag, such as
+`--agent` or `--steps`, the values that you gave or edited stay, and the rest follow the flag.
+`resume` keeps every value that you do not change. A dry run hides text and long numbers in
+`env_kwargs`, so give those again.
 
 A value beyond a stated limit is refused at once, and so is a run that cannot fit the memory: the
 machine's, a container's or `ulimit`'s. A config file may have 64 MB, `env_kwargs` 50 levels, and

@@ -1,6 +1,7 @@
 """The public functions, used as from a notebook, where no class can be imported by name."""
 
 import argparse
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -169,15 +170,38 @@ def test_a_loaded_policy_plays_as_it_was_loaded(result, tmp_path):
     policy = qfleet.load(file)
     (tmp_path / "policy.safetensors").unlink()
     assert means(qfleet.compare(policy, RULE, env=quirky.Cue, episodes=2)) == [10, 10]
+    assert qfleet.evaluate(policy, env=quirky.Cue, episodes=2)["returns"] == [10, 10]
+    with pytest.raises(qfleet.InputError, match="Name one by env="):
+        qfleet.evaluate(policy)
     pytest.importorskip("onnx")
     assert qfleet.export(policy) == tmp_path / "policy.onnx"
 
 
-def test_runs_on_two_classes_are_not_compared(result, copy):
-    other = qfleet.resume(copy, env=in_a_cell(), steps=1600)
-    with pytest.raises(qfleet.InputError, match=r"env=Game, .* not the same\. .* by env=\."):
-        qfleet.compare(result, other)
-    assert means(qfleet.compare(result, other, env=quirky.Cue, episodes=2))[0] == 10
+def on(run, **objects):
+    """The run, as if it had been trained with these."""
+    return dataclasses.replace(run, config=dataclasses.replace(run.config, **objects))
+
+
+def test_runs_are_compared_if_their_objects_have_the_same_code_and_values(result):
+    def paying(reward):
+        return on(result, env=lambda: quirky.InUnits(reward))
+
+    def partial(reward):
+        return on(result, env=functools.partial(in_a_cell(quirky.InUnits), reward))
+
+    assert means(qfleet.compare(result, on(result, env=in_a_cell()), episodes=2)) == [10, 10]
+    for run_on in (paying, partial):
+        assert means(qfleet.compare(run_on(2), run_on(2), episodes=2)) == [20, 20]
+        with pytest.raises(qfleet.InputError, match=r"env=\w+, .* not the same\. .* by env=\."):
+            qfleet.compare(run_on(2), run_on(3))
+    assert means(qfleet.compare(paying(2), paying(3), env=quirky.Cue, episodes=2)) == [10, 10]
+
+
+def test_each_run_in_a_list_resumes_with_its_own_objects(copy, tmp_path):
+    second = shutil.copytree(copy.run_dir, tmp_path / "second")
+    second = on(dataclasses.replace(copy, run_dir=second), env=lambda: quirky.InUnits(2))
+    results = qfleet.resume([copy, second], steps=1600)
+    assert [x.summary["eval_return"] for x in results] == [10, 20]
 
 
 def test_a_result_remembers_every_kind_of_object(run_dir):
@@ -239,6 +263,32 @@ def test_a_dry_run_gives_the_settings_of_the_real_one_and_writes_nothing(
     assert tomllib.loads(text)["n_step"] == 7
     assert text == f"{qfleet.train('cartpole', n_step=7, dry_run=True)}\n"
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["cartpole", "--agent", "rainbow", "--actors", "3"],
+        ["cartpole", "--agent", "qfleet.agents.scalar:QLambda"],
+        ["--env", CUE, "--max-copies", "8", "--steps", "70000"],
+        ["--env", CUE, "--init-from", "RUN"],
+    ],
+    ids=" ".join,
+)
+def test_a_dry_run_can_be_given_back_as_flags_or_as_a_file(result, tmp_path, capsys, words):
+    def dry_run(*words):
+        return printed(capsys, "train", *words, "--dry-run")
+
+    words = [result.run_dir if word == "RUN" else word for word in words]
+    text = dry_run(*words)
+    values = tomllib.loads(text)
+    assert values.keys() <= SETTINGS.keys()
+    given = {name: tuple(x) if type(x) is list else x for name, x in values.items() if x != {}}
+    for names in (given, sorted(given)[::2], sorted(given)[1::2]):
+        assert tomllib.loads(dry_run(*words, *flags(**{x: given[x] for x in names}))) == values
+    for written in (text, re.sub(r"#.*", "", text)):
+        (tmp_path / "dry.toml").write_text(written)
+        assert tomllib.loads(dry_run(tmp_path / "dry.toml")) == values
 
 
 def refusals(run):

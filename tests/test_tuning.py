@@ -8,6 +8,8 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.config import trust
+from qfleet.config.config_file import read_config
 from qfleet.runs.directory import RunDirectory
 from tests.envs import quirky
 from tests.runs.stored_runs import SEARCH
@@ -66,6 +68,17 @@ def test_the_winners_file_names_its_preset(tmp_path):
     best = qfleet.tune("cartpole", **given, trials=1, run_dir=tmp_path)
     assert tomllib.loads(best.read_text()).keys() == {"preset", *given}
     assert qfleet.train(best, dry_run=True) == qfleet.train("cartpole", **given, dry_run=True)
+
+
+def test_a_search_may_start_from_a_config_that_marks_nothing(search, tmp_path):
+    """Earlier releases wrote such files, and only the file names the environment."""
+    folder = search[0].parent
+    base = shutil.copy(folder / "trial-0/config.toml", tmp_path / "base.toml")
+    trust.remember(read_config(base))
+    given = {name: x for name, x in SEARCH.items() if name != "env"}
+    best = qfleet.tune(base, **given, trials=1, run_dir=folder)
+    expected = qfleet.train(base, checkpoint_replay=True, dry_run=True)  # Only trials do without.
+    assert qfleet.train(best, dry_run=True) == expected
 
 
 def test_nothing_left_to_search(tmp_path, capsys):

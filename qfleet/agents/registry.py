@@ -36,6 +36,7 @@ class ScalarSettings:
         "Learns each value as the mean of a histogram of num_atoms bins, by cross-entropy.",
         fixed=True,
         in_policy=True,
+        gives_support=True,
     )
 
 
@@ -400,7 +401,8 @@ def tagged(tag: str) -> tuple[str, ...]:
     return tuple(name for name, declared in SETTINGS.items() if getattr(declared, tag))
 
 
-_HOLDING_DATA = tagged("holds_data")
+# General code reads these before a user's agent is imported, so they cannot wait for its check.
+_READ_EARLY = (*tagged("holds_data"), *tagged("gives_support"))
 # The settings that may differ between two runs only because their agents do.
 SET_BY_AGENTS = {
     *OF_AGENTS,
@@ -449,7 +451,7 @@ def checked_settings(values: Mapping[str, Any], *agents: Any) -> dict[str, Any]:
     has_users_agent = any(map(is_users, (values.get("agent"), *agents)))
     to_check = {}
     for name, value in values.items():
-        is_known = name in GENERAL or name in _HOLDING_DATA or not has_users_agent
+        is_known = name in GENERAL or name in _READ_EARLY or not has_users_agent
         if is_known and not asks_for_rule(GENERAL.get(name), value):
             to_check[name] = value
     return {**values, **checked(SETTINGS, to_check)}

@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ else:
 
 _LARGEST_FILE = 64 * 2**20
 _COMMENT_COLUMN = 42
+# A dry run's keys are all settings, so its `preset` and `given` are comments with this start.
+_DRY_RUN_MARK = "# qfleet: "
 
 
 class ConfigFile(dict[str, Any]):
@@ -68,6 +71,7 @@ def read_config(path: Path, agent: Any = None) -> ConfigFile:
 
 def parse_config(text: str, path: Path, agent: Any = None) -> ConfigFile:
     """As `read_config`, for the text of the file at `path`. An error names the line."""
+    text = re.sub(rf"(?m)^{_DRY_RUN_MARK}(?=(preset|given) = )", "", text)
     table = _parsed(text, path)
     file = ConfigFile(is_stored="format_version" in table)
     check_format_version(table.pop("format_version", FORMAT_VERSION), path)
@@ -87,14 +91,16 @@ def parse_config(text: str, path: Path, agent: Any = None) -> ConfigFile:
 
 def config_text(config: Config) -> str:
     """A run's config.toml: every setting but `run_dir`, each with its origin as a comment."""
-    return f"format_version = {FORMAT_VERSION}\n{_whole_text(config, stored_form(config))}"
+    head, body = _head_and_body(config, stored_form(config))
+    return f"format_version = {FORMAT_VERSION}\n{head}\n{body}"
 
 
 def dry_run_text(config: Config) -> str:
     """The same for people to read, with any secret hidden. `train` takes it as a config file."""
     values = stored_form(config)
     values["env_kwargs"] = with_secrets_hidden(values["env_kwargs"])
-    return _whole_text(config, values)
+    head, body = _head_and_body(config, values)
+    return f"{textwrap.indent(head, _DRY_RUN_MARK)}\n{body}"
 
 
 def settings_text(settings: Mapping[str, Any], preset: str | None = None) -> str:
@@ -141,11 +147,12 @@ def _take(file: ConfigFile, name: str, value: Any, *agents: Any) -> None:
         file.update(checked_settings({name: value}, *agents))
 
 
-def _whole_text(config: Config, values: Mapping[str, Any]) -> str:
+def _head_and_body(config: Config, values: Mapping[str, Any]) -> tuple[str, str]:
+    """The lines that name the preset and the given settings, and the lines of the values."""
     head: dict[str, Any] = {"preset": config.preset} if config.preset else {}
     head["given"] = [name for name in values if config.origin(name).is_given]
     comments = {name: config.origin(name).words for name in values}
-    return f"{_toml(head, {})}\n{_toml(values, comments)}"
+    return _toml(head, {}), _toml(values, comments)
 
 
 def _toml(values: Mapping[str, Any], comments: Mapping[str, str]) -> str:

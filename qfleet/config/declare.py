@@ -53,6 +53,7 @@ class Declaration(NamedTuple):
     names_code: Literal["policy", "play", "training"] | None = None
     is_code_of_task: bool = False  # The source of the code that it names is a part of the task.
     holds_data: bool = False  # In Python it may hold arrays or a frame, which no config stores.
+    gives_support: bool = False  # An agent's switch, with which values lie in `v_min` to `v_max`.
     adds_to_values: bool = False  # With it, values are more than a sum of rewards.
     is_worst_share: bool = False  # The agent seeks the mean of this lowest share of the returns.
 

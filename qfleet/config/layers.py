@@ -94,8 +94,8 @@ def stored_config(
     given = file.given or ()
     chosen = {name: Sourced(x, GIVEN if name in given else STORED) for name, x in stored.items()}
     # A new way to explore takes the place of any that would overrule it.
-    changed = {name for name in changes if name in (*SCHEDULE, "exploration")}
-    changed = {name for name in changed if changes[name] != stored.get(name)}
+    of_exploration = changes.keys() & {*SCHEDULE, "exploration"}
+    changed = {name for name in of_exploration if changes[name] != stored.get(name)}
     if changed:
         chosen["epsilon"] = Sourced(None, STORED)
     if changed - {"exploration"}:

@@ -31,9 +31,8 @@ class Preset(NamedTuple):
     """
 
     settings: Values
-    distributional: Mapping[
-        str, Any
-    ] = {}  # Changes for C51. Any other support takes only the two ends.
+    # Changes for C51. Any other support takes only the two ends.
+    distributional: Mapping[str, Any] = {}
     several_actors: Mapping[str, Any] = {}  # Changes for more than one actor.
     agents: Mapping[str, Values] = {}  # Changes for single agents, which may change their parts.
     # A pattern for the environments whose units it knows. By default that is its own alone.

@@ -136,7 +136,7 @@ def _departures(layers: "Layers", facts: Facts) -> set[str]:
 
 
 def _are_equal(plain: Any, other: Any) -> bool:
-    """`==`, where the second may be a frame or an array if the first is None."""
+    """Whether two values are equal. None is not compared, as `other` may then be an array."""
     return plain is other or (plain is not None and plain == other)
 
 
@@ -240,7 +240,7 @@ class Resolver:
         return self.explores_by_itself and not is_directed
 
     @property
-    def exception(self) -> str | None:
+    def why_not_plain(self) -> str | None:
         """Why the defaults that were tuned for plain agents do not suit this one, if they do not.
 
         Layer norm, for one, spreads the first values, so a soft agent never tries the low ones.
@@ -254,7 +254,7 @@ class Resolver:
     @property
     def is_paced(self) -> bool:
         """Whether the budget sets the pace of learning."""
-        is_special = self.is_on_log or self.exception or self.has_large_images
+        is_special = self.is_on_log or self.why_not_plain or self.has_large_images
         return self.recipe.has_replay and not is_special
 
     @property
@@ -329,7 +329,8 @@ class Resolver:
             return None
         if name in preset.distributional:
             is_an_end = GENERAL[name].units == "return"
-            if self["distributional"] or (is_an_end and self._users_value("hl_gauss")):
+            has_other_support = any(map(self._users_value, registry.tagged("gives_support")))
+            if self["distributional"] or (is_an_end and has_other_support):
                 return preset.distributional[name], ", for a distribution"
         if name in preset.several_actors and self["actors"] > 1:
             return preset.several_actors[name], ", for several actors"
@@ -512,7 +513,7 @@ def _epsilon_end(run: Resolver) -> Sourced | None:
 
 @_rule("epsilon_decay_steps")
 def _epsilon_decay_steps(run: Resolver) -> Sourced:
-    why = "for a noisy or soft agent" if run.starts_with_epsilon else run.exception
+    why = "for a noisy or soft agent" if run.starts_with_epsilon else run.why_not_plain
     if why:
         return _auto(max(1, run["steps"] // 5), f"a fifth of steps, {why}")
     # A rare reward must be found many times before it is learned.
@@ -563,13 +564,13 @@ def _samples_per_insert(run: Resolver) -> Sourced | None:
 def _priority_exponent(run: Resolver) -> Sourced | None:
     if run.is_on_log:
         return _auto(0.0, "on a log")
-    return _auto(0.6, run.exception) if run.exception else None
+    return _auto(0.6, run.why_not_plain) if run.why_not_plain else None
 
 
 @_rule("importance_sampling_anneal_steps")
 def _importance_sampling_anneal_steps(run: Resolver) -> Sourced | None:
     if "importance_sampling_anneal_steps" not in run.recipe.parts:
-        if run.is_on_log or run.exception:
+        if run.is_on_log or run.why_not_plain:
             return None
         if run.is_changed("importance_sampling_exponent"):
             return _auto(None, "as importance_sampling_exponent was changed")
@@ -586,8 +587,8 @@ def _n_step(run: Resolver) -> Sourced | None:
         return _auto(1 if log.is_tabular else max(1, n_step), "from the size of the log")
     if run.facts.is_self_play:  # Longer returns would count on the other side's random moves.
         return _auto(1, "in self-play")
-    if run.exception:
-        return _auto(3, run.exception)
+    if run.why_not_plain:
+        return _auto(3, run.why_not_plain)
     if run.is_paced:  # Longer returns learn sooner, but hold more of the exploration.
         return _auto(3 if _shortness(run) > 0.5 else 2, "from steps")
     return None
@@ -595,7 +596,9 @@ def _n_step(run: Resolver) -> Sourced | None:
 
 @_rule("huber_loss_parameter")
 def _huber_loss_parameter(run: Resolver) -> Sourced | None:
-    return _auto(1.0, run.exception) if run.exception and not run.is_on_log else None
+    if run.why_not_plain and not run.is_on_log:
+        return _auto(1.0, run.why_not_plain)
+    return None
 
 
 @_rule("batch_size")
@@ -639,4 +642,4 @@ def _hidden_sizes(run: Resolver) -> Sourced | None:
 
 @_rule("layer_norm", "dueling")
 def _only_for_plain_agents(run: Resolver) -> Sourced | None:
-    return _auto(False, run.exception) if run.exception else None
+    return _auto(False, run.why_not_plain) if run.why_not_plain else None

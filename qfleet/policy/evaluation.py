@@ -45,7 +45,15 @@ class GivenRun(NamedTuple):
     def policy_and_task(self, changes: Mapping[str, Any]) -> tuple[SavedPolicy, Task]:
         """The policy, and the run's task under `changes`. Refuses one in which it cannot act."""
         given = over_objects(self.objects, changes)
-        stored = self.directory.agreed_config(given, trust.OF_PLAY)
+        if not self.is_lone_policy:
+            stored = self.directory.agreed_config(given, trust.OF_PLAY)
+        elif "env" in given:
+            stored = self.read_policy().network_settings
+        else:
+            raise InputError(
+                "This policy was loaded from a file with no run around it, so it has no "
+                f"environment. Name one by {spell_setting('env')}."
+            )
         task = Task.of(stored_config(stored, given))
         return self.read_policy().adapted_to(task.spec), task
 

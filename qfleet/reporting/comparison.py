@@ -31,6 +31,7 @@ from qfleet.policy.players import (
 )
 from qfleet.reporting.wording import NO_END, cut_of, window_of
 from qfleet.runs.task import Task
+from qfleet.runs.task_identity import run_id_of
 
 RANDOM: Final = "random"
 _EPISODES_TO_CHECK_WRAPPERS = 5
@@ -236,13 +237,16 @@ def _require_same_score(name: str, task: Task, first: Task, seed: int) -> None:
     """Refuses a run that would be scored by another yardstick than the first."""
     theirs, ours = _scoring(task), _scoring(first)
     for setting in ours:
-        if _is_same(theirs[setting], ours[setting]):
+        is_same = theirs[setting] == ours[setting]
+        if is_same and holds_an_object(ours[setting]):  # All objects are stored as one mark.
+            is_same = _have_like_objects(setting, task, first)
+        if is_same:
             continue
         if setting == "wrappers" and _pay_alike(task, first, seed):
             continue
         their_text, our_text = _shown(setting, task), _shown(setting, first)
         difference = f"{their_text}, but the first run {our_text}"
-        if their_text == our_text:  # Two lambdas, a class that was defined again, or hidden values.
+        if their_text == our_text:  # Two lambdas, two classes of one name, or hidden values.
             difference = f"{their_text}, and so has the first run, but they are not the same"
         raise InputError(
             f"{name} has {difference}. Choose one for all by {spell_setting(setting)}."
@@ -256,31 +260,22 @@ def _require_same_score(name: str, task: Task, first: Task, seed: int) -> None:
 
 
 def _scoring(task: Task) -> dict[str, Any]:
-    """The settings that change a score, with those that do nothing here made alike."""
+    """The settings that change a score, as stored, with those that do nothing here made alike."""
     stored = stored_form(task.config)
     if task.config.seat is None:  # Contenders play each other.
         stored["opponent"] = None
     if not task.spec.mask_source:
         stored["action_mask"] = None
-    # All objects are stored as the same mark, so those are compared as they are.
-    values = task.config.flat()
-    return {
-        name: values[name] if holds_an_object(stored[name]) else stored[name]
-        for name in SCORE_SETTINGS
-    }
+    return {name: stored[name] for name in SCORE_SETTINGS}
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    """Equality for settings, which may hold arrays and frames."""
-    if first is second:
-        return True
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_is_same(first[x], second[x]) for x in first)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    if hasattr(first, "__array__") or hasattr(second, "__array__"):
-        return np.array_equal(first, second)
-    return bool(first == second)
+def _have_like_objects(setting: str, task: Task, first: Task) -> bool:
+    """Whether the Python objects in a setting have the same code and values, as a resume judges.
+
+    So a lambda that was typed twice, or a class whose cell was run again, is still the same.
+    """
+    swapped = dataclasses.replace(first.config, **{setting: getattr(task.config, setting)})
+    return run_id_of("", swapped) == run_id_of("", first.config)
 
 
 def _shown(setting: str, task: Task) -> str:

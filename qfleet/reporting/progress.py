@@ -86,11 +86,11 @@ class _Status:
                 self._eval_label = "eval per step"
             elif "eval_cut_episodes" in row:
                 self._eval_label = "eval, cut off,"
-        returns = (("return", "episode_return"), (self._eval_label, "eval_return"))
-        parts = [
-            f"{latest['steps_per_second']:,.0f} steps/s",
-            *(f"{label} {shown(latest[name])}" for label, name in returns if name in latest),
-        ]
+        parts = [f"{latest['steps_per_second']:,.0f} steps/s"]
+        if "episode_return" in latest:
+            parts.append(f"return {shown(latest['episode_return'])}")
+        if "eval_return" in latest:
+            parts.append(f"{self._eval_label} {shown(latest['eval_return'])}")
         if "replay_size" in latest:
             parts += [
                 f"replay {latest['replay_size']:,}",
@@ -184,7 +184,7 @@ def bottleneck(config: Config, summary: dict[str, Any]) -> str:
     busy = {role: 1 - summary[f"{role}_waiting"] for role in advice}
     role = max(busy, key=busy.__getitem__)
     # Local roles take turns, but for the learner's own thread. Remote ones all run at once.
-    is_remote = config.launch in ("ray", "launchpad")
+    is_remote = _is_a_fleet(config)
     unexplained = 1 - (busy[role] if is_remote else sum(busy.values()))
     if unexplained > busy[role]:
         messages = "messages (see block_steps), " if is_remote else ""
@@ -197,13 +197,18 @@ def bottleneck(config: Config, summary: dict[str, Any]) -> str:
     return f"Bottleneck: the {name}, busy {busy[role]:.0%} of the time. {advice[role]}"
 
 
+def _is_a_fleet(config: Config) -> bool:
+    """Whether each role has a process of its own, as is assumed of any engine but these two."""
+    return config.launch not in ("local", "compiled")
+
+
 def _advice(config: Config) -> dict[str, str]:
     """How to speed up each role that can hold the others up."""
     learner = "Lower samples_per_insert, raise batch_size, or give it an accelerator."
     evaluator = "Raise eval_every, or lower eval_episodes."
     if config.launch == "compiled":  # One program acts and learns, so the two cannot be told apart.
         return {"learner": f"It both acts and learns. {learner}", "evaluator": evaluator}
-    if config.launch != "local":
+    if _is_a_fleet(config):
         actors = "Add actors if there are cores for them, or raise envs_per_actor."
         return {"learner": learner, "actors": actors}
     actors = "Step more copies at once or, if each is slow Python, use vectorization=workers."

@@ -149,8 +149,9 @@ def test_a_dry_run_shows_origins_and_hides_what_may_be_a_secret(tmp_path):
 )
 def test_a_runs_config_with_flags_is_its_command_with_those_flags(tmp_path, preset, first, then):
     first = {"env": "CartPole-v1"} | first
-    config = from_file(tmp_path, config_text(new_config(preset, first)), **then)
-    assert config == new_config(preset, first | then)
+    for write in (config_text, dry_run_text):
+        config = from_file(tmp_path, write(new_config(preset, first)), **then)
+        assert config == new_config(preset, first | then)
 
 
 def test_what_was_given_for_another_agent_or_engine_is_left_behind(tmp_path):

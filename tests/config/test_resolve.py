@@ -347,6 +347,12 @@ def test_a_presets_support_follows_the_reward_scale():
     assert new_config("cartpole", {"agent": "c51", "reward_scale": 0.01}).v_max == 1
 
 
+def test_a_presets_support_is_not_for_an_own_agent_whose_flag_says_false():
+    given = {"agent": "mine:Head", "hl_gauss": "false"}
+    assert new_config("cartpole", given).v_max is None
+    assert new_config("cartpole", given | {"hl_gauss": "true"}).v_max == 100
+
+
 def test_a_presets_changes_for_several_actors_yield_to_the_agents_and_to_the_users():
     def steps(**given):
         return new_config("cartpole", given).steps
