@@ -443,6 +443,12 @@ def worst_share(config: Config) -> float:
     return min(config.own.get(name, 1.0) for name in tagged("is_worst_share"))
 
 
+def loss_terms(config: Config) -> int:
+    """The terms in one sample's loss: a distribution pairs each atom with each of the target's."""
+    atoms = config.num_atoms if config.has_support else config.own.get("num_quantiles", 1)
+    return atoms * config.own.get("target_quantiles", atoms)
+
+
 def checked_settings(values: Mapping[str, Any], *agents: Any) -> dict[str, Any]:
     """The values in their declared types. `auto` stays, for a setting that has a rule.
 

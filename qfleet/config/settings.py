@@ -571,6 +571,7 @@ class LearningSettings(Settings):
         at_most=10**9,
         needs=("acting", "replay"),
         in_reverb=True,
+        in_saved_table=True,
     )
     replay_compression: bool = setting(
         False,
@@ -593,6 +594,7 @@ class LearningSettings(Settings):
         auto="0.3; 0.6 with memory and for soft agents, and 0 on a log",
         needs=("acting", "replay"),
         in_reverb=True,
+        in_saved_table=True,
     )
     importance_sampling_exponent: float = setting(
         0.4,
