@@ -18,7 +18,7 @@ from qfleet.actors.forward import Choice
 from qfleet.agents.base import Agent
 from qfleet.envs.spec import Spec
 from qfleet.envs.table_columns import column_features
-from qfleet.errors import InputError
+from qfleet.errors import InputError, notify
 from qfleet.learners.update import PRIORITY_FLOOR, Batch, Batches, LossOutput, Metrics
 from qfleet.networks import normalizer
 from qfleet.networks.network import (
@@ -32,9 +32,8 @@ from qfleet.networks.network import (
 )
 from qfleet.replay.items import Sequences
 
-MEMBER = (
-    "member"  # In a team's observations: an item's place in it, or -1 once that agent has left.
-)
+# In a team's observations: an item's place in the team, or -1 once that agent has left.
+MEMBER = "member"
 
 _Result = TypeVar("_Result")
 
@@ -98,8 +97,12 @@ class Algorithm:
     def param_shapes(self) -> ParamTree:
         """The shape and dtype of each parameter. A network of the wrong shape is refused here.
 
-        It only traces, so it claims no device.
+        It only traces, so it claims no device. It traces once, so do not change the result.
         """
+        return self._param_shapes
+
+    @functools.cached_property
+    def _param_shapes(self) -> ParamTree:
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def policy_shapes(self) -> ParamTree:
@@ -324,6 +327,21 @@ class BoundNetwork:
             return features
         parts = [features.reshape(count, -1), *(x.astype(features.dtype) for x in labels)]
         return jnp.concatenate(parts, axis=-1)
+
+
+class AgentWarning:
+    """Shows an agent the learner's metrics, and tells the user the first warning that it gives."""
+
+    def __init__(self, agent: Agent[Any]) -> None:
+        self._agent = agent
+        self._has_warned = False
+
+    def check(self, metrics: Mapping[str, float]) -> None:
+        if self._has_warned:
+            return
+        if warning := self._agent.warning_for_metrics(metrics):
+            self._has_warned = True
+            notify(warning)
 
 
 def _from_vectors(vectors: jax.Array, like: Nest) -> Nest:

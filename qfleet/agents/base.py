@@ -167,6 +167,10 @@ class Agent(Generic[Outputs]):
         """May change `params["torso"]` and `params["head"]` after each step of the optimiser."""
         return params
 
+    def warning_for_metrics(self, metrics: Mapping[str, float]) -> str | None:
+        """What the user should be told, given the means of the loss's metrics. It is said once."""
+        return None
+
     # Helpers for a network and a loss.
 
     @property

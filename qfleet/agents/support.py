@@ -67,6 +67,15 @@ class HeadWithSupport(Head[Histograms]):
         reach = params["head"]["support"]["reach"] * metrics["support_growth"]
         return params | {"head": params["head"] | {"support": {"reach": reach}}}
 
+    def warning_for_metrics(self, metrics: Mapping[str, float]) -> str | None:
+        if metrics.get("edge_mass", 0) > _WORRYING_EDGE_MASS:
+            return (
+                f"{metrics['edge_mass']:.0%} of the targets' mass is piling up at the edges of the "
+                "support, so values are clipped at v_min or v_max. A new run that leaves them out "
+                "has a support that follows the returns."
+            )
+        return None
+
     def _ends(self, outputs: Histograms) -> tuple[Any, Any]:
         """The lowest and highest return, as numbers or as arrays that broadcast with the logits."""
         return self._ends_at(None if outputs.reach is None else outputs.reach[..., None, None])

@@ -99,6 +99,9 @@ class AgentWrapper(Agent[Any]):
     def after_update(self, params: ParamTree, key: jax.Array, step: jax.Array) -> ParamTree:
         return self.agent.after_update(params, key, step)
 
+    def warning_for_metrics(self, metrics: Mapping[str, float]) -> str | None:
+        return self.agent.warning_for_metrics(metrics)
+
 
 class Checked(AgentWrapper):
     """Names the mistakes in what an agent gives, and masks the actions that are forbidden.

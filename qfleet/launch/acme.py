@@ -7,7 +7,7 @@ the roles together and open a table.
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import dm_env
 import jax
@@ -16,20 +16,19 @@ import numpy as np
 from qfleet.actors.adders import NStepAdder
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Forward
-from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.algorithm import AgentWarning, Algorithm
 from qfleet.agents.assemble import make_agent, make_layout
 from qfleet.agents.base import Agent, AgentSettings, Head
 from qfleet.agents.scalar import DoubleQ
-from qfleet.agents.support import EdgeWatch
 from qfleet.agents.wrappers import Checked
-from qfleet.config.declare import checked, declarations, setting
+from qfleet.config.declare import declarations, setting
 from qfleet.config.settings import Config, LearningSettings, NetworkSettings
 from qfleet.envs.adapters.dm import EnvironmentSpec, action_space_of, as_dm_env, nest_like, space_of
 from qfleet.envs.arrays import numbers
 from qfleet.envs.batched import Step
 from qfleet.envs.spaces import make_spec
 from qfleet.envs.spec import Observation
-from qfleet.errors import InputError
+from qfleet.errors import InputError, unknown_name
 from qfleet.launch.tables import open_table
 from qfleet.learners.learner import Learner, ReplayBatches, make_limiter
 from qfleet.networks.network import Nest, ParamTree, as_network, on_nests
@@ -44,17 +43,35 @@ class DQNConfig(LearningSettings):
     """DQN's settings: a constant `epsilon`, and a run's settings of replay and learning."""
 
     epsilon: float | None = setting(
-        None, "The chance of a random action; none is 0 if noisy, else 0.05.", at_least=0, at_most=1
+        _USUAL_EPSILON,
+        "The chance of a random action; none is 0 if noisy, else 0.05.",
+        at_least=0,
+        at_most=1,
     )
+
+    def __post_init__(self) -> None:
+        if self.max_gradient_norm == math.inf:  # Acme's way to say that there is no limit.
+            object.__setattr__(self, "max_gradient_norm", None)
+        super().__post_init__()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RainbowConfig(NetworkSettings, DQNConfig):
-    """Rainbow's settings: DQN's, and a run's settings of the network with Rainbow's parts on."""
+    """Rainbow's settings: DQN's, and a run's settings of the network with Rainbow's parts on.
 
+    The head is one plain hidden layer, as in the paper. A saved state does not say what its head
+    was, so it restores only as long as these defaults stay.
+    """
+
+    epsilon: float | None = None
+    hidden_sizes: tuple[int, ...] = (128,)
+    layer_norm: bool = False
     dueling: bool = True
     noisy: bool = True
     distributional: bool = True
+
+
+_Config = TypeVar("_Config", bound=DQNConfig)
 
 
 class _GivenValues(Head[jax.Array]):
@@ -99,7 +116,7 @@ class _AcmeAgent:
         self._env_steps = 0
         usual_epsilon = 0.0 if self._settings.noisy else _USUAL_EPSILON
         self._epsilon = usual_epsilon if config.epsilon is None else config.epsilon
-        self._edge_watch = EdgeWatch()
+        self._warning = AgentWarning(agent)
 
     def select_action(self, observation: Any, *, greedy: bool = False) -> Any:
         """An exploring action, or with `greedy` the best one, free of noise."""
@@ -160,7 +177,7 @@ class _AcmeAgent:
         if wait:
             self._learner.finish()
         if self._learner.snapshot.version != version:
-            self._edge_watch.check(self._learner.metrics)
+            self._warning.check(self._learner.metrics)
             self._params = self._forward.place(self._learner.snapshot.params)
 
     def get_variables(self, names: Sequence[str] = ()) -> list[Nest]:
@@ -218,8 +235,7 @@ class DQN(_AcmeAgent):
     """
 
     def __init__(self, environment_spec: EnvironmentSpec, network: Any, **settings: Any) -> None:
-        config = DQNConfig(**checked(declarations(DQNConfig), settings))
-        super().__init__(environment_spec, network, _GivenValues, config)
+        super().__init__(environment_spec, network, _GivenValues, _config_of(DQNConfig, settings))
 
     def _own_params(self, params: ParamTree) -> Nest:
         return params["torso"]
@@ -232,8 +248,7 @@ class Rainbow(_AcmeAgent):
     """
 
     def __init__(self, environment_spec: EnvironmentSpec, network: Any, **settings: Any) -> None:
-        config = RainbowConfig(**checked(declarations(RainbowConfig), settings))
-        super().__init__(environment_spec, network, DoubleQ, config)
+        super().__init__(environment_spec, network, DoubleQ, _config_of(RainbowConfig, settings))
 
     def _own_params(self, params: ParamTree) -> Nest:
         return {"torso": params["torso"], "head": params["head"]}
@@ -296,6 +311,13 @@ class EnvironmentLoop:
             results.append(self.run_episode())
             steps -= results[-1]["episode_length"]
         return results
+
+
+def _config_of(kind: type[_Config], keywords: dict[str, Any]) -> _Config:
+    declared = declarations(kind)
+    if unknown := keywords.keys() - declared:
+        raise unknown_name("setting", min(unknown), declared)
+    return kind(**keywords)
 
 
 def _keywords(config: DQNConfig, kind: type[DQNConfig]) -> dict[str, Any]:

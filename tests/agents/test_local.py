@@ -60,13 +60,25 @@ def trained(agent, steps=2500):
 
 def test_defaults_are_a_runs_but_for_rainbows_parts():
     declared = dataclasses.asdict(LearningSettings()) | dataclasses.asdict(NetworkSettings())
-    declared["epsilon"] = None
+    head = dict.fromkeys(["dueling", "noisy", "distributional"], True)
+    head |= {"hidden_sizes": (128,), "layer_norm": False}
     for config, parts in [
-        (DQNConfig(), {}),
-        (RainbowConfig(), dict.fromkeys(["dueling", "noisy", "distributional"], True)),
+        (DQNConfig(), {"epsilon": 0.05}),
+        (RainbowConfig(), {"epsilon": None, **head}),
     ]:
         found = dataclasses.asdict(config)
-        assert found == {name: declared[name] for name in found} | parts
+        assert found == {name: declared.get(name) for name in found} | parts
+
+
+def test_rainbows_default_head_is_that_of_the_states_which_earlier_releases_saved():
+    [variables] = Rainbow(SPEC, features, max_gradient_norm=np.inf).get_variables()
+    shapes = {name: x["w"].shape for name, x in variables["head"].items() if name != "support"}
+    assert shapes == {
+        "advantage_hidden": (5, 128),
+        "advantage": (128, 2 * 51),
+        "value_hidden": (5, 128),
+        "value": (128, 51),
+    }
 
 
 @pytest.mark.parametrize(
@@ -87,7 +99,7 @@ def test_dqn_learns_the_true_values(network):
 
 @pytest.mark.parametrize("replay", TABLES)
 def test_rainbow_learns_the_true_values(replay):
-    config = RainbowConfig(**QUICK, hidden_sizes=[16], layer_norm=False, replay=replay)
+    config = RainbowConfig(**QUICK, hidden_sizes=[16], replay=replay)
     with contextlib.closing(RainbowFromConfig(SPEC, features, config)) as agent:
         np.testing.assert_allclose(values_of(trained(agent)), Fork.VALUES, atol=0.2)
 
