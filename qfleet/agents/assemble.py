@@ -1,7 +1,9 @@
 """Puts an algorithm together from settings, and lays out the items that it learns from."""
 
 import dataclasses
+import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,6 +28,23 @@ from qfleet.replay.table import ItemKind, Layout
 
 # What a user's agent cannot call a setting, since the setting would hide or be hidden by it.
 _RESERVED_NAMES = frozenset([*GENERAL, *dir(Agent), "settings", "action_spec", "seeds", "preset"])
+
+# The hooks that a user's helper is likeliest to be named as, since few agents override them.
+_RARE_HOOKS = (
+    "scores_at",
+    "loss_at_step",
+    "observe_batches",
+    "follow_metrics",
+    "warning_for_metrics",
+)
+_RARE_IN_A_HEAD = ("act", "initial_state", "after_update")
+_TYPES_OF_ATTRIBUTES: dict[str, tuple[type, ...]] = {
+    "items": (str, property),
+    "has_action_branches": (bool,),
+    "least_reward_size": (int, float, property),
+    "training_only": (tuple, list, property),
+    "auxiliary_modules": (tuple, list),
+}
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
@@ -80,7 +99,40 @@ def agent_class(agent: Any) -> type[Agent[Any]]:
         raise InputError(
             f"agent must be a subclass of qfleet.agents.Head or Agent, not {display_value(found)}."
         )
+    _refuse_accidental_overrides(found)
     return found
+
+
+def _refuse_accidental_overrides(kind: type[Agent[Any]]) -> None:
+    """Refuses a helper that has the name of a hook, which would be called in the hook's place."""
+    hooks = _RARE_HOOKS + _RARE_IN_A_HEAD if issubclass(kind, Head) else _RARE_HOOKS
+    for name in hooks:
+        given, hook = getattr(kind, name), getattr(Agent, name)
+        if given is hook:
+            continue
+        wanted = _parameters_of(hook)
+        if not callable(given) or _parameters_of(given) not in (wanted, None):
+            raise InputError(
+                f"{kind.__name__}.{name} has the name of a hook, which qfleet calls as "
+                f"{name}({', '.join(wanted or ())}). Give it those parameters, or rename it."
+            )
+    for name, types in _TYPES_OF_ATTRIBUTES.items():
+        if not isinstance(getattr(kind, name), types):
+            raise InputError(
+                f"{kind.__name__}.{name} has the name of an attribute that qfleet reads, whose "
+                f"default is {display_value(getattr(Agent, name))}. Make it such, or rename it."
+            )
+
+
+def _parameters_of(method: Callable[..., Any]) -> list[str] | None:
+    """The names of its parameters, less `self`. None if it takes any number."""
+    names = []
+    for parameter in inspect.signature(method).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return None
+        if parameter.name != "self" and parameter.kind is not parameter.VAR_KEYWORD:
+            names.append(parameter.name.lstrip("_"))  # Linters ask for `_key` if it is unused.
+    return names
 
 
 def own_declarations(agent: Any) -> dict[str, Declaration]:

@@ -151,6 +151,34 @@ def test_mistakes_in_it_are_named(run_dir, agent, message):
         train_tiny(run_dir, agent=agent)
 
 
+@pytest.mark.parametrize(
+    ("base", "name", "helper", "message"),
+    [
+        (Head, "act", lambda self, q: q, r"calls as act\(online, observation, state, key\)"),
+        (Head, "after_update", lambda self, old, new, rate: new, "Give it those parameters"),
+        (Agent, "scores_at", lambda self, q, level, key: q, r"Mine.scores_at .* or rename it"),
+        (Agent, "follow_metrics", True, "has the name of a hook"),
+        (Head, "items", lambda self: [], "whose default is 'transitions'"),
+        (Agent, "training_only", "predictor", r"whose default is \(\)"),
+    ],
+)
+def test_a_helper_with_the_name_of_a_hook_is_refused(base, name, helper, message):
+    with pytest.raises(qfleet.InputError, match=message):
+        algorithm_of(type("Mine", (base,), {name: helper}))
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "hook"),
+    [
+        (Agent, "after_update", lambda self, weights, rng, time: weights),
+        (Head, "after_update", lambda self, params, _key, _step: params),
+        (Head, "scores_at", lambda self, *arguments: None),
+    ],
+)
+def test_a_hook_is_not(base, name, hook):
+    assert algorithm_of(type("Mine", (base,), {name: hook}))[1].param_shapes()
+
+
 def test_a_metric_that_is_not_finite_is_left_out_and_the_run_goes_on(run_dir):
     class Undefined(Average):
         def loss(self, online, target, batch):
