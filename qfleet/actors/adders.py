@@ -1,7 +1,7 @@
 """Adders, which turn the steps of many environments into blocks of items."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -44,16 +44,16 @@ class _Seen(NamedTuple):
     """An observation in a trajectory."""
 
     numbers: np.ndarray  # Of the frames in its stack.
-    value: Any  # The actor's, if it sets priorities.
+    value: np.ndarray | None  # The actor's, if it sets priorities.
 
 
 class _Notes(NamedTuple):
     """A trajectory's extras."""
 
     pending: np.ndarray  # The step was taken, and has not yet been sent as a transition.
-    q_tm1: Any
-    extras: Any  # The agent's.
-    state: Any
+    q_tm1: np.ndarray | None  # The actor's value of the action, if it sets priorities.
+    extras: np.ndarray | None  # The agent's.
+    state: np.ndarray | None
 
 
 def make_adder(
@@ -220,11 +220,11 @@ class NStepAdder(Adder):
         pending &= ~is_closed
         single_steps = self._layout.single_steps
         items = n_step_transitions(steps, rows, starts, self._n_step, single_steps)
-        columns = items._asdict() | {"s_tm1": items.s_tm1.numbers, "s_t": items.s_t.numbers}
+        columns = items._asdict() | {"s_tm1": _numbers(items.s_tm1), "s_t": _numbers(items.s_t)}
         columns["extras"] = items.extras.extras
-        if single_steps:
-            each = items.steps._replace(s_t=items.steps.s_t.numbers)
-            columns |= {f"steps_{name}": column for name, column in each._asdict().items()}
+        if items.steps:
+            columns |= {f"steps_{name}": column for name, column in items.steps._asdict().items()}
+            columns["steps_s_t"] = _numbers(items.steps.s_t)
         return _Items(columns, _priorities(items, priority) if priority else None, done)
 
 
@@ -240,7 +240,7 @@ class SequenceAdder(Adder):
         steps = steps._replace(extras=steps.extras._replace(state=None))
         steps = jax.tree.map(lambda x: x[rows[:, None], times], steps)
         items = to_sequences(steps, steps.extras.pending, self._burn_in)
-        columns = items._asdict() | {"s": items.s.numbers, "extras": items.extras.extras}
+        columns = items._asdict() | {"s": _numbers(items.s), "extras": items.extras.extras}
         columns["state"] = None if states is None else states[rows, period * starts]
         if not (priority and complete):
             return _Items(columns, None, complete * period)
@@ -253,7 +253,8 @@ class SequenceAdder(Adder):
         """Padding fills the first burn-in, so that the very first steps are trained too."""
         steps = super()._trajectory(q_values)
         if self._carried is None:
-            steps = jax.tree.map(lambda x: np.hstack([x[:, :1]] * self._burn_in + [x]), steps)
+            times = np.arange(-self._burn_in, steps.ended.shape[1]).clip(min=0)
+            steps = jax.tree.map(lambda x: x[:, times], steps)
         return steps
 
     def flush(self) -> None:
@@ -289,9 +290,16 @@ class RolloutAdder(Adder):
         return _Items(rollouts._asdict(), None, length)
 
 
+def _numbers(observations: object) -> np.ndarray:
+    """The numbers of an item's frames. An adder's items hold a `_Seen` for each observation."""
+    return cast(_Seen, observations).numbers
+
+
 def _stacked(column: tuple[np.ndarray | None, ...]) -> Any:
     return None if column[0] is None else np.array(column)
 
 
 def _priorities(items: Transitions, priority: Priority) -> np.ndarray:
-    return priority(items.r_t + items.discount_t * items.s_t.value, items.extras.q_tm1)
+    v_t = cast(_Seen, items.s_t).value
+    assert v_t is not None
+    return priority(np.asarray(items.r_t + items.discount_t * v_t), items.extras.q_tm1)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
 from qfleet.envs.spec import Spec
 
@@ -155,15 +156,15 @@ class Inputs:
 
     @classmethod
     def of(
-        cls, settings: Any, spec: Spec, frame_stack: int, state_shape: tuple[int, ...] | None
+        cls, settings: Config, spec: Spec, frame_stack: int, state_shape: tuple[int, ...] | None
     ) -> "Inputs":
-        """The inputs that an agent's settings call for. The Acme-style agents lack some of them."""
+        """The inputs that an agent's settings call for."""
         each: list[Input] = []
-        if getattr(settings, "discounts", ()):
+        if settings.discounts:
             each.append(Gamma(settings.discounts))
         if state_shape:
             each += [LastAction(spec.choices[:-1]), LastReward()]
-        if getattr(settings, "novelty_bonus", 0):
+        if settings.novelty_bonus:
             each.append(Visits())
         return cls(tuple(each), frame_stack, state_shape)
 

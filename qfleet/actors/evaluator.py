@@ -9,7 +9,7 @@ import jax
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.carry import Arrays
-from qfleet.actors.forward import Behaviour, Choice, Forward
+from qfleet.actors.forward import Behaviour, Forward, HostChoice
 from qfleet.actors.greedy import GreedyForward, Match, greedy_sample, play_greedily
 from qfleet.actors.scores import wait_in_training
 from qfleet.config.settings import Config
@@ -29,7 +29,7 @@ class _WithoutRewards:
         self.behaviour = forward.behaviour
         self._names = forward.behaviour.inputs.for_greedy_play().rewards
 
-    def __call__(self, params: Params, frames: Arrays) -> Choice:
+    def __call__(self, params: Params, frames: Arrays) -> HostChoice:
         return self._forward(params, frames | {name: 0 * frames[name] for name in self._names})
 
 

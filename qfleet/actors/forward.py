@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from qfleet.actors.carry import Array, Arrays, Inputs
+from qfleet.actors.carry import Arrays, Inputs
 from qfleet.messages import Params
+from qfleet.networks.network import Nest
 from qfleet.system.backends import host_cpu
 from qfleet.system.xla import jit_for_one_thread, traced_for
 
@@ -16,13 +17,22 @@ from qfleet.system.xla import jit_for_one_thread, traced_for
 class Choice(NamedTuple):
     """What an agent makes of a batch of observations. Each array has the batch axis first."""
 
-    values: Array  # Of each action.
-    scores: Array = None  # What to take the best of, if not the values.
-    state: Any = None  # The next state, shaped like the first. An agent's may be any nest.
-    extras: Any = None  # Arrays that are stored with the step, and reach the loss.
+    values: jax.Array  # Of each action.
+    scores: jax.Array | None = None  # What to take the best of, if not the values.
+    state: Nest = None  # The next state, shaped like the first.
+    extras: Nest = None  # Arrays that are stored with the step, and reach the loss.
 
 
-Choose = Callable[[Arrays], Choice]  # From what a `Carry` shows. The scores are never None.
+class HostChoice(NamedTuple):
+    """A `Choice` as it leaves the forward pass: in NumPy, with scores, and with flat vectors."""
+
+    values: np.ndarray
+    scores: np.ndarray
+    state: np.ndarray | None = None
+    extras: np.ndarray | None = None
+
+
+Choose = Callable[[Arrays], HostChoice]  # From what a `Carry` shows.
 
 
 class Behaviour(Protocol):
@@ -67,7 +77,7 @@ class Forward:
         self._params: Params = None
         self._structure: Any = None
 
-    def __call__(self, params: Params, observation: Arrays) -> Choice:
+    def __call__(self, params: Params, observation: Arrays) -> HostChoice:
         """The parameters may be replaced between calls, but not changed in place."""
         if params is not self._params:
             # Given their nest, JAX would walk it in every call.
@@ -80,7 +90,7 @@ class Forward:
         if self._device:
             for output in outputs:
                 output.copy_to_host_async()  # So that the copies overlap.
-        return Choice._make(self._arrange([*map(np.asarray, outputs), None]))
+        return HostChoice._make(self._arrange([*map(np.asarray, outputs), None]))
 
     def place(self, params: Params) -> Params:
         """Copies the parameters to where the pass runs, unless they are there."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from qfleet.actors.carry import Arrays, Tally
 from qfleet.actors.exploration import exploration_noise, for_each_choice
-from qfleet.actors.forward import Behaviour, Choice, Choose
+from qfleet.actors.forward import Behaviour, Choose, HostChoice
 from qfleet.actors.loop import ActingLoop, Move
 from qfleet.actors.scores import EpisodeSample, Score, ScoredEpisode, are_same, limits_of, traced
 from qfleet.config.settings import Config
@@ -43,7 +43,7 @@ class GreedyForward(Protocol):
 
     behaviour: Behaviour
 
-    def __call__(self, params: Params, observation: Arrays, /) -> Choice: ...
+    def __call__(self, params: Params, observation: Arrays, /) -> HostChoice: ...
 
 
 class MoveListener(Protocol):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from qfleet.actors.forward import Choice, Choose, Forward
+from qfleet.actors.forward import Choose, Forward, HostChoice
 from qfleet.actors.variables import VariableClient
 from qfleet.envs.spec import Observation
 from qfleet.messages import Params, VariableSource
@@ -22,7 +22,7 @@ class Inference(Protocol):
 
     def announce(self, version: int) -> None: ...
 
-    def choose(self, observation: Observation) -> Choice: ...
+    def choose(self, observation: Observation) -> HostChoice: ...
 
     def close(self) -> None: ...
 
@@ -34,7 +34,7 @@ class OwnInference(VariableClient):
         super().__init__(source, background, forward.place)
         self._forward = forward
 
-    def choose(self, observation: Observation) -> Choice:
+    def choose(self, observation: Observation) -> HostChoice:
         return self._forward(self.params, observation)
 
 
@@ -49,7 +49,7 @@ class RemoteInference:
     def announce(self, version: int) -> None:
         pass
 
-    def choose(self, observation: Observation) -> Choice:
+    def choose(self, observation: Observation) -> HostChoice:
         return self._choose(observation)
 
     def close(self) -> None:
@@ -65,12 +65,12 @@ class InferenceServer:
 
     def __init__(self, forward: Forward, newest: Callable[[], Params]) -> None:
         self._forward, self._newest = forward, newest
-        self._requests: list[tuple[Observation, Future[Choice]]] = []
+        self._requests: list[tuple[Observation, Future[HostChoice]]] = []
         self._changed = threading.Condition()
         self._is_busy = False
 
-    def choose(self, observation: Observation) -> Choice:
-        answer: Future[Choice] = Future()
+    def choose(self, observation: Observation) -> HostChoice:
+        answer: Future[HostChoice] = Future()
         with self._changed:
             self._requests.append((observation, answer))
             self._changed.wait_for(lambda: answer.done() or not self._is_busy)
@@ -89,7 +89,7 @@ class InferenceServer:
             self._changed.notify_all()
         return answer.result()
 
-    def _choose_all(self, observations: tuple[Observation, ...]) -> list[Choice]:
+    def _choose_all(self, observations: tuple[Observation, ...]) -> list[HostChoice]:
         """Answers all the requests, which are of one size, with one pass.
 
         Each size of batch is compiled, so their number is padded to a power of two.
@@ -100,4 +100,4 @@ class InferenceServer:
         batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         choice = self._forward(self._newest(), batch)
         split = [[None] * count if x is None else np.split(x, len(parts))[:count] for x in choice]
-        return list(map(Choice._make, zip(*split, strict=True)))
+        return list(map(HostChoice._make, zip(*split, strict=True)))

@@ -46,6 +46,7 @@ class QLambda(ScalarHead):
         self, online: Apply[jax.Array], target: Apply[jax.Array], batch: Transitions
     ) -> LossOutput:
         q_tm1, steps = online(batch.s_tm1), batch.steps
+        assert steps is not None
         q_t, selector = self.bootstrap(online, target, steps.s_t)
         v_t = selected_value(q_t, selector, self._rescale_eps)
         returns = losses.lambda_returns(steps.r_t, steps.discount_t, v_t, self.settings.trace_decay)

@@ -144,11 +144,9 @@ class WorkerGroup:
     """Some `rows` of the environments. `send` starts a step, and `step` waits for it."""
 
     def __init__(self, rows: slice, records: np.ndarray, workers: list["_WorkerLink"]) -> None:
-        self.rows, self.count, self._shared = (
-            rows,
-            rows.stop - rows.start,
-            SharedRows.of(records[rows]),
-        )
+        self.rows = rows
+        self.count = rows.stop - rows.start
+        self._shared = SharedRows.of(records[rows])
         self._workers = [worker for worker in workers if rows.start in worker.shares]
         self._is_stepping = False
 

@@ -25,6 +25,7 @@ from qfleet.learners.update import (
     annealed_at,
 )
 from qfleet.messages import Snapshot
+from qfleet.networks.network import Frames
 from qfleet.replay.items import Rollouts, Sequences, Steps, Transitions
 from qfleet.replay.limiter import RateLimiter, TakingTurns
 from qfleet.replay.table import ItemKind, Layout, Sample, TableSampler
@@ -72,7 +73,7 @@ class ReplayBatches:
             columns["steps"] = steps._replace(s_t=self._by_step(steps.s_t))
         return Transitions(**columns)
 
-    def _by_step(self, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _by_step(self, frames: Frames) -> Frames:
         """From [batch, steps * frame stack, ...] to [batch, steps, frame stack, ...]."""
         depth = self._frame_stack
         return {name: x.reshape(len(x), -1, depth, *x.shape[2:]) for name, x in frames.items()}

@@ -24,7 +24,7 @@ Annealed = jax.Array | np.ndarray  # What `annealed_at` gives.
 
 # Keeps an item that is predicted perfectly now from never being seen again.
 PRIORITY_FLOOR = 1e-6
-_USUAL = "usual"
+_USUAL = "usual"  # The group of parameters that have no optimiser of their own. It is stored.
 
 
 class LossOutput(NamedTuple):
@@ -97,8 +97,8 @@ class Prepared(NamedTuple):
 
     weights: jax.Array  # [updates, batch]
     learning_rate_factor: jax.Array
-    picks: Any = None  # For rollouts: the items of each update, [updates, batch].
-    returns: Any = None  # For rollouts: the return from each step.
+    picks: jax.Array | None = None  # For rollouts: the items of each update, [updates, batch].
+    returns: jax.Array | None = None  # For rollouts: the return from each step.
 
 
 def annealed_at(settings: LearningSettings, env_steps: int) -> np.ndarray:
@@ -208,7 +208,8 @@ class Update:
         groups = jax.tree.map_with_path(group_of, params)
         if unknown := own.keys() - set(jax.tree.leaves(groups)):
             raise InputError(
-                f"The agent has an optimiser for {min(unknown)!r}, but no such module."
+                f"The agent has an optimiser for {min(unknown)!r}, but no such module. Those of "
+                f"its head are {', '.join(sorted(params['head']))}."
             )
         return groups
 
@@ -265,6 +266,7 @@ class RolloutUpdate(Update):
 
     def _batch(self, batches: Batches, prepared: Prepared, index: jax.Array) -> Batch:
         """A batch whose rewards are the returns. Its discounts are 0, so that no loss adds more."""
+        assert prepared.picks is not None
         rollouts = jax.tree.map(lambda x: x[0], batches)._replace(r_t=prepared.returns)
         picks = prepared.picks[index]
         if rollouts.state is None:

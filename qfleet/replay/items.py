@@ -1,25 +1,34 @@
-"""The items that an agent learns from, and how they are cut from consecutive steps."""
+"""The items that an agent learns from, and how they are cut from consecutive steps.
 
-from typing import Any, NamedTuple
+The items are typed as a loss sees them. On their way to the learner they hold NumPy's arrays.
+"""
+
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from qfleet.actors.carry import Array
 from qfleet.losses.returns import sum_window
+from qfleet.networks.network import Frames, Nest
 
 _SHARE_OF_LARGEST = 0.9  # In a sequence's priority. The mean alone would hide one large error.
 
 
 class Trajectory(NamedTuple):
-    """Consecutive one-step transitions, [batch, time, ...], in NumPy or JAX."""
+    """Consecutive one-step transitions, [batch, time, ...], in NumPy or JAX.
 
-    s_tm1: Any
-    a_tm1: Any
-    reward: Any
-    discount: Any  # Gamma, or 0 on termination.
-    ended: Any
-    s_t: Any
-    extras: Any = None
+    Any nest may stand for the observations, such as their numbers. Items are cut with it in place.
+    """
+
+    s_tm1: Nest
+    a_tm1: Array
+    reward: Array
+    discount: Array  # Gamma, or 0 on termination.
+    ended: Array
+    s_t: Nest
+    extras: Nest = None
 
 
 class Steps(NamedTuple):
@@ -28,23 +37,23 @@ class Steps(NamedTuple):
     After an episode's end they stand still, with reward 0 and discount 1, so no return changes.
     """
 
-    a_tm1: Any
-    r_t: Any
-    discount_t: Any
-    s_t: Any
+    a_tm1: jax.Array
+    r_t: jax.Array
+    discount_t: jax.Array
+    s_t: Frames
 
 
 class Transitions(NamedTuple):
     """A batch of n-step transitions. `r_t` is the discounted sum, and `discount_t` holds gamma."""
 
-    s_tm1: Any
-    a_tm1: Any
-    r_t: Any
-    discount_t: Any
-    s_t: Any
-    steps: Any = None  # `Steps`, if the agent asks for any.
-    is_demo: Any = None  # If the run has demonstrations.
-    extras: Any = None  # What the agent's `act` gave beside the action.
+    s_tm1: Frames
+    a_tm1: jax.Array
+    r_t: jax.Array
+    discount_t: jax.Array
+    s_t: Frames
+    steps: Steps | None = None  # If the agent asks for any.
+    is_demo: jax.Array | None = None  # If the run has demonstrations.
+    extras: Nest = None  # What the agent's `act` gave beside the action.
 
 
 class Sequences(NamedTuple):
@@ -54,36 +63,36 @@ class Sequences(NamedTuple):
     its own, which is not a valid step.
     """
 
-    s: Any  # The burn-in, then one observation for each step, then the one after the last.
-    a_tm1: Any
-    r_t: Any
-    discount_t: Any
-    ended: Any
-    is_valid: Any  # False for padding.
-    state: Any = None  # The actor's, before the first observation. It has no time axis.
-    is_demo: Any = None
-    extras: Any = None
+    s: Frames  # The burn-in, then one observation for each step, then the one after the last.
+    a_tm1: jax.Array
+    r_t: jax.Array
+    discount_t: jax.Array
+    ended: jax.Array
+    is_valid: jax.Array  # False for padding.
+    state: Nest = None  # The actor's, before the first observation. It has no time axis.
+    is_demo: jax.Array | None = None
+    extras: Nest = None
 
 
 class Rollouts(NamedTuple):
     """A block of steps that an agent without replay learns from, [environments, time, ...]."""
 
-    s_tm1: Any
-    a_tm1: Any
-    r_t: Any
-    discount_t: Any
-    ended: Any
-    s_t: Any  # Before any reset, so that a time limit can bootstrap.
-    is_valid: Any  # False for padding, and where an environment only reset.
-    state: Any = None  # The actor's, before each `s_tm1`.
+    s_tm1: Frames
+    a_tm1: jax.Array
+    r_t: jax.Array
+    discount_t: jax.Array
+    ended: jax.Array
+    s_t: Frames  # Before any reset, so that a time limit can bootstrap.
+    is_valid: jax.Array  # False for padding, and where an environment only reset.
+    state: jax.Array | None = None  # The actor's, before each `s_tm1`.
 
 
 def n_step_transitions(
-    trajectory: Trajectory, rows: Any, starts: Any, n_step: int, single_steps: int = 0
+    trajectory: Trajectory, rows: Array, starts: Array, n_step: int, single_steps: int = 0
 ) -> Transitions:
     """Cuts a transition at each (row, start). Its return stops where the episode or row ends."""
 
-    def at(nest: Any, time: Any) -> Any:
+    def at(nest: Nest, time: Array) -> Nest:
         return jax.tree.map(lambda x: x[rows if time.ndim == 1 else rows[:, None], time], nest)
 
     end = trajectory.ended.shape[1] - 1
@@ -102,7 +111,7 @@ def n_step_transitions(
     return Transitions(s_tm1, a_tm1, window.r_t, window.discount_t, s_t, steps, None, extras)
 
 
-def to_sequences(steps: Trajectory, taken: Any, burn_in: int, xp: Any = np) -> Sequences:
+def to_sequences(steps: Trajectory, taken: Array, burn_in: int, xp: ModuleType = np) -> Sequences:
     """Makes a sequence of each row of steps. `xp` is NumPy or JAX's version of it.
 
     Each episode's last observation takes a place, which pushes a step out of the sequence's end.
@@ -123,7 +132,7 @@ def to_sequences(steps: Trajectory, taken: Any, burn_in: int, xp: Any = np) -> S
     return Sequences(s, a_tm1, r_t, discount_t, ended, is_valid, extras=extras)
 
 
-def to_transitions(batch: Sequences, s: Any, n_step: int, single_steps: int = 0) -> Transitions:
+def to_transitions(batch: Sequences, s: Nest, n_step: int, single_steps: int = 0) -> Transitions:
     """Cuts a transition at each step of each sequence: [batch * time, ...].
 
     `s` stands for the observations after burn-in, and may be features made from them.
@@ -141,7 +150,7 @@ def to_transitions(batch: Sequences, s: Any, n_step: int, single_steps: int = 0)
     )
 
 
-def mixed_priority(errors: Any, is_valid: Any) -> Any:
+def mixed_priority(errors: Array, is_valid: Array) -> Array:
     """A sequence's priority, from those of its steps, which must be 0 where they are not valid."""
     mean = errors.sum(axis=1) / is_valid.sum(axis=1).clip(min=1)
     return _SHARE_OF_LARGEST * errors.max(axis=1) + (1 - _SHARE_OF_LARGEST) * mean
