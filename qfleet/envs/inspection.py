@@ -19,7 +19,7 @@ from qfleet.envs.actions import Actions, could_mean_either, read_masks, rows_of
 from qfleet.envs.adapters.interface import Env
 from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.games import OneSeat, SelfPlay, Team
-from qfleet.envs.introspection import layers_of
+from qfleet.envs.introspection import layers_of, module_variables
 from qfleet.envs.make import Blueprint, EnvFactory, signature_of
 from qfleet.envs.masks import find_mask, refuse_reordered_actions, with_mask_in_info
 from qfleet.envs.seeding import Reseeding, reseeding_for
@@ -65,8 +65,13 @@ def inspect(config: Config, *, branched: bool = False) -> Inspection:
     the global generators are left as they were.
     """
     blueprint = Blueprint.of(config)
+    before = module_variables() if config.vectorization == "subprocess" else {}
     with own_global_generators(0), contextlib.closing(blueprint.make(0)) as env:
-        return _inspect_copy(env, blueprint, config, branched)
+        found = _inspect_copy(env, blueprint, config, branched)
+    if not before:
+        return found
+    unchanged = dict(before.items() & module_variables().items())
+    return found._replace(factory=dataclasses.replace(found.factory, script_variables=unchanged))
 
 
 def _inspect_copy(env: Env, blueprint: Blueprint, config: Config, branched: bool) -> Inspection:

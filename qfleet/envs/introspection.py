@@ -1,11 +1,16 @@
-"""Looks inside a user's environment: at its layers of wrappers, and the objects that it holds."""
+"""Looks inside a user's environment: at its wrappers, the objects that it holds and its modules."""
 
 import collections
 import contextlib
+import enum
 import functools
 import gc
+import itertools
+import sys
 import types
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -16,6 +21,8 @@ _MOST_OBJECTS = 50_000
 _LONGEST = 1000  # A longer container holds data, and only its beginning is looked at.
 _HOLD_NOTHING = (str, bytes, int, float, type(None), np.generic, types.CodeType, types.ModuleType)
 _FRAMEWORKS = ("builtins", "abc", "typing", "collections", "logging", "numpy", "gymnasium")
+_PLAIN = (str, bytes, int, float, type(None), np.generic, PurePath, enum.Enum)
+_MOST_PARTS = 100  # Of a container in a module's variable.
 
 
 class Call(NamedTuple):
@@ -82,6 +89,57 @@ def attributes_of(holder: Any) -> Mapping[str, Any]:
         return object.__getattribute__(holder, "__dict__")
     except (AttributeError, TypeError):
         return {}
+
+
+def module_variables() -> dict[str, int]:
+    """A checksum of each variable in the user's own modules and their classes, by dotted name.
+
+    Equal values have the same checksum in any process. The main script is left out, since what it
+    holds is sent along with the functions that name it.
+    """
+    variables = {}
+    for module_name, module in list(sys.modules.items()):
+        if not _is_users_module(module_name, module):
+            continue
+        for name, value in list(attributes_of(module).items()):
+            variables[module_name, name] = value
+            if issubclass(type(value), type) and value.__module__ == module_name:
+                for attribute, member in vars(value).items():
+                    variables[f"{module_name}.{name}", attribute] = member
+    return {
+        f"{holder}.{name}": zlib.crc32(repr(_outline(value, depth=2)).encode())
+        for (holder, name), value in variables.items()
+        if not name.startswith("__")
+    }
+
+
+def _is_users_module(name: str, module: Any) -> bool:
+    file = attributes_of(module).get("__file__")
+    if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__", "qfleet"):
+        return False
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not (is_installed or name.partition(".")[0] in sys.stdlib_module_names)
+
+
+def _outline(value: Any, depth: int) -> Any:
+    """The plain values in `value`, with a name in place of all that could differ by process."""
+    kind = type(value)
+    if issubclass(kind, _PLAIN):
+        return value
+    if kind is types.FunctionType or issubclass(kind, type):
+        return value.__qualname__
+    if kind is np.ndarray and value.dtype != object:
+        return value.shape, value.flat[:_LONGEST].tobytes()
+    if kind in (list, tuple):
+        parts = value
+    elif kind is dict:
+        parts = value.values()
+    elif _package(kind) not in _FRAMEWORKS:
+        parts = attributes_of(value).values()
+    else:
+        parts = ()
+    first_parts = itertools.islice(parts, _MOST_PARTS if depth else 0)
+    return kind.__name__, [_outline(part, depth - 1) for part in first_parts]
 
 
 def _held_by(holder: Any) -> list[Any]:

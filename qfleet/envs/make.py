@@ -100,6 +100,8 @@ class EnvFactory:
     reseeding: Reseeding
     action_mask: str | None  # As the setting, with auto settled.
     needs_mask_wrapper: bool  # To put the mask in the info, under its usual name.
+    # With vectorization=subprocess: those of `module_variables` that a copy does not itself change.
+    script_variables: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def is_single(self) -> bool:

@@ -1,8 +1,9 @@
 """Experiments on a simulator before a new run, to find what would spoil the run in silence.
 
 They look for copies that share a simulator, wrappers that keep running statistics, a team whose
-rewards are opposed, and a game that hides whose turn it is. A trial that fails in any other way
-refuses nothing: the run will meet that fault too, and explain it.
+rewards are opposed, a game that hides whose turn it is, and variables that do not reach a copy's
+process. A trial that fails in any other way refuses nothing: the run will meet that fault too, and
+explain it.
 """
 
 import collections
@@ -19,12 +20,20 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
 from qfleet.envs.games import opposed_rewards_error
-from qfleet.envs.introspection import Call, attributes_of, is_wrapper, layers_of, members, watching
+from qfleet.envs.introspection import (
+    Call,
+    attributes_of,
+    is_wrapper,
+    layers_of,
+    members,
+    module_variables,
+    watching,
+)
 from qfleet.envs.make import EnvFactory, explaining_limits_on_copies
 from qfleet.envs.spec import Observation, Spec
 from qfleet.envs.worker_process import MakeEnv
 from qfleet.envs.workers import pickled_job, run_in_a_worker
-from qfleet.errors import InputError, RunError
+from qfleet.errors import InputError, RunError, notify
 from qfleet.seeds import own_global_generators
 
 
@@ -38,6 +47,8 @@ def run_trials(
     has_workers = factory.has_workers(vectorization)
     if has_workers:
         pickled_job(factory.make, spec, 1, 0)  # If it cannot be sent, that is said before the run.
+    if has_workers and factory.script_variables and not factory.blueprint.is_trusted:
+        _warn_of_lost_variables(factory, spec)
     if has_several_copies and vectorization != "subprocess":
         _require_independent_copies(factory, spec, vectorization)
     if factory.is_jax or factory.blueprint.is_trusted:
@@ -69,6 +80,31 @@ def _refusal_after_play(make: MakeEnv, spec: Spec) -> str | None:
     except Exception:  # The run will meet that fault too, and explain it.
         return None
     return None
+
+
+# Variables that a script has set in a module, which a copy's process imports afresh.
+
+_MOST_NAMES_SHOWN = 5
+
+
+def _warn_of_lost_variables(factory: EnvFactory, spec: Spec) -> None:
+    """It only warns, since a module may also set a variable anew in each process, as to its id."""
+    there = run_in_a_worker(_variables_of_a_copy, factory.make, spec, factory.limits) or {}
+    here = factory.script_variables
+    lost = sorted(name for name in here.keys() & there.keys() if here[name] != there[name])
+    if lost:
+        more = " and more" if len(lost) > _MOST_NAMES_SHOWN else ""
+        notify(
+            "With vectorization=subprocess each copy imports its modules afresh, and so has other "
+            f"values than this process in {', '.join(lost[:_MOST_NAMES_SHOWN])}{more}. If your "
+            "script sets them, pass them in env_kwargs, or set them in the function that makes the "
+            "environment."
+        )
+
+
+def _variables_of_a_copy(make: MakeEnv, spec: Spec) -> dict[str, int]:
+    make(0).close()  # Its constructor may import more.
+    return module_variables()
 
 
 # Copies that are really one simulator.

@@ -15,7 +15,7 @@ def inspected(env, **settings):
 
 def tried(env, vectorization="sync", **settings):
     """The spec of an environment that has passed the trials of a new run."""
-    found = inspected(env, **settings)
+    found = inspected(env, vectorization=vectorization, **settings)
     run_trials(found.factory, found.spec, vectorization, has_several_copies=True)
     return found.spec
 

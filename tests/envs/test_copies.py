@@ -1,6 +1,8 @@
 """Copies of an environment: whether they are independent, and how many are open."""
 
+import importlib
 import io
+import re
 import sys
 
 import gymnasium
@@ -12,6 +14,21 @@ from tests.envs import quirky
 from tests.envs.quirky import planned, train_cue
 from tests.envs.stepping import batch_of, inspected, random_play, tried
 from tests.support import LAUNCHPAD, RAY, in_full_only
+
+CONFIGURED = """
+from tests.envs.quirky import Cue
+
+LEVEL, OPTIONS, NAMES, resets = 1, {"wind": 0.0}, {"a", "b", "c"}, 0
+
+
+class Configured(Cue):
+    gravity = 9.8
+
+    def reset(self, **options):
+        global resets
+        resets += 1
+        return super().reset(**options)
+"""
 
 
 @pytest.mark.parametrize(
@@ -41,6 +58,18 @@ def test_a_new_run_tries_its_copies_unless_each_has_a_process():
         planned(quirky.Facade)
     assert planned(quirky.Facade, vectorization="subprocess").config.envs_per_actor == 16
     assert planned(quirky.Facade, max_copies=1).config.envs_per_actor == 1
+
+
+def test_a_run_names_the_variables_that_a_script_has_set_and_its_copies_would_lack(
+    tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "configured.py").write_text(CONFIGURED)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("configured")
+    module.LEVEL, module.OPTIONS["wind"], module.Configured.gravity = 2, 0.5, 1.6
+    tried(module.Configured, vectorization="subprocess")
+    lost = "configured.Configured.gravity, configured.LEVEL, configured.OPTIONS"
+    assert re.findall(r"configured\.[\w.]*\w", capsys.readouterr().err) == lost.split(", ")
 
 
 def test_workers_try_their_copies_themselves():
