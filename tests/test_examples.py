@@ -50,9 +50,11 @@ def test_example(output, name):
     assert CHECKS[name](printed), printed
 
 
-def test_the_readme_trains_and_plays(output):
+def test_the_readme_beats_its_rule_and_plays(output):
     run_as_main(first_block("README.md", "python"))
-    assert float(output().split()[-1]) > 200
+    printed = output()
+    assert re.search(r"(?m)^reorder .* the first is better$", printed), printed
+    assert int(printed.split()[-1]) in range(9)
 
 
 def test_the_page_on_logs_goes_from_a_file_to_an_onnx_policy_and_its_estimate(output, monkeypatch):
