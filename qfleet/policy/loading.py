@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from qfleet.actors.carry import Arrays, Carry
-from qfleet.actors.forward import Choice, Forward
+from qfleet.actors.forward import Forward, HostChoice
 from qfleet.envs.arrays import MASK, SpecError, numbers
 from qfleet.envs.spec import Observation, Spec
 from qfleet.errors import InputError, display_value
@@ -53,7 +53,7 @@ def loaded_from(policy: "Policy") -> Loaded:
 class _Decision(NamedTuple):
     observation: Any  # As the caller gave it.
     carry: Carry
-    choice: Choice
+    choice: HostChoice
 
 
 class Policy:
@@ -122,7 +122,7 @@ class Policy:
             carry, _ = last.carry.advance(inputs, action, rewards, flat, None, last.choice.state)
         return _Decision(observation, carry, self._choose(carry.shown, count))
 
-    def _choose(self, frames: Arrays, count: int) -> Choice:
+    def _choose(self, frames: Arrays, count: int) -> HostChoice:
         # Only compiling would open a device, so later calls are spared the guard's cost.
         if count in self._compiled_sizes:
             return self._forward(self._params, frames)
