@@ -210,7 +210,7 @@ def test_a_frame_stack_gives_the_policy_a_memory(run_dir, pairing):
         values = policy.q_values(observation)
         assert values.argmax() == policy(observation) == env.answer
         np.testing.assert_array_equal(policy.q_values(observation), values)
-    assert last_state(run_dir)["params/normalizer/observation/variance"] != 1
+    assert last_state(run_dir)["params/normalizer/observation/deviation"] > 0
 
 
 @pytest.mark.full
