@@ -10,7 +10,7 @@ from typing import Any
 
 from qfleet.agents.registry import checked_settings
 from qfleet.config import trust
-from qfleet.config.layers import Layers, resumed_config
+from qfleet.config.layers import Base, Layers, resumed_config
 from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.envs.make import borrow_vector
@@ -25,17 +25,9 @@ from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, start_without_async_dispatch
 from qfleet.system.output import outliving_readers
 
-Base = str | os.PathLike[str] | None  # A preset's name or a TOML file.
-
 
 def train(preset: Base = None, **settings: Any) -> Result:
-    """Trains to the budget, from a preset's name or a TOML file, with any setting as a keyword.
-
-    With `data`, it learns from that log and takes no step in any environment but to judge.
-
-    Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT, SIGTERM, SIGHUP or
-    SIGUSR1 it takes a checkpoint and raises `KeyboardInterrupt`.
-    """
+    """Trains one run to its budget, for `qfleet.train`."""
     return _train_new([Layers.of(preset, borrow_vector(settings))])[0]
 
 
@@ -120,7 +112,9 @@ def _train(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]
                 plan.directory.require_unused()
             trust.remember(stored_form(plan.config))  # The learner may be on another machine.
         first, *waiting = engine_for(config).groups(plans)
-        groups = [first] + [[_queued(plan) for plan in group] for group in waiting]
+        groups = [first]
+        for group in waiting:
+            groups.append([_queued(plan) for plan in group])
         results: list[Result] = []
         try:
             for group in groups:

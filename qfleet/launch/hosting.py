@@ -36,7 +36,7 @@ from qfleet.launch.isolation import (
     require_private_network,
 )
 from qfleet.launch.supervisor import SECONDS_TO_CLOSE, Worker, supervise
-from qfleet.messages import Listener
+from qfleet.messages import Listener, Row
 from qfleet.system import interrupts
 from qfleet.system.pickling import pickled
 from qfleet.system.restarts import KILLED, Crash
@@ -118,7 +118,7 @@ class Mailbox(NamedTuple):
             for descriptor in (1, 2):
                 os.dup2(output.fileno(), descriptor)
 
-    def send_row(self, row: dict[str, float]) -> None:
+    def send_row(self, row: Row) -> None:
         self._send("row", row)
 
     def send_failure(self, error: Exception) -> None:
@@ -301,7 +301,7 @@ def print_new_output(output: BinaryIO, chatter: re.Pattern[str]) -> None:
             print(concealed(line), file=sys.stderr)
 
 
-def new_messages(messages: BinaryIO) -> Iterator[dict[str, float] | Exception]:
+def new_messages(messages: BinaryIO) -> Iterator[Row | Exception]:
     """The rows of metrics and the errors that have come since the last call."""
     errors = {"refusal": InputError, "failure": RunError}
     for kind, body in map(json.loads, _new_lines(messages)):

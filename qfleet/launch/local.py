@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from qfleet.actors.actor import Actor
 from qfleet.actors.evaluator import EvaluatingActor
+from qfleet.agents.registry import recipe_of
 from qfleet.config.settings import Config
-from qfleet.launch import tables
+from qfleet.errors import InputError
 from qfleet.launch.engine import EnvEngine
+from qfleet.launch.tables import OWN_TABLES, load_table_library, open_learner_table, require_table
 from qfleet.launch.trainer import Trainer
 from qfleet.messages import Listener
 from qfleet.runs.plans import EnvPlan
@@ -19,19 +21,27 @@ from qfleet.system import interrupts
 class LocalEngine(EnvEngine):
     """Steps an actor, the trainer and the evaluator in turn, in the caller's thread."""
 
-    tables = ("embedded", "reverb")
+    tables = OWN_TABLES
     actors_take_turns = True
 
+    def check_settings(self, config: Config) -> None:
+        super().check_settings(config)
+        if config.replay != self.tables[0] and not recipe_of(config.agent).has_replay:
+            raise InputError(
+                f"{config.agent} learns from each rollout as soon as it is made, and keeps no "
+                f"replay. Leave out replay={config.replay}."
+            )
+
     def require_installed(self, config: Config) -> None:
-        tables.require_table(config)
+        require_table(config)
 
     def run(self, plans: Sequence[EnvPlan], listeners: Sequence[Listener]) -> None:
         [plan], [listener] = plans, listeners
         config, task = plan.config, plan.task
         with interrupts.allowed():
-            tables.load_table_library(config)
+            load_table_library(config)
         with contextlib.ExitStack() as stack:
-            trainer = Trainer(plan, lambda: tables.open_learner_table(plan), listener)
+            trainer = Trainer(plan, lambda: open_learner_table(plan), listener)
             stack.callback(trainer.close)
             device, queue = trainer.acting_device, trainer.selection.queue
             seed = derive_seed(config.seed, "local", plan.counters.incarnation)

@@ -5,7 +5,6 @@ It is the same for every engine. What differs is the `Reader`: of an environment
 
 import abc
 import dataclasses
-import os
 import secrets
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic
@@ -16,7 +15,7 @@ from qfleet.config import references
 from qfleet.config.config_file import config_text
 from qfleet.config.declare import checked, defaults
 from qfleet.config.idle import report_idle
-from qfleet.config.layers import Layers, require_unchanged
+from qfleet.config.layers import Base, Layers, require_unchanged
 from qfleet.config.resolve import Facts, pace_for, resolve
 from qfleet.config.settings import TORSOS, Config, is_atari
 from qfleet.config.stored import stored_form
@@ -61,7 +60,7 @@ class Reader(abc.ABC, Generic[PlanType]):
         """The plan of a run that had the `stored` settings, and whose checkpoint has this id."""
 
 
-def plan_new(base: str | os.PathLike[str] | None, settings: Mapping[str, Any]) -> Any:
+def plan_new(base: Base, settings: Mapping[str, Any]) -> Plan:
     """The plan of a new run from a preset or a file, whose directory must be free."""
     layers = Layers.of(base, settings)
     RunDirectory.of_config(layers.provisional).require_unused()
@@ -88,13 +87,14 @@ def plan_from(layers: Layers) -> Plan:
     return plan
 
 
-def plan_resumed(directory: RunDirectory, config: Config) -> Any:
+def plan_resumed(directory: RunDirectory, config: Config) -> Plan:
     """The plan of a stored run that goes on under `config`. It writes nothing."""
     engine = engine_for(config)
     checkpoint = newest_checkpoint(directory)
     counters = Counters.of(checkpoint) if checkpoint else Counters(run_id=secrets.token_hex(8))
-    config, declared = with_own_settings(config), own_declarations(config.agent)
+    config = with_own_settings(config)
     _check_settings(engine, config)
+    declared = own_declarations(config.agent)
     stored = defaults(declared) | directory.read_config()
     require_unchanged(declared, stored, config.own)
     stored |= checked(declared, {name: stored[name] for name in declared})
@@ -159,14 +159,16 @@ class EnvReader(Reader[EnvPlan]):
     def __init__(
         self, config: Config, start: SavedPolicy | None, resumed: RunDirectory | None = None
     ) -> None:
-        if config.agent in OFFLINE and not (start or resumed):
+        if config.agent in OFFLINE and start is None and resumed is None:
             raise InputError(
                 f"{config.agent} learns from a log. Name one by {spell_setting('data')}, or "
                 "choose dqn."
             )
         task = Task.of(config)
         self.facts = dataclasses.replace(facts_of(task.spec), settled=settled_by(task))
-        self._task = task.with_fields_of(start.adapted_to(task.spec).spec) if start else task
+        if start:
+            task = task.with_fields_of(start.adapted_to(task.spec).spec)
+        self._task = task
 
     def plan_new(
         self, config: Config, directory: RunDirectory, given: Mapping[str, Any]
@@ -197,7 +199,7 @@ class EnvReader(Reader[EnvPlan]):
     def plan_resumed(
         self, config: Config, directory: RunDirectory, stored: Mapping[str, Any], run_id: str
     ) -> EnvPlan:
-        task = dataclasses.replace(self._task, config=config)
+        task = dataclasses.replace(self._task, config=config, inspection=None)
         _check_task(task)
         _warn_of_a_short_runs_pace(config, stored["steps"])
         source = config.own.get("demonstrations")

@@ -22,6 +22,7 @@ from qfleet.runs.saved_replay import usable_replay
 if TYPE_CHECKING:
     from qfleet.runs.plans import EnvPlan
 
+OWN_TABLES = ("embedded", "reverb")  # The values of `replay` that `open_table` takes.
 _FRAMES_PER_TRANSITION = 1.25  # The end of an episode adds a frame or two.
 
 
@@ -67,8 +68,9 @@ def open_table(
 
     `staging` is where Reverb may write, and `store` where an embedded table keeps its observations.
     """
-    if settings.replay == "flashbax":
-        raise InputError("replay=flashbax is for launch=compiled. Use embedded or reverb.")
+    if settings.replay not in OWN_TABLES:
+        usable = " or ".join(OWN_TABLES)
+        raise InputError(f"replay={settings.replay} is for launch=compiled. Use {usable}.")
     if settings.replay == "reverb":
         return reverb.open_reverb_table(settings, layout, saved, staging)
     return open_embedded_table(settings, layout, saved, store)

@@ -1,8 +1,10 @@
 """Draws an agent's items from a log, uniformly."""
 
+from typing import Any
+
 import numpy as np
 
-from qfleet.actors.carry import Arrays, Inputs, where_rows
+from qfleet.actors.carry import Array, Arrays, Inputs, where_rows
 from qfleet.agents.algorithm import Algorithm
 from qfleet.logs.log import Log
 from qfleet.losses.returns import learned_reward
@@ -60,7 +62,7 @@ class LogBatches:
         index = self._bounds.searchsorted(places, "right") - 1
         return self._episodes[index], places - self._bounds[index]
 
-    def _steps(self, episodes: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _steps(self, episodes: np.ndarray, times: np.ndarray) -> tuple[Array, Array, Array, Array]:
         """The action, reward and discount of each step, and whether it ends its episode."""
         log, settings = self._log, self._settings
         rows, ended = log.starts[episodes] + times, times >= log.transitions[episodes] - 1
@@ -78,7 +80,7 @@ class LogBatches:
         # Observations are given by their rows until the items have been cut.
         steps = Trajectory(first + times, actions, rewards, discounts, ended, after)
         items = np.arange(len(times))
-        batch = n_step_transitions(
+        batch: Any = n_step_transitions(
             steps, items, np.zeros_like(items), self._settings.n_step, self._single_steps
         )
         single = batch.steps

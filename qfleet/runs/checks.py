@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from qfleet.actors.watchdog import call_watched
 from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.registry import loss_terms
 from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK
 from qfleet.envs.trials import run_trials
@@ -43,16 +44,11 @@ def check_environment(task: Task, given: Mapping[str, Any], actors_take_turns: b
             "entry for each combination, or the choices of each dimension. Say which, by "
             "mask_layout=combinations or mask_layout=dimensions, or give a tuple of masks."
         )
-    shares_process = actors_take_turns and config.max_copies != 1
-    shares_process |= max(config.envs_per_actor, task.evaluation_copies) > 1
-    has_two = (config.max_copies or math.inf) >= 2 * (task.source.fixed_count or 1)
+    several = _has_copies_in_one_process(task, actors_take_turns)
     call_watched(
         config.step_timeout,
         lambda: run_trials(
-            task.source,
-            task.spec,
-            config.vectorization,
-            has_several_copies=shares_process and has_two,
+            task.source, task.spec, config.vectorization, has_several_copies=several
         ),
     )
     for name, space in found.left_out.items():
@@ -69,6 +65,14 @@ def check_environment(task: Task, given: Mapping[str, Any], actors_take_turns: b
         )
     if config.action_mask not in (MASK, None, given.get("action_mask")):
         notify(f"Allowed actions are read from {config.action_mask}; see action_mask.")
+
+
+def _has_copies_in_one_process(task: Task, actors_take_turns: bool) -> bool:
+    """Whether the run will make two copies side by side, which must then share no state."""
+    config = task.config
+    if config.max_copies and config.max_copies < 2 * (task.source.fixed_count or 1):
+        return False
+    return actors_take_turns or max(config.envs_per_actor, task.evaluation_copies) > 1
 
 
 def check_self_play(task: Task) -> None:
@@ -131,18 +135,12 @@ def _layer_widths(params: list[tuple[int, ...]]) -> list[int]:
 
 def _learner_needs(config: Config, params: list[tuple[int, ...]], layout: Layout) -> Needs:
     network = _FLOAT * _COPIES_OF_PARAMETERS * sum(map(math.prod, params))
-    per_sample = 2 * sum(_layer_widths(params)) + _loss_terms(config)
+    per_sample = 2 * sum(_layer_widths(params)) + loss_terms(config)
     update = _FLOAT * per_sample * config.batch_size * layout.length
     return {
         "the network. Lower hidden_sizes, frame_stack or the number of atoms": network,
         "an update. Lower batch_size, hidden_sizes or the number of atoms": update,
     }
-
-
-def _loss_terms(config: Config) -> int:
-    """A distribution's loss pairs each atom with each of the target's, which no shape shows."""
-    atoms = config.num_atoms if config.has_support else config.own.get("num_quantiles", 1)
-    return atoms * config.own.get("target_quantiles", atoms)
 
 
 def _batch_needs(items: int, layout: Layout, beside_frames: int) -> Needs:

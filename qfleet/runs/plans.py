@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import make_algorithm
 from qfleet.config.settings import Config
 from qfleet.envs.spec import Spec
 from qfleet.errors import notify
@@ -47,8 +46,8 @@ class Plan(abc.ABC):
     def spec(self) -> Spec: ...
 
     @property
-    def algorithm(self) -> Algorithm:
-        return make_algorithm(self.config, self.spec)
+    @abc.abstractmethod
+    def algorithm(self) -> Algorithm: ...
 
     @functools.cached_property
     def policy_description(self) -> dict[str, Any]:
@@ -97,6 +96,10 @@ class EnvPlan(Plan):
     @property
     def spec(self) -> Spec:
         return self.task.spec
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self.task.algorithm
 
     @property
     def pretraining_steps(self) -> int:

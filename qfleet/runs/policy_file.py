@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qfleet.agents.algorithm import Algorithm
-from qfleet.agents.assemble import make_algorithm, settings_unread_by_policy, unused_parameters
+from qfleet.agents.assemble import make_algorithm, unused_parameters
 from qfleet.agents.registry import AGENTS
 from qfleet.config.layers import stored_config
 from qfleet.config.settings import Config
@@ -23,10 +23,9 @@ from qfleet.system.tensors import TensorFile, read_tensors
 
 def describe_policy(config: Config, spec: Spec) -> dict[str, Any]:
     """What a policy file or a checkpoint stores beside its parameters."""
-    unread = () if config.agent in AGENTS else settings_unread_by_policy(config, spec)
     return {
         "spec": dataclasses.asdict(spec),
-        "settings": policy_settings(config, unread),
+        "settings": policy_settings(config),
         "own_torso": config.has_own_torso,
     }
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from qfleet.agents.support import EdgeWatch
+from qfleet.agents.algorithm import AgentWarning
 from qfleet.learners.devices import Devices
 from qfleet.learners.update import LearnerState
 from qfleet.messages import Listener, Row, Snapshot
@@ -67,7 +67,7 @@ class Run:
             self._replay_saver = ReplaySaver(root, plan.config, replay, plan.run_id)
         self._about = plan.policy_description
         self._unlogged: Row = {}
-        self._edge_watch = EdgeWatch()
+        self._warning = AgentWarning(plan.algorithm.agent)
         self._diagnosis = Diagnosis(plan.config)
         self._checkpointing = threading.Lock()  # `close` may come from another thread.
         self.stopped_by: str | None = None  # The setting that has ended the run before its budget.
@@ -179,7 +179,7 @@ class Run:
         row = {**self._totals(), **self._counts.take_row(), **self._unlogged}
         self._unlogged = {}
         self._log.write(row)
-        self._edge_watch.check(row)
+        self._warning.check(row)
         if self._counts.reward_range is not None:
             self._diagnosis.check_row(row, self._counts.reward_range)
         self._listener(row)

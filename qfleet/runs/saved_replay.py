@@ -67,7 +67,7 @@ class ReplaySaver:
         manifest = {
             "format_version": FORMAT_VERSION,
             "replay": self._config.replay,
-            **{name: getattr(self._config, name) for name in tagged("in_reverb")},
+            **{name: getattr(self._config, name) for name in tagged("in_saved_table")},
             "envs_per_actor": self._config.envs_per_actor,
             "run_id": self._run_id,
             "env_steps": env_steps,

@@ -55,6 +55,10 @@ class Task:
         found = call_watched(config.step_timeout, lambda: inspect(config, branched=branched))
         return cls(dataclasses.replace(config, **found.settled), found.factory, found.spec, found)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out the algorithm, which may hold arrays on this process's device."""
+        return {name: value for name, value in vars(self).items() if name != "algorithm"}
+
     def with_fields_of(self, spec: Spec) -> "Task":
         """This task, reading observations as a stored run of the same environment did."""
         if spec.columns:
@@ -78,8 +82,9 @@ class Task:
         rounds = math.ceil(config.least_eval_episodes / most)
         return math.ceil(config.least_eval_episodes / rounds)
 
-    @property
+    @functools.cached_property
     def algorithm(self) -> Algorithm:
+        """The one that all roles in this process share, so that its shapes are traced once."""
         return make_algorithm(self.config, self.spec)
 
     @property

@@ -58,7 +58,11 @@ class Container:
     @contextlib.contextmanager
     def frozen(self, choose):
         """Stops the processes that `choose` picks."""
-        chosen = [process for process in self._init().children(recursive=True) if choose(process)]
+        chosen = []
+        for process in self._init().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # A script's `sleep` comes and goes.
+                if choose(process):
+                    chosen.append(process)
         assert chosen
         for process in chosen:
             process.suspend()

@@ -7,6 +7,7 @@ import pytest
 
 import qfleet
 from qfleet.cli import main
+from qfleet.config.config_file import read_config
 from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.transport import UNIX, OneHost
 from qfleet.messages import Disconnected
@@ -71,6 +72,10 @@ def test_nodes_come_and_go_in_any_order_show_health_and_exit_at_the_end(tmp_path
     summary = summary_of(run_dir)
     assert (summary["actor_restarts"], summary["eval_return"]) == (0, 5)
     assert len(list(run_dir.glob("checkpoints/shard-*-of-2/replay-*"))) == 2
+
+    given = read_config(run_dir / "config.toml").given
+    assert {"launch", "steps"} <= set(given)
+    assert not {"private_network", "replay"} & set(given)
 
     rows = len(rows_of(run_dir))
     qfleet.resume(run_dir, steps=summary["env_steps"] + 50)

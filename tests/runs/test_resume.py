@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import qfleet
+from qfleet.config.config_file import parse_config
+from qfleet.config.layers import resumed_config
 from qfleet.launch.planner import plan_new, plan_resumed
 from qfleet.runs.checkpoints import newest_checkpoint
 from qfleet.runs.directory import RunDirectory
@@ -102,6 +104,17 @@ def test_a_much_larger_budget_is_told_that_the_pace_stays(run_dir, capsys, steps
         pass
     plan_resumed(plan.directory, dataclasses.replace(plan.config, steps=steps))
     assert ("keeps a short run's pace" in capsys.readouterr().err) == is_said
+
+
+def test_a_resume_adds_its_changes_to_what_the_config_marks_as_given(copy):
+    directory = RunDirectory(copy)
+    before = directory.read_config()
+    assert not {"checkpoint_every", "max_restarts"} & set(before.given)
+    changes = {"steps": 700, "checkpoint_every": 7}
+    plan = plan_resumed(directory, resumed_config(before, changes))
+    after = parse_config(plan.config_toml, directory.config)
+    assert set(after.given) == {*before.given, "checkpoint_every"}
+    assert after == before | changes
 
 
 def test_a_wrong_path_is_an_error(tmp_path):

@@ -1,6 +1,7 @@
 """The Launchpad engine, and `make_program`, which gives its program to the user to launch."""
 
 import atexit
+import dataclasses
 import functools
 import os
 import re
@@ -39,15 +40,16 @@ class LaunchpadEngine(HostedEngine):
     def prepare(self, plan: EnvPlan) -> EnvPlan:
         """Checks each saved shard here, where the user hears of it. Its node opens it later."""
         self.require_memory(plan)
-        if plan.may_have_saved_replay:
-            root, shards = plan.directory.checkpoints, _shards(plan)
-            for index in range(shards):
-                folder, config = (
-                    shard_folder(root, index, shards),
-                    shard_config(plan.config, shards),
-                )
-                say = functools.partial(_say_of_shard, index) if shards > 1 else notify
-                usable_reverb_save(folder, config, plan.run_id, say)
+        if not plan.may_have_saved_replay:
+            return plan
+        root, shards = plan.directory.checkpoints, _shards(plan)
+        if shards == 1:
+            saved = usable_reverb_save(root, plan.config, plan.run_id)
+            return dataclasses.replace(plan, saved_replay=saved)
+        config = shard_config(plan.config, shards)
+        for index in range(shards):
+            say = functools.partial(_say_of_shard, index)
+            usable_reverb_save(shard_folder(root, index, shards), config, plan.run_id, say)
         return plan
 
     def make_job(self, plan: EnvPlan) -> ProgramJob:
@@ -72,7 +74,9 @@ def make_program(preset: str | os.PathLike[str] | None = None, **settings: Any) 
     lp = extra.import_launchpad_module("launchpad")
     start_without_async_dispatch()
     with concealing_errors(), cpu_only():
-        plan = engine.prepare(plan_new(preset, settings))
+        plan = plan_new(preset, settings)
+        assert isinstance(plan, EnvPlan)  # The planner refuses a log on this engine.
+        plan = engine.prepare(plan)
     extra.export_libpython()
     sockets = private_folder()
     atexit.register(sockets.cleanup)

@@ -44,7 +44,7 @@ def learner_settings(preset: str | None, settings: dict[str, Any]) -> dict[str, 
     """The settings of a learner node, with the engine's filled in and `run_dir` settled."""
     if settings.get("launch", "launchpad") != "launchpad" or "private_network" in settings:
         raise InputError("A node takes neither launch nor private_network. Leave them out.")
-    settings = settings | {"launch": "launchpad", "private_network": False}
+    settings = settings | {"launch": "launchpad"}
     run_dir = settings.get("run_dir") or new_config(preset, settings).run_dir
     if not run_dir:
         raise InputError("The learner needs --run-dir, to find its run again after a restart.")
@@ -58,6 +58,8 @@ def run_learner(
     directory = RunDirectory(settings["run_dir"])
     config = _config(directory, preset, settings)
     engine_for(config).check_settings(config)
+    if config.private_network:  # A file or the stored run has it, and a node needs its network.
+        settings = settings | {"private_network": False}
     from qfleet.launch.launchpad.learner_node import learn
 
     make_plan = functools.partial(_plan, directory, preset, settings)
@@ -117,7 +119,7 @@ def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any
     from qfleet.launch.launchpad.engine import LaunchpadEngine
 
     if directory.config.exists():
-        layers = Layers.of(preset, settings)
+        layers = Layers.of(preset, settings, directory.read_config().get("agent"))
         stored = directory.agreed_config({**layers.file, **layers.flags})
         return repeated_config(stored, preset, settings, LaunchpadEngine.tables)
     return new_config(preset, settings, Facts(tables=LaunchpadEngine.tables))
@@ -128,6 +130,7 @@ def _plan(
 ) -> "EnvPlan | None":
     """The plan of the run in the directory or of a new one, or None if the run has finished."""
     from qfleet.launch.planner import plan_new, plan_resumed
+    from qfleet.runs.plans import EnvPlan
 
     if directory.config.exists():
         config = _config(directory, preset, settings)
@@ -139,5 +142,6 @@ def _plan(
         plan = plan_resumed(directory, config)
     else:
         plan = plan_new(preset, settings)
+    assert isinstance(plan, EnvPlan)  # The planner refuses a log on this engine.
     trust.remember(stored_form(plan.config))
     return plan

@@ -41,8 +41,8 @@ class LogEngine(Engine[LogPlan]):
             raise _has_no("discounts")
         if config.novelty_bonus:
             raise _has_no("novelty_bonus")
-        if config.replay == "reverb":
-            raise _has_no("replay=reverb")
+        if config.replay not in self.tables:
+            raise _has_no(f"replay={config.replay}")
         if config.stop_at_return is not None and config.env is None:
             raise InputError("stop_at_return needs an env, in which the return is confirmed.")
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from qfleet.agents.algorithm import Algorithm
+from qfleet.agents.assemble import make_algorithm
 from qfleet.config import references
 from qfleet.config.config_file import config_text
 from qfleet.config.resolve import LogSize
@@ -38,6 +40,7 @@ class LogPlan(Plan):
     """The plan of a run that learns from a log."""
 
     settings: Config
+    log_algorithm: Algorithm  # A field, so that a copy of the plan keeps the shapes it has traced.
     log: Log
     training: np.ndarray  # The episodes that are not held out.
     task: Task | None  # With an environment, in which the policy is judged.
@@ -50,6 +53,10 @@ class LogPlan(Plan):
     @property
     def spec(self) -> Spec:
         return self.log.spec
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self.log_algorithm
 
     @functools.cached_property
     def policy_description(self) -> dict[str, Any]:
@@ -144,6 +151,7 @@ class LogReader(Reader[LogPlan]):
             task = dataclasses.replace(task, config=of_play, spec=log.spec)
         return LogPlan(
             settings=config,
+            log_algorithm=make_algorithm(config, log.spec),
             directory=directory,
             config_toml=config_text(config),
             log=log,

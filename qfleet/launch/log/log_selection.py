@@ -1,6 +1,7 @@
 """The choice of the kept policy on a log: by play if there is an environment, or by estimates."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,18 +65,17 @@ class SelectionByEstimate:
     busy_seconds = 0.0
 
     def __init__(self, plan: LogPlan, newest: Snapshot) -> None:
-        self._log, self._path, self._about = (
-            plan.log,
-            plan.directory.policy,
-            plan.policy_description,
-        )
-        self._period, self._last_asked = _period_of(plan), newest.version
+        self._log = plan.log
+        self._path = plan.directory.policy
+        self._about = plan.policy_description
+        self._period = _period_of(plan)
+        self._last_asked = newest.version
         self._held_out = np.setdiff1d(np.arange(len(plan.log)), plan.training)
         self._to_score = plan.log.at_most(_ROWS_TO_CHOOSE_BY, self._held_out)
         whole = plan.training[plan.log.is_whole[plan.training]]
         self._to_choose = plan.log.at_most(_ROWS_TO_CHOOSE_BY, whole)
         self._can_judge = bool(len(self._to_score) and len(self._to_choose))
-        self._decider = PolicyOnLog(dataclasses.replace(plan.algorithm, is_greedy=True))
+        self._policy = PolicyOnLog(dataclasses.replace(plan.algorithm, is_greedy=True))
         self._best = newest
         self._draws: np.ndarray | None = None  # The kept policy's estimates.
         self._scores: Row = {}
@@ -106,7 +106,7 @@ class SelectionByEstimate:
         value = too_few_episodes(log, logged)
         if len(log):
             with interrupts.allowed():
-                value = estimate_value(log, self._decider.decisions(self._best.params, log), logged)
+                value = estimate_value(log, self._policy.decisions(self._best.params, log), logged)
         self.outcome = _Estimate(value)
 
     def take_scores(self, timeout: float) -> Row:
@@ -126,7 +126,7 @@ class SelectionByEstimate:
 
     def _estimates(self, snapshot: Snapshot, sample: Log) -> np.ndarray:
         """Several estimates of a policy's value. Each policy meets the same draws of episodes."""
-        steps = PolicySteps(sample, self._decider.decisions(snapshot.params, sample))
+        steps = PolicySteps(sample, self._policy.decisions(snapshot.params, sample))
         draws = [FittedQ(steps, _UNITS, seed).first_value() for seed in range(_FITS)]
         return np.nan_to_num(draws).clip(*possible_returns(steps))
 
@@ -160,4 +160,6 @@ class SelectionByPlay(PolicySelection):
 def _period_of(plan: LogPlan) -> int:
     """The updates between evaluations, or 0 for none but the last."""
     config = plan.config
-    return -(-config.steps // _EVALUATIONS) if config.eval_every is None else config.eval_every
+    if config.eval_every is None:
+        return math.ceil(config.steps / _EVALUATIONS)
+    return config.eval_every

@@ -20,9 +20,9 @@ from qfleet.launch.ray.engine import RayJob
 from qfleet.launch.ray.processes import ActorProcess, EvaluatorProcess, LearnerProcess, News
 from qfleet.system.restarts import KILLED, Crash
 
-_SECONDS_TO_PLACE = 20
 Resources = dict[str, float]
 
+_SECONDS_TO_PLACE = 20
 _APPLE = re.compile(r"accelerator_type:M\d(-|$)")  # Ray counts its GPU, which JAX cannot use.
 _SECONDS_BETWEEN_REMINDERS = 60
 
@@ -31,7 +31,8 @@ def drive(job: RayJob, mailbox: Mailbox) -> None:
     """Places every role, and supervises them until the run ends."""
     config = job.plan.config
     placement = Placement(config, is_cluster=bool(job.address))
-    plan, task = (ray.put(cloudpickle.dumps(each)) for each in (job.plan, job.plan.task))
+    plan = ray.put(cloudpickle.dumps(job.plan))
+    task = ray.put(cloudpickle.dumps(job.plan.task))
 
     def place(worker: type, **options: Any) -> Any:
         remote: Any = ray.remote(**{"num_cpus": 0, "max_restarts": -1, **options})(worker)
@@ -191,7 +192,8 @@ def accelerators_for(config: Config, nodes: list[Resources]) -> Resources:
     """The accelerators that the learner should ask of these nodes."""
     wanted = config.learner_device
     usable = [node for node in nodes if not any(map(_APPLE.match, node))]
-    gpus, chips = (max((x.get(kind, 0) for x in usable), default=0) for kind in ("GPU", "TPU"))
+    gpus = max((node.get("GPU", 0) for node in usable), default=0)
+    chips = max((node.get("TPU", 0) for node in usable), default=0)
     if gpus and wanted in ("auto", "gpu"):
         return {"GPU": min(gpus, config.learner_devices)}  # If those are too few, it says so.
     if chips and wanted in ("auto", "tpu"):

@@ -26,6 +26,7 @@ from qfleet.messages import (
     EvaluationJob,
     EvaluationReport,
     Permit,
+    Row,
     Snapshot,
 )
 from qfleet.system.restarts import Crash
@@ -33,7 +34,7 @@ from qfleet.system.restarts import Crash
 if TYPE_CHECKING:
     from qfleet.actors.actor import Actor
     from qfleet.actors.evaluator import EvaluatingActor, Evaluator
-    from qfleet.actors.forward import Choice
+    from qfleet.actors.forward import HostChoice
     from qfleet.envs.spec import Observation
     from qfleet.replay.table import Block
     from qfleet.runs.task import Task
@@ -44,7 +45,7 @@ _SECONDS_PER_WAIT = 1.0  # Each call costs the learner's process a little, so id
 class News(NamedTuple):
     """What a call to work returns. Errors come back as values, so that Ray does not log them."""
 
-    rows: Sequence[dict[str, float]] = ()
+    rows: Sequence[Row] = ()
     has_ended: bool = False
     error: Exception | None = None
 
@@ -196,7 +197,7 @@ class RayLink:
             return None
         return Snapshot(version, pickle.loads(packed) if type(packed) is bytes else _get(packed))
 
-    def choose(self, observation: "Observation") -> "Choice":
+    def choose(self, observation: "Observation") -> "HostChoice":
         return self._call("choose", observation)
 
     def take_job(self, timeout: float) -> EvaluationJob | None:

@@ -29,6 +29,7 @@ from qfleet.messages import (
     EvaluationReport,
     Params,
     Permit,
+    Row,
     Snapshot,
 )
 from qfleet.replay.table import Block
@@ -61,9 +62,7 @@ class LearnerService:
                 f"The learner went to {socket.gethostname()} for its accelerator, and "
                 f"{probe.parent} is another folder there. Put run_dir on storage that they share."
             )
-        self._rows: collections.deque[dict[str, float]] = collections.deque(
-            maxlen=_MOST_UNREAD_ROWS
-        )
+        self._rows: collections.deque[Row] = collections.deque(maxlen=_MOST_UNREAD_ROWS)
         self._is_restart, self._is_on_cluster, self._stop = is_restart, probe is not None, stop
         self._variables: VariableServer
         self._trainer: Trainer
@@ -72,7 +71,7 @@ class LearnerService:
         self._is_serving, self._has_ended = threading.Event(), threading.Event()
         threading.Thread(target=self._train, args=[plan], name="trainer", daemon=True).start()
 
-    def news(self) -> tuple[list[dict[str, float]], bool, Exception | None]:
+    def news(self) -> tuple[list[Row], bool, Exception | None]:
         """The new rows, whether training has ended, and if so with what error."""
         has_ended = self._has_ended.wait(POLL_SECONDS)
         rows = []

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qfleet.actors.carry import STATE
-from qfleet.actors.forward import Choice, Forward
+from qfleet.actors.forward import Forward, HostChoice
 from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.spec import Field
 from qfleet.envs.table_columns import column_features
@@ -20,7 +20,7 @@ _CLIP = 10.0
 
 
 class PolicyOnLog:
-    """Runs a policy over logs, for the estimates of its worth. It compiles once for all."""
+    """Runs a policy over logs, for the estimates of its value. It compiles once for all."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._inputs = algorithm.inputs.for_greedy_play()
@@ -36,14 +36,14 @@ class PolicyOnLog:
             values = choice.values.reshape(len(chosen), -1)
             best = values.max(axis=1, keepdims=True)
             parts.append(_standardized(np.hstack([best, np.nan_to_num(values - best, neginf=0)])))
-        if inputs.state_shape:
+        if choice.state is not None:
             parts.append(_standardized(_projected(choice.state, _PROJECTED // 2)))
         if chosen.ndim > 1:
             joint = np.unique(np.vstack([chosen, taken]), axis=0, return_inverse=True)[1]
             chosen, taken = joint.reshape(2, -1)
         return Decisions(np.hstack(parts, dtype=np.float32), chosen, taken)
 
-    def _choose(self, params: Params, log: Log) -> Choice:
+    def _choose(self, params: Params, log: Log) -> HostChoice:
         """The choice at every row. A memory is fed the logged steps, one time after another."""
         inputs, times = self._inputs, log.times()
         frames = LogFrames(log, inputs)
@@ -61,7 +61,7 @@ class PolicyOnLog:
                     shown[STATE] = states[rows - 1]  # An episode's start clears it.
                 values[rows], scores[rows], state, _ = self._forward(params, shown)
                 states[rows] = 0 if state is None else state
-        return Choice(values, scores, states)
+        return HostChoice(values, scores, states if inputs.state_shape else None)
 
 
 def inputs_of(log: Log) -> np.ndarray:

@@ -127,7 +127,7 @@ def usable_reverb_save(
     if folder is None:
         return None
     manifest = read_manifest(folder)
-    for name in tagged("in_reverb"):
+    for name in tagged("in_saved_table"):
         if manifest[name] != getattr(config, name):
             raise InputError(
                 f"Reverb restores a table only with the {name} it was saved with "
