@@ -222,7 +222,8 @@ def plot(
     by default curve.png in the first folder.
     """
     _require_known_keywords(plot, unknown, ())
-    directories = [_checked_path("A run", run) for run in _flattened(runs)]
+    given = _flattened(runs)
+    directories = [_checked_path("A run", run) for run in given]
     if not directories:
         raise InputError(f"Name at least one run, as in `{spell_command('plot', 'RUN_DIR')}`.")
     if x not in ("steps", "time"):
@@ -232,7 +233,8 @@ def plot(
     path = directories[0] / "curve.png" if output is None else _checked_path("output", output)
     from qfleet.reporting.figures import plot_runs
 
-    plot_runs(directories, x, metric, path)
+    names = {run.run_dir: _names_of_objects(run) for run in given if isinstance(run, Result)}
+    plot_runs(directories, x, metric, path, names)
     return path
 
 
@@ -426,6 +428,19 @@ def _label(contender: Any) -> str:
         if numbers:
             return f"{display_name(contender)}({', '.join(numbers)})"
     return display_name(contender)
+
+
+def _names_of_objects(result: Result) -> dict[str, Any]:
+    """Labels for the classes and functions of a run, which its files do not tell apart."""
+    from qfleet.policy.evaluation import unstored_objects
+
+    names: dict[str, Any] = {}
+    for name, value in unstored_objects(result.config).items():
+        if callable(value):
+            names[name] = _label(value)
+        elif isinstance(value, tuple):
+            names[name] = tuple(map(_label, value))
+    return names
 
 
 def _flattened(arguments: Iterable[Any]) -> list[Any]:

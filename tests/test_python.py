@@ -232,6 +232,12 @@ def test_files_go_where_the_commands_put_them(copy, tmp_path):
     assert qfleet.export(copy) == copy.run_dir / "policy.onnx"
 
 
+def test_a_plot_tells_results_apart_by_their_objects(result, copy, tmp_path):
+    other = on(copy, env=functools.partial(in_a_cell(quirky.InUnits), reward=2))
+    picture = qfleet.plot(result, other, output=tmp_path / "a.svg").read_text()
+    assert re.findall(r"<!-- (env=.*) -->", picture) == ["env=Game", "env=Game(reward=2)"]
+
+
 def test_an_estimate_from_a_log_is_the_commands_too(capsys):
     pytest.importorskip("pyarrow")
     run, log = (ROOT / "tests/data/format-1" / name for name in ("csv-file", "offers.csv"))

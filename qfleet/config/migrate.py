@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qfleet.agents.registry import is_users, takes
+from qfleet.config.presets import PRESETS
 from qfleet.config.settings import GENERAL
 
 ABSENT: Mapping[str, Any] = types.MappingProxyType(
@@ -162,6 +163,15 @@ def filled_in(stored: Mapping[str, Any]) -> dict[str, Any]:
         elif not takes(agent, name) and settings.get(name, value) == value:
             settings.pop(name, None)  # The first releases stored every agent's settings.
     return settings
+
+
+def may_be_unchosen(name: str, value: Any) -> bool:
+    """Whether a config that marks nothing may have this value from a default or from a preset."""
+    sources = [ABSENT]
+    for preset in PRESETS.values():
+        sources += [preset.settings, preset.distributional, preset.several_actors]
+        sources += preset.agents.values()
+    return any(name in source and source[name] == value for source in sources)
 
 
 def respelled(stored: Mapping[str, Any]) -> dict[str, Any]:

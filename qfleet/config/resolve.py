@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qfleet.agents import registry
 from qfleet.agents.registry import AGENTS, OFFLINE, SETTINGS, is_users, recipe_of, takes
-from qfleet.config import presets
+from qfleet.config import migrate, presets
 from qfleet.config.declare import Declaration, asks_for_rule, declarations
 from qfleet.config.presets import Preset, ShareOfSteps
 from qfleet.config.settings import DECLARED, GENERAL, TORSOS, Config, Origin
@@ -127,10 +127,10 @@ def _departures(layers: "Layers", facts: Facts) -> set[str]:
     rest = resolver_with(names | set(file.given_names()))
     names |= {name for name in file if not _are_equal(rest[name], whole[name])}
     if file.given is None and _replaces(layers.flags, file, "agent"):
-        # Nothing is marked in this file, so what defines the new agent comes first. An epsilon of
-        # 0 would leave it with no way to explore.
-        names -= recipe_of(layers.flags["agent"]).parts.keys()
-        if file.get("epsilon") == 0:
+        # Nothing is marked in this file, so only a sure choice beats what defines the new agent.
+        parts = names & recipe_of(layers.flags["agent"]).parts.keys()
+        names -= {name for name in parts if migrate.may_be_unchosen(name, file[name])}
+        if file.get("epsilon") == 0:  # It would leave the new agent with no way to explore.
             names.discard("epsilon")
     return names
 

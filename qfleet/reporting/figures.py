@@ -3,7 +3,7 @@
 import io
 import itertools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from qfleet.actors.scores import Score
+from qfleet.config.references import GIVEN_IN_PYTHON
 from qfleet.errors import InputError, notify, printable, unknown_name
 from qfleet.reporting.curves import (
     Curve,
@@ -39,9 +40,20 @@ _CAPTIONS = {
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # A `$` is only a `$`.
 
 
-def plot_runs(directories: list[Path], x: str, metric: str, output: Path) -> None:
-    """Writes a picture of the learning curves of the runs in or below the directories."""
+def plot_runs(
+    directories: list[Path],
+    x: str,
+    metric: str,
+    output: Path,
+    object_names: Mapping[Path, Mapping[str, Any]] = {},
+) -> None:
+    """Writes a picture of the learning curves of the runs in or below the directories.
+
+    `object_names` has, for some runs, what to call the settings that were given as Python objects.
+    """
     histories = read_histories(directories, (metric, *_RETURNS, "loss"))
+    for history in histories:
+        history.settings.update(object_names.get(history.path, {}))
     if metric == _RETURNS[0] and all(map(_has_only_a_loss, histories)):
         metric = "loss"
     metrics = _metrics_to_draw(histories, metric)
@@ -112,7 +124,7 @@ def draw(groups: Sequence[RunGroup], x_column: str, metrics: Sequence[str]) -> F
     for text in legend.get_texts():
         text.set(**_VERBATIM)
     envs = {str(x.get("env") or Path(x.get("data") or "").name) for x in runs}
-    if len(envs) == 1:
+    if len(envs) == 1 and GIVEN_IN_PYTHON not in envs:
         figure.suptitle(printable(envs.pop()), fontweight="bold", **_VERBATIM)
     return figure
 

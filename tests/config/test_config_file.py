@@ -251,6 +251,13 @@ def test_another_agent_brings_its_parts_to_a_config_that_marks_nothing():
     assert new_config(STORED / "qr-rainbow/config.toml", FORK | {"agent": "dqn"}).epsilon is None
 
 
+@pytest.mark.parametrize(("stored", "expected"), [(3, 5), (8, 5), (10, 10)])
+def test_but_not_over_a_value_that_no_default_or_preset_has(tmp_path, stored, expected):
+    text = (STORED / "embedded/config.toml").read_text()
+    text = re.sub(r"(?m)^n_step = .*", f"n_step = {stored}", text)
+    assert from_file(tmp_path, text, **FORK, agent="r2d2").n_step == expected
+
+
 def test_the_table_of_absent_settings_is_frozen():
     """Stored runs rest on every entry. New ones go at its end, which this leaves free."""
     assert migrate.ABSENT.keys() <= SETTINGS.keys()
