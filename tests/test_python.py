@@ -168,6 +168,8 @@ def test_any_callable_is_a_rule_with_a_readable_label(result, monkeypatch):
 def test_a_loaded_policy_plays_as_it_was_loaded(result, tmp_path):
     file = shutil.copy(result.run_dir / "policy.safetensors", tmp_path)
     policy = qfleet.load(file)
+    assert qfleet.evaluate(file, env=quirky.Cue, episodes=2)["returns"] == [10, 10]
+    assert means(qfleet.compare(result, file, episodes=2)) == [10, 10]
     (tmp_path / "policy.safetensors").unlink()
     assert means(qfleet.compare(policy, RULE, env=quirky.Cue, episodes=2)) == [10, 10]
     assert qfleet.evaluate(policy, env=quirky.Cue, episodes=2)["returns"] == [10, 10]
@@ -333,6 +335,7 @@ def refusals(run):
         (lambda: train(), "Nothing to train on"),
         (lambda: train("cartpol"), "Did you mean 'cartpole'"),
         (lambda: train("zzz"), "env="),
+        (lambda: train(run), f'qfleet.resume("{path}")'),
         (lambda: train(quirky.Cue), "not the class Cue"),
         (lambda: train(**cue, zzz=1), "Unknown setting"),
         (lambda: train(**cue, dryrun=True), "Did you mean 'dry_run'"),

@@ -493,8 +493,6 @@ def require_agent_fits(config: Config) -> None:
     if recipe_of(agent).has_replay:
         return
     reason = f"{agent} learns from each rollout as soon as it is made, and keeps no replay"
-    if config.replay == "reverb" and config.launch == "local":
-        raise InputError(f"{reason}. Leave out replay=reverb.")
     if config.novelty_bonus:
         raise InputError(f"{reason}, where novelty_bonus is computed. Use dqn, or leave it out.")
     if config.samples_per_insert is None:

@@ -43,7 +43,6 @@ class Declaration(NamedTuple):
     in_policy: bool | Callable[[Any], bool] = False
     in_task: bool = False  # It changes what the environment does, so earlier replay is stale.
     in_score: bool = False  # With another value, the same policy gets another score.
-    in_reverb: bool = False
     in_saved_table: bool = False  # A saved table may have it built in.
     beside_learning: bool = False  # Runs that differ only in it are repeats of one experiment.
     of_engine: bool = False  # It is for one value of `launch`, and does not outlast a change of it.

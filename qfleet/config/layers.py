@@ -26,7 +26,7 @@ from qfleet.config.resolve import (
     with_flags,
 )
 from qfleet.config.settings import GENERAL, Config
-from qfleet.errors import InputError, spell_setting, unknown_name
+from qfleet.errors import InputError, spell_command, spell_setting, unknown_name
 
 Base = str | os.PathLike[str] | Preset | None  # A preset or its name, a config file, or neither.
 
@@ -169,6 +169,11 @@ def _checked_changes(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> d
 
 
 def _read(path: Path, agent: Any) -> ConfigFile:
+    if (path / "config.toml").is_file():
+        raise InputError(
+            f"{path} is a run. Go on with it by `{spell_command('resume', path)}`, or repeat it by "
+            f"`{spell_command('train', path / 'config.toml')}`."
+        )
     if path.suffix.lower() != ".toml" and not path.is_file():
         hint = (
             f"Choose from {', '.join(PRESETS)}, or name an environment by {spell_setting('env')}."

@@ -570,7 +570,6 @@ class LearningSettings(Settings):
         at_least=1,
         at_most=10**9,
         needs=("acting", "replay"),
-        in_reverb=True,
         in_saved_table=True,
     )
     replay_compression: bool = setting(
@@ -593,7 +592,6 @@ class LearningSettings(Settings):
         at_least=0,
         auto="0.3; 0.6 with memory and for soft agents, and 0 on a log",
         needs=("acting", "replay"),
-        in_reverb=True,
         in_saved_table=True,
     )
     importance_sampling_exponent: float = setting(

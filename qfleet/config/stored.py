@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 import reprlib
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -44,20 +44,17 @@ def stored_form(config: Config) -> dict[str, Any]:
     return table | {"env_kwargs": _encoded(config.env_kwargs)}
 
 
-def policy_settings(config: Config, unread: Container[str] = ()) -> dict[str, Any]:
-    """The settings that a saved policy holds, in stored form: those on which acting may depend.
-
-    A user's agent may read any setting of its own or of learning, but for those known `unread`.
-    """
+def policy_settings(config: Config) -> dict[str, Any]:
+    """The settings that a saved policy holds, in stored form: those on which acting may depend."""
     settings = {}
     for name, value in stored_form(config).items():
         declared = SETTINGS.get(name)
         in_policy = declared.in_policy if declared else False
         is_kept = in_policy(config) if callable(in_policy) else in_policy
         if is_users(config.agent) and name in config.own:
-            is_kept = name not in unread and name not in tagged("holds_data")
+            is_kept = name not in tagged("holds_data")
         elif is_users(config.agent) and name in _FOR_USERS_AGENT:
-            is_kept = is_kept or name not in unread
+            is_kept = True
         if is_kept:
             settings[name] = value
     return settings
@@ -81,7 +78,7 @@ def read_policy_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
             settings[name] = value
     needed = [name for name, declared in GENERAL.items() if declared.in_policy is True]
     if is_users(settings.get("agent")):
-        needed += [name for name in _FOR_USERS_AGENT if not GENERAL[name].auto]
+        needed += _FOR_USERS_AGENT
     return {name: migrate.ABSENT[name] for name in needed if name in migrate.ABSENT} | settings
 
 

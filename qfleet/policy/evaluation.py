@@ -36,8 +36,10 @@ class GivenRun(NamedTuple):
 
     @property
     def is_lone_policy(self) -> bool:
-        """Whether it was loaded from a policy's file with no run around it."""
-        return self.loaded is not None and not self.directory.config.exists()
+        """Whether it is the path of a policy's file, or was loaded from one outside any run."""
+        if self.loaded is None:
+            return self.directory.path.is_file()
+        return not self.directory.config.exists()
 
     def read_policy(self) -> SavedPolicy:
         return self.loaded or SavedPolicy.read(self.directory.path, self.last)
@@ -51,8 +53,8 @@ class GivenRun(NamedTuple):
             stored = self.read_policy().network_settings
         else:
             raise InputError(
-                "This policy was loaded from a file with no run around it, so it has no "
-                f"environment. Name one by {spell_setting('env')}."
+                "A policy's file alone names no environment. "
+                f"Name one by {spell_setting('env')}, or give the run's directory."
             )
         task = Task.of(stored_config(stored, given))
         return self.read_policy().adapted_to(task.spec), task
@@ -83,8 +85,10 @@ def over_objects(objects: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
 
 def known_horizon(directory: RunDirectory, changes: Mapping[str, Any]) -> Horizon:
     """What a finished run has seen of its episodes' ends, unless `changes` make another task."""
+    if changes.keys() & set(TASK_SETTINGS):
+        return Horizon()
     summary = directory.read_summary() or {}
-    if not summary.get("episodes") or changes.keys() & set(TASK_SETTINGS):
+    if not summary.get("episodes"):
         return Horizon()
     return Horizon(longest=summary["env_steps"] / summary["episodes"])
 
