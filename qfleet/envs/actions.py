@@ -14,11 +14,19 @@ from typing import Any
 import numpy as np
 
 from qfleet.envs.arrays import MASK, KeyPath, SpecError, as_batch, nest_of, pick, stacked
-from qfleet.errors import InputError
+from qfleet.errors import InputError, display_value
 
 ActionPart = tuple[KeyPath, tuple[int, ...], str]  # A leaf of a nest: its path, shape and dtype.
 _FORBIDDING_LOGIT = -100
 _OUTSIDE = "action holds a value outside the action space."
+_ASPECTS = {
+    "shape": "shape is",
+    "sizes": "sizes are",
+    "labels": "names are",
+    "starts": "lowest values are",
+    "ends": "highest values are",
+    "dtype": "type is",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +113,18 @@ class Actions:
             leaf = as_batch(pick(nest, path, "action"), "action", shape)
             columns.append(leaf.reshape(len(leaf), -1))
         return np.hstack(columns)
+
+    def difference_from(self, other: "Actions") -> str:
+        """In words, the first way in which these differ from others that are not equal."""
+        if self.count != other.count:
+            return f"it has {self.count:,} actions, not {other.count:,}"
+        for name, words in _ASPECTS.items():
+            own, others = getattr(self, name), getattr(other, name)
+            if own != others:
+                return f"its actions' {words} {display_value(own)}, not {display_value(others)}"
+        if self.branched != other.branched:
+            return "one chooses each dimension of an action on its own, and the other does not"
+        return "its actions are in another Dict or Tuple"
 
     def _each_nested(self, own: np.ndarray) -> Any:
         return self.nested(own) if own.ndim == 1 else list(map(self._each_nested, own))

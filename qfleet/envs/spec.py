@@ -230,9 +230,9 @@ class Spec:
     def difference_from(self, other: "Spec") -> str | None:
         """In words, the first way in which the two are not the same task. None if they are."""
         if self.agents != other.agents:
-            return f"its agents are {self.agents}, not {other.agents}"
+            return f"it has {self._describe_agents()}, not {other._describe_agents()}"
         if self.actions != other.actions:
-            return f"its actions are {self.actions}, not {other.actions}"
+            return self.actions.difference_from(other.actions)
         if different := set(self.leaves) ^ set(other.leaves):
             return f"{min(field.name for field in different)} differs"
         if self.mask_source != other.mask_source:
@@ -290,6 +290,9 @@ class Spec:
     @property
     def _team_axis(self) -> tuple[int, ...]:
         return (len(self.agents),) if self.agents else ()
+
+    def _describe_agents(self) -> str:
+        return f"the agents {', '.join(map(str, self.agents))}" if self.agents else "one agent"
 
     def _read_masks(self, values: Any) -> np.ndarray:
         return read_masks(self.actions, values, self.mask_layout)

@@ -298,3 +298,17 @@ def test_and_other_bad_input_is_refused_before_anything_starts(run_dir, settings
     with pytest.raises(qfleet.InputError, match=message):
         train_tiny(run_dir, **settings)
     assert not run_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("actions", "difference"),
+    [
+        (spaces.Discrete(2), "it has 2 actions, not 3"),
+        (spaces.Discrete(3, start=-1), "its actions' lowest values are (-1,), not (0,)"),
+        (spaces.MultiDiscrete([3]), "its actions' shape is (1,), not ()"),
+        (spaces.Discrete(3), None),
+    ],
+)
+def test_a_difference_in_actions_is_put_in_words(actions, difference):
+    own, other = (make_spec(spaces.Discrete(2), x, {}) for x in (actions, spaces.Discrete(3)))
+    assert own.difference_from(other) == difference
