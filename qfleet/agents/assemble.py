@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.base import Agent, AgentSettings, Head
 from qfleet.agents.novelty import WithNovelty
@@ -49,10 +47,7 @@ _TYPES_OF_ATTRIBUTES: dict[str, tuple[type, ...]] = {
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     """The torso and the agent that a config names, with the wrappers that it calls for."""
-    return _algorithm_with(AgentSettings(**with_own_settings(config).flat()), config, spec)
-
-
-def _algorithm_with(settings: AgentSettings, config: Config, spec: Spec) -> Algorithm:
+    settings = AgentSettings(**with_own_settings(config).flat())
     torso = _make_torso(config, spec)
     agent = make_agent(agent_class(config.agent), settings, spec.actions)
     if config.novelty_bonus:
@@ -261,28 +256,3 @@ def unused_parameters(algorithm: Algorithm, stored_agent: str) -> tuple[str, ...
     if stored_agent in AGENTS and stored_agent != algorithm.agent.settings.agent:
         paths += [f"head/{name}" for name in agent_class(stored_agent).auxiliary_modules]
     return tuple(paths)
-
-
-def settings_unread_by_policy(config: Config, spec: Spec) -> frozenset[str]:
-    """The settings that the agent never reads while it is made, makes its parameters or acts.
-
-    Nothing declares which settings a user's agent reads, so this traces all that a loaded policy
-    runs, and watches. The torso and the wrappers read the config, and are not watched.
-    """
-    values = with_own_settings(config).flat()
-    read: set[str] = set()
-
-    class Watched(AgentSettings):
-        def __getattribute__(self, name: str) -> Any:
-            read.add(name)
-            return super().__getattribute__(name)
-
-    algorithm = dataclasses.replace(
-        _algorithm_with(Watched(**values), config, spec), is_greedy=True
-    )
-    jax.eval_shape(
-        lambda params: algorithm.choose(params, None, algorithm.example()), algorithm.param_shapes()
-    )
-    if "__dict__" in read:  # It took them all at once, as `vars` does.
-        return frozenset()
-    return frozenset(values.keys() - read)

@@ -35,13 +35,7 @@ if TYPE_CHECKING:
         def __getattr__(self, name: str) -> Any: ...
 
 else:
-
-    class AgentSettings(types.SimpleNamespace):
-        """Every setting as an attribute."""
-
-        def __repr__(self) -> str:
-            # Haiku writes out a module's arguments whenever it is made, which would read them all.
-            return "AgentSettings(...)"
+    AgentSettings = types.SimpleNamespace
 
 
 Outputs = TypeVar("Outputs")  # What an agent's `network` gives.

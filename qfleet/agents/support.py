@@ -12,7 +12,6 @@ from qfleet import losses
 from qfleet.agents.base import AgentSettings, Apply, Head
 from qfleet.agents.scalar import ScalarHead
 from qfleet.envs.actions import Actions
-from qfleet.errors import notify
 from qfleet.learners.update import LossOutput, Metrics
 from qfleet.losses.distributional import atoms_of, expected_values, histogram_means
 from qfleet.losses.scaling import rescaled
@@ -221,19 +220,3 @@ class HistogramHead(HeadWithSupport):
         bins = self.settings.num_atoms
         middle, half = (low + high) / 2, (high - low) / (bins - 2 * _SPARE_BINS) * bins / 2
         return {"v_min": middle - half, "v_max": middle + half}
-
-
-class EdgeWatch:
-    """Warns, once, if the learner's metrics show that a given end of the support cuts returns."""
-
-    def __init__(self) -> None:
-        self._has_warned = False
-
-    def check(self, metrics: Mapping[str, float]) -> None:
-        if metrics.get("edge_mass", 0) > _WORRYING_EDGE_MASS and not self._has_warned:
-            self._has_warned = True
-            notify(
-                f"{metrics['edge_mass']:.0%} of the targets' mass is piling up at the edges of the "
-                "support, so values are clipped at v_min or v_max. A new run that leaves them out "
-                "has a support that follows the returns."
-            )

@@ -10,8 +10,7 @@ import qfleet
 from qfleet import losses
 from qfleet.agents import Agent, Head, LossOutput
 from qfleet.cli import main
-from qfleet.runs.policy_file import describe_policy
-from tests.agents.fitting import algorithm_of, allowed_values, batch_for, drawn_params, fit
+from tests.agents.fitting import Fit, algorithm_of, allowed_values, batch_for, drawn_params, fit
 from tests.agents.tasks import LIT
 from tests.agents.test_family import learn, task
 from tests.agents.tiny_tasks import Prices
@@ -96,15 +95,26 @@ def test_the_default_loss_learns_whatever_the_head_calls_its_values(run_dir):
     np.testing.assert_allclose(allowed_values(policy), [[2e6, 1e6]] * 3, rtol=0.05)
 
 
-def test_a_policy_stores_the_learning_settings_that_it_acts_on_and_no_others(run_dir):
-    class Scaled(Head):
-        def values(self, outputs):
-            return outputs * self.settings.discount + self.settings.kappa
+def test_a_loaded_policy_has_the_settings_that_it_was_trained_with(run_dir):
+    class Reading(Head):
+        """Reads settings that the class which trained never did."""
 
-    config, algorithm = algorithm_of(Scaled, discount=0.25, kappa=3, cvar=0.5)
-    stored = describe_policy(config, algorithm.spec)["settings"]
-    assert (stored["discount"], stored["kappa"]) == (0.25, 3)
-    assert stored.keys() & {"learning_rate", "n_step", "double", "cvar"} == set()
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.size = self.settings.min_replay_size
+
+        def values(self, outputs):
+            return 0 * outputs + jnp.array([self.size, self.settings.discount, self.settings.kappa])
+
+    sizes = {"min_replay_size": 200_000, "max_replay_size": 200_000}
+    config, algorithm = algorithm_of(Head, discount=0.25, kappa=3, normalize_rewards=False, **sizes)
+    policy = Fit(config, algorithm, {}, drawn_params(algorithm, 0)).policy(run_dir, agent=Reading)
+    assert policy.q_values(0, "all").tolist() == [200_000, 0.25, 3]
+
+
+def test_a_head_with_only_a_network_learns_under_masks(run_dir):
+    policy = fit(OnlyANetwork).policy(run_dir, agent=OnlyANetwork)
+    np.testing.assert_allclose(allowed_values(policy), [[2, 1]] * 3, atol=0.1)
 
 
 def test_it_trains_resumes_and_loads_though_no_file_can_name_it(run_dir):
