@@ -79,7 +79,7 @@ class AgentWrapper(Agent[Any]):
         key: jax.Array,
         step: jax.Array,
     ) -> LossOutput:
-        return self.agent.loss_at_step(online, target, batch, key, step)
+        return _as_loss_output(self.agent.loss_at_step(online, target, batch, key, step))
 
     def steps(self) -> int:
         return self.agent.steps()
@@ -153,6 +153,15 @@ def _check_storable(nest: Nest) -> None:
             raise InputError(
                 "State and extras must be arrays with the batch axis first, and no random keys."
             )
+
+
+def _as_loss_output(output: object) -> LossOutput:
+    if not (isinstance(output, tuple | list) and len(output) in (2, 3)):
+        raise InputError(
+            "`loss` must return LossOutput(loss, priority), each with one number per item. The "
+            "priority is usually the absolute TD error."
+        )
+    return LossOutput(*output)
 
 
 def _check_per_item(loss: jax.Array, priority: jax.Array, count: int) -> None:
@@ -343,11 +352,12 @@ class WithMemory(AgentWrapper):
         zeros = jnp.zeros((is_valid.size, *self.action_spec.exists.shape))
         any_allowed = self.masked(zeros, steps.s_tm1).argmax(axis=-1)
         actions = jax.vmap(jnp.where)(is_valid.ravel(), steps.a_tm1, any_allowed)
-        loss, priority, metrics = self._head.loss(
+        output = self._head.loss(
             self._on_features(online, "online"),
             self._on_features(target, "target"),
             steps._replace(a_tm1=actions),
         )
+        loss, priority, metrics = _as_loss_output(output)
         _check_per_item(loss, priority, is_valid.size)
 
         def valid(x: jax.Array) -> jax.Array:

@@ -34,6 +34,11 @@ class Summed(Average):
         return output._replace(loss=output.loss.sum())
 
 
+class Bare(Average):
+    def loss(self, online, target, batch):
+        return super().loss(online, target, batch).loss.mean()
+
+
 class Wide(Average):
     def network(self, features):
         return self.layers(features, 3)
@@ -153,6 +158,7 @@ def test_value_rescale_is_refused_unless_the_head_asks_for_it(run_dir):
     [
         (print, "subclass of qfleet.agents.Head or Agent, not the function print"),
         (Summed, r"one number per item, \(16,\), not \(\)"),
+        (Bare, r"must return LossOutput\(loss, priority\)"),
         (Wide, r"gives shape \(2, 3\) for each observation, but there are 2 actions"),
     ],
 )
