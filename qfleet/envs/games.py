@@ -300,8 +300,11 @@ class Rule:
 
     def __init__(self, name: str, given: Callable[..., Any]) -> None:
         self._name = name
+        maker = given.func if isinstance(given, functools.partial) else given
         try:
-            self._rule = given() if isinstance(given, type) else given
+            self._rule = given() if isinstance(maker, type) else given
+            if not callable(self._rule):
+                raise TypeError("its objects have no __call__")
             signature = inspect.signature(self._rule)
             self._takes_info = "info" in signature.parameters
             signature.bind(None, **{"info": None} if self._takes_info else {})

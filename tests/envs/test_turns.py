@@ -1,11 +1,13 @@
 """Games of turns as environments, for self-play and for one seat."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import qfleet
 from qfleet.envs.batched import joined
-from qfleet.envs.games import OneSeat, SelfPlay
+from qfleet.envs.games import OneSeat, Rule, SelfPlay
 from qfleet.envs.spec import DISCOUNT
 from tests.agents.games import (
     ByLuck,
@@ -193,3 +195,16 @@ def test_pgx_and_pettingzoo_agree_on_a_game_of_tic_tac_toe():
         games.append([(r, done, info[DISCOUNT]) for _, r, done, _, info in steps])
         np.testing.assert_array_equal(steps[2][0]["observation"].sum(axis=(0, 1)), [1, 2])
     assert games[0] == games[1] == [(0, False, -1)] * 5 + [(1, True, 0)]
+
+
+def test_a_rule_may_be_a_partial_of_a_class_whose_objects_can_be_called():
+    class Picks:
+        def __init__(self, place):
+            self.place = place
+
+        def __call__(self, observation):
+            return observation[self.place]
+
+    with pytest.raises(qfleet.InputError, match=r"\(its objects have no __call__\)"):
+        Rule("mine", object)
+    assert Rule("mine", functools.partial(Picks, 1))([4, 5], {}) == 5
