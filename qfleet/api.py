@@ -226,6 +226,10 @@ def plot(
     directories = [_checked_path("A run", run) for run in given]
     if not directories:
         raise InputError(f"Name at least one run, as in `{spell_command('plot', 'RUN_DIR')}`.")
+    for directory in directories:
+        if directory.suffix.lower() in PICTURE_SUFFIXES and not directory.is_dir():
+            remedy = spell_setting("output", directory)
+            raise InputError(f"{directory} is no run. To name the picture, give {remedy}.")
     if x not in ("steps", "time"):
         raise InputError(f"x must be steps or time, not {display_value(x)}.")
     if not isinstance(metric, str):
@@ -364,8 +368,9 @@ def _given_run(run: Any, last: bool) -> "GivenRun":
     if isinstance(run, str | os.PathLike):
         return GivenRun(RunDirectory(_checked_path("run", run)), {}, last)
     if not _is_policy(run):
+        hint = ' To score a rule: qfleet.compare(rule, "random", env=...).' if callable(run) else ""
         raise InputError(
-            f"run must be a path, a Result or a loaded Policy, not {display_value(run)}."
+            f"run must be a path, a Result or a loaded Policy, not {display_value(run)}.{hint}"
         )
     if last:
         raise InputError("A Policy is already loaded. For the last one, give last=True to load.")

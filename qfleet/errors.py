@@ -31,6 +31,19 @@ _FUNCTIONS = {
     "plot": "plot",
     "export": "export",
 }
+# What other libraries call some settings. These are only ever suggested, and never accepted.
+_SYNONYMS = {
+    "buffer_size": "max_replay_size",
+    "gamma": "discount",
+    "learning_starts": "min_replay_size",
+    "lr": "learning_rate",
+    "n_envs": "envs_per_actor",
+    "net_arch": "hidden_sizes",
+    "num_envs": "envs_per_actor",
+    "tau": "target_update_rate",
+    "timesteps": "steps",
+    "total_timesteps": "steps",
+}
 _NO_VALUE = object()
 _LONGEST_VALUE = 80  # Characters of a string or an array that a message shows.
 _MOST_MEMBERS = 8  # Of a list or a dict that a message shows.
@@ -202,6 +215,9 @@ def unknown_name(kind: str, name: str, valid: Iterable[str], hint: str = "") -> 
     """An error that offers the nearest valid name, or else the hint, or else all the names."""
     by_lower_case = {option.lower(): option for option in valid}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    if synonym := _SYNONYMS.get(name.removeprefix("--").replace("-", "_")):
+        spellings = (synonym, _as_flag(synonym, _NO_VALUE))
+        nearest = [spelling for spelling in spellings if spelling in by_lower_case] or nearest
     if nearest:
         remedy = f"Did you mean {by_lower_case[nearest[0]]!r}?"
     else:

@@ -70,8 +70,8 @@ class Result:
         return os.fspath(self.run_dir)
 
     def __repr__(self) -> str:
-        steps, score = self.summary["env_steps"], self.summary["eval_return"]
-        return f"Result(run_dir={str(self.run_dir)!r}, env_steps={steps}, eval_return={score})"
+        entries = [f"{name!r}: {self.summary[name]}" for name in ("env_steps", "eval_return")]
+        return f"Result(run_dir={str(self.run_dir)!r}, summary={{{', '.join(entries)}, ...}})"
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what was read on first use. A policy holds compiled functions."""

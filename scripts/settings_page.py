@@ -26,7 +26,8 @@ ORIGINS = """\
 There are four layers, and each beats those before it.
 
 1. The default, as in these tables. One that is `auto` follows from other settings, and from the
-   environment or log.
+   environment or log. [The reasons](learning.md#defaults) have a page, and the formulas end
+   `qfleet/config/resolve.py`.
 2. [The agent](#what-an-agents-name-sets).
 3. [The preset](#presets). It leaves alone the parts that define an agent, unless it names that one.
 4. You: the network of `init_from`, then a config file, then flags or keywords.
@@ -43,10 +44,12 @@ discount = 0.99                             # default
 
 Giving a setting the value that it already has changes nothing. Another value may move an `auto`:
 `--actors 4` explores by the ladder, and with `--epsilon-end 0.2` by the schedule. A run names any
-setting that you gave and that has no effect. Give `auto` to take a setting back from an agent or a
-preset, as in `--n-step auto`.
+setting that you gave and that has no effect, though it cannot know what your own agent ignores.
+Give `auto` to take a setting back from an agent or a preset, as in `--n-step auto`.
 
-These are in the reward's units, so changing one switches `normalize_rewards` off: {in_units}.
+These are in the reward's units: {in_units}.
+Changing one from the value that the default, agent or preset gives it switches
+`normalize_rewards` off.
 
 ## Config files
 

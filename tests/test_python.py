@@ -113,7 +113,10 @@ def test_metrics_are_a_table(result):
 def test_a_result_has_its_policy_and_stands_for_its_path(result):
     cues = np.eye(3, dtype=np.float32)
     assert result.policy(cues).tolist() == qfleet.load(result)(cues).tolist() == [0, 1, 2]
-    assert re.fullmatch(r"Result\(run_dir='.*run', env_steps=\d+, eval_return=10.0\)", repr(result))
+    steps = result.summary["env_steps"]
+    assert repr(result).endswith(
+        f"run', summary={{'env_steps': {steps}, 'eval_return': 10.0, ...}})"
+    )
     assert pickle.loads(cloudpickle.dumps(result)) == result
 
 
@@ -321,6 +324,21 @@ def refusals(run):
         (lambda: compare(run, 3), "A contender must be"),
         (lambda: compare(run, lambda: 0), "lambda cannot be called as a rule"),
         (lambda: compare(run, lambda _: None), "lambda returned None"),
+        (
+            lambda: compare(run, lambda _: 3),
+            "returned 3, but an action is a whole number, from 0 to 2",
+        ),
+        (lambda: compare(run, lambda _: -1), "returned -1"),
+        (lambda: compare(run, lambda _: 1.5), "returned 1.5"),
+        (lambda: compare(run, lambda _: [0, 1]), "returned [0, 1]"),
+        (lambda: evaluate(lambda _: 0), "qfleet.compare(rule"),
+        (lambda: run.policy(quirky.Cue().reset()), "pass only the first"),
+        (lambda: plot(run, "a.png"), 'give output="a.png"'),
+        (lambda: train("CartPole-v1"), 'give env="CartPole-v1"'),
+        (lambda: train(env=quirky.Cue()), "Give its class"),
+        (lambda: train(**cue, gamma=0.9), "Did you mean 'discount'"),
+        (lambda: train(**cue, lr=0.1), "Did you mean 'learning_rate'"),
+        (lambda: train(**cue, total_timesteps=9), "Did you mean 'steps'"),
         (lambda: compare(run, "rnadom"), "not a run directory"),
         (lambda: compare(RULE, "random"), "Name one by env="),
         (lambda: compare(run, "random", episodes=1), "at least 2"),

@@ -154,7 +154,11 @@ def _checked_value(name: str, value: Any, declared: Declaration) -> Any:
     is_table = any((typing.get_origin(kind) or kind) is dict for kind in declared.kinds)
     if is_table:  # The value is not shown: it may hold a token.
         raise InputError(f"{name} must be {describe(declared)} of keys and values.")
-    raise InputError(f"{name} must be {describe(declared)}, not {display_value(value)}.")
+    refusal = f"{name} must be {describe(declared)}, not {display_value(value)}."
+    takes_function = any(typing.get_origin(kind) is Callable for kind in declared.kinds)
+    if takes_function and type(value).__module__ != "builtins":
+        refusal += " Give its class, or a function that makes one."
+    raise InputError(refusal)
 
 
 def describe(declared: Declaration) -> str:

@@ -5,6 +5,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -175,6 +176,11 @@ def _read(path: Path, agent: Any) -> ConfigFile:
             f"`{spell_command('train', path / 'config.toml')}`."
         )
     if path.suffix.lower() != ".toml" and not path.is_file():
+        if re.search(r"-v\d+$|:", str(path)):
+            remedy = spell_setting("env", str(path))
+            raise InputError(
+                f"{path} is no preset or config file. For an environment, give {remedy}."
+            )
         hint = (
             f"Choose from {', '.join(PRESETS)}, or name an environment by {spell_setting('env')}."
         )

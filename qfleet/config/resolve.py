@@ -34,6 +34,7 @@ _LARGEST_SMALL_IMAGE = 1024  # Numbers. A grid of that size costs no more than a
 _SHORT_BUDGET = 49_152  # From here to the usual budget, a short run's defaults give way.
 _STEPS_PER_ENVIRONMENT = 12_500  # What each has on the usual budget, with one actor.
 _SEQUENCES_PER_BATCH = 4
+_WHY_SETTLED = {"action_mask": "where the environment's mask is, if it has one"}
 
 
 class LogSize(NamedTuple):
@@ -200,7 +201,7 @@ class Resolver:
         found = {name: self.find(name) for name in names}
         for name, value in self.facts.settled.items():
             if value != found[name].value:
-                found[name] = _auto(value, "from the environment")
+                found[name] = _auto(value, _WHY_SETTLED.get(name, "from the environment"))
         values = {name: sourced.value for name, sourced in found.items()}
         config = Config(
             **{name: values[name] for name in GENERAL},

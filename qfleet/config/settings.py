@@ -278,8 +278,7 @@ class LaunchSettings(Settings):
 
     launch: str = setting(
         "local",
-        "Where the roles run: local, ray, launchpad, or compiled, which is one loop on the device "
-        "for environments in JAX.",
+        "Where the roles run: an engine from `qfleet list`, such as ray.",
         common=True,
     )
     private_network: bool = setting(

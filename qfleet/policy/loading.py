@@ -216,10 +216,13 @@ class _ObservationReader:
         """Reads one observation, a list of them, or one with a leading axis on each array."""
         field = spec.leaves[0]
         is_list = self._is_list_of_nests(observation)
-        if is_list:
-            leaf = np.asarray([field.pick(nest) for nest in observation])
-        else:
-            leaf = np.asarray(field.pick(observation))
+        picked = [field.pick(nest) for nest in observation] if is_list else field.pick(observation)
+        try:
+            leaf = np.asarray(picked)
+        except ValueError:
+            raise SpecError(
+                "its parts differ in shape. Of what reset or step gives, pass only the first."
+            ) from None
         is_batch = leaf.ndim == len(field.shape) + 1
         if _allows_all(mask):
             mask = self._full_mask((len(leaf),) if is_batch else ())

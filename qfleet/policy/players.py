@@ -24,10 +24,11 @@ from qfleet.actors.scores import (
     limits_of,
     traced,
 )
-from qfleet.envs.actions import rows_of
+from qfleet.envs.actions import Actions, rows_of
 from qfleet.envs.arrays import MASK, flags, numbers
 from qfleet.envs.games import Rule
 from qfleet.envs.spec import DISCOUNT, NO_TURN
+from qfleet.errors import InputError, display_value
 from qfleet.messages import Horizon
 from qfleet.policy.loading import Policy
 from qfleet.runs.task import Task
@@ -90,15 +91,39 @@ class RulePlayer:
         self._name = name
         self._given = rule
         self._is_team = bool(task.spec.agents)
+        self._ranges = _ranges_of(task.spec.actions)
 
     def begin(self, seed: int) -> None:
         self._rule = Rule(self._name, self._given)
 
     def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
         if not self._is_team:
-            return self._rule(observation, info)
+            return self._checked(self._rule(observation, info))
         infos = [{MASK: mask} for mask in info[MASK]] if MASK in info else [{}] * len(observation)
-        return list(map(self._rule, observation, infos))
+        return [self._checked(action) for action in map(self._rule, observation, infos)]
+
+    def _checked(self, action: Any) -> Any:
+        """Refuses an action that does not exist. Many environments would play and score it."""
+        if not self._ranges:
+            return action
+        values = np.asarray(action, object).ravel().tolist()
+        pairs = zip(values, self._ranges, strict=False)
+        if len(values) != len(self._ranges) or not all(x in allowed for x, allowed in pairs):
+            spans = dict.fromkeys(f"{x.start} to {x.stop - 1}" for x in self._ranges)
+            what = "a whole number" if len(self._ranges) == 1 else f"{len(self._ranges)} numbers"
+            raise InputError(
+                f"{self._name} returned {display_value(action)}, but an action is {what}, from "
+                f"{' and '.join(spans)}."
+            )
+        return action
+
+
+def _ranges_of(actions: Actions) -> list[range]:
+    """The values of each element of a discrete action. There are none for a Box or a nest."""
+    if actions.ends or actions.parts:
+        return []
+    pairs = zip(map(int, actions.starts), actions.sizes, strict=True)
+    return [range(start, start + size) for start, size in pairs]
 
 
 def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> EpisodeSample:

@@ -46,6 +46,7 @@ def test_help_and_typos_import_nothing_slow(tmp_path, arguments):
         ("train missing.toml", "Cannot read the config file"),
         ("train --env Pendulum-v1", "continuous"),
         ("train", "Nothing to train on"),
+        ("train cartpole --gamma 0.9", "Did you mean '--discount'"),
         ("eval nowhere", "holds no run"),
         ("resume", "RUN_DIR"),
     ],
