@@ -19,6 +19,7 @@ from qfleet.learners.update import Update
 from qfleet.replay.items import Sequences, Steps, Transitions
 from qfleet.runs.policy_file import describe_policy
 from qfleet.system.tensors import write_tensors
+from qfleet.system.xla import jit_for_one_thread
 
 CUES = np.arange(3, dtype=np.int32)
 MASKS = (CUES[:, None] + 1) % 3 != CUES
@@ -88,7 +89,7 @@ def fit(agent, pays=1, **settings):
         return first.params, state.params
 
     with jax.default_prng_impl("unsafe_rbg"):  # It compiles soonest.
-        return Fit(config, algorithm, *jax.device_get(jax.jit(learn)(jax.random.key(0))))
+        return Fit(config, algorithm, *jax.device_get(jit_for_one_thread(learn)(jax.random.key(0))))
 
 
 def batch_for(algorithm, pays=1):
