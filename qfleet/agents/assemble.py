@@ -132,10 +132,15 @@ def _parameters_of(method: Callable[..., Any]) -> list[str] | None:
 
 def own_declarations(agent: Any) -> dict[str, Declaration]:
     """An agent's own settings. A user's head may also read those of any built-in agent."""
-    if not is_users(agent):
-        return declarations(recipe_of(agent).settings)
     kind = agent_class(agent)
     declared = declarations(kind)
+    if not is_users(agent):
+        if declared:
+            raise InputError(
+                f"{kind.__name__} declares {min(declared)}, but a built-in agent's settings are "
+                "declared in agents/registry.py, in the class that its recipe names."
+            )
+        return declarations(recipe_of(agent).settings)
     if taken := declared.keys() & _RESERVED_NAMES:
         name = min(taken)
         raise InputError(f"{kind.__name__} declares {name}, a name that qfleet uses. Rename it.")

@@ -14,6 +14,7 @@ import optax
 
 from qfleet import losses
 from qfleet.actors.forward import Choice
+from qfleet.agents.registry import recipe_of
 from qfleet.config.declare import declarations
 from qfleet.config.settings import Config
 from qfleet.envs.actions import Actions
@@ -69,7 +70,7 @@ class Agent(Generic[Outputs]):
         self.settings = settings
         self.action_spec = actions
         self._rescale_eps = settings.rescale_eps if settings.value_rescale else None
-        for name in declarations(type(self)):
+        for name in declarations(type(self)) | declarations(recipe_of(settings.agent).settings):
             setattr(self, name, getattr(settings, name))
 
     # Acting.

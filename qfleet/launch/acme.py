@@ -17,7 +17,7 @@ from qfleet.actors.adders import NStepAdder
 from qfleet.actors.exploration import exploration_noise
 from qfleet.actors.forward import Forward
 from qfleet.agents.algorithm import AgentWarning, Algorithm
-from qfleet.agents.assemble import make_agent, make_layout
+from qfleet.agents.assemble import make_agent, make_layout, with_own_settings
 from qfleet.agents.base import Agent, AgentSettings, Head
 from qfleet.agents.scalar import DoubleQ
 from qfleet.agents.wrappers import Checked
@@ -99,7 +99,8 @@ class _AcmeAgent:
         self._action_dtype = getattr(environment_spec.actions, "dtype", int)
         torso = on_nests(as_network(network), lambda flat: nest_like(observations, flat))
         # A head may read any general setting. Those that the config lacks switch nothing on.
-        self._settings = AgentSettings(**Config(env="unused").flat() | dataclasses.asdict(config))
+        defaults = with_own_settings(Config(env="unused")).flat()
+        self._settings = AgentSettings(**defaults | dataclasses.asdict(config))
         agent = Checked(make_agent(head, self._settings, self._spec.actions))
         algorithm = Algorithm(self._spec, torso, agent)
         self._layout = make_layout(algorithm)

@@ -9,11 +9,12 @@ import qfleet
 from qfleet import losses
 from qfleet.agents import Agent, Choice, LossOutput, setting
 from qfleet.agents.assemble import with_own_settings
+from qfleet.agents.registry import AGENTS, Recipe
 from qfleet.cli import main
 from qfleet.config.config_file import config_text
 from qfleet.config.layers import new_config
 from qfleet.runs.directory import RunDirectory
-from tests.agents.fitting import allowed_values, fit
+from tests.agents.fitting import algorithm_of, allowed_values, fit
 from tests.agents.test_family import learn, task
 from tests.agents.test_own_head import Average
 from tests.support import (
@@ -226,3 +227,11 @@ def test_mistakes_are_named_before_anything_is_written(run_dir, settings, messag
 def test_the_config_of_a_dqn_run_serves_an_agent_of_ones_own(tmp_path, ensemble):
     (path := tmp_path / "dqn.toml").write_text(config_text(new_config("cartpole", {})))
     assert "hl_gauss" not in with_own_settings(new_config(path, {"agent": ensemble})).own
+
+
+def test_a_built_in_agent_reads_the_settings_of_its_recipe_and_declares_none_itself(monkeypatch):
+    _, algorithm = algorithm_of("qr-dqn", kappa=0.25, normalize_rewards=False)
+    assert algorithm.agent.agent.kappa == 0.25
+    monkeypatch.setitem(AGENTS, "counter", Recipe("", f"{__name__}:Counter"))
+    with pytest.raises(qfleet.InputError, match=r"Counter declares is_loud, .*registry\.py"):
+        algorithm_of("counter")
