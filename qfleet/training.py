@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qfleet.agents.registry import checked_settings
 from qfleet.config import trust
 from qfleet.config.layers import Base, Layers, resumed_config
 from qfleet.config.settings import Config
@@ -20,6 +19,7 @@ from qfleet.launch.planner import plan_from, plan_resumed
 from qfleet.reporting.progress import closing_lines, listening
 from qfleet.result import Result
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
+from qfleet.runs.false_start import clear_false_start, is_false_start, mark_if_false_start
 from qfleet.runs.plans import Plan
 from qfleet.system import interrupts
 from qfleet.system.backends import cpu_only, start_without_async_dispatch
@@ -31,12 +31,11 @@ def train(preset: Base = None, **settings: Any) -> Result:
     return _train_new([Layers.of(preset, borrow_vector(settings))])[0]
 
 
-def train_seeds(preset: Base = None, *, seeds: Iterable[Any], **settings: Any) -> list[Result]:
+def train_seeds(preset: Base = None, *, seeds: Iterable[int], **settings: Any) -> list[Result]:
     """Trains each seed in `run_dir/seed-N`: all at once if the engine can, or else in turn."""
     settings = borrow_vector(settings)
     folder = RunDirectory.of_config(Layers.of(preset, settings).provisional).path
-    numbers = dict.fromkeys(checked_settings({"seed": seed})["seed"] for seed in seeds)
-    places = [{"seed": seed, "run_dir": folder / f"seed-{seed}"} for seed in numbers]
+    places = [{"seed": seed, "run_dir": folder / f"seed-{seed}"} for seed in dict.fromkeys(seeds)]
     return _train_new([Layers.of(preset, settings | place) for place in places])
 
 
@@ -90,7 +89,9 @@ def _require_engine(config: Config) -> None:
 def _train_new(runs: Sequence[Layers]) -> list[Result]:
     _require_engine(runs[0].provisional)
     for layers in runs:  # Before planning, which may take long. It is checked again once reserved.
-        RunDirectory.of_config(layers.provisional).require_unused()
+        directory = RunDirectory.of_config(layers.provisional)
+        if not is_false_start(directory):
+            directory.require_unused()
     return _train(runs[0].provisional, lambda: [plan_from(layers) for layers in runs])
 
 
@@ -109,6 +110,7 @@ def _train(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]
         for plan in plans:
             if not plan.is_resumed:  # A new run's plan rests on nothing in its directory.
                 reservations.enter_context(plan.directory.reserved())
+                clear_false_start(plan.directory)
                 plan.directory.require_unused()
             trust.remember(stored_form(plan.config))  # The learner may be on another machine.
         first, *waiting = engine_for(config).groups(plans)
@@ -124,6 +126,11 @@ def _train(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]
         except KeyboardInterrupt:
             if plans[0].directory.config.exists():
                 notify(f"Interrupted. Go on with: {spell_command('resume', _folder_of(plans))}")
+            raise
+        except Exception:
+            for plan in plans:
+                if not plan.is_resumed:
+                    mark_if_false_start(plan.directory)
             raise
     return results
 

@@ -1,6 +1,7 @@
 """`Engine`, which is a way to carry out a run, and the table of engines by name.
 
-To add an engine, subclass `Engine` in this folder and name the class in `ENGINES`. This module
+To add an engine, subclass `EnvEngine` in a module of its own in this folder, as `local.py` does,
+and name the class in `ENGINES`. A fleet of processes subclasses `hosting.HostedEngine`. This module
 imports neither JAX nor any engine, so that listing or choosing one costs nothing.
 """
 

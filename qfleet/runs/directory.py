@@ -37,6 +37,7 @@ class RunDirectory:
         self.summary = self.path / "summary.json"
         self.table_staging = self.path / ".reverb.partial"  # Where a table's server may write.
         self.stop_request = self.path / ".stop"  # `on_metrics` may run far from the learner.
+        self.false_start = self.path / ".false-start"
         self._lock_file = self.path / ".lock"
         self._reservation = self.path / ".reserved"
 
@@ -175,6 +176,7 @@ class RunDirectory:
             with writing(self.summary):
                 self.summary.unlink(missing_ok=True)
                 self.stop_request.unlink(missing_ok=True)
+                self.false_start.unlink(missing_ok=True)
             write_config(self.config, config_toml)
             try:
                 yield
@@ -194,7 +196,8 @@ class RunDirectory:
             is_held = True
             for path, flags in ((self.path, os.O_RDONLY), (self._lock_file, of_file)):
                 try:
-                    stack.callback(os.close, descriptor := os.open(path, flags, 0o666))
+                    descriptor = os.open(path, flags, 0o666)
+                    stack.callback(os.close, descriptor)
                     fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
                 except BlockingIOError:
                     is_held = False

@@ -11,7 +11,9 @@ from tensorboardX.proto.event_pb2 import Event
 import qfleet
 from qfleet.runs.directory import RunDirectory
 from tests.support import (
-    PAIRINGS,
+    LAUNCHPAD,
+    LOCAL,
+    RAY,
     ROOT,
     Command,
     in_full_only,
@@ -141,7 +143,7 @@ def test_a_run_on_another_host_is_seen_by_its_lock_file(copy):
         assert directory.is_locked()
 
 
-@pytest.mark.parametrize("pairing", [PAIRINGS[0], *map(in_full_only, PAIRINGS[2:])])
+@pytest.mark.parametrize("pairing", [LOCAL, in_full_only(LAUNCHPAD), in_full_only(RAY)])
 def test_a_second_resume_is_kept_out_from_before_the_first_plans(run_dir, pairing):
     shutil.copytree(ROOT / "tests/data/format-1/embedded", run_dir)
     steps, refusals = rows_of(run_dir)[-1]["env_steps"], []

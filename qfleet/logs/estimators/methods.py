@@ -278,10 +278,8 @@ class ImportanceWeights:
 def fitted_chances(steps: PolicySteps, features: np.ndarray) -> np.ndarray:
     """At each row, the logger's chance of the policy's action, by logistic regression."""
     x, agrees = features[steps.is_step], steps.is_matched[steps.is_step]
-    ridge, coefficients = (
-        np.append(1e-3, np.full(x.shape[1] - 1, _LOGISTIC_RIDGE)),
-        np.zeros(x.shape[1]),
-    )
+    ridge = np.append(1e-3, np.full(x.shape[1] - 1, _LOGISTIC_RIDGE))
+    coefficients = np.zeros(x.shape[1])
     for _ in range(_NEWTON_STEPS):
         chances = expit(x @ coefficients.astype(np.float32))
         curvature = (x.T * (chances * (1 - chances) + 1e-3)) @ x + np.diag(ridge)
