@@ -35,7 +35,8 @@ def check_values(result, env, tolerance):
 
 
 def check_fork(run_dir, **settings):
-    result = train_tiny(run_dir, toy("Fork"), discount=0.8, v_max=8, **SETTINGS | settings)
+    settings = SETTINGS | {"steps": 4000} | settings  # The errors are then a tenth of the bound.
+    result = train_tiny(run_dir, toy("Fork"), discount=0.8, v_max=8, **settings)
     check_values(result, Fork, 0.15)
     assert result.summary["eval_return"] == 4
     assert result.summary["samples_per_insert"] == pytest.approx(16, rel=0.02)
@@ -47,14 +48,12 @@ def check_fork(run_dir, **settings):
 def test_dqn_with_two_actors_learns_values_across_terminations_and_time_limits(run_dir, pairing):
     with leaving_nothing() as on_metrics:
         result = check_fork(run_dir, actors=2, on_metrics=on_metrics, **pairing)
-    assert 8000 <= result.summary["env_steps"] <= 8000 + 2 * 32
+    assert 4000 <= result.summary["env_steps"] <= 4000 + 2 * 32
     assert all("policy_lag" in row for row in rows_of(run_dir)[:-1])
     if pairing.get("launch") != "ray":  # There, the second run of this process is Rainbow's.
         with leaving_nothing() as on_metrics:
-            assert (
-                qfleet.resume(run_dir, steps=8200, on_metrics=on_metrics).summary["env_steps"]
-                >= 8200
-            )
+            result = qfleet.resume(run_dir, steps=4200, on_metrics=on_metrics)
+        assert result.summary["env_steps"] >= 4200
 
 
 @pytest.mark.full
