@@ -82,6 +82,8 @@ def test_a_factory_builds_the_same_environment_for_every_seed():
 @pytest.mark.full
 def test_the_loop_gives_each_drawn_item_its_own_priority(tmp_path):
     settings = {"env": LADDER, "learning_rate": 1e-12, "n_step": 1, "priority_exponent": 1}
+    # So that priorities are in the reward's units, and no running statistic moves the values.
+    settings |= {"normalize_rewards": False, "normalize_observations": False}
     task = Task.of(config := new_config(None, COMPILED | settings | {"max_replay_size": 128}))
     loop = ReplayLoop(config, task.algorithm, task.source.make(0), draws=64)
     schedule = jax.device_put(Schedule(1, np.ones((1, 4)), np.ones((1, 2)), np.array([20])))

@@ -32,6 +32,7 @@ from tests.support import (
     same_arrays,
     summary_of,
     train_tiny,
+    wait_for,
 )
 from tests.toy_envs import Bandit, Fork
 
@@ -253,6 +254,7 @@ def kill_and_resume(tmp_path, run_dir, kills, *arguments, **settings):
                         intrude(run_dir)
                 time.sleep(chance.uniform(0, 0.2))
             assert command.process.poll() is None, command.output
+        wait_for(lambda: not RunDirectory(run_dir).is_locked())  # A fleet's learner dies later.
     return qfleet.resume(run_dir).summary
 
 
