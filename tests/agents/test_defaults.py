@@ -53,7 +53,7 @@ def write_log(path, env, expertise):
 @pytest.mark.parametrize(("agent", "task"), cases(name for name in AGENTS if name not in OFFLINE))
 def test_an_agent_solves_a_tiny_task_with_its_defaults(run_dir, agent, task):
     # Evaluation has a random stream of its own, so these only end the run once it is solved.
-    ending = {"stop_at_return": task.GOAL, "eval_every": 2000, "eval_episodes": 100}
+    ending = {"stop_at_return": task.GOAL, "eval_every": 250, "eval_episodes": 100}
     qfleet.train(env=task, agent=agent, run_dir=run_dir, progress=False, **ending)
     policy = qfleet.load(run_dir)
     assert_is_best(policy, task())
