@@ -245,8 +245,9 @@ def test_a_nan_reward_is_named_and_the_checkpoint_stays_finite(run_dir):
 
 @pytest.mark.full
 def test_runs_repeat_however_their_blocks_are_grouped(tmp_path):
-    for every in (0, 64):
-        train_tiny(tmp_path / str(every), launch="compiled", steps=20_000, eval_every=every)
+    settings = {"launch": "compiled", "steps": 20_000, "eval_max_steps": 2}
+    for every in (0, 64):  # Each evaluation ends a group of blocks.
+        train_tiny(tmp_path / str(every), eval_every=every, **settings)
     assert same_arrays(last_state(tmp_path / "0"), last_state(tmp_path / "64"))
 
 
