@@ -10,6 +10,7 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+UNOPTIMISED = "--xla_backend_optimization_level=0"
 HAS_LAUNCHPAD = importlib.util.find_spec("launchpad") is not None
 HAS_RAY = importlib.util.find_spec("ray") is not None
 
@@ -18,7 +19,7 @@ def pytest_configure(config):
     state = os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="qfleet-state-")
     config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
     # Small runs spend most of their time compiling the same few programs.
-    os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.getenv('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"{UNOPTIMISED} {os.getenv('XLA_FLAGS', '')}"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".venvs/jax-cache"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # Its idle threads spin, and would take the core of another process that runs tests.
@@ -47,6 +48,12 @@ def _lack_of_a_safe_ray():
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         return "Ray queries cloud metadata, so run this under scripts/offline"
     return None
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compiles acting and learning as a user's run does, which pays in a long run."""
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(UNOPTIMISED, "").strip())
 
 
 @pytest.fixture

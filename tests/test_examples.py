@@ -50,6 +50,7 @@ def test_example(output, name):
     assert CHECKS[name](printed), printed
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_readme_beats_its_rule_and_plays(output):
     run_as_main(first_block("README.md", "python"))
     printed = output()

@@ -9,6 +9,8 @@ import qfleet
 from qfleet.agents.registry import AGENTS, OFFLINE
 from tests.agents.tiny_tasks import Patience, PayingLock, Prices
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 TASKS = (PayingLock, Patience, Prices)
 IN_EVERY_TEST_RUN = {("qr-rainbow", PayingLock), ("cql", Patience)}
 

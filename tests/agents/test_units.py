@@ -144,6 +144,7 @@ def test_a_config_that_an_earlier_release_stored_keeps_its_meaning(run_dir):
 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", [100, 101])
+@pytest.mark.usefixtures("optimised")
 def test_the_last_policy_on_inventory_beats_the_rule(run_dir, seed):
     from benchmarks import tasks
 

@@ -1,10 +1,11 @@
-"""The README's command, on the engine."""
+"""The manual's command, on the engine."""
 
 import pytest
 
 from tests.docker.cluster import NODES, Cluster
 
-pytestmark = [pytest.mark.docker, pytest.mark.timeout(1500)]  # It may have to build the image.
+# It may have to build the image.
+pytestmark = [pytest.mark.docker, pytest.mark.full, pytest.mark.timeout(1500)]
 
 
 def test_one_command_builds_trains_shows_progress_and_says_how_to_get_the_policy(tmp_path):

@@ -80,6 +80,7 @@ def test_a_policy_does_not_take_a_tuple_of_numbers_for_a_batch(run_dir):
     ("name", "least", "enough"),
     [("FrozenLake-v1", 0.6, 0.7), (taxi(), 6, 7), ("bsuite.environments.catch:Catch", 0.95, 1)],
 )
+@pytest.mark.usefixtures("optimised")
 def test_defaults_learn_small_tasks(run_dir, name, least, enough):
     if name.startswith("bsuite"):
         pytest.importorskip("bsuite")
