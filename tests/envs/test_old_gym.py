@@ -22,3 +22,9 @@ def test_the_refusal_names_gym(monkeypatch, env):
     monkeypatch.setitem(gym.envs.registry, "Old-v0", gym.envs.registration.EnvSpec("Old-v0", Old))
     with pytest.raises(qfleet.InputError, match=r"old gym package.*[Gg]ymnasium"):
         inspected(env)
+
+
+def test_an_id_that_gymnasium_has_ported_names_its_new_version():
+    assert "LunarLander-v2" in gym.envs.registry
+    with pytest.raises(qfleet.InputError, match="Did you mean 'LunarLander-v3'"):
+        inspected("LunarLander-v2")

@@ -59,9 +59,10 @@ def registration_of(env_id: str) -> EnvSpec | None:
         return gymnasium.registry[env_id]
     if old_atari := re.fullmatch(r"(\w+)(NoFrameskip|Deterministic)-v\d", env_id):
         raise InputError(f"For {env_id}, use ALE/{old_atari[1]}-v5 with sticky_actions=0.")
-    _refuse_id_of_old_gym(env_id)
     stem = env_id.split("-v")[0]
     versions = [name for name in gymnasium.registry if name.split("-v")[0] == stem]
+    if not versions:  # Otherwise Gymnasium has ported it already.
+        _refuse_id_of_old_gym(env_id)
     candidates = versions[-1:] or gymnasium.registry
     error = unknown_name("environment", env_id, candidates, "Check the id.")
     raise InputError(f"{error} If a module registers it, give env as module:{env_id}.")
