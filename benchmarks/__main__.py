@@ -16,8 +16,8 @@ def publish(name: str) -> None:
         return
     table = f"{chosen.table(results)}\n\n{tables.machines(results)}"
     if not any(tables.put_in(page, name, table) for page in harness.ROOT.glob("docs/**/*.md")):
-        raise SystemExit(f"{table}\nNo page has the marker <!-- {name} -->.")
-    if chosen.draw:
+        print(f"\nNo page has the marker <!-- {name} -->, so this table is only printed.")
+    elif chosen.draw:
         chosen.draw(results)
     print(f"\n{name}\n{table}")
 
