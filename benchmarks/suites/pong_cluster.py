@@ -144,7 +144,8 @@ def table(results: Results) -> str:
         "Steps done again",
         f"Its policy's score over {EPISODES} games",
     ]
-    return f"![Returns against time](benchmarks/pong-cluster.png)\n\n{tables.markdown(header, rows)}"
+    picture = "![Returns against time](benchmarks/pong-cluster.png)"
+    return f"{picture}\n\n{tables.markdown(header, rows)}"
 
 
 def draw(results: Results) -> None:
