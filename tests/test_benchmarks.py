@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 PROBES = sorted(path.stem for path in ROOT.glob("benchmarks/probes/[!_]*.py"))
 MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
-PUBLISHED = sorted(set(re.findall(r"<!-- ([\w-]+) -->", MANUAL)) - {"end"})
+PUBLISHED = sorted(set(re.findall(r"(?m)^<!-- ([\w-]+) -->$", MANUAL)) - {"end"})
 ON_COURIER = {"variables"}
 
 

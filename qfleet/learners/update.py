@@ -207,9 +207,10 @@ class Update:
 
         groups = jax.tree.map_with_path(group_of, params)
         if unknown := own.keys() - set(jax.tree.leaves(groups)):
+            modules = params.get("head", params)  # An objective need not have a torso and a head.
             raise InputError(
                 f"The agent has an optimiser for {min(unknown)!r}, but no such module. Those of "
-                f"its head are {', '.join(sorted(params['head']))}."
+                f"its head are {', '.join(sorted(modules))}."
             )
         return groups
 
