@@ -1,13 +1,14 @@
 """The benchmarks reach into qfleet's internals, so a change there could break them unseen."""
 
 import importlib
+import json
 import re
 
 import pytest
 
 from benchmarks import harness, tables
 from benchmarks.suites import SUITES
-from tests.support import ROOT
+from tests.support import ROOT, Command
 
 PROBES = sorted(path.stem for path in ROOT.glob("benchmarks/probes/[!_]*.py"))
 MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
@@ -27,3 +28,13 @@ def test_the_manual_shows_the_stored_results(name):
     [shown] = re.findall(rf"<!-- {name} -->\n(.*?)\n<!-- end -->", MANUAL, flags=re.DOTALL)
     results = harness.stored(name)
     assert shown == f"{SUITES[name].table(results)}\n\n{tables.machines(results)}"
+
+
+@pytest.mark.full
+def test_the_probe_that_replaces_parts_of_the_learner_runs(tmp_path):
+    arguments = ("-m", "benchmarks.probes.host_cost", "atari-rainbow", "--frames", "device")
+    with Command(tmp_path, *arguments) as command:
+        assert command.finish() == 0, command.output
+    assert "keeps its frames on the device" in command.output
+    [figures] = re.findall(r"(?m)^\{.*\}$", command.output)
+    assert json.loads(figures)["steps_per_update"] == pytest.approx(4, rel=0.1)

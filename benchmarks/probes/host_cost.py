@@ -25,6 +25,7 @@ from qfleet.actors.actor import Actor
 from qfleet.actors.forward import Forward
 from qfleet.agents.algorithm import Algorithm
 from qfleet.envs.adapters import atari
+from qfleet.launch import tables
 from qfleet.learners import devices, learner, update
 from qfleet.replay import device_cells
 
@@ -70,9 +71,9 @@ def staged(nest: Any, buffers: dict[int, np.ndarray] = {}) -> Any:  # noqa: B006
 
 
 def replace_updates() -> None:
-    def step(_: Any, state: Any, batch: Any, weights: Any) -> Any:
-        weights = weights[0] if isinstance(weights, tuple) else weights
-        return state, update.LossOutput(weights, 1 + weights * batch.a_tm1)
+    def step(_: Any, state: Any, batches: Any, prepared: Any, index: Any) -> Any:
+        weights = prepared.weights[index]
+        return state, update.LossOutput(weights, 1 + weights * batches.a_tm1[index])
 
     def compile_call(algorithm_update: Any, params: Any, *arguments: Any) -> Any:
         call = usual_compile(algorithm_update, params, *arguments)
@@ -110,7 +111,7 @@ def replace_acting() -> None:
 def add_device(holds_frames: bool) -> None:
     """A second CPU client, which qfleet takes for an accelerator."""
     register_backend_factory("standin", xla_client.make_cpu_client, priority=500)
-    device_cells.SHARE_OF_MEMORY = 1 if holds_frames else -1
+    tables.fits_device = lambda *_: holds_frames  # A CPU client does not report its memory.
     device_cells.scatter = lambda arrays, *_: arrays
     device_cells.gather = lambda _, arrays, slots: {
         pointer: {name: x[where, :1] for name, x in arrays.items()}
