@@ -14,7 +14,7 @@ from qfleet.actors.scores import shown
 from qfleet.agents.registry import SETTINGS, recipe_of
 from qfleet.config import migrate, references, trust
 from qfleet.config.config_file import settings_text
-from qfleet.config.layers import Layers
+from qfleet.config.layers import Base, Layers
 from qfleet.config.resolve import STORED
 from qfleet.config.settings import Config
 from qfleet.config.stored import shown_setting, stored_form
@@ -48,10 +48,8 @@ _TRIALS_BEFORE_PRUNING = 4
 _STAGES = 5  # Of the budget. A trial may be pruned at the end of each.
 _STUDY = "qfleet"
 
-_Base = str | os.PathLike[str] | None
 
-
-def search(preset: _Base, settings: Mapping[str, Any], trials: int) -> Path:
+def search(preset: Base, settings: Mapping[str, Any], trials: int) -> Path:
     """Runs a search, or goes on with the one in `run_dir`, and gives the winner's config file."""
     settings = borrow_vector(settings)
     config = Layers.of(preset, settings).provisional
@@ -112,7 +110,7 @@ class _Search:
     other.
     """
 
-    def __init__(self, preset: _Base, settings: dict[str, Any], folder: Path) -> None:
+    def __init__(self, preset: Base, settings: dict[str, Any], folder: Path) -> None:
         self._preset, self._settings, self._folder = preset, settings, folder
         self._layers = Layers.of(preset, settings)
         self._is_per_step: bool | None = None  # What the runs so far were scored by.

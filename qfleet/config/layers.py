@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -63,7 +64,7 @@ class Layers:
         preset = base if isinstance(base, Preset) else PRESETS.get(name or "")
         return cls(preset, name, file, flags)
 
-    @property
+    @functools.cached_property
     def provisional(self) -> Config:
         """The config before any fact is known, which says how to read the environment or log."""
         return resolve(self)
