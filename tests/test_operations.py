@@ -20,6 +20,10 @@ class DearerLostSales(tuning.LostSales):
     penalty = 9
 
 
+class EndlessAdmission(unseen.Admission):
+    time_limit = None
+
+
 class Fork(Problem):
     """Action 1 leads, one time in four, to a cycle that pays 6 every other step."""
 
@@ -37,16 +41,17 @@ class Fork(Problem):
 
 
 def simulated(env, act, steps):
-    """Returns of whole episodes; or of an endless problem, mean rewards over long stretches."""
+    """Returns of whole episodes; or if none ends, mean rewards over long stretches."""
     observation, _ = env.reset(seed=0)
     returns, total = [], 0.0
+    never_ends = env.is_endless and not env.time_limit
     for step in range(1, steps + 1):
-        observation, reward, terminated, _, _ = env.step(act(observation))
+        observation, reward, terminated, truncated, _ = env.step(act(observation))
         total += reward
-        if terminated or (env.is_endless and step % 500 == 0):
-            returns.append(total / 500 if env.is_endless else total)
+        if terminated or truncated or (never_ends and step % 500 == 0):
+            returns.append(total / 500 if never_ends else total)
             total = 0.0
-        if terminated:
+        if terminated or truncated:
             observation, _ = env.reset()
     return returns
 
@@ -57,7 +62,7 @@ def test_the_optimum_of_lost_sales_is_zipkins(kind, cost):
 
 
 def test_the_optimum_of_an_endless_problem_is_that_of_its_linear_program():
-    model = model_of(unseen.Admission)
+    model = Model(EndlessAdmission)
     states, actions = model.rewards.shape
     leaving = sparse.kron(sparse.eye_array(states), np.ones((1, actions)))
     balance = sparse.vstack([leaving - model.moves.T, np.ones((1, states * actions))])
@@ -81,6 +86,14 @@ def test_a_chain_that_splits_and_cycles_is_worth_its_long_run_mean():
     model = Model(Fork)
     assert model.worth([0, 0, 0, 0]) == pytest.approx(1, rel=1e-5)
     assert model.worth(model.rule_choices()) == pytest.approx(0.75 * 1 + 0.25 * 3, rel=1e-5)
+
+
+def test_an_episode_that_is_cut_is_worth_its_own_steps():
+    class CutFork(Fork):
+        time_limit = 4
+
+    model = Model(CutFork)
+    assert model.worth(model.rule_choices()) == 100 + 0.75 * (1 + 1 + 1) + 0.25 * (6 + 0 + 6)
 
 
 @each_problem

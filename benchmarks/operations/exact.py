@@ -61,14 +61,20 @@ class Model:
 
     @functools.cached_property
     def optimum(self) -> float:
+        """Where episodes are cut, no policy sees the cut coming, so this is the long run's best."""
         return self.worth(self.best_choices)
 
     def worth(self, choices: Any) -> float:
-        """The expected return, or the long-run reward per step of an endless problem."""
+        """What a run reports: the expected return, or the reward per step if no episode ends."""
         rows = np.ravel_multi_index((np.arange(len(self.rewards)), choices), self.rewards.shape)
         rewards, moves = self.rewards.ravel()[rows], self.moves[rows]
         if not np.isfinite(rewards).all():
             raise ValueError("The policy takes an action that is not allowed.")
+        if self.problem.time_limit:
+            returns = np.zeros(len(rewards))
+            for _ in range(self.problem.time_limit):
+                returns = rewards + moves @ returns
+            return float(returns[0])
         reached = np.sort(sparse.csgraph.breadth_first_order(moves, 0, return_predecessors=False))
         rewards, moves = rewards[reached], moves[reached][:, reached]
         identity, start = sparse.eye_array(len(reached)), np.eye(1, len(reached))[0]

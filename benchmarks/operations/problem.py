@@ -14,6 +14,8 @@ from gymnasium import spaces
 State = tuple[int, ...]
 Outcome = tuple[float, State | None, float]  # Its chance, the next state or the end, its reward.
 
+_LISTED: dict[tuple[type, State, int], list[Outcome]] = {}  # So that a step costs little.
+
 
 class Problem(gymnasium.Env[np.ndarray, int], abc.ABC):
     """A finite Markov decision process, and the simple rule that its field would use."""
@@ -23,7 +25,7 @@ class Problem(gymnasium.Env[np.ndarray, int], abc.ABC):
     start: ClassVar[State]
     highest: ClassVar[Sequence[float]]  # Of each number in an observation. The lowest is 0.
     actions: ClassVar[int]
-    is_endless: ClassVar[bool] = False  # Then a policy's worth is its long-run reward per step.
+    is_endless: ClassVar[bool] = False  # No state ends it.
     time_limit: ClassVar[int | None] = None  # Where an endless problem's episodes are cut.
     steps_taken: ClassVar[int] = 0  # By all copies of all problems in this process.
 
@@ -62,8 +64,11 @@ class Problem(gymnasium.Env[np.ndarray, int], abc.ABC):
         return observation, float(reward), following is None, self.elapsed == self.time_limit, {}
 
     def _draw(self, action: int) -> Outcome:
+        key = type(self), self.state, action
+        if key not in _LISTED:
+            _LISTED[key] = list(self.outcomes(self.state, action))
         luck = self.np_random.random()
-        for outcome in self.outcomes(self.state, action):
+        for outcome in _LISTED[key]:
             luck -= outcome[0]
             if luck < 0:
                 break
