@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from qfleet.actors.forward import Choice
@@ -36,7 +37,10 @@ _FREQUENCY = 0.4  # Periods of a wave over the usual distance from the mean obse
 _PRIOR = 0.7  # The error of a value of which nothing is known, in TD errors.
 _CAUTION = 2.5  # The standard errors by which an action must beat the rule's.
 _FORGIVEN_SHARE = 0.015  # A rule that is surely beaten in more of its steps is trusted less.
-_CHALLENGE_SHARE = 0.2  # Of the steps of training, which try the likeliest better action.
+# Of each environment's steps, which try the likeliest better action. A try may end the episode, as
+# in a stopping problem, so only environments that seldom try one get to see its later states.
+_CHALLENGE_SHARES = (0.13, 0.0, 0.4, 0.27)
+_HOPE = 2.0  # The standard errors by which an action may trail, and still be tried.
 _MOST_MISMATCH = 0.1
 _MEANS_SPAN = 200  # Updates.
 _FEW_STEPS = 10_000  # With more, the agent's own errors shrink beside those of any rule.
@@ -58,6 +62,11 @@ class _Evidence(NamedTuple):
         The bias is too noisy to make a case for an action, so it only counts against one.
         """
         return self.lead > trust * (_CAUTION * self.spread - jnp.minimum(self.bias, 0))
+
+    def has_rival(self, action: jax.Array) -> jax.Array:
+        """Whether another action may yet prove better than this one."""
+        highs = jnp.where(_one_hot(action, self.lead), -jnp.inf, self.lead + _HOPE * self.spread)
+        return highs.max(axis=-1) > _of_action(self.lead, action)
 
     def scores(self, trust: jax.Array) -> jax.Array:
         """The leads, of which only those that beat the rule are above its 0."""
@@ -109,12 +118,14 @@ class FromRule(AgentWrapper):
         if key is None:
             return choice._replace(scores=scores)
         draws = jax.random.uniform(jax.random.fold_in(key, 1), (len(scores), _SAMPLES + 1))
-        challenges = draws[:, :1] < trust * _CHALLENGE_SHARE
+        shares = np.resize(_CHALLENGE_SHARES, len(scores))
+        challenges = (draws[:, 0] < trust * shares) & evidence.has_rival(scores.argmax(axis=-1))
         lowest = jnp.where(jnp.isfinite(scores), evidence.lead, 0).min(axis=-1, keepdims=True)
         hopes = jnp.where(_one_hot(scores.argmax(axis=-1), scores), 2 * lowest - 1, evidence.lead)
         is_in_sample = draws[:, 1:] < 0.5
         return choice._replace(
-            scores=jnp.where(challenges, hopes, scores), extras=(is_in_sample, choice.extras)
+            scores=jnp.where(challenges[:, None], hopes, scores),
+            extras=(is_in_sample, choice.extras),
         )
 
     def loss(

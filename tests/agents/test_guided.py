@@ -9,6 +9,8 @@ import pytest
 from gymnasium import spaces
 
 import qfleet
+from benchmarks.operations.exact import Model
+from benchmarks.operations.problem import Problem
 from qfleet.config.layers import new_config
 from tests.agents.tasks import Pair
 from tests.agents.test_family import exported
@@ -87,6 +89,37 @@ def test_the_policy_needs_no_rule_to_play_or_export_and_has_the_rewards_units(re
     exported_values, actions = exported(result.run_dir).run(["q_values", "action"], shown)
     np.testing.assert_allclose(exported_values, values, rtol=1e-4)
     assert actions.tolist() == BEST
+
+
+class Put(Problem):
+    """An option with 40 days to run. Exercise ends the episode, so trying it hides later days."""
+
+    start, highest, actions = (40, 0), (40, 250), 2
+
+    def observe(self, state):
+        return state[0], 100 * 1.02 ** state[1]
+
+    def outcomes(self, state, action):
+        days, level = state
+        if action or not days:
+            yield 1, None, max(100 - 100 * 1.02**level, 0) * 0.997 ** (40 - days)
+        else:
+            for chance, move in ((0.27, -1), (0.36, 0), (0.37, 1)):
+                yield chance, (days - 1, level + move), 0
+
+    @classmethod
+    def rule(cls, observation):
+        return int(observation[1] < 99.5 - 1.1 * observation[0] ** 0.5)
+
+
+@pytest.mark.full
+def test_tries_that_end_episodes_do_not_spoil_a_stopping_rule(tmp_path, optimised):
+    model, gaps = Model(Put), []
+    for seed in range(3):
+        settings = {"max_simulator_steps": 10_000, "seed": seed, "progress": False}
+        result = qfleet.train(env=Put, rule=Put.rule, run_dir=tmp_path / str(seed), **settings)
+        gaps.append(model.gap(model.choices_of(result.policy)))
+    assert np.mean(gaps) < model.gap(model.rule_choices()) + 1
 
 
 @pytest.mark.full
