@@ -67,7 +67,7 @@ def conditions(config: Config, facts: Facts) -> dict[str, tuple[bool, str]]:
         "no_ez_greedy": (not config.ez_greedy, "beside ez_greedy"),
         "one_discount": (not config.discounts, "beside discounts"),
         "priorities": (config.priority_exponent > 0, "with uniform replay"),
-        "dueling": (config.dueling, "without dueling"),
+        "dueling": (bool(config.dueling), "without dueling"),
         "noisy": (config.noisy, "without noisy"),
         "value_rescale": (config.value_rescale or may_read_any, "without value_rescale"),
         "support": (config.has_support or may_read_any, "without distributional or hl_gauss"),

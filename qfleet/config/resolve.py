@@ -253,6 +253,11 @@ class Resolver:
         return (self.facts.image_size or 0) > _LARGEST_SMALL_IMAGE
 
     @property
+    def has_support(self) -> bool:
+        """Whether values are learned as a distribution over fixed points."""
+        return self["distributional"] or any(self[x] for x in registry.tagged("gives_support"))
+
+    @property
     def has_demonstrations(self) -> bool:
         return self._users_value("demonstrations") is not None
 
@@ -512,19 +517,18 @@ def dense_defaults(steps: int) -> dict[str, Any]:
         # Each target then carries a reward only one step further back, so there must be many. Where
         # there is time, each is an average.
         "target_update_period": 3,
-        "target_update_rate": _rounded(max(0.03, 1 / (1 + steps / 80_000))),
-        # Random play leads to states that good play never sees. It is brief, and then forgotten.
+        "target_update_rate": _rounded(max(0.03, 0.6 / growth)),
+        # Random play leads to states that good play never sees, so it is brief.
         "epsilon_decay_steps": max(1, min(steps // 10, round(10 * steps**0.5))),
-        "max_replay_size": min(10**6, max(1000, steps * 7 // 10)),
         # An action's value is only as sure as the number of times that it was tried.
-        "epsilon_end": _rounded(min(0.1, 0.03 * growth)),
+        "epsilon_end": 0.08,
+        "max_replay_size": min(10**6, max(1000, steps)),
         # A small, smooth network shares data between states.
         "hidden_sizes": (64, 64),
         "activation": "silu",
-        "advantage_decay": _rounded(0.4 / growth**0.25),
-        "learning_rate": _rounded(8e-3 / growth**0.4),
+        "advantage_decay": _rounded(0.25 / growth),
+        "learning_rate": _rounded(8e-3 / growth**0.6),
         "batch_size": 128 if steps < 100_000 else 256,
-        "samples_per_insert": float(min(64, max(8, 2**19 // steps))),
     }
 
 
@@ -619,6 +623,8 @@ def _epsilon_end(run: Resolver) -> Sourced | None:
         return _auto(0.3, "in self-play")
     if run.starts_with_epsilon:
         return _auto(0.0, "for a noisy or soft agent")
+    if run["start_from_rule"] and run.averages_noise:  # The wrapper tries the likelier actions.
+        return _auto(0.03, "from a rule")
     return _for_dense_rewards(run, "epsilon_end")
 
 
@@ -674,8 +680,6 @@ def _max_replay_size(run: Resolver) -> Sourced | None:
 def _samples_per_insert(run: Resolver) -> Sourced | None:
     if run.has_large_images:  # Convolutions cost far more per sample than dense layers do.
         return _auto(4.0, "for large images")
-    if dense := _for_dense_rewards(run, "samples_per_insert"):
-        return dense
     if run.is_paced:
         return _auto(pace_for(run["steps"])["samples_per_insert"], "from steps")
     return None
@@ -737,7 +741,7 @@ def _discount(run: Resolver) -> Sourced | None:
         return _auto(1.0, survey.why_it_ends)
     if survey.seems_endless and run.averages_noise:
         # A far horizon adds more noise than a near one adds bias, until there are many steps.
-        horizon = min(100, max(25, run["steps"] ** 0.5 / 4))
+        horizon = min(100, 25 * max(1, run["steps"] / 10_000) ** 0.25)
         return _auto(round(1 - 1 / horizon, 3), "from steps, for dense rewards with no end")
     return None
 
@@ -819,6 +823,16 @@ def _activation(run: Resolver) -> Sourced | None:
     return _for_dense_rewards(run, "activation")
 
 
-@_rule("layer_norm", "dueling")
-def _only_for_plain_agents(run: Resolver) -> Sourced | None:
+@_rule("layer_norm")
+def _layer_norm(run: Resolver) -> Sourced | None:
     return _auto(False, run.why_not_plain) if run.why_not_plain else None
+
+
+@_rule("dueling")
+def _dueling(run: Resolver) -> Sourced | None:
+    if run.why_not_plain:
+        return _auto(False, run.why_not_plain)
+    is_usual_agent = run["agent"] == GENERAL["agent"].default
+    if run.averages_noise and is_usual_agent and not run.has_support:
+        return _auto("greedy", "for dense rewards")
+    return None

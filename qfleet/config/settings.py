@@ -408,8 +408,8 @@ class ActingSettings(Settings):
         "The schedule's last epsilon.",
         at_least=0,
         at_most=1,
-        auto="0.05; 0.03 to 0.1 for dense rewards, 0 for noisy and soft agents, and 0.3 in "
-        "self-play",
+        auto="0.05; for dense rewards 0.08, or 0.03 from a rule; 0 for noisy and soft agents, and "
+        "0.3 in self-play",
         needs=("acting", "schedule", "no_epsilon"),
     )
     epsilon_decay_steps: int = setting(
@@ -607,7 +607,7 @@ class LearningSettings(Settings):
         "Transitions kept; the oldest go first.",
         at_least=1,
         at_most=10**9,
-        auto="100000; for dense rewards, 70% of steps and at most 1000000",
+        auto="100000; for dense rewards, steps and at most 1000000",
         needs=("acting", "replay"),
         in_saved_table=True,
     )
@@ -622,7 +622,7 @@ class LearningSettings(Settings):
         "Transitions sampled per transition inserted; none lifts the limit.",
         above=0,
         at_most=10**6,
-        auto="16, or 8 for dense rewards; up to 64 on a small budget, and 4 for large images",
+        auto="16; up to 64 on a small budget, and 4 for large images",
         needs=("acting",),
     )
     priority_exponent: float = setting(
@@ -719,7 +719,7 @@ class LearningSettings(Settings):
         "AdamW's weight decay, for the advantage stream alone. It smooths the differences between "
         "actions, and leaves the state's value free.",
         at_least=0,
-        auto="0; for dense rewards 0.4, and less on a large budget",
+        auto="0; for dense rewards 0.25, and less on a large budget",
         needs=("dueling",),
     )
     max_gradient_norm: float | None = setting(
@@ -812,7 +812,7 @@ class NetworkSettings(Settings):
     hidden_sizes: tuple[int, ...] = _of_network(
         (128, 128),
         "Widths of the hidden layers. The last belongs to the head: it is doubled when "
-        "dueling, and noisy when noisy.",
+        "dueling, and noisy when noisy. With dueling=greedy that holds for them all.",
         at_least=1,
         at_most=10**6,
         auto="128 128; 64 with memory, and 64 64 for dense rewards and on a log",
@@ -827,10 +827,11 @@ class NetworkSettings(Settings):
         auto="true, or false with memory and for soft agents",
     )
     orthogonal_init: bool = _of_network(False, "Starts from orthogonal weights.")
-    dueling: bool = _of_network(
+    dueling: bool | Literal["greedy"] = _of_network(
         True,
-        "Separate streams for value and advantage.",
-        auto="true, or false with memory and for soft agents",
+        "Separate streams for value and advantage. With greedy they share no layer, and the value "
+        "is the best action's, not the mean.",
+        auto="true; greedy for dqn on dense rewards, and false with memory and for soft agents",
     )
     noisy: bool = _of_network(False, "Explores by learned noise on the head's weights.")
     noise: Literal["factorised", "independent"] = _of_network(

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 
 import haiku as hk
 import jax
@@ -10,6 +11,11 @@ import numpy as np
 
 from qfleet.config.settings import NetworkSettings
 from qfleet.system.xla import target_platform
+
+_Shape = tuple[int, int]
+
+# A greedy stream's value is many rewards large, and has kinks. Stored weights depend on these.
+_VALUE_SCALE, _VALUE_SHARPNESS = 4.0, 2.0
 
 
 class Noise:
@@ -98,9 +104,11 @@ def _initializers(
 def trunk(
     features: jax.Array, settings: NetworkSettings, prefix: str = "", whole: bool = False
 ) -> jax.Array:
-    """Every hidden layer but the last, which belongs to `streams`, unless `whole`."""
+    """The hidden layers that do not belong to `streams`, or all of them if `whole`."""
     x = features.reshape(len(features), -1)
-    sizes = settings.hidden_sizes if whole else settings.hidden_sizes[:-1]
+    sizes = settings.hidden_sizes
+    if not whole:
+        sizes = () if settings.dueling == "greedy" else sizes[:-1]
     for index, size in enumerate(sizes):
         x = hidden_layer(x, size, settings, f"{prefix}hidden_{index}")
     return x
@@ -118,28 +126,63 @@ def streams(
 
     With `dueling` there are two of each, for the value and the advantages (Wang et al., 2016).
     """
+    value_shape = (1, value_outputs or outputs)
+    if settings.dueling == "greedy":
+        return _greedy_streams(x, (actions, outputs), value_shape, settings, prefix)
     ends = {"q": (actions, outputs)}
     if settings.dueling:
-        ends = {"advantage": (actions, outputs), "value": (1, value_outputs or outputs)}
-    widths = (x.shape[-1], *settings.hidden_sizes[-1:])
-    noise = None
-    if settings.noisy:
-        shapes: list[tuple[int, int]] = []
-        for rows, columns in ends.values():
-            shapes += itertools.pairwise((*widths, rows * columns))
-        noise = Noise(shapes, settings.noise == "factorised")
+        ends = {"advantage": (actions, outputs), "value": value_shape}
+    sizes = settings.hidden_sizes[-1:]
+    noise = _noise_for((x.shape[-1], *sizes), ends.values(), settings)
 
     def stream(name: str) -> jax.Array:
-        y, (rows, columns) = x, ends[name]
-        for size in widths[1:]:
+        y = x
+        for size in sizes:
             y = hidden_layer(y, size, settings, f"{prefix}{name}_hidden", noise)
-        y = Dense(rows * columns, settings, f"{prefix}{name}")(y, noise)
-        return y.reshape(len(y), rows, columns)
+        return _output_layer(y, ends[name], settings, f"{prefix}{name}", noise)
 
     if not settings.dueling:
         return stream("q")
     advantage = stream("advantage")
     return stream("value") + advantage - advantage.mean(axis=1, keepdims=True)
+
+
+def _greedy_streams(
+    x: jax.Array, shape: _Shape, value_shape: _Shape, settings: NetworkSettings, prefix: str
+) -> jax.Array:
+    """Two networks that share nothing: the best action's value, and each action's regret.
+
+    Under noise, an action is told from its rivals by the slope of the next state's value. So the
+    value is fitted apart from poor actions, and without a layer norm, which would flatten it.
+    """
+    noise = _noise_for((x.shape[-1], *settings.hidden_sizes), [shape], settings)
+    value, advantage = _VALUE_SHARPNESS * x, x
+    for index, size in enumerate(settings.hidden_sizes):
+        value = HiddenDense(size, settings, f"{prefix}value_hidden_{index}")(value, None)
+        value = getattr(jax.nn, settings.activation)(value)
+        name = f"{prefix}advantage_hidden_{index}"
+        advantage = hidden_layer(advantage, size, settings, name, noise)
+    value = _VALUE_SCALE * _output_layer(value, value_shape, settings, f"{prefix}value", None)
+    advantage = _output_layer(advantage, shape, settings, f"{prefix}advantage", noise)
+    return value + advantage - advantage.max(axis=1, keepdims=True)
+
+
+def _output_layer(
+    x: jax.Array, shape: _Shape, settings: NetworkSettings, name: str, noise: Noise | None
+) -> jax.Array:
+    return Dense(math.prod(shape), settings, name)(x, noise).reshape(len(x), *shape)
+
+
+def _noise_for(
+    widths: tuple[int, ...], ends: Iterable[_Shape], settings: NetworkSettings
+) -> Noise | None:
+    """For streams that have these widths, and then outputs of these shapes."""
+    if not settings.noisy:
+        return None
+    shapes: list[_Shape] = []
+    for end in ends:
+        shapes += itertools.pairwise((*widths, math.prod(end)))
+    return Noise(shapes, settings.noise == "factorised")
 
 
 def quantiles_at(

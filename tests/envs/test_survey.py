@@ -170,7 +170,7 @@ def test_a_discount_of_the_users_or_of_a_preset_wins(run_dir):
 )
 def test_only_dense_rewards_get_the_defaults_for_noise(run_dir, env, is_dense):
     config = planned(run_dir, env)
-    assert (config.n_step == 1) == (config.advantage_decay > 0) == is_dense
+    assert (config.n_step == 1) == (config.dueling == "greedy") == is_dense
 
 
 def test_a_counter_that_never_runs_out_is_not_followed_far(run_dir):

@@ -41,6 +41,26 @@ def test_a_dueling_head_agrees_with_numpy():
     np.testing.assert_allclose(network.apply(params, None, X), expected, atol=1e-4)
 
 
+def test_greedy_streams_agree_with_numpy():
+    settings = {"dueling": "greedy", "activation": "tanh", "layer_norm": True}
+    network, params = head(hidden_sizes=(8, 4), **settings)
+
+    def dense(name, x):
+        return x @ params[name]["w"] + params[name]["b"]
+
+    value, advantage = 2 * X, X
+    for layer in range(2):
+        value = np.tanh(dense(f"value_hidden_{layer}", value))
+        y = dense(f"advantage_hidden_{layer}", advantage)
+        advantage = np.tanh(
+            (y - y.mean(1, keepdims=True)) / np.sqrt(y.var(1, keepdims=True) + 1e-5)
+        )
+    value, advantage = 4 * dense("value", value), dense("advantage", advantage)
+    values = network.apply(params, None, X)
+    np.testing.assert_allclose(values.max(axis=1, keepdims=True), value, atol=1e-4)
+    np.testing.assert_allclose(np.diff(values), np.diff(advantage), atol=1e-4)
+
+
 def test_orthogonal_initialisation():
     w = head(hidden_sizes=(4,), orthogonal_init=True)[1]["q_hidden"]["w"]
     np.testing.assert_allclose(w.T @ w, 2 * np.eye(4), atol=1e-5)

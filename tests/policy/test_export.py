@@ -91,6 +91,7 @@ def check_export(run_dir, space=VECTOR, actions=ACTIONS, info=(), size=5, **sett
         {"hidden_sizes": ()},
         {"activation": "tanh", "dueling": True},
         {"activation": "elu", "noisy": True},
+        {"dueling": "greedy", "noisy": True},
         {"activation": "gelu", "layer_norm": True, **C51},
         {"activation": "silu", "dueling": True, "noisy": True, **C51},
         {"normalize_observations": True, "reward_scale": 0.1},
