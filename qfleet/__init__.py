@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from qfleet import agents, losses
     from qfleet.api import compare, evaluate, export, plot, resume, train, tune
     from qfleet.envs.adapters.dm import make_environment_spec
+    from qfleet.envs.simulation import simulation
     from qfleet.launch.acme import EnvironmentLoop
     from qfleet.launch.launchpad.engine import make_program
     from qfleet.policy.loading import Policy, load
@@ -31,6 +32,7 @@ else:
         {
             "agents": "qfleet.agents",
             "losses": "qfleet.losses",
+            "simulation": "qfleet.envs.simulation",
             "EnvironmentLoop": "qfleet.launch.acme",
             "make_environment_spec": "qfleet.envs.adapters.dm",
             "Policy": "qfleet.policy.loading",
@@ -66,6 +68,7 @@ __all__ = [
     "make_program",
     "plot",
     "resume",
+    "simulation",
     "train",
     "tune",
 ]

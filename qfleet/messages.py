@@ -79,6 +79,9 @@ class Horizon(NamedTuple):
         )
 
 
+PER_STEP, PER_TIME = "reward per step", "reward per unit of time"
+
+
 class Measure(NamedTuple):
     """How a sample differs from the returns of whole, different episodes."""
 
@@ -88,11 +91,12 @@ class Measure(NamedTuple):
     stuck: int = 0  # Episodes in which the policy went in circles until it was stopped.
     are_identical: bool = False
     are_repeats: bool = False  # They are all that the copies have, so none is fresh.
+    is_timed: bool = False  # With `is_per_step`: the rewards are per unit of time instead.
 
     @property
     def name(self) -> str:
         if self.is_per_step:
-            return "reward per step"
+            return PER_TIME if self.is_timed else PER_STEP
         return "partial return" if self.cut else "return"
 
     def as_json(self) -> dict[str, Any]:
@@ -107,7 +111,8 @@ class Measure(NamedTuple):
     @classmethod
     def of_json(cls, entries: dict[str, Any], prefix: str) -> "Measure":
         return cls(
-            is_per_step=entries[f"{prefix}measure"] == "reward per step",
+            is_per_step=entries[f"{prefix}measure"] in (PER_STEP, PER_TIME),
+            is_timed=entries[f"{prefix}measure"] == PER_TIME,
             cut=entries[f"{prefix}cut_episodes"],
             cut_at=entries[f"{prefix}cut_at"],
             are_identical=entries[f"{prefix}are_identical"],

@@ -31,7 +31,7 @@ from qfleet.errors import (
     spell_command,
     spell_setting,
 )
-from qfleet.messages import Listener
+from qfleet.messages import PER_STEP, PER_TIME, Listener
 from qfleet.policy.evaluation import unstored_objects
 from qfleet.runs.diagnosis import require_learning
 from qfleet.runs.directory import RunDirectory, write_config
@@ -296,7 +296,7 @@ class _Search:
         return summary
 
     def _require_same_measure(self, summary: dict[str, Any]) -> None:
-        is_per_step = summary.get("eval_measure") == "reward per step"
+        is_per_step = summary.get("eval_measure") in (PER_STEP, PER_TIME)
         if self._is_per_step not in (None, is_per_step):
             raise InputError(
                 "Episodes ended in some trials and never in others, and a return cannot be ranked "

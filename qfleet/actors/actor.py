@@ -14,6 +14,7 @@ from qfleet.actors.exploration import epsilons, make_exploration
 from qfleet.actors.forward import Behaviour, Forward
 from qfleet.actors.inference import Inference, OwnInference, RemoteInference
 from qfleet.actors.loop import ActingLoop, AlternatingLoops
+from qfleet.actors.streams import StreamAdder
 from qfleet.config.settings import Config
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.workers import EpisodesLost, WorkerEnvs
@@ -49,6 +50,7 @@ class Actor:
         slot: int,
         remote: bool,
         device: jax.Device | None = None,
+        has_streams: bool = False,
     ) -> None:
         self._config = config
         self._behaviour = behaviour
@@ -59,7 +61,7 @@ class Actor:
         self.slot = slot
         # A lone actor beside the table can leave new items at the largest priority so far.
         is_alone = not remote and config.actors == 1
-        self._sets_priorities = not is_alone and layout.kind is not ItemKind.ROLLOUT
+        self._sets_priorities = not (is_alone or has_streams or layout.kind is ItemKind.ROLLOUT)
         self._reward_size = NOTHING_SEEN
         self._lost_blocks = 0  # Since its last report.
         self._id = coordinator.join(slot)
@@ -80,7 +82,8 @@ class Actor:
         except BaseException:
             self.close()
             raise
-        self._adder = make_adder(config, layout, slot, self._loop.first_observation, self._gammas)
+        first, kind = self._loop.first_observation, StreamAdder if has_streams else None
+        self._adder = make_adder(config, layout, slot, first, self._gammas, kind)
         self._exploration = make_exploration(config, self._loop.scores_shape, seed)
 
     def step(self, timeout: float) -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 from qfleet.actors.carry import first_stack, pushed
 from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
+from qfleet.envs.ragged import concatenated
 from qfleet.envs.spec import Observation
+from qfleet.envs.timing import checked_durations, present_value
 from qfleet.losses.returns import learned_reward
 from qfleet.replay.items import (
     Rollouts,
@@ -57,15 +59,20 @@ class _Notes(NamedTuple):
 
 
 def make_adder(
-    config: Config, layout: Layout, writer: int, first: Observation, gammas: float | np.ndarray
+    config: Config,
+    layout: Layout,
+    writer: int,
+    first: Observation,
+    gammas: float | np.ndarray,
+    kind: "type[Adder] | None" = None,
 ) -> "Adder":
-    """The adder for the layout's kind of item."""
+    """An adder of this `kind`, by default the one for the layout's items."""
     adders = {
         ItemKind.TRANSITION: NStepAdder,
         ItemKind.SEQUENCE: SequenceAdder,
         ItemKind.ROLLOUT: RolloutAdder,
     }
-    return adders[layout.kind](
+    return (kind or adders[layout.kind])(
         layout,
         writer,
         first,
@@ -75,6 +82,7 @@ def make_adder(
         config.reward_clip,
         config.reward_scale,
         config.truncation_ends,
+        config.time_unit,
     )
 
 
@@ -104,11 +112,12 @@ class Adder:
         reward_clip: float | None = None,
         reward_scale: float = 1.0,
         truncation_ends: bool = False,
+        time_unit: float | None = None,
     ) -> None:
         self._layout, self._writer, self._n_step = layout, writer, n_step
         self._discount = discount  # One gamma, or one for each environment.
         self._reward_clip, self._reward_scale = reward_clip, reward_scale
-        self._truncation_ends = truncation_ends
+        self._truncation_ends, self._time_unit = truncation_ends, time_unit
         self._observations: list[Observation] = []
         self._next_number = self._block_start = 0
         # Stacking the numbers just as the actor stacks the frames keeps the two alike.
@@ -132,19 +141,11 @@ class Adder:
             s_t = s_t.copy()
             s_t[step.ended, :-1] = s_tm1[step.ended, 1:]
             s_t[step.ended, -1] = self._number(step.final_observation)
-        self._steps.append(
-            _Row(
-                s_tm1,
-                actions,
-                step.reward,
-                step.discount * ~step.ended if self._truncation_ends else step.discount,
-                step.ended,
-                s_t,
-                step.taken,
-                extras,
-                state,
-            )
-        )
+        reward, discount = self._discounted(step)
+        if self._truncation_ends:
+            discount = discount * ~step.ended
+        row = _Row(s_tm1, actions, reward, discount, step.ended, s_t, step.taken, extras, state)
+        self._steps.append(row)
 
     def restart(self, first: Observation) -> None:
         """Begins new episodes from outside. Any that were under way count as truncated."""
@@ -163,17 +164,22 @@ class Adder:
 
         For `priority`, `q_values` holds the actor's values before each step and after the last.
         """
-        steps = self._trajectory(np.array(q_values) if priority else None)
+        steps = self._trajectory(_along_time(q_values) if priority else None)
         if self._carried is not None:
             steps = jax.tree.map(lambda *x: np.concatenate(x, axis=1), self._carried, steps)
         columns, priorities, done = self._items(steps, priority)
         self._carried = jax.tree.map(lambda x: x[:, done:], steps)
+        oldest = self._carried.s_tm1.numbers.min(initial=self._numbers.min())
+        return self._block(columns, priorities, int(oldest))
+
+    def _block(self, columns: dict[str, Any], priorities: np.ndarray | None, oldest: int) -> Block:
+        """These items, with the new observations. No later one points before `oldest`."""
         block = Block(
             self._writer,
             self._block_start,
-            keep_from=int(self._carried.s_tm1.numbers.min(initial=self._numbers.min())),
+            keep_from=oldest,
             observations={
-                name: np.concatenate([part[name] for part in self._observations])
+                name: concatenated([part[name] for part in self._observations])
                 for name in self._layout.observation
             },
             pointers={n: columns[n].reshape(-1, size) for n, size in self._layout.pointers.items()},
@@ -185,6 +191,16 @@ class Adder:
 
     def _items(self, steps: Trajectory, priority: Priority | None) -> _Items:
         raise NotImplementedError
+
+    def _discounted(self, step: Step) -> tuple[np.ndarray, np.ndarray]:
+        """A step's reward as of its start, and its discount with gamma for its duration."""
+        reward, gamma, unit = step.reward, self._discount, self._time_unit
+        if step.events:
+            pairs = zip(step.events, np.broadcast_to(gamma, len(reward)).tolist(), strict=True)
+            reward = np.array([present_value(events, x, unit) for events, x in pairs], np.float64)
+        if unit and step.duration is not None:
+            gamma = gamma ** (checked_durations(step.duration, unit) / unit)
+        return reward, step.discount * gamma
 
     def _trajectory(self, q_values: np.ndarray | None) -> Trajectory:
         """The steps since the last block, as arrays of shape [environments, time, ...]."""
@@ -200,7 +216,7 @@ class Adder:
             v_tm1, v_t = values[:-1], np.where(ended, values[:-1], values[1:])
         reward = learned_reward(reward, self._reward_clip, self._reward_scale)
         seen_tm1, seen_t = _Seen(s_tm1, v_tm1), _Seen(s_t, v_t)
-        discount, notes = discount * self._discount, _Notes(taken, q_tm1, extras, state)
+        notes = _Notes(taken, q_tm1, extras, state)
         steps = Trajectory(seen_tm1, a_tm1, reward, discount, ended, seen_t, notes)
         return jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
 
@@ -296,6 +312,10 @@ class RolloutAdder(Adder):
 def _numbers(observations: object) -> np.ndarray:
     """The numbers of an item's frames. An adder's items hold a `_Seen` for each observation."""
     return cast(_Seen, observations).numbers
+
+
+def _along_time(q_values: Sequence[np.ndarray]) -> np.ndarray:
+    return concatenated([x[None] for x in q_values], -np.inf)
 
 
 def _stacked(column: tuple[np.ndarray | None, ...]) -> Any:

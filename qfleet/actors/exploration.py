@@ -11,6 +11,7 @@ from qfleet.config.settings import Config
 # The chance of each length or less, for P(n) ~ 1 / n**2 (Dabney et al., 2021).
 _WEIGHTS = np.cumsum(np.arange(1.0, 10_001) ** -2)
 _LENGTHS_CDF = _WEIGHTS[:-1] / _WEIGHTS[-1]
+_DROWNING = 1e100
 
 
 def ladder(rungs: int) -> np.ndarray:
@@ -49,7 +50,13 @@ def exploration_noise(
     infinity. A whole block's noise is drawn at once, which leaves one addition per step.
     """
     explores = random.random(shape[:-1]) < epsilon
-    return random.random(shape) * explores[..., None] * 1e100
+    return random.random(shape) * explores[..., None] * _DROWNING
+
+
+def fitted_noise(noise: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Noise that was drawn for another number of candidates, and now picks evenly among these."""
+    share, places = noise[:, :1] / _DROWNING, (scores > -np.inf).cumsum(axis=-1)
+    return (places == np.ceil(share * places[:, -1:])) * (share > 0) * _DROWNING
 
 
 class HeldExploration:

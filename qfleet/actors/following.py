@@ -27,11 +27,12 @@ class RuleForward:
 
     def __init__(self, spec: Spec) -> None:
         self.behaviour = _Blind()
-        self._exists = spec.actions.exists
+        self._actions = spec.actions
 
     def __call__(self, params: Params, frames: Arrays) -> HostChoice:
-        is_chosen = frames[RULE_ACTION][:, -1, ..., None] == np.arange(self._exists.shape[-1])
-        allowed = frames[MASK][:, -1] if MASK in frames else self._exists
-        allowed = allowed | (self._exists & ~allowed.any(axis=-1, keepdims=True))
+        allowed = self._actions.exists
+        if MASK in frames:
+            allowed = self._actions.choosable(frames[MASK][:, -1])
+        is_chosen = frames[RULE_ACTION][:, -1, ..., None] == np.arange(allowed.shape[-1])
         scores = np.where(allowed, is_chosen, -np.inf)
         return HostChoice(scores, scores)

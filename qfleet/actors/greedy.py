@@ -31,6 +31,7 @@ from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.batched import BatchedEnv, Step
 from qfleet.envs.games import Rule, illegal_move, opponent_rule
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.timing import UNTIMED
 from qfleet.envs.workers import EpisodesLost
 from qfleet.messages import Horizon, Params, Quota
 from qfleet.seeds import derive_seed, own_global_generators
@@ -405,6 +406,8 @@ class _Round:
         self.horizon = horizon
         self.limits = limits_by(horizon)
         self._rewards: list[np.ndarray] = []
+        self._durations: list[np.ndarray] = []
+        self._untimed = np.full(count, UNTIMED)
         self.is_playing = np.arange(count) < width
         self._lengths = np.zeros(count, int)  # Of the episodes that have ended.
         self._recent: collections.deque[Step] = collections.deque(maxlen=_STEPS_TO_BE_STUCK)
@@ -431,7 +434,7 @@ class _Round:
 
     def episodes(self) -> list[ScoredEpisode]:
         """Those that have not ended count up to the cut, or as far as they were played."""
-        rewards, episodes = np.array(self._rewards), []
+        rewards, durations, episodes = np.array(self._rewards), np.array(self._durations), []
         limits = self.limits._replace(cut_at=min(self.limits.cut_at, self.time))
         for index, length in enumerate(self._lengths[: self._width].tolist()):
             episode = ScoredEpisode.of(
@@ -440,12 +443,14 @@ class _Round:
                 limits,
                 self._fingerprints[index],
                 bool(self._is_stuck[index]),
+                durations[:, index],
             )
             episodes.append(episode)
         return episodes
 
     def add(self, step: Step) -> None:
         self._rewards.append(step.reward)
+        self._durations.append(self._untimed if step.duration is None else step.duration)
         time = self.time
         self._trace(step)
         if step.final_observation is not None:

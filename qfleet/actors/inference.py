@@ -9,6 +9,7 @@ import numpy as np
 
 from qfleet.actors.forward import Choose, Forward, HostChoice
 from qfleet.actors.variables import VariableClient
+from qfleet.envs.ragged import concatenated
 from qfleet.envs.spec import Observation
 from qfleet.messages import Params, VariableSource
 
@@ -97,7 +98,7 @@ class InferenceServer:
         count = len(observations)
         padding = 2 ** (count - 1).bit_length() - count
         parts = observations + observations[:padding]
-        batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        batch = {name: concatenated([part[name] for part in parts]) for name in parts[0]}
         choice = self._forward(self._newest(), batch)
         split = [[None] * count if x is None else np.split(x, len(parts))[:count] for x in choice]
         return list(map(HostChoice._make, zip(*split, strict=True)))

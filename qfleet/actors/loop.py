@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qfleet.actors.carry import Carry, Inputs
+from qfleet.actors.exploration import fitted_noise
 from qfleet.actors.forward import Choose
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import BatchedEnv, Step, joined
+from qfleet.envs.ragged import concatenated
 from qfleet.envs.workers import WorkerGroup
 
 
@@ -51,6 +53,8 @@ class ActingLoop:
     def actions(self, noise: np.ndarray | None) -> np.ndarray:
         """The actions of the next step."""
         scores = self.choice.scores
+        if noise is not None and noise.shape != scores.shape:  # There are now more or fewer rows.
+            noise = fitted_noise(noise, scores)
         return (scores if noise is None else scores + noise).argmax(-1)
 
     def step(self, noise: np.ndarray | None = None) -> Move:
@@ -103,4 +107,4 @@ class AlternatingLoops:
                     group.send(loop.actions(noise[time + 1, group.rows]))
             moves.append(latest)
             values.append([loop.choice.values for _, loop in self._parts])
-        return list(map(joined, moves)), list(map(joined, values))
+        return list(map(joined, moves)), [concatenated(x, -np.inf) for x in values]

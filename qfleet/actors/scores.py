@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from qfleet.config.settings import Config
+from qfleet.envs.timing import UNTIMED, checked_durations
 from qfleet.messages import Horizon, Measure
 
 LONGEST_WAIT = 100_000  # Steps for which an episode's end is awaited.
@@ -28,6 +29,7 @@ class PlayLimits(NamedTuple):
     cut_at: int  # One that does not end counts for what it had earned by then.
     wait: int  # It is played this far, in case it does end.
     is_per_step: bool = False
+    time_unit: float | None = None  # With one, that is per unit of time if steps have durations.
 
 
 def limits_of(
@@ -42,7 +44,7 @@ def limits_of(
         return PlayLimits(config.eval_max_steps, config.eval_max_steps)
     if horizon.is_endless:
         window = window or _window(config, is_final)
-        return PlayLimits(window, window, is_per_step=True)
+        return PlayLimits(window, window, is_per_step=True, time_unit=config.time_unit)
     cut_at = max(_LEAST_CUT, 10 * round(horizon.longest))
     if is_final and not horizon.waited:
         return PlayLimits(cut_at, max(cut_at, LONGEST_WAIT))
@@ -74,6 +76,7 @@ class ScoredEpisode(NamedTuple):
     cut_at: int | None  # None if it has ended.
     fingerprint: int | None  # Of what it showed and paid, if that was traced.
     is_stuck: bool
+    is_timed: bool = False  # It has earned that per unit of time.
 
     @classmethod
     def of(
@@ -83,18 +86,23 @@ class ScoredEpisode(NamedTuple):
         limits: PlayLimits,
         fingerprint: int | None,
         is_stuck: bool = False,
+        durations: ArrayLike = (),
     ) -> "ScoredEpisode":
-        """`rewards` has one number for each step that was played."""
+        """`rewards` has one number for each step that was played, and so may `durations`."""
+        times, unit = np.asarray(durations)[warm_up_steps(limits.cut_at) : limits.cut_at], 0.0
+        if limits.time_unit and not has_ended and (times != UNTIMED).any():
+            unit = checked_durations(times, limits.time_unit).mean()
         totals, cut_at = np.cumsum(np.append(0.0, rewards)), limits.cut_at
         if has_ended:
             earned = totals[-1]
         elif limits.is_per_step:
             start = warm_up_steps(cut_at)
-            earned = (totals[cut_at] - totals[start]) / (cut_at - start)
+            earned = (totals[cut_at] - totals[start]) / (cut_at - start) / (unit or 1)
         else:
             earned = totals[cut_at]
         steps = len(totals) - 1
-        return cls(float(earned), steps, None if has_ended else cut_at, fingerprint, is_stuck)
+        cut = None if has_ended else cut_at
+        return cls(float(earned), steps, cut, fingerprint, is_stuck, bool(unit))
 
 
 def traced(fingerprint: int, reward: float, shown: Iterable[np.ndarray]) -> int:
@@ -138,6 +146,7 @@ class EpisodeSample(NamedTuple):
             stuck=sum(episode.is_stuck for episode in episodes),
             are_identical=len(episodes) > 1 and are_same(episodes),
             are_repeats=are_repeats,
+            is_timed=any(episode.is_timed for episode in episodes),
         )
         length = sum(episode.steps for episode in episodes) / max(1, len(episodes))
         return cls([x.earned for x in episodes], measure, horizon, steps, length=length)

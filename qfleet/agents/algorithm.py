@@ -16,7 +16,8 @@ import optax
 from qfleet.actors.carry import LAST_ACTION, STATE, Inputs
 from qfleet.actors.forward import Choice
 from qfleet.agents.base import Agent
-from qfleet.envs.spec import Spec
+from qfleet.envs.ragged import with_length
+from qfleet.envs.spec import DECIDER, Spec
 from qfleet.envs.table_columns import column_features
 from qfleet.errors import InputError, notify
 from qfleet.learners.update import PRIORITY_FLOOR, Batch, Batches, LossOutput, Metrics
@@ -30,6 +31,7 @@ from qfleet.networks.network import (
     ParamTree,
     computing_in,
 )
+from qfleet.networks.rows import RowFeatures
 from qfleet.replay.items import Sequences
 
 # In a team's observations: an item's place in the team, or -1 once that agent has left.
@@ -89,7 +91,7 @@ class Algorithm:
         """A batch of one observation, with any state."""
         zeros = {}
         for name, (dtype, shape) in self.arrays().items():
-            zeros[name] = jnp.zeros((1, self.frame_stack, *shape), dtype)
+            zeros[name] = jnp.zeros((1, self.frame_stack, *with_length(shape)), dtype)
         if self.state_shape:
             zeros[STATE] = jnp.zeros((1, *self.state_shape))
         return zeros
@@ -158,7 +160,7 @@ class Algorithm:
     def observe(self, params: ParamTree, batches: Batches) -> ParamTree:
         old = params["normalizer"]
         observations = batches.s if isinstance(batches, Sequences) else batches.s_tm1
-        new = normalizer.update_statistics(old, observations)
+        new = normalizer.update_statistics(old, observations, self.spec.lists)
         if not self.agent.settings.learning_rate:
             new = {name: normalizer.first_seen(old[name], new[name]) for name in new}
         return self.agent.observe_batches(params | {"normalizer": new}, batches)
@@ -305,10 +307,10 @@ class BoundNetwork:
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), observation)
         return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), function(flat))
 
-    def _features(self, observation: Frames) -> jax.Array:
+    def _features(self, observation: Frames) -> Any:
         algorithm, key = self._algorithm, next(self._keys)
         spec, name = algorithm.spec, algorithm.spec.fields[0].name
-        observation = normalizer.normalize(self._params["normalizer"], observation)
+        observation = normalizer.normalize(self._params["normalizer"], observation, spec.lists)
         if spec.columns:
             standardizes = bool(algorithm.normalize)
             observation[name] = column_features(spec.columns, observation[name], jnp, standardizes)
@@ -316,12 +318,20 @@ class BoundNetwork:
             self._own["torso"] = algorithm.torso.init(key, observation)
         with computing_in(self._dtype, TORSO_LAYERS):
             features = algorithm.torso.apply(self._own["torso"], key, observation)
-        count = len(observation[name])
-        if getattr(features, "shape", ())[:1] != (count,):
+        if isinstance(features, RowFeatures):
+            labelled = self._labelled(features.context, observation)
+            return dataclasses.replace(features, context=labelled)
+        if getattr(features, "shape", ())[:1] != (len(observation[name]),):
             raise InputError("The network must return one array, with the batch axis first.")
+        return self._labelled(features, observation)
+
+    def _labelled(self, features: jax.Array, observation: Frames) -> jax.Array:
+        algorithm, spec, count = self._algorithm, self._algorithm.spec, len(features)
         labels = []  # Which agent of a team this is, and what the inputs add.
         if spec.agents:
             labels.append(observation[MEMBER][:, -1:] == np.arange(len(spec.agents)))
+        if spec.deciders:
+            labels.append(observation[DECIDER][:, -1:] == np.arange(len(spec.deciders)))
         labels += algorithm.inputs.features(observation)
         if not labels:
             return features

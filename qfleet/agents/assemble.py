@@ -10,7 +10,14 @@ from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.base import Agent, AgentSettings, Head
 from qfleet.agents.guided import FromRule
 from qfleet.agents.novelty import WithNovelty
-from qfleet.agents.registry import AGENTS, GENERAL, OF_AGENTS, is_users, recipe_of
+from qfleet.agents.registry import (
+    AGENTS,
+    GENERAL,
+    OF_AGENTS,
+    is_users,
+    obstacle_to_lists,
+    recipe_of,
+)
 from qfleet.agents.scalar import DoubleQ, ScalarHead
 from qfleet.agents.support import C51, FEWEST_BINS, HistogramHead
 from qfleet.agents.wrappers import Checked, InTeam, WithMemory, WithNormalizedRewards
@@ -19,7 +26,7 @@ from qfleet.config.declare import Declaration, checked, declarations, defaults
 from qfleet.config.settings import Config
 from qfleet.envs.actions import Actions
 from qfleet.envs.spec import Spec
-from qfleet.errors import InputError, by_caller, display_value, unknown_name
+from qfleet.errors import InputError, by_caller, display_name, display_value, unknown_name
 from qfleet.networks.network import Network, as_network, on_nests
 from qfleet.networks.normalizer import is_normalized
 from qfleet.networks.torsos import automatic_torso
@@ -51,6 +58,7 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     settings = AgentSettings(**with_own_settings(config).flat())
     torso = _make_torso(config, spec)
     agent = make_agent(agent_class(config.agent), settings, spec.actions)
+    _require_fit(config, spec, agent)
     if config.start_from_rule:
         agent = FromRule(agent)
     if config.novelty_bonus:
@@ -73,6 +81,22 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     )
 
 
+def _require_fit(config: Config, spec: Spec, agent: Agent[Any]) -> None:
+    """Refuses lists of rows, or several decision makers, for what cannot learn from them."""
+    if not (spec.lists or spec.has_streams):
+        return
+    obstacle = obstacle_to_lists(config.flat())
+    if agent.items != "transitions" or (spec.has_streams and agent.steps()):
+        obstacle = obstacle or f"with {display_name(config.agent)}"
+    if obstacle and spec.lists:
+        raise InputError(
+            f"{min(spec.lists)} is a list of rows, which cannot be read {obstacle}. Change that, "
+            "or show the rows as a Box, with candidates=none."
+        )
+    if obstacle:
+        raise InputError(f"Decision makers with rewards of their own cannot learn {obstacle}.")
+
+
 def _make_torso(config: Config, spec: Spec) -> Network:
     if config.has_own_torso:
         own = as_network(references.resolve(config.torso, "torso"))
@@ -81,7 +105,7 @@ def _make_torso(config: Config, spec: Spec) -> Network:
     kind = None if config.torso is None else str(config.torso)
     mode, images = config.normalize_observations, config.normalize_images
     normalized = {field.name for field in spec.fields if is_normalized(field, mode, images)}
-    return as_network(lambda x: automatic_torso(x, spec, kind, normalized))
+    return as_network(lambda x: automatic_torso(x, spec, kind, normalized, config))
 
 
 def agent_class(agent: Any) -> type[Agent[Any]]:

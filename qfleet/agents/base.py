@@ -23,6 +23,7 @@ from qfleet.learners.update import Batch, Batches, LossOutput, Metrics
 from qfleet.losses.scaling import rescaled, unscaled
 from qfleet.networks.dense import streams, trunk
 from qfleet.networks.network import Frames, Nest, ParamTree
+from qfleet.networks.rows import RowFeatures, row_streams
 from qfleet.replay.items import Transitions
 
 if TYPE_CHECKING:
@@ -177,8 +178,12 @@ class Agent(Generic[Outputs]):
             "rescale_eps": self._rescale_eps,
         }
 
-    def layers(self, features: jax.Array, outputs: int, prefix: str = "") -> jax.Array:
+    def layers(
+        self, features: jax.Array | RowFeatures, outputs: int, prefix: str = ""
+    ) -> jax.Array:
         """The MLP that the settings describe: [batch, actions, outputs]."""
+        if isinstance(features, RowFeatures):
+            return row_streams(features, outputs, self.settings, prefix)
         x = trunk(features, self.settings, prefix)
         return streams(x, self.action_spec.count, outputs, self.settings, prefix)
 
@@ -189,8 +194,7 @@ class Agent(Generic[Outputs]):
             return values if exists.all() else jnp.where(exists, values, -jnp.inf)
         masks = observation[MASK]
         allowed = masks[..., -1, :] if exists.ndim == 1 else masks[..., -1, :, :]  # The newest.
-        # A final observation may allow nothing. Its value must be finite to be multiplied by 0.
-        return jnp.where(allowed | (exists & ~allowed.any(-1, keepdims=True)), values, -jnp.inf)
+        return jnp.where(self.action_spec.choosable(allowed, jnp), values, -jnp.inf)
 
     def bootstrap(
         self, online: Apply[Outputs], target: Apply[Outputs], s_t: Frames, **options: Any

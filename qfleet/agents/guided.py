@@ -19,6 +19,7 @@ from qfleet.envs.rules import NOT_ASKED, RULE_ACTION
 from qfleet.errors import InputError
 from qfleet.learners.update import Batch, LossOutput, Metrics
 from qfleet.networks.network import Frames, Nest, ParamTree
+from qfleet.networks.rows import RowFeatures
 from qfleet.replay.items import Transitions
 
 # The names of the wrapper's parameters.
@@ -27,12 +28,12 @@ _IMITATION = "rule_imitation"
 _ERRORS = "rule_errors"
 _STATISTICS = "rule_statistics"
 
-_IMITATION_LAYERS = (64, 64)
+_IMITATION_LAYERS, _ROW_IMITATION_LAYERS = (64, 64), (32,)
 _IMITATION_RATE = 0.01  # Its targets are exact and stand still, so it can take long steps.
 _ERROR_RATE = 0.005
 _ERROR_DISCOUNT = 0.9  # Errors far ahead are much the same after any action.
 _SAMPLES = 8  # Of the values' error.
-_WAVES = 256
+_WAVES, _ROW_WAVES = 256, 64
 _FREQUENCY = 0.4  # Periods of a wave over the usual distance from the mean observation.
 _PRIOR = 0.7  # The error of a value of which nothing is known, in TD errors.
 _CAUTION = 2.5  # The standard errors by which an action must beat the rule's.
@@ -164,7 +165,7 @@ class FromRule(AgentWrapper):
             "rule_mismatch": imitated != of_rule,
             "rule_beaten": _evidence(values_tm1, errors_tm1, of_rule).beats_rule(1).any(axis=-1),
             "td_square": jnp.square(td_error),
-            "feature_variance": _features(online, batch.s_tm1).var(axis=0).sum(),
+            "feature_variance": _variance(_features(online, batch.s_tm1)),
         }
         loss = own.loss + optax.l2_loss(misfit).mean(axis=0) + surprise
         return LossOutput(loss, abs(own.priority) + surprise, {**own.metrics, **metrics})
@@ -198,15 +199,15 @@ class FromRule(AgentWrapper):
         return jnp.where(label == NOT_ASKED, values.argmax(axis=-1), label)
 
     def _logits(self, network: BoundNetwork, observation: Frames) -> jax.Array:
-        def top(x: jax.Array) -> jax.Array:
-            for size in _IMITATION_LAYERS:
-                x = hk.Linear(size, b_init=hk.initializers.RandomUniform(-1, 1))(x)
+        def top(x: Any) -> jax.Array:
+            is_rows = isinstance(x, RowFeatures)
+            for size in _ROW_IMITATION_LAYERS if is_rows else _IMITATION_LAYERS:
+                x = _linear(x, size, b_init=hk.initializers.RandomUniform(-1, 1))
                 x = jax.nn.relu(hk.LayerNorm(-1, create_scale=False, create_offset=False)(x))
-            return hk.Linear(self.action_spec.count)(x)
+            return _linear(x, 1)[..., 0] if is_rows else _linear(x, self.action_spec.count)
 
-        features = network.separate(_TORSO).features(observation)
-        logits = network.separate(_IMITATION).run(top, features.reshape(len(features), -1))
-        return self.masked(logits, observation)
+        features = _flat(network.separate(_TORSO).features(observation))
+        return self.masked(network.separate(_IMITATION).run(top, features), observation)
 
     def _errors(self, network: BoundNetwork, observation: Frames) -> jax.Array:
         """Samples of the error in each action's value: [samples, batch, actions].
@@ -215,18 +216,28 @@ class FromRule(AgentWrapper):
         and be as sure of a rare observation as of its common neighbours.
         """
 
-        def top(x: jax.Array) -> jax.Array:
+        def top(x: Any) -> jax.Array:
+            is_rows = isinstance(x, RowFeatures)
+            waves = _ROW_WAVES if is_rows else _WAVES
             w_init = hk.initializers.RandomNormal(_FREQUENCY)
-            phases = hk.Linear(_WAVES, w_init=w_init, b_init=hk.initializers.RandomUniform())(x)
+            phases = _linear(x, waves, w_init=w_init, b_init=hk.initializers.RandomUniform())
             triangles = math.sqrt(48) * (abs(phases - jnp.floor(phases) - 0.5) - 0.25)
-            w_init = hk.initializers.RandomNormal(_PRIOR / math.sqrt(_WAVES))
-            size = _SAMPLES * (1 + self.action_spec.count)
+            w_init = hk.initializers.RandomNormal(_PRIOR / math.sqrt(waves))
+            size = _SAMPLES * (1 if is_rows else 1 + self.action_spec.count)
             outputs = hk.Linear(size, w_init=w_init)(jax.lax.stop_gradient(triangles))
+            if is_rows:
+                return jnp.moveaxis(outputs, -1, 0)
             outputs = outputs.reshape(len(x), _SAMPLES, -1).swapaxes(0, 1)
             return outputs[..., :1] + outputs[..., 1:]
 
-        variance = _statistic(network, "feature_variance")
-        features = _features(network, observation) / jnp.sqrt(variance + 1e-6)
+        features = _features(network, observation)
+        deviation = jnp.sqrt(_statistic(network, "feature_variance") + 1e-6)
+        if isinstance(features, RowFeatures):
+            features = RowFeatures(
+                features.context / deviation, features.rows / deviation, features.is_choice
+            )
+        else:
+            features /= deviation
         return _td_size(network) * network.separate(_ERRORS).run(top, features)
 
 
@@ -253,9 +264,30 @@ def _td_size(network: BoundNetwork) -> jax.Array:
     return jnp.sqrt(_statistic(network, "td_square") + 1e-20)
 
 
-def _features(network: BoundNetwork, observation: Frames) -> jax.Array:
-    features = jax.lax.stop_gradient(network.features(observation))
+def _features(network: BoundNetwork, observation: Frames) -> Any:
+    return _flat(jax.lax.stop_gradient(network.features(observation)))
+
+
+def _flat(features: Any) -> Any:
+    if isinstance(features, RowFeatures):
+        return features
     return features.reshape(len(features), -1).astype(jnp.float32)
+
+
+def _variance(features: jax.Array | RowFeatures) -> jax.Array:
+    """The sum of the features' variances, over a batch."""
+    if not isinstance(features, RowFeatures):
+        return features.var(axis=0).sum()
+    mean, square = (features.mean(x).mean(axis=0) for x in (features.rows, features.rows**2))
+    return features.context.var(axis=0).sum() + (square - mean**2).sum()
+
+
+def _linear(x: jax.Array | RowFeatures, size: int, **initializers: Any) -> jax.Array:
+    """A linear layer, which for candidates reads each row and the context."""
+    if not isinstance(x, RowFeatures):
+        return hk.Linear(size, **initializers)(x)
+    shared = hk.Linear(size, with_bias=False, w_init=initializers.get("w_init"))(x.context)
+    return hk.Linear(size, **initializers)(x.rows) + shared[:, None]
 
 
 def _of_action(values: jax.Array, actions: jax.Array) -> jax.Array:

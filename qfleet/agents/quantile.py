@@ -1,7 +1,7 @@
 """Heads that learn quantiles of the return: [batch, actions, quantiles]."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
@@ -14,6 +14,7 @@ from qfleet.agents.base import Apply, Head, Outputs
 from qfleet.learners.update import LossOutput
 from qfleet.losses.distributional import binned_mean, even_levels, midpoints
 from qfleet.networks.dense import quantiles_at, trunk
+from qfleet.networks.rows import RowFeatures, row_quantiles_at
 from qfleet.replay.items import Transitions
 
 
@@ -23,6 +24,15 @@ class _Quantiles(Head[Outputs]):
     def first_priorities(self, targets: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Roughly the loss if every quantile were off by the same error."""
         return np.abs(targets - values) * self.settings.num_quantiles / 2
+
+    def _trunk(self, features: jax.Array | RowFeatures) -> Any:
+        return features if isinstance(features, RowFeatures) else trunk(features, self.settings)
+
+    def _at(self, levels: jax.Array, x: jax.Array | RowFeatures) -> jax.Array:
+        settings = self.settings
+        if isinstance(x, RowFeatures):
+            return row_quantiles_at(levels, x, settings.cosines, settings)
+        return quantiles_at(levels, x, self.action_spec.count, settings.cosines, settings)
 
 
 class EvenQuantiles(_Quantiles[jax.Array]):
@@ -71,10 +81,7 @@ class ImplicitQuantiles(_Quantiles[Drawn]):
         key = hk.maybe_next_rng_key()
         levels = even_levels(shape[1]) if key is None else jax.random.uniform(key, shape)
         levels = jnp.broadcast_to(levels * (1 if count else settings.cvar), shape)
-        x = trunk(features, settings)
-        return Drawn(
-            levels, quantiles_at(levels, x, self.action_spec.count, settings.cosines, settings)
-        )
+        return Drawn(levels, self._at(levels, self._trunk(features)))
 
     def values(self, outputs: Drawn) -> jax.Array:
         return outputs.quantiles.mean(axis=-1)
@@ -111,9 +118,9 @@ class ProposedQuantiles(_Quantiles[Proposed]):
         self, features: jax.Array, edges: jax.Array | None = None, at_edges: bool = False
     ) -> Proposed:
         """Given `edges` replace the proposed ones. `at_edges` adds quantiles at the inner ones."""
-        x = trunk(features, self.settings)
+        x = self._trunk(features)
         propose = hk.Linear(self.settings.num_quantiles, w_init=jnp.zeros, name="fractions")
-        log_widths = jax.nn.log_softmax(propose(jax.lax.stop_gradient(x)))
+        log_widths = jax.nn.log_softmax(propose(jax.lax.stop_gradient(getattr(x, "context", x))))
         widths = jnp.exp(log_widths)
         if edges is None:
             edges = jnp.pad(widths.cumsum(axis=-1), [(0, 0), (1, 0)])
@@ -121,10 +128,7 @@ class ProposedQuantiles(_Quantiles[Proposed]):
         if at_edges:
             levels = jnp.concatenate([levels, edges[:, 1:-1]], axis=-1)
         levels = jax.lax.stop_gradient(levels)
-        quantiles = quantiles_at(
-            levels, x, self.action_spec.count, self.settings.cosines, self.settings
-        )
-        return Proposed(edges, -(widths * log_widths).sum(axis=-1), quantiles)
+        return Proposed(edges, -(widths * log_widths).sum(axis=-1), self._at(levels, x))
 
     def values(self, outputs: Proposed) -> jax.Array:
         return binned_mean(outputs.edges, outputs.quantiles)

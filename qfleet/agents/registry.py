@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from qfleet.config.declare import AUTO, asks_for_rule, checked, declarations, setting
 from qfleet.config.references import GIVEN_IN_PYTHON
-from qfleet.config.settings import GENERAL, Config
+from qfleet.config.settings import GENERAL, TORSOS, Config
 from qfleet.errors import InputError, unknown_name
 
 
@@ -499,6 +499,24 @@ def obstacle_to_rule(values: Any) -> str | None:
         return "with memory"
     if agent in ("bdq", "dqfd") or not recipe_of(agent).has_replay:
         return f"with {agent}"
+    return None
+
+
+def obstacle_to_lists(values: Any) -> str | None:
+    """Why a run cannot read lists of rows, or follow several decision makers, if it cannot."""
+    agent = values["agent"]
+    if values["data"] is not None:
+        return "on a log"
+    if agent in ("bdq", "dqfd", "boot-dqn", "pqn", *OFFLINE):
+        return f"with {agent}"
+    if values["memory"] != "none":
+        return "with memory"
+    if values["frame_stack"] > 1:
+        return "with a frame_stack"
+    if values["novelty_bonus"]:
+        return "with a novelty_bonus"
+    if values["torso"] not in (None, *TORSOS):
+        return "with a torso of your own"
     return None
 
 

@@ -17,6 +17,7 @@ from qfleet.actors.carry import LAST_ACTION, LAST_REWARD
 from qfleet.actors.forward import Choice
 from qfleet.agents.algorithm import MEMBER, BoundNetwork
 from qfleet.agents.base import Agent, Apply, Head
+from qfleet.envs.arrays import MASK
 from qfleet.envs.spec import PRESENT
 from qfleet.errors import InputError
 from qfleet.learners.update import Batch, Batches, LossOutput, Metrics
@@ -123,7 +124,10 @@ class Checked(AgentWrapper):
                 "`act` must give a Choice whose values are one array. A network that gives "
                 "several arrays needs its own `values`."
             )
-        if choice.values.shape[1:] != self.action_spec.exists.shape:
+        if self.action_spec.picks_row:
+            if choice.values.shape != observation[MASK][:, -1].shape:
+                raise InputError("With candidates, a network must be built from `self.layers`.")
+        elif choice.values.shape[1:] != self.action_spec.exists.shape:
             raise InputError(
                 f"The network gives shape {choice.values.shape[1:]} for each observation, but "
                 f"there are {self.action_spec.count} actions."

@@ -147,6 +147,9 @@ ABSENT: Mapping[str, Any] = types.MappingProxyType(
         "start_from_rule": False,
         "truncation_ends": False,
         "advantage_decay": 0.0,
+        "candidates": None,
+        "time_unit": None,
+        "own_rewards": False,
     }
 )
 

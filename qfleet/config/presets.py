@@ -66,6 +66,7 @@ BASE: Values = {
     "importance_sampling_anneal_steps": None,
     "n_step": 3,
     "discount": 0.99,
+    "time_unit": None,
     "double": True,
     "huber_loss_parameter": 1.0,
     "batch_size": 128,

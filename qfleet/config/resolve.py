@@ -52,7 +52,11 @@ _STEPS_PER_ENVIRONMENT = 12_500  # What each has on the usual budget, with one a
 _FEWEST_ENVIRONMENTS, _LEAST_STEPS_OF_EACH = 4, 2000
 _SEQUENCES_PER_BATCH = 4
 _SHOWS_TIME = "as the observation counts the steps of an episode"
-_WHY_SETTLED = {"action_mask": "where the environment's mask is, if it has one"}
+_WHY_SETTLED = {
+    "action_mask": "where the environment's mask is, if it has one",
+    "candidates": "the field of which an action picks a row, if there is one",
+}
+_TINY_DURATION = 0.01  # For shorter steps, a discount for a whole unit of time could round to 0.
 
 
 class LogSize(NamedTuple):
@@ -71,6 +75,7 @@ class Survey(NamedTuple):
     shows_time: bool = False  # Episodes end, and a number of the observation counts their steps.
     why_it_ends: str | None = None  # Any other sign that no policy gains by going on for ever.
     seems_endless: bool = False  # No episode terminated, and nothing counts towards an end.
+    mean_duration: float | None = None  # Between one's own decisions. 0 if steps have none.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +87,8 @@ class Facts:
     survey: Survey = Survey()
     has_box: bool = True  # Whether the actions are continuous.
     is_self_play: bool = False
+    has_lists: bool = False  # Of rows, in its observations.
+    is_simulation: bool = False
     log: LogSize | None = None
     tables: tuple[str, ...] = ()  # The kinds of replay that the engine can use, its default first.
     inherited: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # From `init_from`.
@@ -302,6 +309,7 @@ class Resolver:
         """
         facts, survey = self.facts, self.facts.survey
         is_steady = survey.seems_endless or survey.shows_time or survey.why_it_ends is not None
+        is_steady = is_steady or facts.is_simulation or facts.has_lists
         is_small = not facts.image_size and facts.observation_size <= _LARGEST_SMALL_VECTOR
         is_plain = self.is_paced and not self["noisy"]
         return survey.has_dense_rewards and is_steady and is_small and is_plain
@@ -725,8 +733,27 @@ def _n_step(run: Resolver) -> Sourced | None:
     return None
 
 
+@_rule("time_unit")
+def _time_unit(run: Resolver) -> Sourced | None:
+    mean = run.facts.survey.mean_duration
+    if run.is_on_log or mean == 0:
+        return _auto(None, "as steps have no durations")
+    if mean and mean < _TINY_DURATION:
+        return _auto(_rounded(mean), "the mean duration of a step")
+    return None
+
+
 @_rule("discount")
 def _discount(run: Resolver) -> Sourced | None:
+    """That of a step, spread over its mean duration, so that the unit of time does not matter."""
+    of_step, mean = _discount_of_a_step(run), run.facts.survey.mean_duration
+    gamma = of_step.value if of_step else GENERAL["discount"].default
+    if not (mean and run["time_unit"]) or gamma == 1:
+        return of_step
+    return _auto(gamma ** (run["time_unit"] / mean), f"{gamma} for a step, which takes {mean:.3g}")
+
+
+def _discount_of_a_step(run: Resolver) -> Sourced | None:
     """Runs report undiscounted returns, so a discount is a bias.
 
     It is needed where a policy could go on for ever: there it keeps values finite, and makes the
@@ -739,7 +766,7 @@ def _discount(run: Resolver) -> Sourced | None:
         return _auto(1.0, _SHOWS_TIME)
     if survey.why_it_ends:
         return _auto(1.0, survey.why_it_ends)
-    if survey.seems_endless and run.averages_noise:
+    if run.averages_noise:
         # A far horizon adds more noise than a near one adds bias, until there are many steps.
         horizon = min(100, 25 * max(1, run["steps"] / 10_000) ** 0.25)
         return _auto(round(1 - 1 / horizon, 3), "from steps, for dense rewards with no end")

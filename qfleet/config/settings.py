@@ -225,6 +225,13 @@ class EnvironmentSettings(Settings):
         in_task=True,
         in_score=True,
     )
+    candidates: str | None = setting(
+        "auto",
+        "The field of the observation of which an action picks a row: a Sequence, a Graph or a 2-D "
+        "Box. auto finds it, and none has actions that are no rows.",
+        fixed=True,
+        in_policy=True,
+    )
     seat: str | None = setting(
         None,
         "In a game, the one player to train; none is all, by self-play or as a team.",
@@ -243,6 +250,13 @@ class EnvironmentSettings(Settings):
     )
     cooperative: bool = setting(
         False, "Trains a team for the mean of its rewards even if one's gain is another's loss."
+    )
+    own_rewards: bool = setting(
+        False,
+        "Trains each agent of a parallel game for its own rewards. A new run sets it if they are "
+        "opposed, or if an agent joins late.",
+        fixed=True,
+        in_policy=True,
     )
     max_copies: int | None = setting(
         None,
@@ -659,13 +673,21 @@ class LearningSettings(Settings):
     )
     discount: float = setting(
         0.99,
-        "Gamma.",
+        "Gamma. Where steps have durations, it is for one time_unit.",
         at_least=0,
         at_most=1,
         auto="1 where episodes are sure to end; else 0.99, or down to 0.96 for dense rewards with "
         "no end",
         needs=("one_discount",),
         common=True,
+        fixed=True,
+    )
+    time_unit: float | None = setting(
+        1.0,
+        "The time over which discount applies once, where steps have durations. none ignores them.",
+        above=0,
+        auto="1 where random play meets durations, or their mean if that is tiny; else none",
+        needs=("acting",),
         fixed=True,
     )
     double: bool = setting(

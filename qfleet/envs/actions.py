@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ class Actions:
     branched: bool = False
     parts: tuple[ActionPart, ...] = ()
     labels: tuple[Any, ...] = ()  # A log's actions as they are spelled, unless they form a range.
+    picks_row: bool = False  # Each is a row of the candidates, so `sizes` is only their limit.
 
     @property
     def count(self) -> int:
@@ -68,6 +70,14 @@ class Actions:
             return self._values_at(np.arange(max(self.sizes))[:, None]).T
         digits = np.stack(np.unravel_index(np.arange(self.count), self.sizes), axis=-1)
         return self._values_at(digits).reshape(-1, *self.shape)
+
+    def choosable(self, masks: Any, xp: ModuleType = np) -> Any:
+        """The masks, with every action where none is allowed, or of candidates the first.
+
+        A final observation may allow nothing, and its value must be finite to be multiplied by 0.
+        """
+        fallback = xp.arange(masks.shape[-1]) == 0 if self.picks_row else self.exists
+        return masks | (fallback & ~masks.any(axis=-1, keepdims=True))
 
     def decode(self, indices: Any) -> np.ndarray:
         """The environment's own actions, under the same leading axes."""
@@ -116,6 +126,8 @@ class Actions:
 
     def difference_from(self, other: "Actions") -> str:
         """In words, the first way in which these differ from others that are not equal."""
+        if self.picks_row != other.picks_row:
+            return "one picks among candidates, and the other does not (see candidates)"
         if self.count != other.count:
             return f"it has {self.count:,} actions, not {other.count:,}"
         for name, words in _ASPECTS.items():

@@ -10,10 +10,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from qfleet.envs.actions import rows_of
 from qfleet.envs.arrays import MASK, SpecError, flags, numbers
 from qfleet.envs.metering import StepMeter
+from qfleet.envs.ragged import concatenated
 from qfleet.envs.spec import DISCOUNT, NO_TURN, Observation, Spec
+from qfleet.envs.timing import DURATION, EVENTS, UNTIMED, Events, durations_in
 from qfleet.errors import display_value
 from qfleet.seeds import derive_seed
 
+_NOTHING = Events()
 _FIVE_VALUES = "step must return observation, reward, terminated, truncated, info."
 
 
@@ -27,6 +30,8 @@ class Step(NamedTuple):
     discount: np.ndarray  # 0 on termination; a time limit leaves it at 1.
     ended: np.ndarray  # Terminated or truncated.
     final_observation: Observation | None  # One row for each environment that ended.
+    duration: np.ndarray | None = None  # If any environment has told it. It is not checked yet.
+    events: list[Events] | None = None  # In a simulation.
 
 
 class BatchedEnv(Protocol):
@@ -69,6 +74,7 @@ class SyncEnvs:
     ) -> None:
         self._envs, self._resets, self._numbers = envs, resets, numbers or range(len(envs))
         self._spec = spec
+        self._has_events = spec.has_events
         self.count = len(envs)
         self.meter = meter or StepMeter()
         self._stepped = list(range(self.count))
@@ -115,7 +121,9 @@ class SyncEnvs:
                 )
         if self._stepped and DISCOUNT in infos[self._stepped[0]]:
             discount = np.array([info.get(DISCOUNT, 1) for info in infos], np.float64)
-        reward = numbers(rewards, "reward")
+        reward, events = numbers(rewards, "reward"), None
+        if self._has_events:
+            events = [info.get(EVENTS, _NOTHING) for info in infos]
         return Step(
             observation,
             ended if self._resets else self._none,
@@ -124,6 +132,8 @@ class SyncEnvs:
             discount,
             ended,
             final,
+            durations_in(infos),
+            events,
         )
 
     def close(self) -> None:
@@ -202,7 +212,12 @@ class GymnasiumVectorEnvs:
         if NO_TURN in info:
             taken &= ~info[NO_TURN]
         discount = np.array(info.get(DISCOUNT, ~terminated), np.float64)
-        return Step(observation, first, taken, reward, discount, ended, final)
+        duration = None
+        if DURATION in info:  # Beside each key, Gymnasium says which environments gave it.
+            has_one = np.broadcast_to(info.get(f"_{DURATION}", True), self.count)
+            pairs = zip(np.broadcast_to(info[DURATION], self.count), has_one, strict=True)
+            duration = durations_in([{DURATION: x} if has else {} for x, has in pairs])
+        return Step(observation, first, taken, reward, discount, ended, final, duration)
 
     def close(self) -> None:
         # A subprocess may be in the middle of a step that never ends.
@@ -226,6 +241,8 @@ class GymnasiumVectorEnvs:
 
 def joined(parts: Sequence[Any]) -> Any:
     """Observations, steps or moves of several batches, as those of one."""
+    if isinstance(parts[0], Step) and any(step.duration is not None for step in parts):
+        parts = [x._replace(duration=_durations_of(x)) for x in parts]
     parts = [part for part in parts if part is not None]
     if len(parts) <= 1:
         return parts[0] if parts else None
@@ -233,7 +250,13 @@ def joined(parts: Sequence[Any]) -> Any:
         return {name: joined([part[name] for part in parts]) for name in parts[0]}
     if isinstance(parts[0], tuple):
         return type(parts[0])(*map(joined, zip(*parts, strict=True)))
-    return np.concatenate(parts)
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    return concatenated(parts)
+
+
+def _durations_of(step: Step) -> np.ndarray:
+    return np.full(len(step.reward), UNTIMED) if step.duration is None else step.duration
 
 
 def _may_hold_true(values: tuple[Any, ...]) -> bool:
@@ -258,4 +281,9 @@ def _rows(observation: Observation, rows: np.ndarray) -> Observation:
 
 def _put(observation: Observation, rows: np.ndarray, values: Observation) -> None:
     for name, array in observation.items():
-        array[rows] = values[name]
+        new = values[name]
+        if new.shape[1:] != array.shape[1:]:  # It is ragged.
+            both = concatenated([array, new])
+            observation[name] = array = both[: len(array)]
+            new = both[len(array) :]
+        array[rows] = new

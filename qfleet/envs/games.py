@@ -1,7 +1,8 @@
 """Environments with several players, each as one Gymnasium environment.
 
-`Team` has the agents of a PettingZoo parallel environment act together. A game of turns, with
-PettingZoo's AEC interface, is played from both sides by `SelfPlay`, or from one by `OneSeat`.
+`Team` has the agents of a PettingZoo parallel environment act together, and `EachForItself` has them
+decide one by one. A game of turns, with PettingZoo's AEC interface, is played from both sides by
+`SelfPlay`, or from one by `OneSeat`.
 """
 
 import copy
@@ -23,19 +24,38 @@ from qfleet.config.settings import Config
 from qfleet.envs.actions import checked_flags
 from qfleet.envs.arrays import MASK, numbers
 from qfleet.envs.masks import LIST_KEYS, VAGUE_KEY, mask_keys, mask_method
-from qfleet.envs.spec import DISCOUNT, NO_TURN, PRESENT
+from qfleet.envs.spec import DECIDER, DISCOUNT, NO_TURN, PRESENT
+from qfleet.envs.timing import EVENTS, Events, Payment
 from qfleet.errors import InputError, display_value, unknown_name
 
 _MOST_CANCELLED = 5  # A team's steps whose rewards sum to 0, before any whose rewards do not.
 _MOST_GAMES_WITHOUT_TURN = 1000
 
 
-def opposed_rewards_error(agent: Any) -> InputError:
-    return InputError(
-        f"The agents' rewards are opposed: what {agent} gains, the others lose. They would be "
-        "trained as one team, for the mean of their rewards, and none would try to win. Train one "
-        f"against an opponent, as in seat={agent}, or set cooperative=true if the mean is the aim."
+class NoTeam(InputError):
+    """Agents cannot be trained as one team. Finding that out took so many `steps`."""
+
+    steps = 0
+
+
+def opposed_rewards_error(agent: Any) -> NoTeam:
+    return NoTeam(
+        f"The agents' rewards are opposed: what {agent} gains, the others lose. As one team, none "
+        "would try to win. Set own_rewards=true, train one against an opponent, as in "
+        f"seat={agent}, or set cooperative=true if the mean is the aim."
     )
+
+
+def _shared_space(env: Any, kind: str) -> Any:
+    agents = env.possible_agents
+    first, *others = (getattr(env, kind)(agent) for agent in agents)
+    for agent, space in zip(agents[1:], others, strict=True):
+        if space != first:
+            raise InputError(
+                f"The {kind} of {agent} is {space}, but that of {agents[0]} is {first}. "
+                "Agents share one network, so pad them to one space, as SuperSuit does."
+            )
+    return first
 
 
 class Team(gymnasium.Env[Any, Any]):
@@ -54,8 +74,8 @@ class Team(gymnasium.Env[Any, Any]):
             self._mask_keys += LIST_KEYS  # So that they are seen, and refused.
         self._may_be_zero_sum, self._cancelled = not cooperative, 0
         self.agents = tuple(env.possible_agents)
-        self.member_observation_space = self._shared_space("observation_space")
-        self.member_action_space = self._shared_space("action_space")
+        self.member_observation_space = _shared_space(env, "observation_space")
+        self.member_action_space = _shared_space(env, "action_space")
         self.observation_space = spaces.Tuple([self.member_observation_space] * len(self.agents))
         self.action_space = batch_space(self.member_action_space, len(self.agents))
         self.metadata = dict(getattr(env, "metadata", {}))
@@ -63,7 +83,7 @@ class Team(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observations, infos = self.adapted.reset(seed=seed)
         if absent := [agent for agent in self.agents if agent not in observations]:
-            raise InputError(f"{absent[0]} is absent at reset, but every agent must start there.")
+            raise NoTeam(f"{absent[0]} is absent at reset, as no team is. Set own_rewards=true.")
         self._observations: dict[Any, Any] = {}
         self._masks: dict[str, dict[Any, Any]] = {
             key: {} for key in self._mask_keys if any(key in infos.get(x, ()) for x in self.agents)
@@ -102,16 +122,6 @@ class Team(gymnasium.Env[Any, Any]):
         if self._cancelled >= _MOST_CANCELLED:
             raise opposed_rewards_error(self.agents[0])
 
-    def _shared_space(self, kind: str) -> Any:
-        first, *others = (getattr(self.adapted, kind)(agent) for agent in self.agents)
-        for agent, space in zip(self.agents[1:], others, strict=True):
-            if space != first:
-                raise InputError(
-                    f"The {kind} of {agent} is {space}, but that of {self.agents[0]} is {first}. "
-                    "Agents share one network, so pad them to one space, as SuperSuit does."
-                )
-        return first
-
     def _shown(self, observations: Any, infos: Any) -> tuple[Any, dict[str, Any]]:
         self._observations |= observations
         info: dict[str, Any] = {}
@@ -120,6 +130,68 @@ class Team(gymnasium.Env[Any, Any]):
             if masks:
                 info[key] = [masks.get(agent) for agent in self.agents]
         return tuple(self._observations[agent] for agent in self.agents), info
+
+
+class EachForItself(gymnasium.Env[Any, Any]):
+    """A PettingZoo parallel environment in which each step is one agent's decision.
+
+    Each agent is a stream with rewards of its own, and the game moves once all have decided. A
+    step's reward is the mean over the possible agents. An agent that a time limit cuts off is shown
+    its last observation as one more decision, whose action is dropped.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.adapted, self.agents = env, tuple(env.possible_agents)
+        self.observation_space = _shared_space(env, "observation_space")
+        self.action_space = _shared_space(env, "action_space")
+        self.metadata = dict(getattr(env, "metadata", {}))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._observations, self._infos = self.adapted.reset(seed=seed)
+        self._waiting = [(agent, False) for agent in self.adapted.agents]  # And if it is cut off.
+        self._streams = {self._waiting[0][0]: 0}
+        self._actions: dict[Any, Any] = {}
+        self._was_cut = False
+        return self._shown(self._waiting[0][0])
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        agent, is_cut = self._waiting.pop(0)
+        if not is_cut:
+            self._actions[agent] = action
+        reward, events = 0.0, Events()
+        before = self._shown(agent)
+        if self._actions and not self._waiting:
+            reward, events = self._move()
+        if not self._waiting:
+            return before[0], reward, not self._was_cut, self._was_cut, before[1] | {EVENTS: events}
+        agent, is_cut = self._waiting[0]
+        stream = self._streams.setdefault(agent, len(self._streams))
+        observation, info = self._shown(agent)
+        info[EVENTS] = events._replace(stream=stream, is_final=is_cut)
+        return observation, reward, False, False, info
+
+    def render(self) -> Any:
+        return self.adapted.render()
+
+    def close(self) -> None:
+        self.adapted.close()
+
+    def _move(self) -> tuple[float, Events]:
+        acted, self._actions, streams = self._actions, {}, self._streams
+        self._observations, rewards, terminated, truncated, self._infos = self.adapted.step(acted)
+        paid = dict(zip(rewards, numbers(list(rewards.values()), "reward").tolist(), strict=True))
+        done = [agent for agent in acted if terminated.get(agent) or truncated.get(agent)]
+        cut = [agent for agent in done if not terminated.get(agent) and agent in self._observations]
+        self._was_cut = self._was_cut or bool(cut)
+        self._waiting = [(agent, True) for agent in cut]
+        self._waiting += [(agent, False) for agent in self.adapted.agents if agent not in done]
+        payments = [Payment(streams[x], amount, 0) for x, amount in paid.items() if x in streams]
+        ended = [streams[agent] for agent in done if agent not in cut]
+        return sum(paid.values()) / len(self.agents), Events(payments, ended=ended)
+
+    def _shown(self, agent: Any) -> tuple[Any, dict[str, Any]]:
+        info = {**(self._infos.get(agent) or {}), DECIDER: self.agents.index(agent)}
+        return self._observations[agent], info
 
 
 def self_play_error(cause: str, players: Any, is_parallel: bool = False) -> InputError:

@@ -11,15 +11,18 @@ import traceback
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
+from qfleet.agents.registry import is_users, obstacle_to_lists
 from qfleet.config.settings import Config
 from qfleet.envs import adapters
 from qfleet.envs.actions import Actions, could_mean_either, read_masks, rows_of
 from qfleet.envs.adapters.interface import Env
-from qfleet.envs.arrays import MASK, SpecError
-from qfleet.envs.games import OneSeat, SelfPlay, Team
+from qfleet.envs.arrays import MASK, KeyPath, SpecError
+from qfleet.envs.candidates import CandidateSearch, candidates_name, named_candidates
+from qfleet.envs.games import EachForItself, OneSeat, SelfPlay, Team
 from qfleet.envs.introspection import layers_of, module_variables
 from qfleet.envs.make import Blueprint, EnvFactory, signature_of
 from qfleet.envs.masks import find_mask, refuse_reordered_actions, with_mask_in_info
@@ -28,13 +31,15 @@ from qfleet.envs.seeding import Reseeding, reseeding_for
 from qfleet.envs.spaces import (
     Space,
     actions_of,
+    is_list,
     left_out,
     make_spec,
     packed,
+    shown_leaves,
     with_grey_images,
     with_offsets,
 )
-from qfleet.envs.spec import NO_TURN, Spec
+from qfleet.envs.spec import NO_TURN, Spec, field_name
 from qfleet.envs.trials import has_unknown_wrappers, refuse_known_normalisers
 from qfleet.envs.workers import WorkerLimits
 from qfleet.errors import InputError, display_value
@@ -49,11 +54,13 @@ class Inspection(NamedTuple):
 
     factory: EnvFactory
     spec: Spec
-    settled: dict[str, Any]  # The settings that follow from it: envs_per_actor and action_mask.
+    settled: dict[str, Any]  # The settings that follow from it, such as action_mask.
     # A new run is refused or warned for these two. A stored run was let through when it began.
     is_mask_ambiguous: bool
-    left_out: dict[str, Space]  # The spaces of the fields that are no arrays of numbers.
+    left_out: dict[str, Space]  # The spaces of the fields that cannot be read.
     steps: int  # Those that the look took.
+    has_table: bool  # Its candidates are the rows of a Box.
+    doubt: str  # What a new run says of a table that was not taken for its candidates.
 
 
 class _Reset(NamedTuple):
@@ -80,9 +87,9 @@ def inspect(config: Config, *, branched: bool = False, may_step: bool = True) ->
 
 
 def _inspect_copy(
-    env: Env, blueprint: Blueprint, config: Config, branched: bool, meter: StepMeter
+    env: Any, blueprint: Blueprint, config: Config, branched: bool, meter: StepMeter
 ) -> Inspection:
-    is_jax = adapters.is_jax(env)
+    is_jax, is_simulation = adapters.is_jax(env), adapters.is_simulation(env)
     is_trusted = is_jax or blueprint.is_trusted
     if not is_trusted:
         refuse_known_normalisers(env)
@@ -104,8 +111,28 @@ def _inspect_copy(
             raise InputError(f"action_mask is {mask_name}, but no key or method has that name.")
 
     keys = config.observation_keys
+    reads_lists = not (is_jax or isinstance(env, VectorEnv | Team | SelfPlay | EachForItself))
+    candidates, doubt = None, ""
+    if reads_lists:
+        steps = meter.count
+        candidates, doubt = _find_candidates(stepped, mask_name, config, meter)
+        if candidates is None and is_simulation:
+            env.unwrapped.fix_count()
+            space, action_space = _spaces_of(env)
+        first = _reset(stepped) if meter.count > steps else first
+    elif config.candidates not in ("auto", None):
+        raise InputError("candidates is for one environment with one player. Leave it out.")
+    deciders = env.agents if isinstance(env, EachForItself) else ()
+    if config.own_rewards and not deciders:
+        raise InputError("own_rewards is for all the agents of a parallel game. Leave it out.")
+    name = None if candidates is None else candidates_name(candidates)
+    blueprint = dataclasses.replace(blueprint, options=blueprint.options._replace(candidates=name))
+    read = (keys, mask_name, config.action_bins, branched, reads_lists, candidates)
     spec = dataclasses.replace(
-        make_spec(space, action_space, first.info, keys, mask_name, config.action_bins, branched),
+        make_spec(space, action_space, first.info, *read),
+        has_events=is_simulation or bool(deciders),
+        has_streams=env.unwrapped.has_streams if is_simulation else bool(deciders),
+        deciders=deciders,
         agents=env.agents if isinstance(env, Team) else (),
         marks_absence=isinstance(env, Team),
         mask_layout=config.mask_layout,
@@ -146,8 +173,49 @@ def _inspect_copy(
     settled = {
         "envs_per_actor": _envs_per_actor(config, factory.fixed_count),
         "action_mask": mask_name,
+        "candidates": name,
     }
-    return Inspection(factory, spec, settled, is_mask_ambiguous, left_out(space, keys), meter.count)
+    leaves = shown_leaves(space, keys, mask_name)
+    has_table = candidates is not None and not is_list(leaves[candidates])
+    unread = left_out(leaves, reads_lists)
+    return Inspection(
+        factory, spec, settled, is_mask_ambiguous, unread, meter.count, has_table, doubt
+    )
+
+
+def _find_candidates(
+    env: Any, mask_name: str | None, config: Config, meter: StepMeter
+) -> tuple[KeyPath | None, str]:
+    """The path of the field of which an action picks a row, or else any doubt about a table."""
+    space, action_space = _spaces_of(env)
+    leaves = shown_leaves(space, config.observation_keys, mask_name)
+    if config.candidates not in ("auto", None):
+        return named_candidates(str(config.candidates), leaves, action_space), ""
+    if config.candidates is None or not isinstance(action_space, Discrete):
+        return None, ""
+
+    def mask_of(observation: Any, info: dict[str, Any]) -> Any:
+        return (
+            observation[mask_name] if mask_name in getattr(space, "spaces", ()) else info.get(MASK)
+        )
+
+    search = CandidateSearch(env, mask_of, meter, action_space)
+    if adapters.is_simulation(env) and ("options",) in leaves:
+        is_plain = env.unwrapped.gives_counts and search.has_one_length(("options",))
+        return None if is_plain else ("options",), ""
+    if lists := [path for path, leaf in leaves.items() if is_list(leaf)]:
+        return search.among_lists(lists), ""
+    # A table can also be read as it is, so it is left so for whatever could not read its rows.
+    is_game = isinstance(env.unwrapped, OneSeat)
+    if is_game or is_users(config.agent) or obstacle_to_lists(config.flat()):
+        return None, ""
+    path, why_not = search.among_tables(leaves)
+    if path is None or not why_not:
+        return path, ""
+    return None, (
+        f"{field_name(path)} has a row for each action, but {why_not}. If an action picks one of "
+        f"its rows, whatever their order, candidates={candidates_name(path)} learns far better."
+    )
 
 
 def _spaces_of(env: Env) -> tuple[Space, Space]:
@@ -278,7 +346,7 @@ def _has_uncallable_reset(env: Env, error: TypeError) -> bool:
     """Whether some layer's `reset` was never entered, and does not take Gymnasium's keywords."""
     entered = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     layers = layers_of(env)
-    if isinstance(env.unwrapped, Team | SelfPlay | OneSeat):
+    if isinstance(env.unwrapped, Team | EachForItself | SelfPlay | OneSeat):
         game = env.unwrapped.adapted
         layers += [game, getattr(game, "unwrapped", game)]
     for layer in layers:

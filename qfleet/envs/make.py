@@ -54,7 +54,9 @@ class Blueprint:
                 "wrappers held a function that a config file cannot name. Give it again."
             )
         wrappers = tuple(references.resolve(wrapper, "wrappers") for wrapper in config.wrappers)
-        options = AdapterOptions(config.action_mask, config.cooperative)
+        options = AdapterOptions(
+            config.action_mask, config.cooperative, config.own_rewards, config.candidates
+        )
         return cls(maker, keywords, wrappers, options, config.seat, opponent_rule(config))
 
     @property
@@ -77,6 +79,8 @@ class Blueprint:
             keywords = {"seed": seed, **keywords}
         with reseeding_global_generators(derive_seed(seed, "made")):
             env = _call_maker(self.maker, keywords)
+            if self.options.candidates is None and adapters.is_simulation(env):
+                env.unwrapped.fix_count()
             for wrapper in self.wrappers:
                 env = wrapper(env)
                 if env is None:

@@ -73,7 +73,10 @@ class SpecWithRule(Spec):
             actions = [action for team in actions for action in team]
         found = indices_of(actions, self.actions)
         if MASK in flat:
-            require_allowed(actions, found, flat[MASK][rows].reshape(*found.shape, -1))
+            masks = flat[MASK][rows].reshape(*found.shape, -1)
+            if self.candidates:
+                _require_listed(actions, found, masks)
+            require_allowed(actions, found, masks)
         indices[rows] = found.reshape(len(rows), *indices.shape[1:])
         return flat | {RULE_ACTION: indices}
 
@@ -104,6 +107,17 @@ def _as_batch_of_one(nest: Any) -> Any:
     if isinstance(nest, Mapping):
         return {key: _as_batch_of_one(part) for key, part in nest.items()}
     return tuple(map(_as_batch_of_one, nest)) if isinstance(nest, tuple) else [nest]
+
+
+def _require_listed(chosen: list[Any], indices: np.ndarray, masks: np.ndarray) -> None:
+    """Refuses an index past the last of the candidates that can be chosen."""
+    last = np.where(masks.any(axis=-1), masks.cumsum(axis=-1).argmax(axis=-1), 0)
+    if (is_past := indices > last).any():
+        row = is_past.argmax()
+        raise InputError(
+            f"The rule returned {display_value(chosen[row])}, but it must give the index of a "
+            f"candidate, and the last that can be chosen there is {last[row]}."
+        )
 
 
 def require_allowed(chosen: list[Any], indices: np.ndarray, masks: np.ndarray) -> None:

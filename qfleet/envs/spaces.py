@@ -10,11 +10,17 @@ from gymnasium import spaces
 
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, KeyPath
+from qfleet.envs.rows import MOST_ROWS
 from qfleet.envs.spec import Field, Spec, field_name
 from qfleet.errors import InputError, unknown_name
 
+
+class Label(spaces.Space[str]):
+    """A text that names a category."""
+
+
 Space = spaces.Space[Any]
-_NUMERIC = spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete
+_NUMERIC = spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete | Label
 _MOST_ACTIONS = 2**16
 _MOST_FIELDS = 32  # Each costs a few microseconds a step, and an argument of every JAX call.
 _FAR_FROM_ZERO = 2**14  # Times a number's changes. Of those, float32 then keeps under 10 bits.
@@ -29,17 +35,27 @@ def make_spec(
     mask_key: str | None = MASK,
     bins: int | None = None,
     branched: bool = False,
+    reads_lists: bool = False,
+    candidates: KeyPath | None = None,
 ) -> Spec:
     """The spec of two spaces, or a refusal if qfleet cannot learn on them.
 
     `info` is that of a reset, which may hold a mask. With `keys`, only those fields are kept.
+    `candidates` is the path of the field of which an action picks a row.
     """
     has_mask = isinstance(observation_space, spaces.Dict) and mask_key in observation_space.spaces
-    kept = _kept(observation_space, keys)
-    leaves = {path: leaf for path, leaf in kept.items() if path[:1] != (mask_key,)}
+    leaves = shown_leaves(observation_space, keys, mask_key)
     if not leaves:
         raise InputError("The observation space is empty, so there is nothing to learn from.")
-    fields = tuple(_field(path, x) for path, x in leaves.items() if isinstance(x, _NUMERIC))
+    fields: list[Field] = []
+    name = None
+    for path, leaf in leaves.items():
+        if path == candidates or (reads_lists and is_list(leaf)):
+            lists = _list_fields(path, leaf, axis=-1 - sum(bool(x.row) for x in fields))
+            name = lists[0].name if path == candidates else name
+            fields += lists
+        elif isinstance(leaf, _NUMERIC):
+            fields.append(_field(path, leaf))
     if not fields:
         path, space = leaves.popitem()
         raise InputError(
@@ -47,16 +63,35 @@ def make_spec(
             "Discrete, MultiBinary or MultiDiscrete, or a Dict or Tuple of those. Name a function "
             "in wrappers that makes numbers of it."
         )
-    actions = actions_of(action_space, bins, branched)
+    spec = Spec(tuple(fields), actions_of(action_space, bins, branched))
+    if name:  # Lists of any length are the same task.
+        actions = dataclasses.replace(spec.actions, sizes=(MOST_ROWS,), picks_row=True)
+        spec = Spec(spec.fields, actions, candidates=name, most_choices=spec.actions.count)
     if has_mask and mask_key:
-        return Spec(fields, actions, mask_source="observation", mask_key=mask_key)
-    return Spec(fields, actions, mask_source="info" if MASK in info else None)
+        return dataclasses.replace(spec, mask_source="observation", mask_key=mask_key)
+    return dataclasses.replace(spec, mask_source="info" if MASK in info else None)
 
 
-def left_out(observation_space: Space, keys: Sequence[str]) -> dict[str, Space]:
-    """The spaces of the fields that are no arrays of numbers, by their names."""
-    leaves = _kept(observation_space, keys).items()
-    return {field_name(path): space for path, space in leaves if not isinstance(space, _NUMERIC)}
+def shown_leaves(space: Space, keys: Sequence[str], mask_key: str | None) -> dict[KeyPath, Any]:
+    """The leaves of an observation that `observation_keys` keeps, less the mask."""
+    return {path: leaf for path, leaf in _kept(space, keys).items() if path[:1] != (mask_key,)}
+
+
+def left_out(leaves: dict[KeyPath, Any], reads_lists: bool) -> dict[str, Space]:
+    """The spaces of the fields that cannot be read, by their names."""
+    return {
+        field_name(path): space
+        for path, space in leaves.items()
+        if not (isinstance(space, _NUMERIC) or (reads_lists and is_list(space)))
+    }
+
+
+def is_list(space: Space) -> bool:
+    """Whether it is a Graph, or a Sequence of rows that can be read."""
+    if not isinstance(space, spaces.Sequence):
+        return isinstance(space, spaces.Graph)
+    parts = dict(leaves_of(space.feature_space)).values()
+    return bool(parts) and all(isinstance(part, _NUMERIC | spaces.Text) for part in parts)
 
 
 def leaves_of(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
@@ -122,7 +157,33 @@ def _choices(space: Any) -> Any:
     return None
 
 
+def _list_fields(path: KeyPath, space: Any, axis: int) -> list[Field]:
+    """The field of a Sequence or of a Box's rows, or the two of a Graph."""
+
+    def of_rows(path: KeyPath, parts: list[Field], axis: int, **more: Any) -> Field:
+        parts = [dataclasses.replace(part, scale=1.0) for part in parts]
+        parts.sort(key=lambda part: bool(part.categories or part.role))
+        width = 1 + sum(part.size for part in parts)
+        return Field(path, (axis, width), "float32", row=tuple(parts), **more)
+
+    if isinstance(space, spaces.Box):
+        return [of_rows(path, [Field((), _ints(space.shape[1:]), "float32")], axis)]
+    if isinstance(space, spaces.Sequence):
+        parts = [_field(*leaf) for leaf in leaves_of(space.feature_space)]
+        is_stacked = space.stack and isinstance(space.feature_space, spaces.Tuple)
+        return [of_rows(path, parts, axis, is_stacked=is_stacked)]
+    edge = [Field(("edge_links",), (2,), "int32", role="link")]
+    if space.edge_space is not None:
+        edge.insert(0, _field(("edges",), space.edge_space))
+    return [
+        of_rows((*path, "nodes"), [_field((), space.node_space)], axis, role="nodes"),
+        of_rows((*path, "edges"), edge, axis - 1, role="edges"),
+    ]
+
+
 def _field(path: KeyPath, space: Any) -> Field:
+    if isinstance(space, Label | spaces.Text):
+        return Field(path, (), "int32", role="label")
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Field(path, _ints(space.shape), "int32", *_choices(space))
     if isinstance(space, spaces.MultiBinary):
@@ -179,6 +240,8 @@ def with_offsets(spec: Spec, first: Any, play: Callable[[], Sequence[Any]]) -> S
         return np.array([np.ravel(field.pick(nest)) for nest in nests], np.float64)
 
     def is_suspect(field: Field) -> bool:
+        if field.row:
+            return False
         is_wide = field.dtype == "float32" and np.asarray(field.pick(first)).dtype.itemsize > 4
         return is_wide and bool(abs(values(field, [first])).max(initial=0) > _LARGE)
 
@@ -202,7 +265,7 @@ def packed(spec: Spec) -> Spec:
     """Joins many small fields into two: the discrete ones, and the others."""
     if len(spec.fields) <= _MOST_FIELDS:
         return spec
-    small = [field for field in spec.fields if field.scale == 1 and not field.is_image]
+    small = [x for x in spec.fields if x.scale == 1 and not (x.is_image or x.row or x.role)]
     # Equal sizes side by side are made one-hot at once.
     discrete = sorted((field for field in small if field.categories), key=lambda x: x.categories)
     groups = {"*discrete": discrete, "*numbers": [x for x in small if not x.categories]}

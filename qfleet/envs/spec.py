@@ -19,12 +19,14 @@ import numpy as np
 
 from qfleet.envs.actions import Actions, read_masks, rows_of
 from qfleet.envs.arrays import MASK, KeyPath, SpecError, as_batch, is_finite, nest_of, pick, stacked
+from qfleet.envs.rows import MOST_ROWS, RowsReader, label_codes, restrict
 from qfleet.envs.table_columns import Column
 
 Observation = dict[str, np.ndarray]
 
 # The keys under which adapters pass through Gymnasium's info what its `step` has no place for.
 PRESENT = "present"  # Whether each agent of a team is still there.
+DECIDER = "agent_index"  # Which of the `deciders` is shown this observation.
 DISCOUNT = "qfleet_discount"  # From 0 to 1 in dm-env, and -1 in self-play when the turn passes.
 NO_TURN = "qfleet_no_turn"  # The game was over before the seat's first turn: the action is ignored.
 
@@ -39,7 +41,7 @@ def field_name(path: KeyPath) -> str:
 class Field:
     """The description of one array of an observation.
 
-    The attributes up to `scale` say what the environment shows, and they alone are compared. The
+    The attributes up to `role` say what the environment shows, and they alone are compared. The
     others say how a run chose to read it.
     """
 
@@ -49,6 +51,11 @@ class Field:
     categories: tuple[int, ...] = ()  # For discrete data: how many values each element takes,
     starts: tuple[int, ...] = ()  # and the lowest of them.
     scale: float = 1.0  # Brings pixel values to the range 0 to 1.
+    # If it is a list of rows: the parts of one, by their paths in it. `shape` is then ragged.
+    row: tuple["Field", ...] = ()
+    is_stacked: bool = False  # The list is a tuple with a column for each part.
+    # A text, which is stored as its code; or one of a graph's two lists, or an edge's two ends.
+    role: Literal["label", "nodes", "edges", "link"] | None = None
     # Taken off each element before it is cut to float32, which would lose its changes.
     offset: tuple[float, ...] = dataclasses.field(default=(), compare=False)
     is_grey_image: bool = dataclasses.field(default=False, compare=False)  # Though of floats.
@@ -62,7 +69,15 @@ class Field:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """The numbers in it or, in a list, those of one row."""
+        return math.prod(self.shape[1:] if self.row else self.shape)
+
+    @property
+    def numbers_in_row(self) -> int:
+        return sum(part.size for part in self.row if not (part.categories or part.role))
+
+    def name_in_row(self, part: "Field") -> str:
+        return field_name((*self.path, *part.path))
 
     @property
     def is_image(self) -> bool:
@@ -84,6 +99,7 @@ class Field:
     def from_json(cls, data: dict[str, Any]) -> "Field":
         values = _with_tuples(data)
         values["members"] = tuple(cls.from_json(member) for member in data.get("members", ()))
+        values["row"] = tuple(cls.from_json(part) for part in data.get("row", ()))
         values["columns"] = tuple(Column(**_with_tuples(x)) for x in data.get("columns", ()))
         return cls(**values)
 
@@ -136,6 +152,17 @@ class FieldReader:
         return converted
 
 
+class _LabelReader(FieldReader):
+    """Reads a text as its code."""
+
+    def stack(self, nests: Sequence[Any]) -> np.ndarray:
+        labels = [self.field.pick(nest) for nest in nests]
+        return np.array(label_codes(labels, self.field.name), self._dtype)
+
+    def batch(self, nest: Any) -> np.ndarray:
+        return np.array(label_codes(self.field.pick(nest), self.field.name), self._dtype)
+
+
 class _PackedReader(FieldReader):
     """Reads the members of a packed field into one row each."""
 
@@ -181,6 +208,11 @@ class Spec:
     mask_layout: str | None = None  # As the setting.
     players: tuple[str | int, ...] = ()  # The two sides, in self-play.
     marks_absence: bool = False  # Whether a team's observations have `PRESENT`.
+    candidates: str | None = None  # The name of the field of which an action picks a row.
+    most_choices: int = MOST_ROWS  # The rows of that field for which the environment has actions.
+    has_events: bool = False  # Its steps come with `Events`.
+    has_streams: bool = False  # Several decision makers take turns, each for its own rewards.
+    deciders: tuple[str | int, ...] = ()  # Their names, if the network is told which is which.
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
@@ -200,9 +232,14 @@ class Spec:
         return tuple(leaf for field in self.fields for leaf in field.members or [field])
 
     @functools.cached_property
-    def readers(self) -> dict[str, FieldReader]:
-        """A reader for each field, by its name."""
-        return {x.name: _PackedReader(x) if x.members else FieldReader(x) for x in self.fields}
+    def readers(self) -> dict[str, Any]:
+        """A `FieldReader` or a `RowsReader` for each field, by its name."""
+        return {field.name: _reader_of(field) for field in self.fields}
+
+    @functools.cached_property
+    def lists(self) -> dict[str, Field]:
+        """The fields that are lists of rows, by name."""
+        return {field.name: field for field in self.fields if field.row}
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -221,19 +258,25 @@ class Spec:
     def arrays(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and shape of each array in a flat observation."""
         arrays = {field.name: (field.dtype, field.shape) for field in self.fields}
-        if self.mask_source:
+        if self.candidates:
+            arrays[MASK] = "bool", self.lists[self.candidates].shape[:1]
+        elif self.mask_source:
             arrays[MASK] = "bool", self.actions.exists.shape
         if self.marks_absence:
             arrays[PRESENT] = "bool", ()
+        if self.deciders:
+            arrays[DECIDER] = "int32", ()
         return {name: (kind, (*self._team_axis, *shape)) for name, (kind, shape) in arrays.items()}
 
     def difference_from(self, other: "Spec") -> str | None:
         """In words, the first way in which the two are not the same task. None if they are."""
-        if self.agents != other.agents:
+        if (self.agents, self.deciders) != (other.agents, other.deciders):
             return f"it has {self._describe_agents()}, not {other._describe_agents()}"
         if self.actions != other.actions:
             return self.actions.difference_from(other.actions)
-        if different := set(self.leaves) ^ set(other.leaves):
+        # A policy that was trained blind to every list, as early ones were, goes on without.
+        leaves = [field for field in self.leaves if other.lists or not field.row]
+        if different := set(leaves) ^ set(other.leaves):
             return f"{min(field.name for field in different)} differs"
         if self.mask_source != other.mask_source:
             return "one has action masks and the other has not"
@@ -244,12 +287,14 @@ class Spec:
         if self.agents:
             return self._stack_teams(nests, infos)
         flat = {name: reader.stack(nests) for name, reader in self.readers.items()}
+        if self.deciders:
+            flat[DECIDER] = np.array([info[DECIDER] for info in infos], np.int32)
         if self.mask_source:
             holders = infos if self.mask_source == "info" else nests
-            flat[MASK] = self._read_masks([self.mask_in(holder) for holder in holders])
-        elif MASK in infos[0]:
+            return self._with_masks(flat, [self.mask_in(holder) for holder in holders])
+        if MASK in infos[0]:
             raise SpecError(_LATE_MASK)
-        return flat
+        return self._with_masks(flat, ()) if self.candidates else flat
 
     def flatten(self, nest: Any, info: dict[str, Any]) -> Observation:
         """A checked copy of observations that are already batched."""
@@ -258,10 +303,10 @@ class Spec:
         flat = {name: reader.batch(nest) for name, reader in self.readers.items()}
         if self.mask_source:
             holder = info if self.mask_source == "info" else nest
-            flat[MASK] = self._read_masks(rows_of(self.mask_in(holder)))
-        elif MASK in info:
+            return self._with_masks(flat, rows_of(self.mask_in(holder)))
+        if MASK in info:
             raise SpecError(_LATE_MASK)
-        return flat
+        return self._with_masks(flat, ()) if self.candidates else flat
 
     def nest(self, flat: dict[str, Any]) -> Any:
         """Undoes `flatten`, less the mask."""
@@ -285,6 +330,8 @@ class Spec:
     def random_actions(self, observation: Observation, random: np.random.Generator) -> np.ndarray:
         """A random allowed action for the observation of one environment, with a batch axis."""
         allowed = observation.get(MASK, self.actions.exists)
+        if self.candidates:
+            return (allowed * (1 + random.random(allowed.shape[-1]))).argmax(-1)
         return (self.actions.exists * (allowed + random.random((1, *self.choices)))).argmax(-1)
 
     @property
@@ -292,10 +339,16 @@ class Spec:
         return (len(self.agents),) if self.agents else ()
 
     def _describe_agents(self) -> str:
+        if self.deciders:
+            return f"{', '.join(map(str, self.deciders))} with own_rewards"
         return f"the agents {', '.join(map(str, self.agents))}" if self.agents else "one agent"
 
-    def _read_masks(self, values: Any) -> np.ndarray:
-        return read_masks(self.actions, values, self.mask_layout)
+    def _with_masks(self, flat: Observation, masks: Any) -> Observation:
+        if name := self.candidates:
+            flat[MASK] = restrict(flat[name], self.lists[name], masks, self.most_choices)
+        else:
+            flat[MASK] = read_masks(self.actions, masks, self.mask_layout)
+        return flat
 
     def _stack_teams(self, nests: Sequence[Any], infos: Sequence[dict[str, Any]]) -> Observation:
         member_nests = [member for team in nests for member in team]
@@ -316,6 +369,14 @@ class Spec:
         if self.marks_absence:
             flat[PRESENT] = np.ones(flat[self.fields[0].name].shape[:2], bool)
         return flat
+
+
+def _reader_of(field: Field) -> FieldReader | RowsReader:
+    if field.row:
+        return RowsReader(field)
+    if field.role == "label":
+        return _LabelReader(field)
+    return _PackedReader(field) if field.members else FieldReader(field)
 
 
 def _pick_each(members: Sequence[Field], nest: Any) -> list[Any]:

@@ -9,10 +9,12 @@ import numpy as np
 
 from qfleet.config.resolve import Survey
 from qfleet.config.settings import Config
+from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.make import EnvFactory
 from qfleet.envs.metering import StepMeter
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.timing import UNTIMED
 from qfleet.seeds import own_global_generators
 
 _FEWEST_STEPS, _MOST_USUAL_STEPS = 40, 2000
@@ -56,6 +58,10 @@ class _RandomPlay:
         self._has_time_limit = False
         self._last_rewards: list[float] = []  # Of the steps that ended an episode.
         self._rewards: list[float] = []  # Of the other steps.
+        self._durations: list[float] = []  # Negative where a step gave none.
+        self._last_turns = {0: 0}  # The step of each stream's latest decision in this episode.
+        self._waits: list[int] = []  # The steps from one decision of a stream to its next.
+        self._candidates_dwindle = bool(spec.candidates)
         # Which numbers may be clocks: they begin each episode alike, and move by a steady tick.
         self._start = self._tick = np.empty(0)
         self._may_be_clock = np.empty(0, bool)
@@ -67,13 +73,19 @@ class _RandomPlay:
         for time in range(most):
             if self._has_seen_enough(time, usual):
                 return
-            before = self._numbers(observation)
+            before, mask = self._numbers(observation), observation.get(MASK, 0)
             actions = self._spec.random_actions(observation, random)  # One row, unless masked.
             step = envs.step(np.resize(actions, (envs.count, *actions.shape[1:])))
             observation = step.observation
             if step.first[0]:
                 self._may_be_clock &= self._numbers(observation) == self._start
             length += step.taken[0]
+            if step.taken[0]:
+                self._durations.append(UNTIMED if step.duration is None else step.duration[0])
+            if step.events:
+                self._note_turn(step.events[0].stream, time + 1, step.ended[0])
+            if self._candidates_dwindle and not step.ended[0]:
+                self._candidates_dwindle = observation[MASK].sum() < np.sum(mask)
             if step.ended[0]:
                 self._note_end(step.reward[0], length, is_truncated=bool(step.discount[0]))
                 length = 0
@@ -84,13 +96,18 @@ class _RandomPlay:
         rewards = self._rewards + self._last_rewards
         if len(rewards) < _TELLING_STEPS:
             return Survey()
+        timed = [duration for duration in self._durations if duration >= 0]
+        is_timed = 2 * len(timed) > len(self._durations)  # Not if it only tells of whole episodes.
         counts = np.unique(rewards, return_counts=True)[1]
         are_often_paid = counts.max() <= (1 - _DENSE_SHARE) * len(rewards)
+        are_amounts = are_often_paid and len(counts) > _MOST_EVENTS
+        is_a_rate = is_timed and np.count_nonzero(rewards) >= _DENSE_SHARE * len(rewards)
         return Survey(
-            has_dense_rewards=bool(are_often_paid and len(counts) > _MOST_EVENTS),
+            has_dense_rewards=bool(are_amounts or is_a_rate),
             shows_time=self._has_clock and bool(self._last_rewards),
             why_it_ends=None if self._has_time_limit else self._why_it_ends(),
             seems_endless=not (self._lengths or self._has_clock),
+            mean_duration=float(np.mean(timed) * np.mean(self._waits or 1)) if is_timed else 0,
         )
 
     @property
@@ -109,6 +126,14 @@ class _RandomPlay:
         self._may_be_clock &= abs(change - self._tick) < _TICK_TOLERANCE * abs(self._tick)
         self._rewards.append(reward)
 
+    def _note_turn(self, stream: int, time: int, has_ended: bool) -> None:
+        if has_ended:
+            self._last_turns = {0: time}
+            return
+        if stream in self._last_turns:
+            self._waits.append(time - self._last_turns[stream])
+        self._last_turns[stream] = time
+
     def _note_end(self, reward: float, length: int, is_truncated: bool) -> None:
         self._last_rewards.append(reward)
         if is_truncated:
@@ -121,11 +146,13 @@ class _RandomPlay:
             return None
         if len(set(self._lengths)) == 1:
             return f"as every episode ends after {self._lengths[0]:,} steps"
-        if max(self._rewards) < 0:
+        if self._candidates_dwindle:
+            return "as every step leaves fewer candidates"
+        if max(self._rewards) < 0 and not self._spec.has_events:
             return "as episodes end, and every step until then costs"
         return None
 
     def _numbers(self, observation: Observation) -> np.ndarray:
-        """All that the copy shows, but for images."""
-        parts = [observation[field.name][0] for field in self._spec.fields if not field.is_image]
+        """All that the copy shows, but for images and lists."""
+        parts = [observation[x.name][0] for x in self._spec.fields if not (x.is_image or x.row)]
         return np.concatenate([np.empty(0), *parts], axis=None)

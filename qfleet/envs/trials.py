@@ -20,7 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK
 from qfleet.envs.batched import BatchedEnv, GymnasiumVectorEnvs, SyncEnvs
-from qfleet.envs.games import opposed_rewards_error
+from qfleet.envs.games import NoTeam, opposed_rewards_error
 from qfleet.envs.introspection import (
     Call,
     attributes_of,
@@ -69,12 +69,16 @@ def run_trials(
     else:
         answer = trial(factory.make, spec)
     refusal, steps = answer or (None, most)
+    if isinstance(refusal, NoTeam):
+        refusal.steps = spent + steps
     if refusal:
-        raise InputError(refusal)
+        raise refusal
     return spent + steps
 
 
-def _refusal_after_play(make: MakeEnv, spec: Spec, usual: int, most: int) -> tuple[str | None, int]:
+def _refusal_after_play(
+    make: MakeEnv, spec: Spec, usual: int, most: int
+) -> tuple[InputError | None, int]:
     """Why the environment cannot be trained on, if anything, and the steps that it took to tell.
 
     They are about `usual`, and up to `most` for a suspect. One copy is open at a time.
@@ -91,7 +95,7 @@ def _refusal_after_play(make: MakeEnv, spec: Spec, usual: int, most: int) -> tup
             else:
                 _DriftTrial(functools.partial(make, 0), spec, meter, usual).refuse_drift()
     except InputError as error:
-        return str(error), meter.count
+        return error, meter.count
     except Exception:  # Out of steps, or a fault that the run will meet too, and explain.
         pass
     return None, meter.count
@@ -197,7 +201,7 @@ def _disturbs(second: SyncEnvs, first: SyncEnvs, spec: Spec) -> bool:
         if first.meter.left < 2 * _SHARING_STEPS:
             break
         seen = _numbers_shown(first, None if is_alone else second, spec)
-        repeats = False if seen is None else seen == usual
+        repeats = False if seen is None or len(seen) != len(usual) else seen == usual
         suspects &= repeats == is_alone
         if not suspects.any():
             return False

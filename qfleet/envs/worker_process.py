@@ -23,8 +23,10 @@ import numpy as np
 
 from qfleet.envs.arrays import SpecError
 from qfleet.envs.batched import SyncEnvs
+from qfleet.envs.ragged import is_ragged
 from qfleet.envs.seeding import OwnGenerators
 from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.timing import UNTIMED, Events
 from qfleet.errors import InputError
 from qfleet.seeds import derive_seed, seed_global_generators
 from qfleet.system.output import outliving_readers
@@ -41,6 +43,7 @@ class SharedRows(NamedTuple):
     resting: np.ndarray
     reward: np.ndarray
     discount: np.ndarray
+    duration: np.ndarray
     ended: np.ndarray
     taken: np.ndarray
     observation: Observation
@@ -52,16 +55,27 @@ class SharedRows(NamedTuple):
         for field in cls._fields:
             view = records[field]
             names = view.dtype.names  # An observation is itself a record.
-            views.append({name: view[name] for name in names} if names else view)
+            views.append(view if names is None else {name: view[name] for name in names})
         return cls._make(views)
+
+
+class Unshared(NamedTuple):
+    """What a worker sends with its answer, since it has no fixed size."""
+
+    group: int
+    numbers: np.ndarray  # Of the worker's environments in that group.
+    observation: Observation  # The ragged arrays.
+    ended: np.ndarray  # The numbers of those that have a final observation.
+    final_observation: Observation
+    events: list[Events] | None = None
 
 
 def shared_records(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
     """Maps the file as a record for each environment, with the fields of `SharedRows`."""
-    observation = [(name, *array) for name, array in spec.arrays().items()]
+    observation = [(name, *x) for name, x in spec.arrays().items() if not is_ragged(x[1])]
     fields: list[Any] = [("action", "i8", spec.choices[:-1]), ("reward", "f8"), ("discount", "f8")]
     fields += [("observation", observation), ("final_observation", observation)]
-    fields += [("ended", "?"), ("taken", "?"), ("resting", "?")]
+    fields += [("duration", "f8"), ("ended", "?"), ("taken", "?"), ("resting", "?")]
     dtype = np.dtype(fields, align=True)
     file.truncate(count * dtype.itemsize)
     return np.asarray(np.memmap(file, dtype, "r+", shape=count))
@@ -86,6 +100,7 @@ class _WorkerCommands:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._groups: dict[int, tuple[SharedRows, SyncEnvs]] = {}
+        self._shares: dict[int, range] = {}
 
     def load(self, job: bytes) -> None:
         self._make: MakeEnv
@@ -118,31 +133,47 @@ class _WorkerCommands:
 
     def open(self, shares: dict[int, range], own_generators: bool) -> None:
         seed_global_generators(derive_seed(self._seed, "worker", *(x[0] for x in shares.values())))
+        self._shares = shares
         make: Any = partial(OwnGenerators, self._make) if own_generators else self._make
         for group, numbers in shares.items():
             envs = [make(derive_seed(self._seed, "make", number)) for number in numbers]
             rows = SharedRows.of(self._records[numbers.start : numbers.stop : numbers.step])
             self._groups[group] = rows, SyncEnvs(envs, self._spec, numbers=numbers)
 
-    def reset(self, group: int, seed: int) -> None:
+    def reset(self, group: int, seed: int) -> Unshared | None:
         rows, envs = self._groups[group]
-        for name, array in envs.reset(seed).items():
-            rows.observation[name][:] = array
+        ragged = _share(envs.reset(seed), rows.observation, slice(None))
+        numbers = np.array(self._shares[group])
+        return Unshared(group, numbers, ragged, numbers[:0], {}) if ragged else None
 
-    def step(self, group: int) -> None:
+    def step(self, group: int) -> Unshared | None:
         rows, envs = self._groups[group]
         envs.rest(rows.resting)
         step = envs.step(rows.action)
         rows.reward[:], rows.discount[:], rows.ended[:] = step.reward, step.discount, step.ended
         rows.taken[:] = step.taken
-        for name, array in step.observation.items():
-            rows.observation[name][:] = array
-        for name, array in (step.final_observation or {}).items():
-            rows.final_observation[name][step.ended] = array
+        rows.duration[:] = UNTIMED if step.duration is None else step.duration
+        ragged = _share(step.observation, rows.observation, slice(None))
+        final = _share(step.final_observation or {}, rows.final_observation, step.ended)
+        if not (ragged or step.events):
+            return None
+        numbers = np.array(self._shares[group])
+        return Unshared(group, numbers, ragged, numbers[step.ended], final, step.events)
 
     def close(self) -> None:
         for _, envs in self._groups.values():
             envs.close()
+
+
+def _share(observation: Observation, shared: Observation, rows: Any) -> Observation:
+    """Copies the arrays that have a place in shared memory, and gives the others."""
+    others = {}
+    for name, array in observation.items():
+        if name in shared:
+            shared[name][rows] = array
+        else:
+            others[name] = array
+    return others
 
 
 @outliving_readers()

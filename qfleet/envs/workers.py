@@ -22,7 +22,8 @@ import numpy as np
 from qfleet.envs.batched import Step, joined
 from qfleet.envs.metering import StepMeter
 from qfleet.envs.spec import Observation, Spec
-from qfleet.envs.worker_process import MakeEnv, SharedRows, shared_records
+from qfleet.envs.timing import UNTIMED
+from qfleet.envs.worker_process import MakeEnv, SharedRows, Unshared, shared_records
 from qfleet.errors import InputError, RunError
 from qfleet.system.hardware import usable_cores
 from qfleet.system.pickling import pickled
@@ -181,7 +182,7 @@ class WorkerGroup:
             worker.reset(self.rows.start, seed)
         for worker in self._workers:
             worker.await_reset()
-        return self._observation()
+        return self._observation(self._unshared())
 
     def rest(self, resting: np.ndarray) -> None:
         self._shared.resting[:] = resting
@@ -199,16 +200,37 @@ class WorkerGroup:
         for worker in self._workers:
             worker.await_step()
         shared, ended, final = self._shared, self._shared.ended.copy(), None
+        sent, events = self._unshared(), None
         if ended.any():
             final = {name: x[ended] for name, x in shared.final_observation.items()}
+            final |= _in_order([(x.ended, x.final_observation) for x in sent if len(x.ended)])
+        if sent and sent[0].events:
+            by_number = {n: x for y in sent for n, x in zip(y.numbers, y.events or (), strict=True)}
+            events = [by_number[number] for number in sorted(by_number)]
+        duration = None if (shared.duration == UNTIMED).all() else shared.duration.copy()
         taken, reward, discount = shared.taken.copy(), shared.reward.copy(), shared.discount.copy()
-        return Step(self._observation(), ended, taken, reward, discount, ended, final)
+        observation = self._observation(sent)
+        return Step(observation, ended, taken, reward, discount, ended, final, duration, events)
 
     def close(self) -> None:
         """Does nothing, since the workers belong to the whole batch."""
 
-    def _observation(self) -> Observation:
-        return {name: x.copy() for name, x in self._shared.observation.items()}
+    def _unshared(self) -> list[Unshared]:
+        group = self.rows.start
+        return [worker.unshared.pop(group) for worker in self._workers if group in worker.unshared]
+
+    def _observation(self, sent: list[Unshared]) -> Observation:
+        shared = {name: x.copy() for name, x in self._shared.observation.items()}
+        return shared | _in_order([(x.numbers, x.observation) for x in sent])
+
+
+def _in_order(parts: list[tuple[np.ndarray, Observation]]) -> Observation:
+    """Several workers' observations as one, by the numbers of their environments."""
+    if not parts:
+        return {}
+    numbers, observations = zip(*parts, strict=True)
+    order = np.concatenate(numbers).argsort()
+    return {name: x[order] for name, x in joined(observations).items()}
 
 
 def pickled_job(make: MakeEnv, spec: Spec, count: int, seed: int) -> bytes:
@@ -236,6 +258,7 @@ class _WorkerLink:
         self._index, self._job, self._file = index, job, file
         self._limits, self._policy = limits, policy
         self.shares: dict[int, range] = {}  # Its environments' numbers in each group.
+        self.unshared: dict[int, Unshared] = {}  # The latest, for each group.
         self._own_generators = False
         self._seeds: dict[int, int] = {}
         self._start()
@@ -346,4 +369,6 @@ class _WorkerLink:
         self._owed -= 1
         if isinstance(answer, Exception):
             raise answer
+        if isinstance(answer, Unshared):
+            self.unshared[answer.group] = answer
         return answer

@@ -21,6 +21,7 @@ from qfleet.config.layers import Base, Layers, require_unchanged
 from qfleet.config.resolve import Facts, dense_defaults, pace_for, resolve
 from qfleet.config.settings import TORSOS, Config, is_atari
 from qfleet.config.stored import stored_form
+from qfleet.envs.games import NoTeam
 from qfleet.envs.metering import recorded_steps
 from qfleet.envs.spec import Spec
 from qfleet.envs.survey import take_survey
@@ -74,6 +75,20 @@ def plan_new(base: Base, settings: Mapping[str, Any]) -> Plan:
 
 def plan_from(layers: Layers) -> Plan:
     """The plan of a new run. It reads the environment or the log, and writes nothing."""
+    try:
+        return _plan_from(layers, spent=0)
+    except NoTeam as refusal:
+        if "own_rewards" in layers.given or layers.provisional.init_from:
+            raise
+        notify(
+            "These agents are no team, so each learns for its own rewards. The score is still "
+            "the mean of their returns, which does not show who wins."
+        )
+        flags = {**layers.flags, "own_rewards": True}
+        return _plan_from(dataclasses.replace(layers, flags=flags), refusal.steps)
+
+
+def _plan_from(layers: Layers, spent: int) -> Plan:
     config = layers.provisional
     engine = engine_for(config)
     engine.check_settings(config)
@@ -83,6 +98,7 @@ def plan_from(layers: Layers) -> Plan:
     if start:  # Its settings may say how to read observations.
         config = resolve(layers, Facts(inherited=inherited, tables=engine.tables))
     reader = engine.reader()(with_own_settings(config), start)
+    reader.simulator_steps += spent
     facts = dataclasses.replace(reader.facts, inherited=inherited, tables=engine.tables)
     config = with_own_settings(resolve(layers, facts))
     _check_settings(engine, config)
@@ -154,6 +170,8 @@ def facts_of(spec: Spec) -> Facts:
         is_self_play=bool(spec.players),
         observation_size=sum(field.size for field in spec.fields),
         has_box=bool(spec.actions.ends),
+        has_lists=bool(spec.lists),
+        is_simulation=spec.has_events and not spec.deciders,
     )
 
 

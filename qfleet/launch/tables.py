@@ -95,7 +95,9 @@ def _device_cells(config: Config, layout: Layout) -> DeviceCells | None:
     recent_steps = 2 * config.block_steps + config.n_step + sum(layout.pointers.values())
     slots = int(_FRAMES_PER_TRANSITION * min(config.max_replay_size, config.steps))
     slots += config.actors * config.envs_per_actor * recent_steps
-    if not (devices.is_accelerator and fits_device(layout, slots, devices.first)):
+    if layout.is_ragged or not (
+        devices.is_accelerator and fits_device(layout, slots, devices.first)
+    ):
         return None
     if config.progress:
         size = slots * layout.observation_dtype.itemsize

@@ -192,10 +192,15 @@ def quantiles_at(
 
     Takes levels of shape [batch, quantiles], and returns [batch, actions, quantiles].
     """
+    gated = gated_by(levels, x, cosines, settings)
+    return streams(gated, actions, 1, settings).reshape(*levels.shape, actions).swapaxes(1, 2)
+
+
+def gated_by(levels: jax.Array, x: jax.Array, cosines: int, settings: NetworkSettings) -> jax.Array:
+    """The features once for each level, times its embedding: [batch * quantiles, size]."""
     embedded = _cosines(np.pi * levels.ravel(), cosines)
     gates = jax.nn.relu(HiddenDense(x.shape[-1], settings, "embedding")(embedded, None))
-    gated = (x[:, None] * gates.reshape(*levels.shape, -1)).reshape(gates.shape)
-    return streams(gated, actions, 1, settings).reshape(*levels.shape, actions).swapaxes(1, 2)
+    return (x[:, None] * gates.reshape(*levels.shape, -1)).reshape(gates.shape)
 
 
 def _cosines(angles: jax.Array, count: int) -> jax.Array:

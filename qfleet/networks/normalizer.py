@@ -5,6 +5,7 @@ for each pixel with `normalize_images`, and for each number in the mode "varianc
 runs and some presets were trained with.
 """
 
+from collections.abc import Container
 from typing import Literal
 
 import jax
@@ -24,6 +25,10 @@ def is_normalized(field: Field, mode: Mode, images: bool) -> bool:
     """Whether a field has running statistics. `images` is `normalize_images`."""
     if field.columns:  # A log is known beforehand, so its columns have statistics of their own.
         return False
+    if field.row:
+        return bool(mode and field.numbers_in_row)
+    if field.role:
+        return False
     if mode in (True, "auto"):
         return not field.categories
     if field.is_image:
@@ -36,7 +41,9 @@ def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
     for field in spec.fields:
         if not is_normalized(field, mode, images):
             continue
-        if mode == "variance" or (images and field.is_image):
+        if field.row:
+            moments = dict.fromkeys(["mean", "deviation"], jnp.zeros(field.numbers_in_row))
+        elif mode == "variance" or (images and field.is_image):
             moments = {"mean": jnp.zeros(field.shape), "variance": jnp.ones(field.shape)}
         else:
             moments = dict.fromkeys(["mean", "deviation"], jnp.zeros(_shape_of_moments(field)))
@@ -44,11 +51,15 @@ def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
     return statistics
 
 
-def update_statistics(statistics: Statistics, observation: dict[str, jax.Array]) -> Statistics:
-    """Merges in observations with any leading axes (Chan et al., 1979)."""
+def update_statistics(
+    statistics: Statistics, observation: dict[str, jax.Array], lists: Container[str] = ()
+) -> Statistics:
+    """Merges in observations with any leading axes (Chan et al., 1979). Some fields are `lists`."""
     updated = {}
     for name, old in statistics.items():
         x = observation[name]
+        if name in lists:
+            x = _one_row_each(x)[:, 1 : 1 + old["mean"].size]
         x = x.reshape(-1, *x.shape[x.ndim - old["mean"].ndim :])
         x = x[:: 1 + x.size // _ENOUGH_NUMBERS].astype(jnp.float32)
         count = old["count"] + len(x)
@@ -65,7 +76,9 @@ def first_seen(old: Moments, new: Moments) -> Moments:
     return {name: jnp.where(old["count"] > 0, old[name], x) for name, x in new.items()}
 
 
-def normalize(statistics: Statistics, observation: dict[str, jax.Array]) -> dict[str, jax.Array]:
+def normalize(
+    statistics: Statistics, observation: dict[str, jax.Array], lists: Container[str] = ()
+) -> dict[str, jax.Array]:
     """The observation, with each field that has statistics standardised."""
     normalized = dict(observation)
     for name, field in jax.lax.stop_gradient(statistics).items():
@@ -73,8 +86,23 @@ def normalize(statistics: Statistics, observation: dict[str, jax.Array]) -> dict
             factor = jax.lax.rsqrt(field["variance"] + 1e-12)
         else:  # Nothing has been learned of a number that has never varied, so it is hidden.
             factor = 1 / jnp.where(field["deviation"] > 0, field["deviation"], jnp.inf)
-        normalized[name] = jnp.clip((observation[name] - field["mean"]) * factor, -_CLIP, _CLIP)
+        x = observation[name]
+        if name in lists:  # A row's numbers lie between its flag and its categories.
+            flag, numbers, rest = jnp.split(x, [1, 1 + factor.size], axis=-1)
+            numbers = jnp.clip((numbers - field["mean"]) * factor, -_CLIP, _CLIP)
+            normalized[name] = jnp.concatenate([flag, numbers, rest], axis=-1)
+        else:
+            normalized[name] = jnp.clip((x - field["mean"]) * factor, -_CLIP, _CLIP)
     return normalized
+
+
+def _one_row_each(lists: jax.Array) -> jax.Array:
+    """A row from each list, at places that take turns. An empty list borrows another's."""
+    lists = lists.reshape(-1, *lists.shape[-2:])
+    places, numbers = (lists[..., 0] > 0).cumsum(axis=1), jnp.arange(len(lists))
+    counts = places[:, -1]
+    rows = lists[numbers, (places > (numbers % counts.clip(min=1))[:, None]).argmax(axis=1)]
+    return jnp.where(counts[:, None] > 0, rows, rows[counts.argmax()])
 
 
 def _shape_of_moments(field: Field) -> tuple[int, ...]:

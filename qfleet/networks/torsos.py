@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qfleet.config.settings import NetworkSettings
 from qfleet.envs.spec import Field, Spec
 from qfleet.errors import InputError
+from qfleet.networks.rows import RowFeatures, label_bits, with_lists
 from qfleet.system.xla import target_platform
 
 # Filters, kernel and stride of each layer.
@@ -33,17 +35,22 @@ def automatic_torso(
     spec: Spec,
     kind: str | None = None,
     normalized: Container[str] = (),
-) -> jax.Array:
+    settings: NetworkSettings = NetworkSettings(),  # noqa: B008
+) -> jax.Array | RowFeatures:
     """The default torso: one-hot for discrete fields, convolutions for images, the rest as it is.
 
     Arrays are [batch, frame stack, ...]. `kind` names the convolutions. The fields that are
-    `normalized` need no scaling.
+    `normalized` need no scaling. `settings` are for lists of rows.
     """
     features = []
     for index, field in enumerate(spec.fields):
+        if field.row:
+            continue
         x = observation[field.name]
         scale = 1 if field.name in normalized else field.scale
-        if field.categories:
+        if field.role == "label":
+            x = label_bits(x.astype(jnp.float32)) / 2
+        elif field.categories:
             x = _one_hot(x, field)
         elif field.is_image:
             x = _channels_last(x, field).astype(jnp.float32) * scale
@@ -51,6 +58,8 @@ def automatic_torso(
         else:
             x = x.astype(jnp.float32) * scale
         features.append(x.reshape(len(x), -1))
+    if spec.lists:
+        return with_lists(features, observation, spec, settings)
     return jnp.concatenate(features, axis=-1)
 
 

@@ -16,7 +16,7 @@ from qfleet.config.settings import TASK_SETTINGS, Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, display_value, notify, spell_setting
 from qfleet.logs.episodes import Recorder, write_episodes
-from qfleet.messages import Horizon, Params, Quota
+from qfleet.messages import PER_STEP, PER_TIME, Horizon, Params, Quota
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.runs.task import Task
@@ -90,7 +90,7 @@ def known_horizon(directory: RunDirectory, changes: Mapping[str, Any]) -> Horizo
     if changes.keys() & set(TASK_SETTINGS):
         return Horizon()
     summary = directory.read_summary() or {}
-    if summary.get("eval_measure") == "reward per step" and directory.step_record.exists():
+    if summary.get("eval_measure") in (PER_STEP, PER_TIME) and directory.step_record.exists():
         return Horizon(waited=summary["eval_cut_at"])  # Its steps are too dear for a search.
     if not summary.get("episodes"):
         return Horizon()
@@ -121,7 +121,10 @@ class SavedRun(NamedTuple):
                 f"A rule names no environment. Give a run, or a rule with {spell_setting('env')}, "
                 f"and not {display_value(rule)} alone."
             )
-        task = Task.of(new_config(None, {**settings, "rule": rule, "start_from_rule": False}))
+        settings = {**settings, "rule": rule, "start_from_rule": False}
+        task = Task.of(new_config(None, settings))
+        if task.spec.candidates and task.inspection and task.inspection.has_table:
+            task = Task.of(new_config(None, {"candidates": None, **settings}))  # So it records.
         return cls(task, RuleForward(task.spec), None)
 
     def sample(self, record: Path | None = None) -> EpisodeSample:
@@ -131,6 +134,11 @@ class SavedRun(NamedTuple):
         if record and spec.players:
             seat = spell_setting("seat")
             raise InputError(f"A recording holds one player's episodes. Name the player by {seat}.")
+        if record and (spec.lists or spec.has_streams):
+            raise InputError(
+                "A recording holds arrays of fixed shapes from one decision maker. For a Box of "
+                f"rows, train and record with {spell_setting('candidates', 'none')}."
+            )
         if record:
             _prepare_recording(record)
         horizon = self.horizon

@@ -1,6 +1,7 @@
 """A trained policy, loaded to act."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ import numpy as np
 from qfleet.actors.carry import Arrays, Carry
 from qfleet.actors.forward import Forward, HostChoice
 from qfleet.envs.arrays import MASK, SpecError, numbers
-from qfleet.envs.spec import Observation, Spec
+from qfleet.envs.rows import MOST_ROWS
+from qfleet.envs.spec import DECIDER, Observation, Spec
 from qfleet.errors import InputError, display_value
 from qfleet.logs.serving import as_rows, flattened
 from qfleet.runs.policy_file import SavedPolicy
@@ -73,13 +75,14 @@ class Policy:
             )
         self._loaded = Loaded(saved, torso, agent, discount)
         self._spec = algorithm.spec
-        self._reader = _ObservationReader(algorithm.spec)
+        # The environment of its training does not limit how many candidates it can choose from.
+        self._reader = _ObservationReader(dataclasses.replace(self._spec, most_choices=MOST_ROWS))
         self._inputs = algorithm.inputs.for_greedy_play().with_gammas(discount)
         self._reward_scale = saved.settings["reward_scale"]
         self._forward = Forward(algorithm)
         self._params = self._forward.place(saved.params(algorithm))
         self._last: _Decision | None = None
-        self._compiled_sizes: set[int] = set()
+        self._compiled_sizes: set[tuple[int, ...]] = set()
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
         """The best action, in the environment's own form. Frame stack and memory move on by one.
@@ -92,6 +95,8 @@ class Policy:
         self._last = self._decide(observation, flat, reward)
         best = self._last.choice.scores.argmax(axis=-1)
         actions = self._spec.actions
+        if self._spec.deciders:
+            return dict(zip(observation, actions.for_each_env(best), strict=True))
         if is_batch:
             return actions.nested(actions.decode(best))
         return self._by_agent(actions.for_each_env(best)[0], observation)
@@ -103,6 +108,10 @@ class Policy:
         if decision is None or not _was_about(decision, observation, flat):
             decision = self._decide(observation, flat, reward)
         values = decision.choice.values / self._reward_scale
+        if self._spec.deciders:
+            return dict(zip(observation, values, strict=True))
+        if self._spec.candidates:
+            values = values[:, : self._reader.longest(observation)]
         return values if is_batch else self._by_agent(values[0], observation)
 
     def reset(self) -> None:
@@ -124,11 +133,12 @@ class Policy:
 
     def _choose(self, frames: Arrays, count: int) -> HostChoice:
         # Only compiling would open a device, so later calls are spared the guard's cost.
-        if count in self._compiled_sizes:
+        sizes = (count, *(frames[name].shape[2] for name in self._spec.lists))
+        if sizes in self._compiled_sizes:
             return self._forward(self._params, frames)
         with cpu_only(), jax.default_device(None):  # As it is for later calls, or they recompile.
             choice = self._forward(self._params, frames)
-        self._compiled_sizes.add(count)
+        self._compiled_sizes.add(sizes)
         return choice
 
     def _rewards(self, reward: Any, count: int) -> np.ndarray:
@@ -185,9 +195,39 @@ class _ObservationReader:
                 )
             if spec.agents:
                 return self._from_team(observation, mask), False
+            if spec.deciders:
+                return self._from_deciders(observation, mask), True
+            if spec.lists:
+                return self._from_lists(observation, mask)
             return self._from_nests(spec, observation, mask)
         except SpecError as error:
             raise InputError(f"The policy cannot take this observation: {error}") from None
+
+    def longest(self, observation: Any) -> int:
+        """The most candidates that any of the observations has."""
+        reader = self._spec.readers[str(self._spec.candidates)]
+        return max(map(reader.length, self._batch_with_lists(observation) or [observation]))
+
+    def _from_lists(self, observation: Any, mask: Any) -> tuple[Observation, bool]:
+        """Reads observations that hold lists of rows, which may differ in length."""
+        batch = self._batch_with_lists(observation)
+        nests = batch or [observation]
+        masks = mask if batch else [mask]
+        if _allows_all(mask):
+            masks = self._full_mask((len(nests),))
+        infos = [{}] if mask is None else [{MASK: row} for row in masks]
+        return self._spec.stack(nests, infos), bool(batch)
+
+    def _batch_with_lists(self, observation: Any) -> list[Any] | None:
+        """The observations one by one, if the caller gave several."""
+        field = next(iter(self._spec.lists.values()))
+        if field.path and isinstance(observation, list):
+            is_nest = observation and isinstance(observation[0], tuple | Mapping)
+            return observation if is_nest and not isinstance(field.path[0], int) else None
+        rows = None if field.role or field.row[0].path else field.pick(observation)
+        if not (isinstance(rows, np.ndarray) and rows.ndim == 2 + len(field.row[0].shape)):
+            return None
+        return [jax.tree.map(operator.itemgetter(i), observation) for i in range(len(rows))]
 
     def _from_rows(self, rows: Any, mask: Any, is_batch: bool) -> Observation:
         """Reads rows of a table."""
@@ -211,6 +251,19 @@ class _ObservationReader:
         sources = [agent if agent in present else present[0] for agent in spec.agents]
         info = {} if masks is None else {MASK: [masks.get(agent) for agent in sources]}
         return spec.stack([[observations[agent] for agent in sources]], [info])
+
+    def _from_deciders(self, observations: Any, masks: Any) -> Observation:
+        names = self._spec.deciders
+        if not (isinstance(observations, Mapping) and observations.keys() <= set(names)):
+            raise SpecError(f"it must be a dict with keys among {list(names)}.")
+        if _allows_all(masks):
+            masks = dict.fromkeys(observations, self._full_mask(()))
+        if not isinstance(masks, Mapping | None):
+            raise SpecError(f"its {MASK} is a dict by agent too.")
+        infos = [{DECIDER: names.index(agent)} for agent in observations]
+        if masks is not None:
+            infos = [x | {MASK: masks.get(names[x[DECIDER]])} for x in infos]
+        return self._spec.stack(list(observations.values()), infos)
 
     def _from_nests(self, spec: Spec, observation: Any, mask: Any) -> tuple[Observation, bool]:
         """Reads one observation, a list of them, or one with a leading axis on each array."""

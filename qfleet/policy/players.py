@@ -28,7 +28,8 @@ from qfleet.envs.actions import Actions, rows_of
 from qfleet.envs.arrays import MASK, flags, numbers
 from qfleet.envs.games import Rule
 from qfleet.envs.rules import ask_each
-from qfleet.envs.spec import DISCOUNT, NO_TURN
+from qfleet.envs.spec import DECIDER, DISCOUNT, NO_TURN
+from qfleet.envs.timing import duration_in
 from qfleet.errors import InputError, display_value
 from qfleet.messages import Horizon
 from qfleet.policy.loading import Policy
@@ -64,6 +65,9 @@ class PolicyPlayer:
             masks = None if mask is None else dict(zip(agents, mask, strict=True))
             action = self._policy(dict(zip(agents, observation, strict=True)), masks, reward=reward)
             action = list(action.values())
+        elif self._spec.deciders:
+            name = self._spec.deciders[info[DECIDER]]
+            action = self._policy({name: observation}, None if mask is None else {name: mask})[name]
         else:
             action = self._policy(observation, mask, reward=reward)
         explores = self._random.random() < self._epsilon
@@ -81,7 +85,7 @@ class RandomPlayer:
 
     def act(self, observation: Any, info: dict[str, Any], reward: float) -> Any:
         spec = self._spec
-        shown = spec.stack([observation], [info]) if spec.mask_source else {}
+        shown = spec.stack([observation], [info]) if spec.mask_source or spec.candidates else {}
         return spec.actions.for_each_env(spec.random_actions(shown, self._random))[0]
 
 
@@ -181,6 +185,7 @@ def _episode(
         env = _FirstOfVector(env)
     observation, info = env.reset(seed=seed)
     rewards: list[float] = []
+    durations: list[float] = []
     reward, has_ended, fingerprint = 0.0, False, 0
     while len(rewards) < limits.wait and not has_ended:
         info = info or {}
@@ -188,10 +193,12 @@ def _episode(
         observation, paid, *endings, info = env.step(action)
         reward = numbers([paid], "reward")[0]
         rewards.append(reward)
+        durations.append(duration_in(info))
         has_ended = bool(flags(endings, "terminated or truncated").any())
         if is_traced:
             fingerprint = traced(fingerprint, reward, map(np.asarray, jax.tree.leaves(observation)))
-    return ScoredEpisode.of(rewards, has_ended, limits, fingerprint if is_traced else None)
+    trace = fingerprint if is_traced else None
+    return ScoredEpisode.of(rewards, has_ended, limits, trace, durations=durations)
 
 
 class GameResult(NamedTuple):

@@ -58,6 +58,11 @@ class PlainCells:
         for index, array in enumerate(self._arrays.values()):
             np.save(folder / f"observation-{index}.npy", array[:count])
 
+    def load(self, folder: Path) -> None:
+        """Maps what `save` wrote, only to be read."""
+        for index, name in enumerate(self._arrays):
+            self._arrays[name] = np.load(folder / f"observation-{index}.npy", mmap_mode="r")
+
 
 class CompressedCells:
     """Observations compressed one by one. LZ4 unpacks an Atari frame in a few microseconds."""

@@ -9,6 +9,7 @@ import numpy as np
 from qfleet.config.settings import LearningSettings
 from qfleet.errors import InputError
 from qfleet.replay.cells import saved_observations
+from qfleet.replay.ragged_cells import RaggedCells
 from qfleet.replay.store import ObservationStore
 from qfleet.replay.sum_tree import SumTree
 from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, Sample
@@ -107,7 +108,9 @@ class EmbeddedTable:
             return np.load(folder / f"{name}.npy", mmap_mode="r")
 
         # An empty store hands out its slots in order, so the saved pointers still hold.
-        for part in saved_observations(folder, self._layout):
+        layout = self._layout
+        read = RaggedCells(layout).read_saved if layout.is_ragged else None
+        for part in read(folder) if read else saved_observations(folder, layout):
             self._store.add(part)
         pointers = {name: load(name) for name in self._layout.pointers}
         for name, slots in pointers.items():  # The store's kernels check no bounds.

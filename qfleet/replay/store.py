@@ -16,9 +16,12 @@ from qfleet.envs.spec import Observation
 from qfleet.errors import notify
 from qfleet.replay.cells import CompressedCells, PlainCells, frames_per_part
 from qfleet.replay.device_cells import DeviceCells
+from qfleet.replay.ragged_cells import RaggedCells
 from qfleet.replay.table import Layout
 from qfleet.system.hardware import usable_cores
 from qfleet.system.kernels import kernel
+
+_Cells = PlainCells | CompressedCells | RaggedCells
 
 _DRAWS_UNDER_WAY = 4
 _MOST_THREADS = 8
@@ -42,7 +45,7 @@ class ObservationStore:
     ) -> None:
         self._layout, self._on_device = layout, on_device
         self._kind = CompressedCells if compressed else PlainCells
-        self._cells = self._kind(layout)
+        self._cells: _Cells = RaggedCells(layout) if layout.is_ragged else self._kind(layout)
         self._readers = Readers(layout) if reads_ahead else None
         self._draws: collections.deque[tuple[np.ndarray, list[Future[None]]]] = collections.deque()
         self._references = np.zeros(0, np.int32)
@@ -67,6 +70,8 @@ class ObservationStore:
         """The observations in each array of slots, and any reads that have yet to fill them."""
         if self._on_device:
             return self._on_device.take(pointers), []
+        if isinstance(self._cells, RaggedCells):
+            return self._cells.take(pointers), []
         frames = sum(slots.size for slots in pointers.values())
         if not (self._readers and self._readers.is_worthwhile(frames)):
             return {name: self._cells.take(slots) for name, slots in pointers.items()}, []
@@ -113,7 +118,7 @@ class ObservationStore:
             self._references.resize(slots, refcheck=False)
             self._free.resize(slots, refcheck=False)
 
-    def _on_host(self) -> PlainCells | CompressedCells:
+    def _on_host(self) -> _Cells:
         if not self._on_device:
             return self._cells
         cells, part = self._kind(self._layout), frames_per_part(self._layout)

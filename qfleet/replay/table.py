@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from qfleet.envs.ragged import is_ragged, with_length
 from qfleet.envs.spec import Observation
 
 
@@ -52,7 +53,13 @@ class Layout:
 
     @property
     def observation_dtype(self) -> np.dtype[Any]:
-        return np.dtype([(name, *array) for name, array in self.observation.items()])
+        """An observation as one record. A ragged array has its least padded length there."""
+        arrays = self.observation.items()
+        return np.dtype([(name, dtype, with_length(shape)) for name, (dtype, shape) in arrays])
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(is_ragged(shape) for _, shape in self.observation.values())
 
     @property
     def sampled_bytes(self) -> int:

@@ -225,7 +225,10 @@ def _run(name: str, run: GivenRun, changes: Mapping[str, Any]) -> Contender:
 
 def _player(name: str, entrant: Entrant, task: Task) -> Player:
     if isinstance(entrant, GivenRun):
-        saved, code = entrant.read_policy().adapted_to(task.spec), entrant.objects
+        saved, code = entrant.read_policy(), entrant.objects
+        if (candidates := saved.settings["candidates"]) != task.config.candidates:
+            task = Task.of(dataclasses.replace(task.config, candidates=candidates))
+        saved = saved.adapted_to(task.spec)
         policy = Policy(saved, code.get("torso"), code.get("agent"), entrant.discount)
         return PolicyPlayer(policy, task)
     if callable(entrant):

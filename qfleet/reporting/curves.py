@@ -18,6 +18,7 @@ from qfleet.actors.scores import t_margin
 from qfleet.agents.registry import SET_BY_AGENTS, tagged
 from qfleet.config.stored import secrets_in
 from qfleet.errors import InputError, printable
+from qfleet.messages import PER_STEP, PER_TIME
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.metrics import is_row, read_rows
 from qfleet.version import FORMAT_VERSION, check_format_version
@@ -43,7 +44,7 @@ class History:
     def measure(self) -> str:
         """The kind of score that the run's `eval_return` holds."""
         if "eval_window" in self.metrics:
-            return "reward per step"
+            return PER_TIME if "eval_is_per_time" in self.metrics else PER_STEP
         return "partial return" if "eval_cut_episodes" in self.metrics else "return"
 
 

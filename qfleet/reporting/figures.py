@@ -78,7 +78,7 @@ def _has_only_a_loss(history: History) -> bool:
 def _metrics_to_draw(histories: list[History], metric: str) -> list[str]:
     known = sorted(set().union(*(history.metrics for history in histories)))
     wanted = _RETURNS if metric == _RETURNS[0] else (metric,)
-    if wanted == _RETURNS and all(history.measure == "reward per step" for history in histories):
+    if wanted == _RETURNS and all("eval_window" in history.metrics for history in histories):
         wanted = ("eval_return",)  # A return could not share its axis.
     found = [name for name in wanted if name in known]
     if found:

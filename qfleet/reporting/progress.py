@@ -84,7 +84,7 @@ class _Status:
         if "eval_return" in row:
             self._eval_label = "eval"
             if "eval_window" in row:
-                self._eval_label = "eval per step"
+                self._eval_label = "eval rate" if "eval_is_per_time" in row else "eval per step"
             elif "eval_cut_episodes" in row:
                 self._eval_label = "eval, cut off,"
         parts = [f"{latest['steps_per_second']:,.0f} steps/s"]

@@ -28,7 +28,7 @@ _ESTIMATORS = {
 def scored(score: str, episodes: int, measure: Measure) -> str:
     """The predicate of a sentence whose subject is the player, such as "scores 9 over ..."."""
     if measure.is_per_step:
-        text = f"earns a reward per step of {score}, over {window_of(measure)}"
+        text = f"earns a {measure.name} of {score}, over {window_of(measure)}"
     elif measure.cut:
         text = f"has a partial return of {score}"
     else:

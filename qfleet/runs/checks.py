@@ -13,6 +13,7 @@ from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.registry import loss_terms
 from qfleet.config.settings import Config
 from qfleet.envs.arrays import MASK
+from qfleet.envs.spec import Spec
 from qfleet.envs.trials import run_trials
 from qfleet.errors import InputError, notify
 from qfleet.learners.learner import make_limiter
@@ -58,17 +59,35 @@ def check_environment(
         if isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf):
             raise InputError(
                 f"{name} is a {type(space).__name__}, which qfleet cannot read, so the agent would "
-                "be blind to it. Name a function in wrappers that pads it to a Box. To train "
-                "without it, name the other fields in observation_keys."
+                "be blind to it. It reads lists of flat rows, in one environment with one player. "
+                "Name a function in wrappers that makes it such, or a Box. To train without it, "
+                "name the other fields in observation_keys."
             )
     if found.left_out:
         notify(
             f"Left out, for not being numbers: {', '.join(found.left_out)}. If the task depends on "
             "that, turn it into numbers with one of wrappers."
         )
+    if found.doubt:
+        notify(found.doubt)
+    if "candidates" not in given and not task.spec.has_events:
+        _say_how_lists_are_read(task.spec)
     if config.action_mask not in (MASK, None, given.get("action_mask")):
         notify(f"Allowed actions are read from {config.action_mask}; see action_mask.")
     return steps
+
+
+def _say_how_lists_are_read(spec: Spec) -> None:
+    if spec.candidates:
+        notify(
+            f"An action picks a row of {spec.candidates}, and the rows' order counts for nothing. "
+            "If that is not so, set candidates=none."
+        )
+    elif spec.lists:
+        notify(
+            f"{min(spec.lists)} is read as a set, in no order. If an action picks one of its rows, "
+            "name it in candidates."
+        )
 
 
 def _has_copies_in_one_process(task: Task, actors_take_turns: bool) -> bool:
@@ -155,6 +174,7 @@ def _batch_needs(items: int, layout: Layout, beside_frames: int) -> Needs:
 def _acting_needs(task: Task, params: list[tuple[int, ...]], copies: int) -> Needs:
     config = task.config
     frame, actions = task.layout.observation_dtype.itemsize, task.spec.actions.exists.size
+    actions = 0 if task.spec.candidates else actions
     steps = min(config.block_steps, -(-config.steps // config.envs_per_actor))
     per_step = frame + 16 * (actions + config.frame_stack + config.n_step)
     block = steps * (config.envs_per_actor * per_step + _BYTES_PER_MOVE)

@@ -51,7 +51,8 @@ class Diagnosis:
             )
         elif not any(reward_range):
             self._say_no_reward(totals)
-        elif outcome.kept and outcome.random:  # There may have been no steps left to score them.
+        # There may have been no steps left to score them, and rivals' mean return says nothing.
+        elif outcome.kept and outcome.random and not config.own_rewards:
             self._check_scores(outcome.kept, outcome.last or outcome.kept, outcome.random)
 
     def _check_scores(self, kept: Score, last: Score, random: Score) -> None:
@@ -76,7 +77,7 @@ class Diagnosis:
         gamma = max(config.discounts or [config.discount])
         # Some values hold entropy or a prior too, and a user's agent may mean anything by its own.
         holds_more = config.own.keys() & set(tagged("adds_to_values"))
-        if gamma == 1 or config.agent not in AGENTS or holds_more:
+        if gamma == 1 or config.time_unit or config.agent not in AGENTS or holds_more:
             return
         low, high = learned_reward(np.array(reward_range), config.reward_clip, 1.0) / (1 - gamma)
         value, slack = value / config.reward_scale, (high - low) / 2

@@ -476,6 +476,8 @@ class PolicySelection:
 
     def _leads(self, first: EvaluationReport | None, second: EvaluationReport) -> list[float]:
         """By how much the first did better, in each episode that both have played."""
+        if self._config.own_rewards:  # Better players may well earn less between them.
+            return []
         if not (first and self._is_current(first) and self._is_current(second)):
             return []
         ours, theirs = (_merits(x, worst_share(self._config)) for x in (first, second))
@@ -563,6 +565,8 @@ def _metrics_of(report: EvaluationReport) -> Row:
     metrics = {name: statistics.fmean(returns) for name, returns in others.items() if returns}
     if report.measure.cut_at and report.measure.is_per_step:
         metrics["eval_window"] = report.measure.cut_at
+        if report.measure.is_timed:
+            metrics["eval_is_per_time"] = 1
     elif report.measure.cut:
         metrics["eval_cut_episodes"] = report.measure.cut
     return metrics

@@ -128,9 +128,8 @@ class Task:
         def make_envs(seed: int) -> BatchedEnv:
             return self._watched_envs(self.config.envs_per_actor, seed, on_progress)
 
-        return Actor(
-            self.config, self.algorithm, self.layout, make_envs, table, link, slot, remote, device
-        )
+        parts = self.config, self.algorithm, self.layout, make_envs, table, link
+        return Actor(*parts, slot, remote, device, self.spec.has_streams)
 
     def evaluator(
         self, link: EvaluatorLink, on_progress: OnProgress = None, device: jax.Device | None = None

@@ -214,6 +214,9 @@ TESTED_APART = {
         "seat",
         "opponent",
         "cooperative",
+        "own_rewards",
+        "candidates",
+        "time_unit",
     ],
     "logs": ["data", "columns", "one_decision"],
 }

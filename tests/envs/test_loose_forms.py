@@ -174,9 +174,16 @@ class WithQueue(Cue):
         return {"cue": super().show(), "jobs": (1,) * self.time}
 
 
+class WithQueues(WithQueue):
+    observation_space = spaces.Dict(
+        cue=Cue.observation_space, jobs=spaces.Sequence(spaces.Sequence(spaces.Discrete(5)))
+    )
+
+
 def test_a_sequence_is_left_out_only_on_request():
+    assert list(planned(WithQueue).task.spec.lists) == ["observation/jobs"]
     with pytest.raises(qfleet.InputError, match=r"jobs is a Sequence.*observation_keys"):
-        planned(WithQueue)
+        planned(WithQueues)
     spec = planned(WithQueue, observation_keys=["cue"]).task.spec
     assert [field.name for field in spec.fields] == ["observation/cue"]
 

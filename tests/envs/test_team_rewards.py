@@ -104,8 +104,7 @@ def test_opposed_agents_are_no_team_unless_the_user_says_so(pay, size):
 
 
 def test_a_new_run_makes_that_trial():
-    with pytest.raises(qfleet.InputError, match="rewards are opposed"):
-        planned(lambda: Crew(duel))
+    assert planned(lambda: Crew(duel)).config.own_rewards
 
 
 @pytest.mark.full

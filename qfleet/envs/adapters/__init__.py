@@ -161,6 +161,10 @@ def is_jax(env: Env) -> bool:
     return _is_instance(f"{__name__}.in_jax", "JaxEnv", env)
 
 
+def is_simulation(env: Any) -> bool:
+    return _is_instance("qfleet.envs.simulation", "SimulationEnv", getattr(env, "unwrapped", None))
+
+
 def _unknown_kind_error(env: Any) -> InputError:
     name = type(env).__name__
     packages = {base.__module__.partition(".")[0] for base in type(env).__mro__}

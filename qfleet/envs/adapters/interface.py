@@ -37,6 +37,8 @@ class AdapterOptions(NamedTuple):
 
     action_mask: str | None
     cooperative: bool
+    own_rewards: bool
+    candidates: str | None
 
 
 class Adapter(Protocol):

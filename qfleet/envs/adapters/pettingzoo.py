@@ -5,7 +5,7 @@ from typing import Any
 
 from qfleet.config import references
 from qfleet.envs.adapters.interface import AdapterOptions, Env
-from qfleet.envs.games import SelfPlay, Team
+from qfleet.envs.games import EachForItself, SelfPlay, Team
 from qfleet.errors import InputError
 
 
@@ -13,6 +13,8 @@ def adapt(env: Any, options: AdapterOptions) -> Env:
     _require_agents(env)
     if _is_aec(env):
         return SelfPlay(env)
+    if options.own_rewards:
+        return EachForItself(env)
     return Team(env, options.action_mask, options.cooperative)
 
 

@@ -9,11 +9,12 @@ import onnx
 
 from qfleet.actors.carry import STATE, Arrays
 from qfleet.envs.arrays import MASK
-from qfleet.envs.spec import Field, Spec
+from qfleet.envs.rows import LABEL_BITS
+from qfleet.envs.spec import DECIDER, Field, Spec
 from qfleet.errors import InputError, notify
 from qfleet.policy.export.columns import column_inputs
 
-_ROWS = 16
+_ROWS, _LIST_LENGTH = 16, 5
 _SCALES = (0.1, 1.0, 10.0)  # A spec does not say how large its numbers are.
 _SHARE_OF_EMPTY_CELLS = 0.2
 _TOLERANCE = 1e-3  # As a share of a row's largest value.
@@ -55,14 +56,24 @@ def _random_observations(
     spec: Spec, inputs: Arrays, scale: float, random: np.random.Generator
 ) -> Arrays:
     arrays = {}
+    for field in spec.lists.values():
+        for part in field.row:
+            values = _random_values(part, (_ROWS, _LIST_LENGTH, *part.shape), scale, random)
+            arrays[field.name_in_row(part)] = values.astype(part.dtype)
     for field in spec.leaves:
+        if field.row:
+            continue
         shape = (_ROWS, *inputs[field.name].shape[1:])
         values = _random_values(field, shape, scale, random)
         if field.offset:  # Only the digits that can be given to the model.
             offset = np.reshape(field.offset, field.shape)
             values = (values + offset) - offset
         arrays[field.name] = values.astype(field.dtype)
-    if MASK in inputs:
+    if spec.deciders:
+        arrays[DECIDER] = random.integers(len(spec.deciders), size=_ROWS, dtype=np.int32)
+    if MASK in inputs and spec.candidates:
+        arrays[MASK] = random.random((_ROWS, _LIST_LENGTH)) < 0.7
+    elif MASK in inputs:
         arrays[MASK] = (random.random((_ROWS, *spec.choices)) < 0.7) & spec.actions.exists
     return arrays
 
@@ -81,6 +92,8 @@ def _random_values(
     if field.categories:
         starts, sizes = (np.reshape(x, field.shape) for x in (field.starts, field.categories))
         return random.integers(starts, starts + sizes, shape)
+    if field.role:
+        return random.integers(_LIST_LENGTH if field.role == "link" else 2**LABEL_BITS, size=shape)
     if field.dtype == "bool":
         return random.integers(2, size=shape)
     if field.dtype == "uint8":

@@ -1,5 +1,6 @@
-"""An ONNX graph under construction, in which sizes may depend on the batch size."""
+"""An ONNX graph under construction, whose sizes may follow the batch's and the lists' lengths."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import onnx.numpy_helper
 from qfleet.errors import InputError
 
 Value = Any  # The name of a tensor in the graph, or else a constant array.
-Shape = Sequence[Any]  # Each size is an int, or one of JAX's expressions in the batch size.
+Shape = Sequence[Any]  # Each size is an int, or one of JAX's expressions in those lengths.
 
 
 def unsupported(what: str) -> InputError:
@@ -51,8 +52,7 @@ class Graph:
     """The nodes and constants of a model. `batch` is JAX's symbol for `batched_input`'s length."""
 
     def __init__(self, batch: Any, batched_input: str) -> None:
-        self._batch = batch
-        self._batched_input = batched_input
+        self.symbols = {batch: (batched_input, 0)}  # The input and the axis that each measures.
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -75,7 +75,8 @@ class Graph:
         return self.add("Transpose", x, perm=[int(axis) for axis in order])
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        if any(is_fixed(size) and size == 0 for size in shape):  # To ONNX, 0 means "as before".
+        may_be_empty = len(self.symbols) > 1 and not all(map(is_fixed, shape))
+        if may_be_empty or any(is_fixed(x) and x == 0 for x in shape):  # Or 0 means "as before".
             return self.add("Reshape", x, self.sizes(shape), allowzero=1)
         if sum(not is_fixed(size) for size in shape) == 1:
             # A constant shape keeps the graph simple for other runtimes to compile.
@@ -87,13 +88,18 @@ class Graph:
         return self.add("Slice", x, self.sizes(starts), self.sizes(ends), axes, integers(steps))
 
     def sizes(self, shape: Shape) -> Value:
-        """The sizes as a vector, worked out from the batch size when the model runs."""
-        if all(map(is_fixed, shape)):
-            return integers(shape)
-        terms = [(0, size) if is_fixed(size) else divmod(size, self._batch) for size in shape]
-        slopes, offsets = integers(terms).T
-        batch_size = self.add("Shape", self._batched_input, end=1)
-        return self.add("Add", self.add("Mul", batch_size, slopes), offsets)
+        """The sizes as a vector, worked out from the inputs' shapes when the model runs."""
+        total, rest = [], list(shape)
+        for symbol, (name, axis) in self.symbols.items():
+            slopes = [0] * len(rest)
+            for index, size in enumerate(rest):
+                if not is_fixed(size) and str(symbol) in str(size):
+                    slopes[index] = 1 if is_fixed(size - symbol) else size // symbol
+                    rest[index] = size - slopes[index] * symbol
+            if any(slopes):
+                length = self.add("Shape", name, start=axis, end=axis + 1)
+                total.append(self.add("Mul", length, integers(slopes)))
+        return functools.reduce(functools.partial(self.add, "Add"), total, integers(rest))
 
     def _name(self, value: Value) -> str:
         if not is_constant(value):

@@ -21,7 +21,8 @@ from qfleet.envs.spec import Spec
 from qfleet.messages import Params
 from qfleet.policy.export.checking import check_model
 from qfleet.policy.export.columns import ML_OPSET, column_inputs, joined_columns
-from qfleet.policy.export.graph import Graph, Value, integers, tensor_info, unsupported
+from qfleet.policy.export.graph import Graph, Value, integers, is_fixed, tensor_info, unsupported
+from qfleet.policy.export.lists import axis_name, with_parts_of_rows, with_whole_rows
 from qfleet.policy.export.translate import translate
 from qfleet.runs.policy_file import SavedPolicy
 from qfleet.version import FORMAT_VERSION
@@ -36,9 +37,11 @@ def policy_model(saved: SavedPolicy, torso: Any, agent: Any) -> onnx.ModelProto:
     algorithm = saved.algorithm(torso, agent)
     params, spec = without_empty_trees(saved.params(algorithm)), algorithm.spec
     policy = _RowPolicy(algorithm, saved.settings["reward_scale"])
-    (batch,) = jax.export.symbolic_shape("batch")
+    axes = [field.shape[0] for field in spec.lists.values()]
+    batch, *symbols = jax.export.symbolic_shape(",".join(["batch", *map(axis_name, axes)]))
+    lengths = dict(zip(axes, symbols, strict=True))
     inputs = {
-        name: jax.ShapeDtypeStruct((batch, *shape), dtype)
+        name: jax.ShapeDtypeStruct((batch, *(lengths.get(size, size) for size in shape)), dtype)
         for name, (dtype, shape) in policy.arrays().items()
     }
     # Under vmap the network sees plain sizes. `len(x)` would fail on a symbolic one.
@@ -61,7 +64,7 @@ def policy_model(saved: SavedPolicy, torso: Any, agent: Any) -> onnx.ModelProto:
     action = graph.reshape(_decoded(graph, best, spec.actions), action_shape)
     graph.add("Identity", action, output="action")
     outputs = [
-        tensor_info("q_values", traced.out_avals[0].dtype, (batch, *spec.choices)),
+        tensor_info("q_values", traced.out_avals[0].dtype, traced.out_avals[0].shape),
         tensor_info("action", spec.actions.dtype, action_shape),
     ]
     if state:
@@ -130,7 +133,7 @@ class _RowPolicy:
         """The dtype and shape of each array in a row. Fields are as the environment has them."""
         spec = dataclasses.replace(self._spec, fields=self._spec.leaves, marks_absence=False)
         arrays = {}
-        for name, (dtype, shape) in spec.arrays().items():
+        for name, (dtype, shape) in with_parts_of_rows(spec).items():
             frames = (self._inputs.frame_stack,) if self._is_stacked(name) else ()
             arrays[name] = dtype, (*frames, *shape)
         if self._inputs.follow_steps:
@@ -160,7 +163,7 @@ class _RowPolicy:
     def _frames(self, row: Arrays) -> Arrays:
         """The observation as the network takes it: a batch of one, with small fields packed."""
         frames = {}
-        for name, x in row.items():
+        for name, x in with_whole_rows(row, self._spec).items():
             if name != STATE:
                 frames[name] = x[None] if self._is_stacked(name) else x[None, None]
         team_axis = (len(self._spec.agents),) if self._spec.agents else ()
@@ -202,6 +205,9 @@ def _with_inputs(
         shape = declared.pop(first.name)[1][:-1]
         declared = {name: (kind, shape) for name, kind in column_inputs(first).items()} | declared
     graph = Graph(batch, batched_input=next(iter(declared)))
+    for name, x in arrays.items():
+        if x.ndim > 1 and not is_fixed(x.shape[1]):
+            graph.symbols.setdefault(x.shape[1], (name, 1))
     given = {name: name for name in arrays}
     for field in spec.leaves:
         if field.columns:
@@ -215,6 +221,8 @@ def _with_inputs(
 
 def _decoded(graph: Graph, indices: Value, actions: Actions) -> Value:
     """The environment's own actions for these indices."""
+    if actions.picks_row:
+        return graph.cast(graph.add("Add", indices, integers(actions.starts)), actions.dtype)
     if not actions.branched:
         return graph.add("Gather", actions.table, indices)
     row_starts = integers(range(0, actions.table.size, actions.table.shape[1]))

@@ -109,9 +109,13 @@ def _broadcast(graph: Graph, equation: JaxprEqn, x: Value) -> Value:
 
 def _iota(graph: Graph, equation: JaxprEqn) -> Value:
     shape, axis = equation.params["shape"], equation.params["dimension"]
-    if not all(map(is_fixed, shape)):
-        raise unsupported("the JAX primitive 'iota' over the batch")
-    return jax.lax.broadcasted_iota(equation.params["dtype"], shape, axis)
+    if all(map(is_fixed, shape)):
+        return jax.lax.broadcasted_iota(equation.params["dtype"], shape, axis)
+    length = graph.reshape(graph.sizes([shape[axis]]), ())
+    numbers = graph.add("Range", integers(0), length, integers(1))
+    aligned = [size if index == axis else 1 for index, size in enumerate(shape)]
+    numbers = graph.reshape(graph.cast(numbers, equation.params["dtype"]), aligned)
+    return graph.add("Expand", numbers, graph.sizes(shape))
 
 
 def _slice(graph: Graph, equation: JaxprEqn, x: Value) -> Value:

@@ -148,7 +148,10 @@ class ShardedTable:
 
     def sample(self, count: int) -> Sample:
         """Draws from all shards. A key is a pair: the shard, and the item's key there."""
-        batch = self._form.empty_buffer(count)
+        return self._form.drawn(count, self._sample_into)[1]
+
+    def _sample_into(self, batch: SampleBuffer) -> Sample:
+        count = len(batch.keys)
         for unknown in np.flatnonzero(np.isnan(self._masses)).tolist():
             if _with_retries(self._shards[unknown].size):
                 self._draw(unknown, batch, np.arange(0))
@@ -194,6 +197,8 @@ def _with_retries(call: Callable[..., T], *arguments: Any, tries: int = _TRIES) 
     """Makes a call, and tries again: a server drops its connections during a long partition."""
     try:
         return call(*arguments)
+    except OverflowError:  # It is for the form to make more room.
+        raise
     except Exception as error:
         if tries == 1:
             raise Disconnected(f"A replay node failed to answer ({error}).") from error

@@ -1,22 +1,28 @@
 """How blocks become Reverb's items, and how sampled items become arrays again.
 
-An item takes one of two forms. With small observations it is one row of bytes, and many rows go in
+An item takes one of three forms. With small observations it is one row of bytes, and many rows go in
 one request, which this module writes: Reverb's own writers take an item at a time, which costs more
-than acting does. With large ones, each frame is a chunk of its own, to which items refer.
+than acting does. With large ones, each frame is a chunk of its own, to which items refer. With
+ragged ones, it is a row of its own length.
 """
 
 import contextlib
 import functools
+import itertools
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from qfleet.envs.ragged import SHORTEST, concatenated, is_ragged, padded_length, used_lengths
 from qfleet.launch.launchpad.extra import reverb_library
 from qfleet.replay.table import Block, Layout, PriorityCheck, RecentObservations, packed
 
 if TYPE_CHECKING:
     from qfleet.launch.launchpad.reverb.client import ReverbClient
+
+T = TypeVar("T")
 
 TABLE = "replay"
 _SMALLEST_FRAME = 256  # Bytes. Below this, a chunk of its own costs more than sending copies.
@@ -34,10 +40,12 @@ Wire = np.ndarray  # Bytes: a row for each message, or one row that all of them 
 
 def is_streamed(layout: Layout) -> bool:
     """Whether observations are large enough to be sent once each, and not copied into items."""
-    return layout.observation_dtype.itemsize >= _SMALLEST_FRAME
+    return not layout.is_ragged and layout.observation_dtype.itemsize >= _SMALLEST_FRAME
 
 
 def form_for(layout: Layout) -> "RowForm":
+    if layout.is_ragged:
+        return RaggedForm(layout)
     return StreamForm(layout) if is_streamed(layout) else RowForm(layout)
 
 
@@ -45,6 +53,7 @@ class SampleBuffer:
     """Room for sampled items. `parts` lists the dtypes of their columns, and how many have each."""
 
     def __init__(self, count: int, parts: list[tuple[np.dtype[Any], int]]) -> None:
+        self.is_ragged = False  # An item may be shorter than its place.
         self.keys = np.empty(count, np.uint64)
         self.probabilities, self.priorities = np.empty((2, count))
         sizes = [count * repeats * dtype.itemsize for dtype, repeats in parts]
@@ -91,6 +100,11 @@ class RowForm:
         if not self._recent.is_repeat(block):
             observations = packed(block.observations, self._layout.observation_dtype)
             self._write(block, observations, priorities, client)
+
+    def drawn(self, count: int, draw: Callable[[SampleBuffer], T]) -> tuple[SampleBuffer, T]:
+        """A buffer that `draw` has filled with so many items, and what that gave."""
+        batch = self.empty_buffer(count)
+        return batch, draw(batch)
 
     def empty_buffer(self, count: int) -> SampleBuffer:
         return SampleBuffer(count, [(self._dtype, 1)])
@@ -186,6 +200,91 @@ class StreamForm(RowForm):
             self._kept[block.writer] = reach
             writer.ConfigureChunker(0, options(1, reach))
         return writer
+
+
+class RaggedForm(RowForm):
+    """Items as rows that begin with the lengths of their ragged axes, and padded only to those."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        arrays = layout.observation.items()
+        self._axis_of = {name: shape[0] for name, (_, shape) in arrays if is_ragged(shape)}
+        self._axes = sorted(set(self._axis_of.values()))
+        self._width = self._record([SHORTEST] * len(self._axes)).itemsize  # Room for the longest.
+
+    def insert(self, block: Block, client: "ReverbClient") -> None:
+        priorities = self.priority_check.of_block(block)
+        if self._recent.is_repeat(block):
+            return
+        arrays = block.observations
+        each = [dict(zip(arrays, x, strict=True)) for x in zip(*arrays.values(), strict=True)]
+        pointed_at = self._recent.resolve(block, np.array(each, object))[0]
+        if not block.items:
+            return
+        items: dict[str, Any] = dict(block.fields)
+        lengths = np.zeros((block.items, len(self._axes)), int)
+        for pointer, observations in pointed_at.items():
+            items[pointer] = {
+                name: concatenated([x[name][None, None] for x in observations.flat])
+                for name in arrays
+            }
+            for name, axis in self._axis_of.items():
+                longest = lengths[:, self._axes.index(axis)]
+                np.maximum(longest, used_lengths(items[pointer][name][:, 0]), out=longest)
+        for own, group in _groups(np.vectorize(padded_length)(lengths)):
+            rows = np.zeros(len(group), self._record(own))
+            rows["lengths"] = own
+            self._copy(items, group, rows, slice(None))
+            request = insert_request(TABLE, _as_bytes(rows), priorities[group], per_chunk=1)
+            client.send_items(request, len(group))
+
+    def drawn(self, count: int, draw: Callable[[SampleBuffer], T]) -> tuple[SampleBuffer, T]:
+        while True:
+            try:
+                return super().drawn(count, draw)
+            except OverflowError:  # An item is longer than any before.
+                self._width *= 2
+
+    def empty_buffer(self, count: int) -> SampleBuffer:
+        batch = SampleBuffer(count, [(np.dtype(f"V{self._width}"), 1)])
+        batch.is_ragged = True
+        return batch
+
+    def unpack(self, batch: SampleBuffer) -> dict[str, Any]:
+        wire = _as_bytes(batch.parts[0][:, 0])
+        lengths = wire[:, : 4 * len(self._axes)].copy().view(np.int32)
+        items = np.zeros(len(wire), self._record(lengths.max(axis=0).tolist()))
+        for own, group in _groups(lengths):
+            record = self._record(own)
+            rows = np.ascontiguousarray(wire[group, : record.itemsize]).view(record)[:, 0]
+            self._copy(rows, slice(None), items, group)
+        return self._arrays([items[pointer] for pointer in self._layout.pointers], items)
+
+    def _record(self, lengths: list[int]) -> np.dtype[Any]:
+        """The dtype of an item with these lengths."""
+        sizes = dict(zip(self._axes, lengths, strict=True))
+        observation = [
+            (name, dtype, tuple(sizes.get(size, size) for size in shape))
+            for name, (dtype, shape) in self._layout.observation.items()
+        ]
+        pointers = [(name, observation, (n,)) for name, n in self._layout.pointers.items()]
+        header = "lengths", np.int32, (len(lengths),)
+        return np.dtype([header, *pointers, *self._layout.fields.items()])
+
+    def _copy(self, source: Any, chosen: Any, target: np.ndarray, places: Any) -> None:
+        """Copies the `chosen` items to `places`. They may be padded to other lengths there."""
+        for name in self._layout.fields:
+            target[name][places] = source[name][chosen]
+        for pointer, name in itertools.product(self._layout.pointers, self._layout.observation):
+            array, into = source[pointer][name], target[pointer][name]
+            common = tuple(map(slice, np.minimum(array.shape, into.shape)[1:]))
+            into[(places, *common)] = array[(chosen, *common)]
+
+
+def _groups(lengths: np.ndarray) -> list[tuple[list[int], np.ndarray]]:
+    """Each different row of lengths, with the places of the items that have it."""
+    kinds, numbers = np.unique(lengths, axis=0, return_inverse=True)
+    return [(x, np.flatnonzero(numbers == index)) for index, x in enumerate(kinds.tolist())]
 
 
 def _as_bytes(records: np.ndarray) -> np.ndarray:

@@ -49,6 +49,7 @@ def read_samples(responses: Iterable[bytes], batch: SampleBuffer, rows: np.ndarr
             cells,
             begun,
             scratch,
+            batch.is_ragged,
         )
     if begun[0] != len(rows) or cells[:, _IS_AWAITED].any():
         raise ValueError(_BROKEN)
@@ -66,6 +67,7 @@ def _read_response(
     cells: np.ndarray,
     begun: np.ndarray,
     scratch: np.ndarray,
+    is_ragged: bool,
 ) -> None:
     """Reads one response. An item's description comes first, and its chunks may be in the next."""
     entry_end = 0
@@ -93,6 +95,10 @@ def _read_response(
                     if cells[column, _CHUNK] != key or not cells[column, _IS_AWAITED]:
                         continue
                     origin, stride, width = columns[column]
+                    if is_ragged:  # Its chunk holds it alone.
+                        if size > width:
+                            raise OverflowError(_BROKEN)
+                        width = size
                     target = data[origin + stride * rows[begun[0] - 1] :][:width]
                     whole = target if size == width else scratch
                     if not 0 < size <= len(whole) or size % width:

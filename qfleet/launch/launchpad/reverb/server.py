@@ -66,8 +66,7 @@ class ReverbTable:
         self._form.insert(block, self._client)
 
     def sample(self, count: int) -> Sample:
-        batch = self._form.empty_buffer(count)
-        self._client.draw(batch, np.arange(count))
+        batch, _ = self._form.drawn(count, lambda into: self._client.draw(into, np.arange(count)))
         return Sample(batch.keys, batch.probabilities, self._form.unpack(batch), batch.priorities)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
