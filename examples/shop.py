@@ -1,4 +1,4 @@
-"""A job shop in SimPy, with a dispatching rule, and the ten lines that let qfleet learn a better one.
+"""A job shop in SimPy, its dispatching rule, and the ten lines with which qfleet learns a policy.
 
 Two machines share a queue of jobs from three families. A change of family takes a setup, and a job
 costs its weight for each unit of time that it is late.
@@ -28,7 +28,7 @@ class Job:
 
 
 class Shop:
-    """The model. It calls `pick(queue, family, now)` when a machine is free and several jobs wait."""
+    """The model. A free machine calls `pick(queue, family, now)` if several jobs wait."""
 
     def __init__(self, pick: Callable[..., int], seed: int, jobs: int, backlog: int) -> None:
         self.pick, self.sim, self.cost = pick, simpy.Environment(), 0.0

@@ -19,7 +19,7 @@ from qfleet.version import VERSION
 
 if TYPE_CHECKING:
     from qfleet import agents, losses
-    from qfleet.api import compare, evaluate, export, plot, resume, train, tune
+    from qfleet.api import compare, evaluate, export, plot, report, resume, train, tune
     from qfleet.envs.adapters.dm import make_environment_spec
     from qfleet.envs.simulation import simulation
     from qfleet.launch.acme import EnvironmentLoop
@@ -44,6 +44,7 @@ else:
             "evaluate": "qfleet.api",
             "export": "qfleet.api",
             "plot": "qfleet.api",
+            "report": "qfleet.api",
             "resume": "qfleet.api",
             "train": "qfleet.api",
             "tune": "qfleet.api",
@@ -67,6 +68,7 @@ __all__ = [
     "make_environment_spec",
     "make_program",
     "plot",
+    "report",
     "resume",
     "simulation",
     "train",

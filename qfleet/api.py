@@ -31,9 +31,9 @@ from qfleet.errors import (
     spell_setting,
     unknown_name,
 )
-from qfleet.result import Readout, Result, config_behind, network_code
+from qfleet.result import Readout, Report, Result, config_behind, network_code
 from qfleet.runs.directory import RunDirectory
-from qfleet.system.files import PICTURE_SUFFIXES, prepare_output
+from qfleet.system.files import PICTURE_SUFFIXES, prepare_output, write_atomically
 
 if TYPE_CHECKING:
     from qfleet.policy.evaluation import GivenRun
@@ -43,10 +43,12 @@ if TYPE_CHECKING:
 AnyPath: TypeAlias = str | os.PathLike[str]  # A Result is one too.
 Rule: TypeAlias = Callable[..., Any]
 
-_PLAY_SETTINGS = tuple(dict.fromkeys([*SCORE_SETTINGS, *trust.OF_PLAY]))
+_PLAY_SETTINGS = tuple(dict.fromkeys([*SCORE_SETTINGS, *trust.OF_PLAY, "measures", "limits"]))
 # The settings that each function takes in place of a run's own.
 EVALUATE_SETTINGS = ("seed", *_PLAY_SETTINGS, "action_bins", "columns", "one_decision")
 COMPARE_SETTINGS = (*_PLAY_SETTINGS, "action_bins")
+REPORT_SETTINGS = ("rule", *COMPARE_SETTINGS)
+_MOST_REPORTED = 50
 _SWITCH = Declaration((bool,), None, "")
 
 
@@ -211,7 +213,42 @@ def compare(
         plot_intervals(comparison.names, scores, leads, picture, comparison.measure_name)
         notify(f"Wrote {picture}")
     entries = comparison.as_json()
-    return Readout(entries, json_module.dumps(entries) if json else comparison.as_table())
+    if json:
+        return Readout(entries, json_module.dumps(entries))
+    return Readout(entries, comparison.as_text(), comparison.tables_and_notes())
+
+
+@concealing_errors()
+def report(*runs: AnyPath | list[Result], output: AnyPath | None = None, **settings: Any) -> Report:
+    """Writes one HTML page on runs, or on folders of runs, which needs no network.
+
+    `output` is by default report.html in the first folder. With `settings`, such as a `rule` or
+    `measures` that a run lacked, each is scored anew.
+    """
+    _require_known_keywords(report, settings, REPORT_SETTINGS)
+    given = _flattened(runs)
+    if not given:
+        raise InputError(f"Name at least one run, as in `{spell_command('report', 'RUN_DIR')}`.")
+    first, changes = _checked_path("A run", given[0]), _checked_changes(settings)
+    path = first / "report.html" if output is None else _checked_path("output", output)
+    from qfleet.reporting.curves import find_runs
+
+    found: dict[str, Any] = {}
+    for run in given:
+        if isinstance(run, Result):
+            found[_label(run)] = run
+        else:
+            found |= {str(x.path): x.path for x in find_runs([_checked_path("A run", run)])}
+    if len(found) > _MOST_REPORTED:
+        raise InputError(f"A report takes up to {_MOST_REPORTED} runs, and these are {len(found)}.")
+    prepare_output(path, [".html"])
+    from qfleet.reporting.report import report_page
+    from qfleet.system.backends import cpu_only
+
+    with cpu_only():
+        page, answer = report_page({x: _given_run(run, False) for x, run in found.items()}, changes)
+    write_atomically(path, page.encode())
+    return Report(path, answer)
 
 
 def plot(
@@ -330,9 +367,10 @@ def _play(
     run: "GivenRun | Rule", changes: dict[str, Any], video: Path | None, record: Path | None
 ) -> tuple[dict[str, Any], str]:
     """The JSON and the text of an evaluation by play."""
+    from qfleet.actors.measuring import measured, watched_entries
     from qfleet.actors.scores import Score
     from qfleet.policy.evaluation import SavedRun
-    from qfleet.reporting.wording import evaluation_lines
+    from qfleet.reporting.wording import evaluation_lines, watched_lines
 
     saved_run = SavedRun.of_rule(run, changes) if callable(run) else SavedRun.of(run, changes)
     if video:
@@ -342,7 +380,11 @@ def _play(
     sample = saved_run.sample(record)
     score = Score.of(sample.returns, sample.measure)
     entries = {"mean_return": score.mean, "interval": score.interval, "returns": sample.returns}
-    return entries | score.measure.as_json(), evaluation_lines(score, sample.returns)
+    watched = saved_run.task.config.watched
+    entries |= score.measure.as_json()
+    entries |= watched_entries(watched, measured(watched, sample.amounts, sample.measure))
+    lines = [evaluation_lines(score, sample.returns), *watched_lines(entries, sample.measure)]
+    return entries, "\n".join(lines)
 
 
 def _estimate(run: "GivenRun", changes: dict[str, Any]) -> tuple[dict[str, Any], str]:

@@ -30,6 +30,7 @@ _FUNCTIONS = {
     "tune": "tune",
     "plot": "plot",
     "export": "export",
+    "report": "report",
 }
 # What other libraries call some settings. These are only ever suggested, and never accepted.
 _SYNONYMS = {

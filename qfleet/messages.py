@@ -2,12 +2,13 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Params = Any  # A nest of arrays.
 Row = dict[str, float]  # Metrics by name, as in a line of metrics.jsonl.
 Listener = Callable[[Row], object]
+Amounts = Mapping[str, Sequence[float]]  # For each measured name in info, each episode's sum.
 
 
 class Disconnected(Exception):
@@ -79,6 +80,8 @@ class Horizon(NamedTuple):
         )
 
 
+# In a row, a measure's mean and half its interval are under these, followed by its name.
+MEASURE, MARGIN = "measure/", "margin/"
 PER_STEP, PER_TIME = "reward per step", "reward per unit of time"
 
 
@@ -179,6 +182,7 @@ class EvaluationReport(NamedTuple):
     places: Sequence[int] = ()
     length: float = 0
     ran_out: bool = False
+    amounts: Amounts = {}
 
 
 class VariableSource(Protocol):

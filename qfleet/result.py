@@ -1,8 +1,9 @@
-"""What the public functions give back: a `Result` of training, and a `Readout` of the rest."""
+"""What the public functions give back: a `Result` of training, a `Report`, and a `Readout`."""
 
 import array
 import dataclasses
 import functools
+import html
 import math
 import os
 import weakref
@@ -73,6 +74,15 @@ class Result:
         entries = [f"{name!r}: {self.summary[name]}" for name in ("env_steps", "eval_return")]
         return f"Result(run_dir={str(self.run_dir)!r}, summary={{{', '.join(entries)}, ...}})"
 
+    def _repr_html_(self) -> str:
+        from qfleet.reporting.pages import render
+        from qfleet.reporting.report.standing import answer_of, basis_of, score_table
+
+        answer, table = answer_of(self.summary), score_table(self.summary)
+        notes = [" ".join(basis_of(self.summary)), *self.summary.get("advice", ())]
+        notes.append(f"Run directory: {self.run_dir}")
+        return render("readout.html", title=answer.sentence, tables=[table], notes=notes)
+
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what was read on first use. A policy holds compiled functions."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -81,15 +91,43 @@ class Result:
 class Readout(dict[str, Any]):
     """What a command prints, as data and as text.
 
-    It is a dict of the command's JSON, and both `print` and a notebook show the command's text.
+    It is a dict of the command's JSON, and `print` shows the command's text. So does a notebook,
+    unless there are `tables`, which it shows with their notes.
     """
 
-    def __init__(self, entries: Mapping[str, Any], text: str) -> None:
+    def __init__(self, entries: Mapping[str, Any], text: str, tables: Any = None) -> None:
         super().__init__(entries)
         self._text = text
+        self._tables = tables
 
     def __repr__(self) -> str:
         return self._text
+
+    def _repr_html_(self) -> str | None:
+        if self._tables is None:
+            return None
+        from qfleet.reporting.pages import render
+
+        tables, notes = self._tables
+        return render("readout.html", title="", tables=tables, notes=notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A report that has been written. It stands for its `path`, and a notebook shows the page."""
+
+    path: Path
+    answer: str  # The sentence with which it opens.
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.path.read_text("utf-8"))
+        style = "width: 100%; height: 45rem; border: 0"
+        return (
+            f'<div><iframe title="Report" sandbox style="{style}" srcdoc="{page}"></iframe></div>'
+        )
 
 
 def config_behind(policy: "Policy") -> Config | None:

@@ -16,6 +16,7 @@ from qfleet.envs.make import borrow_vector
 from qfleet.errors import concealing_errors, display_name, notify, spell_command
 from qfleet.launch.engine import engine_for, tables_on_resume
 from qfleet.launch.planner import plan_from, plan_resumed
+from qfleet.policy.evaluation import unstored_objects
 from qfleet.reporting.progress import closing_lines, listening
 from qfleet.result import Result
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
@@ -129,7 +130,7 @@ def _train(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]
                 started = time.time()
         except KeyboardInterrupt:
             if plans[0].directory.config.exists():
-                notify(f"Interrupted. Go on with: {spell_command('resume', _folder_of(plans))}")
+                notify(f"Interrupted. Go on with: {_resuming_call(plans)}")
             raise
         except Exception:
             for plan in plans:
@@ -137,6 +138,13 @@ def _train(config: Config, make_plans: Callable[[], list[Plan]]) -> list[Result]
                     mark_if_false_start(plan.directory)
             raise
     return results
+
+
+def _resuming_call(plans: Sequence[Plan]) -> str:
+    """It gives again whatever only the caller holds, such as a class from a notebook."""
+    objects = unstored_objects(plans[0].config)
+    named = {name: x if callable(x) else ... for name, x in objects.items()}
+    return spell_command("resume", _folder_of(plans), **named)
 
 
 def _queued(plan: Plan) -> Plan:

@@ -150,6 +150,8 @@ class _Search:
 
         def prune(row: dict[str, float]) -> None:
             stage = int(_STAGES * row["env_steps"] / self._untuned.steps)
+            if self._untuned.limits:  # An early return may be owed to a breach.
+                return
             if "eval_return" in row and stage < _STAGES and stage not in reported:
                 reported.add(stage)
                 trial.report(row["eval_return"], stage)
@@ -162,6 +164,9 @@ class _Search:
         if summary is None or summary["stopped_by"] == "on_metrics":
             outcome = "pruned" if summary else "diverged"
             study.tell(trial, state=states.PRUNED if summary else states.FAIL)
+        elif not summary.get("keeps_limits", True):
+            outcome = "misses a limit"
+            study.tell(trial, state=states.PRUNED)
         else:
             outcome = shown(summary["eval_return"])
             study.tell(trial, summary["eval_return"])
@@ -186,13 +191,18 @@ class _Search:
                 self._run(f"confirm-{trial.number}/seed-{x}", trial.params | {"seed": x})
                 for x in seeds
             ]
-            scores = [run["eval_return"] if run else -math.inf for run in runs]
+            scores = [
+                run["eval_return"] if run and run.get("keeps_limits", True) else -math.inf
+                for run in runs
+            ]
             means[trial.number] = statistics.fmean(scores)
             label = f"Trial {trial.number + 1}" if trial.number else "Untuned"
             mean, each = shown(means[trial.number]), ", ".join(map(shown, scores))
             print(f"{label}: {mean} on new seeds ({each}), with {_listed(trial.params)}")
         winner = max(means, key=means.__getitem__)
         if means[winner] == -math.inf:
+            if self._untuned.limits:
+                raise RunError("None of these settings kept the limits on every seed. Loosen them.")
             raise RunError("Learning diverged with each of these settings. Lower learning_rate.")
         print(f"Trial {winner + 1} is best." if winner else "No trial beat the untuned settings.")
         return self._study.trials[winner].params

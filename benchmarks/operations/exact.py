@@ -28,7 +28,7 @@ class Model:
         for state in states:  # Which grows, until no new state turns up.
             for action, is_allowed in enumerate(problem.allowed(state)):
                 row, mean = len(rewards), 0.0 if is_allowed else -np.inf
-                for chance, following, reward in (
+                for chance, following, reward, *_ in (
                     problem.outcomes(state, action) if is_allowed else ()
                 ):
                     mean += chance * reward
@@ -43,6 +43,7 @@ class Model:
                 rewards.append(mean)
         self.moves = sparse.csr_array((chances, (rows, columns)), (len(rewards), len(states)))
         self.rewards = np.reshape(rewards, (len(states), problem.actions))
+        self.states = states
         self.masks = np.isfinite(self.rewards)
         self.observations = np.array([problem.observe(state) for state in states], np.float32)
 
@@ -64,10 +65,14 @@ class Model:
         """Where episodes are cut, no policy sees the cut coming, so this is the long run's best."""
         return self.worth(self.best_choices)
 
-    def worth(self, choices: Any) -> float:
-        """What a run reports: the expected return, or the reward per step if no episode ends."""
+    def worth(self, choices: Any, paid: np.ndarray | None = None) -> float:
+        """What a run reports: the expected return, or the reward per step if no episode ends.
+
+        `paid` takes the place of the rewards.
+        """
+        paid = self.rewards if paid is None else paid
         rows = np.ravel_multi_index((np.arange(len(self.rewards)), choices), self.rewards.shape)
-        rewards, moves = self.rewards.ravel()[rows], self.moves[rows]
+        rewards, moves = paid.ravel()[rows], self.moves[rows]
         if not np.isfinite(rewards).all():
             raise ValueError("The policy takes an action that is not allowed.")
         if self.problem.time_limit:
@@ -96,11 +101,15 @@ class Model:
         rule = functools.partial(self.problem.rule, **parameters)
         return np.array([rule(observation) for observation in self.observations.tolist()])
 
+    def merit(self, choices: Any) -> float:
+        """What a rule is tuned for."""
+        return self.worth(choices)
+
     def tuned_rule(self) -> dict[str, float]:
         """The best parameters of the whole grid."""
         grid = self.problem.rule_grid
         points = (dict(zip(grid, x, strict=True)) for x in itertools.product(*grid.values()))
-        return max(points, key=lambda point: self.worth(self.rule_choices(**point)))
+        return max(points, key=lambda point: self.merit(self.rule_choices(**point)))
 
 
 @functools.cache

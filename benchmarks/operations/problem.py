@@ -57,11 +57,12 @@ class Problem(gymnasium.Env[np.ndarray, int], abc.ABC):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Any]:
         if not self.allowed(self.state)[action]:
             raise ValueError(f"Action {action} is not allowed in state {self.state}.")
-        _, following, reward = self._draw(int(action))
+        _, following, reward, *info = self._draw(int(action))
         self.state, self.elapsed = following or self.state, self.elapsed + 1
         Problem.steps_taken += 1
         observation = np.array(self.observe(self.state), np.float32)
-        return observation, float(reward), following is None, self.elapsed == self.time_limit, {}
+        ends = following is None, self.elapsed == self.time_limit
+        return observation, float(reward), *ends, dict(*info)
 
     def _draw(self, action: int) -> Outcome:
         key = type(self), self.state, action

@@ -19,10 +19,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qfleet.config.measures import Watched
 from qfleet.config.settings import Config
 from qfleet.envs.batched import Step
 from qfleet.envs.rules import NOT_ASKED, RULE_ACTION
 from qfleet.envs.spec import Spec
+from qfleet.envs.timing import UNTIMED
 
 Array = Any  # Of NumPy or of JAX, which have no type in common.
 Arrays = dict[str, Array]  # Each has an axis for the environments first.
@@ -31,6 +33,7 @@ GAMMA = "gamma"
 LAST_ACTION = "last_action"
 LAST_REWARD = "last_reward"
 VISITED = "visited"
+TOTALS = "totals"
 STATE = "state"  # The agent's state travels to the forward pass beside the frames.
 
 
@@ -169,6 +172,36 @@ class RuleAction(Input):
         return {RULE_ACTION: observation.get(RULE_ACTION, kept[RULE_ACTION])}
 
 
+class Totals(Input):
+    """Running sums of the amounts that limits need, and then of episodes, steps and time.
+
+    They are stored with each observation, so any item knows what came between its two. Each has a
+    second float32 for what the first has rounded away (Kahan, 1965).
+    """
+
+    name = TOTALS
+    lookback = Lookback.NONE  # An episode's end does not clear it.
+    only_trains = True
+    ENDS, STEPS, TIME = -3, -2, -1
+
+    def __init__(self, keys: int) -> None:
+        self.shape = (2, keys + 3)
+
+    @staticmethod
+    def between(earlier: Array, later: Array) -> Array:
+        """The sums from one stack of frames to another."""
+        change = later[..., -1, :, :] - earlier[..., -1, :, :]
+        return change[..., 0, :] + change[..., 1, :]
+
+    @staticmethod
+    def added(totals: Array, amounts: Array, ended: Array, time: Array, xp: ModuleType) -> Array:
+        high, low = totals[:, 0], totals[:, 1]
+        named = xp.nan_to_num(amounts[:, : high.shape[1] - 3])
+        added = low + xp.column_stack([named, ended, xp.ones_like(time), time]).astype(np.float32)
+        total = high + added
+        return xp.stack([total, added - (total - high)], axis=1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     """What an algorithm is shown: its inputs, the depth of its stack and the shape of its state."""
@@ -191,6 +224,8 @@ class Inputs:
             each.append(Visits())
         if settings.start_from_rule:
             each.append(RuleAction(spec.choices[:-1]))
+        if settings.limits:
+            each.append(Totals(len(Watched.parse((), settings.limits).keys)))
         return cls(tuple(each), frame_stack, state_shape)
 
     def with_gammas(self, gammas: Array | float | None) -> "Inputs":
@@ -362,6 +397,18 @@ class Carry(NamedTuple):
             frames = {n: pushed(self.frames[n], x, first, xp) for n, x in observation.items()}
         return Carry(frames, state, kept, hidden), at_end
 
+    def counting(
+        self, amounts: Array, ended: Array, duration: Array | None = None, xp: ModuleType = np
+    ) -> "Carry":
+        """The carry with a step's amounts in any `Totals`. It comes before `advance`."""
+        if TOTALS not in self.kept:
+            return self
+        time = xp.ones(len(ended))
+        if duration is not None:
+            time = xp.where(duration > UNTIMED, duration, time)
+        totals = Totals.added(self.kept[TOTALS], amounts, ended, time, xp)
+        return self._replace(kept=self.kept | {TOTALS: totals})
+
     def after_step(
         self, inputs: Inputs, action: np.ndarray, step: Step, state: np.ndarray | None
     ) -> tuple["Carry", Step]:
@@ -370,7 +417,8 @@ class Carry(NamedTuple):
             frames = {name: x[:, None] for name, x in step.observation.items()}
             return Carry(frames, state, self.kept, None), step
         first = step.first if np.count_nonzero(step.first) else None
-        carry, at_end = self.advance(inputs, action, step.reward, step.observation, first, state)
+        carry = self.counting(step.amounts, step.ended, step.duration)
+        carry, at_end = carry.advance(inputs, action, step.reward, step.observation, first, state)
         if not inputs.each:
             return carry, step
         final = step.final_observation

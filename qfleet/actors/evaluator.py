@@ -114,6 +114,7 @@ class Evaluator:
             places=main.places,
             length=main.length,
             ran_out=main.ran_out,
+            amounts=main.amounts,
         )
 
     def _trials(self, job: EvaluationJob) -> dict[str, tuple[GreedyForward, Match | None]]:

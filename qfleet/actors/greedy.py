@@ -338,7 +338,8 @@ class _Sampler:
         first, moves = self._begin(seed, len(self._episodes))
         if self._listener is not None:
             self._listener.restart(first)
-        latest = _Round(self._limits, self._horizon, self._is_final, envs.count, width)
+        keys = self._config.watched.keys
+        latest = _Round(self._limits, self._horizon, self._is_final, envs.count, width, keys)
         stepped = envs.count
         while playing := latest.playing:
             if self._can_rest and playing > 1 and latest.time >= length and self._steps > halfway:
@@ -399,7 +400,10 @@ class _Round:
         is_final: bool,
         count: int,
         width: int,
+        measured: Sequence[str] = (),
     ) -> None:
+        self._measured = measured
+        self._amounts: list[np.ndarray | None] = []
         self._limits_by = limits_by
         self._is_final = is_final
         self._width = width
@@ -436,6 +440,8 @@ class _Round:
         """Those that have not ended count up to the cut, or as far as they were played."""
         rewards, durations, episodes = np.array(self._rewards), np.array(self._durations), []
         limits = self.limits._replace(cut_at=min(self.limits.cut_at, self.time))
+        amounts = np.array(self._amounts if self._measured else ()).T
+        by_key = dict(zip(self._measured, amounts, strict=False))  # Empty before the first step.
         for index, length in enumerate(self._lengths[: self._width].tolist()):
             episode = ScoredEpisode.of(
                 rewards[: length or self.time, index],
@@ -444,12 +450,14 @@ class _Round:
                 self._fingerprints[index],
                 bool(self._is_stuck[index]),
                 durations[:, index],
+                {key: x[index, : length or self.time] for key, x in by_key.items()},
             )
             episodes.append(episode)
         return episodes
 
     def add(self, step: Step) -> None:
         self._rewards.append(step.reward)
+        self._amounts.append(step.amounts)
         self._durations.append(self._untimed if step.duration is None else step.duration)
         time = self.time
         self._trace(step)

@@ -7,7 +7,7 @@ shown.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from scipy.special import stdtrit
 
 from qfleet.config.settings import Config
 from qfleet.envs.timing import UNTIMED, checked_durations
-from qfleet.messages import Horizon, Measure
+from qfleet.messages import Amounts, Horizon, Measure
 
 LONGEST_WAIT = 100_000  # Steps for which an episode's end is awaited.
 _LEAST_CUT = 10_000
@@ -77,6 +77,7 @@ class ScoredEpisode(NamedTuple):
     fingerprint: int | None  # Of what it showed and paid, if that was traced.
     is_stuck: bool
     is_timed: bool = False  # It has earned that per unit of time.
+    amounts: Mapping[str, float] = {}  # Of each measured name, counted as the rewards are.
 
     @classmethod
     def of(
@@ -87,22 +88,25 @@ class ScoredEpisode(NamedTuple):
         fingerprint: int | None,
         is_stuck: bool = False,
         durations: ArrayLike = (),
+        amounts: Mapping[str, ArrayLike] = {},
     ) -> "ScoredEpisode":
-        """`rewards` has one number for each step that was played, and so may `durations`."""
+        """`rewards` has one number for each step that was played, and so may the others."""
         times, unit = np.asarray(durations)[warm_up_steps(limits.cut_at) : limits.cut_at], 0.0
         if limits.time_unit and not has_ended and (times != UNTIMED).any():
             unit = checked_durations(times, limits.time_unit).mean()
-        totals, cut_at = np.cumsum(np.append(0.0, rewards)), limits.cut_at
-        if has_ended:
-            earned = totals[-1]
-        elif limits.is_per_step:
-            start = warm_up_steps(cut_at)
-            earned = (totals[cut_at] - totals[start]) / (cut_at - start) / (unit or 1)
-        else:
-            earned = totals[cut_at]
-        steps = len(totals) - 1
+        cut_at, start = limits.cut_at, warm_up_steps(limits.cut_at)
+
+        def counted(each_step: ArrayLike) -> float:
+            totals = np.cumsum(np.append(0.0, each_step))
+            if has_ended:
+                return float(totals[-1])
+            if limits.is_per_step:
+                return float((totals[cut_at] - totals[start]) / (cut_at - start) / (unit or 1))
+            return float(totals[cut_at])
+
+        sums = {key: counted(np.nan_to_num(x)) for key, x in amounts.items()}
         cut = None if has_ended else cut_at
-        return cls(float(earned), steps, cut, fingerprint, is_stuck, bool(unit))
+        return cls(counted(rewards), np.size(rewards), cut, fingerprint, is_stuck, bool(unit), sums)
 
 
 def traced(fingerprint: int, reward: float, shown: Iterable[np.ndarray]) -> int:
@@ -128,6 +132,7 @@ class EpisodeSample(NamedTuple):
     places: Sequence[int] = ()
     length: float = 0  # The episodes' mean.
     ran_out: bool = False  # Of steps, before the first episode had been played in full.
+    amounts: Amounts = {}
 
     @classmethod
     def of(
@@ -149,7 +154,10 @@ class EpisodeSample(NamedTuple):
             is_timed=any(episode.is_timed for episode in episodes),
         )
         length = sum(episode.steps for episode in episodes) / max(1, len(episodes))
-        return cls([x.earned for x in episodes], measure, horizon, steps, length=length)
+        keys = episodes[0].amounts if episodes else ()
+        amounts = {key: [x.amounts[key] for x in episodes] for key in keys}
+        returns = [x.earned for x in episodes]
+        return cls(returns, measure, horizon, steps, length=length, amounts=amounts)
 
 
 def t_margin(values: ArrayLike) -> np.ndarray:

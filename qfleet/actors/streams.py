@@ -75,7 +75,9 @@ class StreamAdder(Adder):
         self._numbers = s_t[:, None]
         durations = [None] * len(s_t)
         if self._time_unit and step.duration is not None:
-            durations = (checked_durations(step.duration, self._time_unit) / self._time_unit).tolist()
+            durations = (
+                checked_durations(step.duration, self._time_unit) / self._time_unit
+            ).tolist()
         assert step.events is not None
         for env, (episode, events) in enumerate(zip(self._episodes, step.events, strict=True)):
             if step.taken[env]:
@@ -84,10 +86,11 @@ class StreamAdder(Adder):
                 if episode.deciding is not None:
                     episode.streams.setdefault(episode.deciding, []).append(decision)
                 self._follow(episode, events, durations[env])
+                self._end(episode, events.ended, s_t[env])
             if not step.ended[env]:
                 self._arrive(episode, events, int(s_t[env]))
             elif not step.discount[env]:
-                self._end(episode, list(episode.streams))
+                self._end(episode, list(episode.streams), s_t[env])
             if step.ended[env]:  # What a time limit has left open has no next observation.
                 self._episodes[env] = _Episode(episode.gamma)
 
@@ -97,8 +100,8 @@ class StreamAdder(Adder):
 
     def build(self, q_values: Sequence[np.ndarray] = (), priority: Priority | None = None) -> Block:
         oldest = int(self._numbers.min())
-        for episode in self._episodes:
-            self._end(episode, list(filter(episode.has_left, episode.streams)))
+        for episode, newest in zip(self._episodes, self._numbers[:, 0], strict=True):
+            self._end(episode, list(filter(episode.has_left, episode.streams)), newest)
             oldest = min([oldest, *(window[0].s_tm1 for window in episode.streams.values())])
         closed, self._closed = self._closed, []
         columns = {
@@ -126,7 +129,6 @@ class StreamAdder(Adder):
                     decision.reward += reward * episode.discount(decision, delay / unit)
         episode.time += duration or 0
         episode.steps += 1
-        self._end(episode, events.ended)
 
     def _arrive(self, episode: _Episode, events: Events, s_t: int) -> None:
         """Notes that a stream is to decide, which closes its decision of n steps before."""
@@ -140,6 +142,7 @@ class StreamAdder(Adder):
             else:
                 episode.streams.setdefault(events.stream, []).append(decision)
 
-    def _end(self, episode: _Episode, streams: Sequence[int]) -> None:
+    def _end(self, episode: _Episode, streams: Sequence[int], newest: int) -> None:
+        """Nothing follows these, so the `newest` observation serves only for its `Totals`."""
         for stream in streams:
-            self._closed += [(x, 0.0, x.s_tm1) for x in episode.streams.pop(stream, ())]
+            self._closed += [(x, 0.0, newest) for x in episode.streams.pop(stream, ())]

@@ -6,9 +6,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.base import Agent, AgentSettings, Head
 from qfleet.agents.guided import FromRule
+from qfleet.agents.limited import WithinLimits
 from qfleet.agents.novelty import WithNovelty
 from qfleet.agents.registry import (
     AGENTS,
@@ -70,6 +73,9 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         agent = InTeam(agent, len(spec.agents))
     if config.divides_rewards:
         agent = WithNormalizedRewards(agent)
+    if config.limits:
+        _require_fit_for_limits(config, spec, agent)
+        agent = WithinLimits(agent)
     return Algorithm(
         spec,
         torso,
@@ -95,6 +101,24 @@ def _require_fit(config: Config, spec: Spec, agent: Agent[Any]) -> None:
         )
     if obstacle:
         raise InputError(f"Decision makers with rewards of their own cannot learn {obstacle}.")
+
+
+def _require_fit_for_limits(config: Config, spec: Spec, agent: Agent[Any]) -> None:
+    """Refuses what does not learn from one player's transitions, whose rewards can be priced."""
+    remembers = jax.tree.leaves(jax.eval_shape(lambda: agent.initial_state(1, None)))
+    is_unusual = remembers or agent.items != "transitions" or agent.steps() or spec.actions.branched
+    has_own_data = config.own.get("demonstrations") is not None
+    obstacles = {
+        "on a log": config.data is not None,
+        "in a game, unless seat names one player": spec.agents or spec.players or spec.deciders,
+        "with memory": config.has_memory,
+        f"with {display_name(config.agent)}": (
+            is_unusual or has_own_data or not recipe_of(config.agent).has_replay
+        ),
+    }
+    for words, applies in obstacles.items():
+        if applies:
+            raise InputError(f"limits cannot be kept {words}. To only report them, use measures.")
 
 
 def _make_torso(config: Config, spec: Spec) -> Network:

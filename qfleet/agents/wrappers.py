@@ -1,7 +1,8 @@
 """Wrappers, each of which adds one thing to any agent, so that no agent need know of it.
 
-From the inside out they are `WithMemory`, `WithNovelty` (novelty.py), `Checked`, `InTeam` and
-`WithNormalizedRewards`. `assemble.make_algorithm` adds those that the settings call for.
+From the inside out they are `WithMemory`, `FromRule` (guided.py), `WithNovelty` (novelty.py),
+`Checked`, `InTeam`, `WithNormalizedRewards` and `WithinLimits` (limited.py).
+`assemble.make_algorithm` adds those that the settings call for.
 """
 
 from collections.abc import Container, Mapping
@@ -190,7 +191,8 @@ class WithNormalizedRewards(AgentWrapper):
         size = self._size(online)
         observation = _divide_inputs(observation, online.inputs.rewards, size)
         choice = super().act(online, observation, state, key)
-        return choice._replace(values=choice.values * size)
+        scores = None if choice.scores is None else choice.scores * size
+        return choice._replace(values=choice.values * size, scores=scores)
 
     def loss(
         self,

@@ -58,6 +58,13 @@ def plot(directories: list[str], **keywords: Any) -> None:
     print(f"Wrote {printable(api.plot(*directories, **keywords))}")
 
 
+def report(directories: list[str], **keywords: Any) -> None:
+    """Write one HTML page on whether runs beat their rule, and on what their policies do."""
+    keep_compilations()
+    written = api.report(*directories, **keywords)
+    print(f"{printable(written.answer)}\nWrote {printable(written.path)}")
+
+
 def export(directory: str, **keywords: Any) -> None:
     """Write a run's policy as ONNX."""
     print(f"Wrote {printable(api.export(directory, **keywords))}")
@@ -78,9 +85,9 @@ def list_names() -> None:
 
 def doctor() -> None:
     """Report devices and extras, and what to install for what is missing."""
-    from qfleet.cli.doctor import report
+    from qfleet.cli.doctor import report as findings
 
-    print(report())
+    print(findings())
 
 
 def _refuse_bad_settings(preset: str | None, keywords: dict[str, Any], *others: str) -> None:
@@ -89,13 +96,14 @@ def _refuse_bad_settings(preset: str | None, keywords: dict[str, Any], *others: 
 
 
 def _conclude(outcome: Result | list[Result]) -> None:
-    """Prints the mean of several seeds, and fails if any run made no update."""
-    from qfleet.runs.diagnosis import require_learning
+    """Prints the mean of several seeds, and fails if any run made no update or missed a limit."""
+    from qfleet.runs.diagnosis import require_learning, require_limits
 
     if isinstance(outcome, list):
         print(_mean_over_seeds(outcome))
     for result in outcome if isinstance(outcome, list) else [outcome]:
         require_learning(result.summary)
+        require_limits(result.summary)
 
 
 def _mean_over_seeds(results: list[Result]) -> str:

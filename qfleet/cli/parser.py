@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import qfleet
-from qfleet.api import COMPARE_SETTINGS, EVALUATE_SETTINGS
+from qfleet.api import COMPARE_SETTINGS, EVALUATE_SETTINGS, REPORT_SETTINGS
 from qfleet.cli import commands, nodes
 from qfleet.cli.flags import add_all_settings, add_settings, add_undeclared
 from qfleet.cli.nodes import LEARNER_PORT, REPLAY_PORT
@@ -174,6 +174,11 @@ def build_parser() -> _Parser:
     plot.add_option("--x", "[steps]", metavar="steps|time")
     plot.add_option("--metric", "A name in metrics.jsonl. [episode_return]", metavar="NAME")
     plot.add_option("--output", "By default, curve.png in the first folder.", metavar="FILE")
+
+    report = add("report", commands.report)
+    report.add_argument("directories", nargs="+", metavar="RUN_DIR", help="Or a folder of runs.")
+    report.add_option("--output", "By default, report.html in the first folder.", metavar="FILE")
+    report.add_some_settings(REPORT_SETTINGS, "To score the runs anew, in place of their own")
 
     export = add("export", commands.export)
     export.add_argument("directory", metavar="RUN_DIR")

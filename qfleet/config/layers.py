@@ -106,7 +106,7 @@ def stored_config(
         chosen["exploration"] = Sourced("schedule", STORED)
     steps = changes.get("steps")
     if steps is None and changes.get("max_simulator_steps") and _has_steps_for_its_cap(stored):
-        steps = steps_within(changes["max_simulator_steps"])
+        steps = steps_within(changes["max_simulator_steps"], bool(stored.get("limits")))
         chosen["steps"] = Sourced(steps, chosen["steps"].origin)
     if steps and _has_table_for_its_budget(file):
         size = dense_defaults(max(stored["steps"], steps))["max_replay_size"]
@@ -178,7 +178,7 @@ def _has_steps_for_its_cap(stored: Mapping[str, Any]) -> bool:
     cap = stored.get("max_simulator_steps")
     if not cap or stored.get("data") is not None:
         return False
-    return bool(stored["steps"] == steps_within(cap))
+    return bool(stored["steps"] == steps_within(cap, bool(stored.get("limits"))))
 
 
 def _has_table_for_its_budget(file: ConfigFile) -> bool:

@@ -150,6 +150,8 @@ ABSENT: Mapping[str, Any] = types.MappingProxyType(
         "candidates": None,
         "time_unit": None,
         "own_rewards": False,
+        "measures": (),
+        "limits": (),
     }
 )
 

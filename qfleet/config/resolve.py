@@ -565,7 +565,8 @@ def _agent(run: Resolver) -> Sourced | None:
 @_rule("steps")
 def _steps(run: Resolver) -> Sourced | None:
     if run["max_simulator_steps"] and not run.is_on_log:
-        return _auto(steps_within(run["max_simulator_steps"]), "85% of max_simulator_steps")
+        steps = steps_within(run["max_simulator_steps"], bool(run["limits"]))
+        return _auto(steps, "from max_simulator_steps")
     if run.facts.log is None:
         return None
     size = run.facts.log.transitions  # Many passes over a small log would learn its noise.
@@ -716,6 +717,8 @@ def _importance_sampling_anneal_steps(run: Resolver) -> Sourced | None:
 def _n_step(run: Resolver) -> Sourced | None:
     if run["start_from_rule"]:  # Longer returns would hold the exploration, and more noise.
         return _auto(1, "from a rule")
+    if run["limits"]:  # Longer returns would also hold what the exploration costs.
+        return _auto(1, "with limits")
     log = run.facts.log
     if log and not run.has_memory:
         # Longer returns keep a network's errors from growing. But they add noise, and count on

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from qfleet.config.declare import Settings, declarations, setting
+from qfleet.config.measures import Watched
 from qfleet.errors import InputError, by_caller, display_value, unknown_name
 
 TORSOS = ("nature", "data-efficient", "impala", "impala-btr", "minatar", "glimpse")
@@ -35,9 +36,9 @@ def is_minatar(env: object) -> bool:
     return isinstance(env, str) and (env.startswith("MinAtar/") or env.endswith("-MinAtar"))
 
 
-def steps_within(max_simulator_steps: int) -> int:
+def steps_within(max_simulator_steps: int, has_limits: bool = False) -> int:
     """The steps of training that leave enough of a cap for checks and evaluation."""
-    return max(1, max_simulator_steps * 85 // 100)
+    return max(1, max_simulator_steps * (55 if has_limits else 85) // 100)
 
 
 def _on_atari(config: "Config") -> bool:
@@ -82,7 +83,7 @@ class RunSettings(Settings):
         "The budget, in environment steps over all actors.",
         at_least=1,
         at_most=2**63 - 1,
-        auto="200000, 85% of max_simulator_steps, or by the size of a log",
+        auto="200000; 85% of max_simulator_steps, or 55% with limits; or by the size of a log",
         common=True,
         beside_learning=True,  # The schedules that follow from it are settings too.
     )
@@ -108,6 +109,21 @@ class RunSettings(Settings):
         "The policy imitates rule, and leaves it only where the data show a gain. With false, the "
         "run is only compared with rule.",
         auto="true with a rule, if the agent and the engine can learn from one",
+        fixed=True,
+        in_policy=True,
+    )
+    measures: tuple[str, ...] = setting(
+        (),
+        "Names in info, to be summed over each episode and reported beside the return, or ratios "
+        "of two, such as lost/demand.",
+        needs=("env",),
+        common=True,
+        beside_learning=True,
+    )
+    limits: tuple[str, ...] = setting(
+        (),
+        'Bounds on measures that the policy must keep on average, such as "lost/demand<=0.02".',
+        common=True,
         fixed=True,
         in_policy=True,
     )
@@ -666,8 +682,8 @@ class LearningSettings(Settings):
         "Rewards summed before bootstrapping.",
         at_least=1,
         at_most=10**4,
-        auto="2; 3 below 125000 steps and with memory, 1 for dense rewards and in self-play, and "
-        "by the size of a log",
+        auto="2; 3 below 125000 steps and with memory, 1 for dense rewards, with limits and in "
+        "self-play, and by the size of a log",
         needs=("replay",),
         fixed=True,
     )
@@ -970,6 +986,7 @@ class Config(
         if is_word and self.has_own_torso:
             hint = f"Choose from {', '.join(TORSOS)}, or give module:callable."
             raise unknown_name("torso", str(self.torso), TORSOS, hint)
+        Watched.parse(self.measures, self.limits)
         if len(set(self.discounts)) < len(self.discounts):
             raise InputError(f"discounts holds a value twice: {self.discounts}. Give each once.")
 
@@ -992,16 +1009,23 @@ class Config(
         return max(factors[self.learning_rate_schedule], _LEAST_LEARNING_RATE_FACTOR)
 
     @property
+    def watched(self) -> Watched:
+        return Watched.parse(self.measures, self.limits)
+
+    @property
     def steps_follow_cap(self) -> bool:
         cap = self.max_simulator_steps
-        return cap is not None and self.data is None and self.steps == steps_within(cap)
+        if cap is None or self.data is not None:
+            return False
+        return self.steps == steps_within(cap, bool(self.limits))
 
     def steps_beside_training(self, step_cost: int = 1) -> int:
         """The simulator's steps that checks and evaluations may take, unless a setting asks more.
 
-        `step_cost` is the effort of one step of training, in steps of the simulator.
+        `step_cost` is the effort of one step of training, in steps of the simulator. It takes far
+        more to be sure of a limit than to report a score.
         """
-        steps = step_cost * self.steps * 3 // 10
+        steps = self.steps if self.limits else step_cost * self.steps * 3 // 10
         if self.max_simulator_steps is None:
             return steps
         acting = self.steps if self.data is None else 0

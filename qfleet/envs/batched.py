@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from qfleet.envs.actions import rows_of
+from qfleet.envs.amounts import amounts_in, infos_of_vector
 from qfleet.envs.arrays import MASK, SpecError, flags, numbers
 from qfleet.envs.metering import StepMeter
 from qfleet.envs.ragged import concatenated
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     final_observation: Observation | None  # One row for each environment that ended.
     duration: np.ndarray | None = None  # If any environment has told it. It is not checked yet.
     events: list[Events] | None = None  # In a simulation.
+    amounts: np.ndarray | None = None  # [environments, measured names]; NaN where one is absent.
 
 
 class BatchedEnv(Protocol):
@@ -60,6 +62,7 @@ class SyncEnvs:
     """Steps environments one after another, and resets each as soon as it ends, if it `resets`.
 
     If they are part of a larger batch, `numbers` are their places in it, which choose their seeds.
+    The `measured` names are read from each info.
     """
 
     can_rest = True
@@ -71,7 +74,9 @@ class SyncEnvs:
         resets: bool = True,
         numbers: Sequence[int] = (),
         meter: StepMeter | None = None,
+        measured: Sequence[str] = (),
     ) -> None:
+        self._measured = measured
         self._envs, self._resets, self._numbers = envs, resets, numbers or range(len(envs))
         self._spec = spec
         self._has_events = spec.has_events
@@ -134,6 +139,7 @@ class SyncEnvs:
             final,
             durations_in(infos),
             events,
+            np.array([amounts_in(x, self._measured) for x in infos]) if self._measured else None,
         )
 
     def close(self) -> None:
@@ -166,8 +172,14 @@ class GymnasiumVectorEnvs:
     can_rest = False
 
     def __init__(
-        self, env: VectorEnv, spec: Spec, is_users: bool = False, meter: StepMeter | None = None
+        self,
+        env: VectorEnv,
+        spec: Spec,
+        is_users: bool = False,
+        meter: StepMeter | None = None,
+        measured: Sequence[str] = (),
     ) -> None:
+        self._measured = measured
         self.meter = meter or StepMeter()
         self._counts_resets = is_users and not hasattr(env.unwrapped, "env_fns")
         self._env = env
@@ -212,12 +224,16 @@ class GymnasiumVectorEnvs:
         if NO_TURN in info:
             taken &= ~info[NO_TURN]
         discount = np.array(info.get(DISCOUNT, ~terminated), np.float64)
-        duration = None
-        if DURATION in info:  # Beside each key, Gymnasium says which environments gave it.
-            has_one = np.broadcast_to(info.get(f"_{DURATION}", True), self.count)
-            pairs = zip(np.broadcast_to(info[DURATION], self.count), has_one, strict=True)
-            duration = durations_in([{DURATION: x} if has else {} for x, has in pairs])
-        return Step(observation, first, taken, reward, discount, ended, final, duration)
+        duration = amounts = None
+        if DURATION in info or "final_info" in info:
+            duration = durations_in(infos_of_vector(info, [DURATION], self.count))
+        if self._measured:
+            infos = infos_of_vector(info, self._measured, self.count)
+            amounts = np.array([amounts_in(x, self._measured) for x in infos], np.float64)
+            amounts[~taken] = np.nan
+        return Step(
+            observation, first, taken, reward, discount, ended, final, duration, None, amounts
+        )
 
     def close(self) -> None:
         # A subprocess may be in the middle of a step that never ends.

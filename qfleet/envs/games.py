@@ -1,8 +1,8 @@
 """Environments with several players, each as one Gymnasium environment.
 
-`Team` has the agents of a PettingZoo parallel environment act together, and `EachForItself` has them
-decide one by one. A game of turns, with PettingZoo's AEC interface, is played from both sides by
-`SelfPlay`, or from one by `OneSeat`.
+`Team` has the agents of a PettingZoo parallel environment act together, and `EachForItself` has
+them decide one by one. A game of turns, with PettingZoo's AEC interface, is played from both sides
+by `SelfPlay`, or from one by `OneSeat`.
 """
 
 import copy
@@ -22,6 +22,7 @@ from gymnasium.vector.utils import batch_space
 from qfleet.config import references
 from qfleet.config.settings import Config
 from qfleet.envs.actions import checked_flags
+from qfleet.envs.amounts import AGENT_INFOS
 from qfleet.envs.arrays import MASK, numbers
 from qfleet.envs.masks import LIST_KEYS, VAGUE_KEY, mask_keys, mask_method
 from qfleet.envs.spec import DECIDER, DISCOUNT, NO_TURN, PRESENT
@@ -103,6 +104,7 @@ class Team(gymnasium.Env[Any, Any]):
         terminated = ended and all(terminations[agent] for agent in acting)
         staying = set(acting if ended else self.adapted.agents)
         info[PRESENT] = [x in staying and not terminations.get(x) for x in self.agents]
+        info[AGENT_INFOS] = [infos.get(agent) or {} for agent in self.agents]
         self.rewards = [rewards.get(agent, 0) for agent in self.agents]
         reward = statistics.fmean(self.rewards)
         if self._may_be_zero_sum and any(self.rewards):
@@ -158,16 +160,18 @@ class EachForItself(gymnasium.Env[Any, Any]):
         agent, is_cut = self._waiting.pop(0)
         if not is_cut:
             self._actions[agent] = action
-        reward, events = 0.0, Events()
+        reward, events, moved = 0.0, Events(), []
         before = self._shown(agent)
         if self._actions and not self._waiting:
             reward, events = self._move()
+            moved = [self._infos.get(x) or {} for x in self.agents]
         if not self._waiting:
-            return before[0], reward, not self._was_cut, self._was_cut, before[1] | {EVENTS: events}
+            info = before[1] | {EVENTS: events, AGENT_INFOS: moved}
+            return before[0], reward, not self._was_cut, self._was_cut, info
         agent, is_cut = self._waiting[0]
         stream = self._streams.setdefault(agent, len(self._streams))
         observation, info = self._shown(agent)
-        info[EVENTS] = events._replace(stream=stream, is_final=is_cut)
+        info |= {EVENTS: events._replace(stream=stream, is_final=is_cut), AGENT_INFOS: moved}
         return observation, reward, False, False, info
 
     def render(self) -> Any:

@@ -43,6 +43,7 @@ class Blueprint:
     options: AdapterOptions
     seat: str | None
     opponent: Callable[..., Any] | None  # None plays at random.
+    measured: tuple[str, ...] = ()  # The names in info that measures need.
 
     @classmethod
     def of(cls, config: Config) -> "Blueprint":
@@ -57,7 +58,8 @@ class Blueprint:
         options = AdapterOptions(
             config.action_mask, config.cooperative, config.own_rewards, config.candidates
         )
-        return cls(maker, keywords, wrappers, options, config.seat, opponent_rule(config))
+        opponent, measured = opponent_rule(config), config.watched.keys
+        return cls(maker, keywords, wrappers, options, config.seat, opponent, measured)
 
     @property
     def is_trusted(self) -> bool:
@@ -139,7 +141,10 @@ class EnvFactory:
         if self.is_jax and self.blueprint.takes_seed:
             # One JAX environment serves every copy and every seed, which differ by their keys.
             more_keywords = {"seed": 0, **more_keywords}
-        return self._with_mask(self.blueprint.make(seed, **more_keywords))
+        env = self.blueprint.make(seed, **more_keywords)
+        if self.is_jax:
+            env.unwrapped.measured = self.blueprint.measured
+        return self._with_mask(env)
 
     def make_batched(
         self,
@@ -160,20 +165,21 @@ class EnvFactory:
         def make(seed: int) -> Any:
             return asking(self._make_another(seed))
 
-        spec = SpecWithRule.of(spec) if rule else spec
+        spec, measured = SpecWithRule.of(spec) if rule else spec, self.blueprint.measured
         if self.has_workers(vectorization):
             one_each = vectorization == "subprocess"
-            return WorkerEnvs(make, spec, count, seed, self.limits, one_each)
+            return WorkerEnvs(make, spec, count, seed, self.limits, one_each, measured)
         vector = self._make_vector(count, vectorization, derive_seed(seed, "make", 0))
         if vector is not None:
-            return GymnasiumVectorEnvs(asking(vector), spec, is_users=bool(self.fixed_count))
+            is_users = bool(self.fixed_count)
+            return GymnasiumVectorEnvs(asking(vector), spec, is_users, measured=measured)
         with contextlib.ExitStack() as stack:  # If one fails, the others give up what they hold.
             envs = []
             for index in range(count):
                 env = make(derive_seed(seed, "make", index))
                 stack.callback(env.close)
                 envs.append(env)
-            batch = SyncEnvs(envs, spec)
+            batch = SyncEnvs(envs, spec, measured=measured)
             stack.pop_all()
         return batch
 

@@ -84,6 +84,7 @@ class DecisionMaker:
         self._duration = 0.0
         self._payments: list[Payment] = []
         self._unreported = 0.0
+        self._amounts: dict[str, float] = {}  # Since the last report.
         self.earned = 0.0
 
     def choose(
@@ -126,6 +127,14 @@ class DecisionMaker:
             self._payments.append(
                 Payment(EVERYONE if is_shared else self._streams[who], amount, delay)
             )
+
+    def measure(self, **amounts: Any) -> None:
+        """Adds to the numbers that `measures` and `limits` can name, as in `measure(late=1)`."""
+        for name, amount in amounts.items():
+            if name == DURATION:
+                raise InputError(f"{DURATION} is the time between decisions. Choose another name.")
+            amount = _number(amount, f"{name} in agent.measure")
+            self._amounts[name] = self._amounts.get(name, 0.0) + amount
 
     def _advance(self, time: Any) -> None:
         time = _number(time, "time")
@@ -180,7 +189,8 @@ class DecisionMaker:
 
     def _report(self, has_ended: bool) -> tuple[float, dict[str, Any]]:
         """The reward and the info of the step since the last decision."""
-        info: dict[str, Any] = {EVENTS: Events(self._payments, self._stream)}
+        info: dict[str, Any] = {**self._amounts, EVENTS: Events(self._payments, self._stream)}
+        self._amounts.clear()
         if self._is_timed:
             info[DURATION] = self._now - self._decided_at if has_ended else self._duration
         reward, self._unreported, self._payments = self._unreported, 0.0, []
@@ -233,7 +243,9 @@ class SimulationEnv(gymnasium.Env[Decision, int]):
         episode = self._episode
         assert episode is not None
         if episode.dead:
-            return self._example, self._agent._report(True)[0], True, False, {NO_TURN: True}
+            reward, info = self._agent._report(True)
+            info.pop(DURATION, None)
+            return self._example, reward, True, False, info | {NO_TURN: True}
         decision = episode.switch(action)
         reward, info = self._agent._report(episode.dead)
         shown = self._example if episode.dead else self._checked(decision)

@@ -9,12 +9,13 @@ import numpy as np
 
 from qfleet.config.resolve import Survey
 from qfleet.config.settings import Config
-from qfleet.envs.arrays import MASK
+from qfleet.envs.arrays import MASK, SpecError
 from qfleet.envs.batched import BatchedEnv
 from qfleet.envs.make import EnvFactory
 from qfleet.envs.metering import StepMeter
 from qfleet.envs.spec import Observation, Spec
 from qfleet.envs.timing import UNTIMED
+from qfleet.errors import InputError, spell_setting
 from qfleet.seeds import own_global_generators
 
 _FEWEST_STEPS, _MOST_USUAL_STEPS = 40, 2000
@@ -47,6 +48,42 @@ def take_survey(factory: EnvFactory, spec: Spec, config: Config) -> tuple[Survey
         with contextlib.closing(envs):
             play.run(envs, usual, most)
     return play.survey(), meter.count
+
+
+def require_measured(factory: EnvFactory, spec: Spec, config: Config) -> int:
+    """Refuses a measured name that random play never meets, and gives the steps that this took.
+
+    A name may be absent from most steps, so a misspelt one would seem to keep any upper limit.
+    """
+    keys = factory.blueprint.measured
+    if not keys:
+        return 0
+    if spec.players:
+        raise InputError(f"Measures are one player's. Name the player by {spell_setting('seat')}.")
+    most = min(_MOST_STEPS, config.steps_beside_training() // 4) // (factory.fixed_count or 1)
+    vectorization = config.vectorization if factory.has_workers(config.vectorization) else "sync"
+    random, is_absent = np.random.default_rng(0), np.ones(len(keys), bool)
+    with (
+        own_global_generators(0),
+        contextlib.closing(factory.make_batched(spec, 1, vectorization, 0)) as envs,
+    ):
+        observation = envs.reset(0)
+        for _ in range(max(1, most if config.max_simulator_steps else _MOST_STEPS)):
+            actions = spec.random_actions(observation, random)
+            try:
+                step = envs.step(np.resize(actions, (envs.count, *actions.shape[1:])))
+            except SpecError as error:
+                raise InputError(str(error)) from None
+            assert step.amounts is not None
+            observation, is_absent = step.observation, is_absent & np.isnan(step.amounts).all(0)
+            if not is_absent.any():
+                return envs.meter.count
+        source = "agent.measure" if spec.has_events and not spec.deciders else "info"
+        raise InputError(
+            f"{keys[is_absent.argmax()]!r} is measured, but {source} had no such name in "
+            f"{envs.meter.count:,} steps of random play. Check its spelling. If it is rare, give "
+            "it as 0 in the other steps."
+        )
 
 
 class _RandomPlay:

@@ -68,6 +68,7 @@ class Unshared(NamedTuple):
     ended: np.ndarray  # The numbers of those that have a final observation.
     final_observation: Observation
     events: list[Events] | None = None
+    amounts: np.ndarray | None = None
 
 
 def shared_records(file: BinaryIO, spec: Spec, count: int) -> np.ndarray:
@@ -104,7 +105,7 @@ class _WorkerCommands:
 
     def load(self, job: bytes) -> None:
         self._make: MakeEnv
-        self._make, self._spec, count, self._seed = pickle.loads(job)
+        self._make, self._spec, count, self._seed, self._measured = pickle.loads(job)
         self._records = shared_records(self._file, self._spec, count)
 
     def time_steps(self) -> tuple[float, float, int]:
@@ -138,7 +139,8 @@ class _WorkerCommands:
         for group, numbers in shares.items():
             envs = [make(derive_seed(self._seed, "make", number)) for number in numbers]
             rows = SharedRows.of(self._records[numbers.start : numbers.stop : numbers.step])
-            self._groups[group] = rows, SyncEnvs(envs, self._spec, numbers=numbers)
+            batch = SyncEnvs(envs, self._spec, numbers=numbers, measured=self._measured)
+            self._groups[group] = rows, batch
 
     def reset(self, group: int, seed: int) -> Unshared | None:
         rows, envs = self._groups[group]
@@ -155,10 +157,12 @@ class _WorkerCommands:
         rows.duration[:] = UNTIMED if step.duration is None else step.duration
         ragged = _share(step.observation, rows.observation, slice(None))
         final = _share(step.final_observation or {}, rows.final_observation, step.ended)
-        if not (ragged or step.events):
+        if not (ragged or step.events or self._measured):
             return None
         numbers = np.array(self._shares[group])
-        return Unshared(group, numbers, ragged, numbers[step.ended], final, step.events)
+        return Unshared(
+            group, numbers, ragged, numbers[step.ended], final, step.events, step.amounts
+        )
 
     def close(self) -> None:
         for _, envs in self._groups.values():

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
@@ -86,10 +86,11 @@ class WorkerEnvs:
         seed: int,
         limits: WorkerLimits,
         one_each: bool = False,
+        measured: Sequence[str] = (),
     ) -> None:
         self.count = count
         self.meter = StepMeter()
-        job = pickled_job(make, spec, count, seed)
+        job = pickled_job(make, spec, count, seed, measured)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())
             records, policy = shared_records(file, spec, count), RestartPolicy()
@@ -200,17 +201,21 @@ class WorkerGroup:
         for worker in self._workers:
             worker.await_step()
         shared, ended, final = self._shared, self._shared.ended.copy(), None
-        sent, events = self._unshared(), None
+        sent, events, amounts = self._unshared(), None, None
         if ended.any():
             final = {name: x[ended] for name, x in shared.final_observation.items()}
             final |= _in_order([(x.ended, x.final_observation) for x in sent if len(x.ended)])
         if sent and sent[0].events:
             by_number = {n: x for y in sent for n, x in zip(y.numbers, y.events or (), strict=True)}
             events = [by_number[number] for number in sorted(by_number)]
+        if sent and sent[0].amounts is not None:
+            amounts = _in_order([(x.numbers, x.amounts) for x in sent])
         duration = None if (shared.duration == UNTIMED).all() else shared.duration.copy()
         taken, reward, discount = shared.taken.copy(), shared.reward.copy(), shared.discount.copy()
         observation = self._observation(sent)
-        return Step(observation, ended, taken, reward, discount, ended, final, duration, events)
+        return Step(
+            observation, ended, taken, reward, discount, ended, final, duration, events, amounts
+        )
 
     def close(self) -> None:
         """Does nothing, since the workers belong to the whole batch."""
@@ -224,19 +229,23 @@ class WorkerGroup:
         return shared | _in_order([(x.numbers, x.observation) for x in sent])
 
 
-def _in_order(parts: list[tuple[np.ndarray, Observation]]) -> Observation:
-    """Several workers' observations as one, by the numbers of their environments."""
+def _in_order(parts: list[tuple[np.ndarray, Any]]) -> Any:
+    """Several workers' observations or arrays as one, by the numbers of their environments."""
     if not parts:
         return {}
-    numbers, observations = zip(*parts, strict=True)
-    order = np.concatenate(numbers).argsort()
-    return {name: x[order] for name, x in joined(observations).items()}
+    numbers, sent = zip(*parts, strict=True)
+    order, whole = np.concatenate(numbers).argsort(), joined(sent)
+    return (
+        {name: x[order] for name, x in whole.items()} if isinstance(whole, dict) else whole[order]
+    )
 
 
-def pickled_job(make: MakeEnv, spec: Spec, count: int, seed: int) -> bytes:
+def pickled_job(
+    make: MakeEnv, spec: Spec, count: int, seed: int, measured: Sequence[str] = ()
+) -> bytes:
     """What a worker is sent first. Refuses an environment that cannot be pickled."""
     remedy = "use vectorization=sync, with max_copies=1 if a process can hold only one copy"
-    return pickled((make, spec, count, seed), "env, env_kwargs or rule", remedy)
+    return pickled((make, spec, count, seed, measured), "env, env_kwargs or rule", remedy)
 
 
 def _shares_of(worker: int, workers: int, groups: list[range]) -> dict[int, range]:

@@ -77,6 +77,7 @@ def _engine(launch: str, has_data: bool) -> Engine[Any]:
 def _require_room(config: Config, fewest_steps: int) -> None:
     """Refuses a cap that cannot hold both training and a score."""
     cap, acting = config.max_simulator_steps or 0, config.steps if config.data is None else 0
+    usual = steps_within(cap, bool(config.limits))
     if cap < _SMALLEST_CAP:
         raise InputError(
             f"max_simulator_steps={cap} is too few to check an environment, train in it and score "
@@ -85,9 +86,9 @@ def _require_room(config: Config, fewest_steps: int) -> None:
     if acting + LEAST_BESIDE_TRAINING > cap:
         raise InputError(
             f"steps={acting} does not fit in max_simulator_steps={cap}, which counts checks and "
-            f"evaluation too. Raise that, or leave steps out, for {steps_within(cap)}."
+            f"evaluation too. Raise that, or leave steps out, for {usual}."
         )
-    if acting and fewest_steps > steps_within(cap):
+    if acting and fewest_steps > usual:
         raise InputError(
             f"max_simulator_steps={cap} is too few for a run that takes {fewest_steps:,} steps at "
             "once. Raise it, or lower envs_per_actor."

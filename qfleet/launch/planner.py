@@ -235,6 +235,7 @@ class EnvReader(Reader[EnvPlan]):
             notify(f"{config.env} gives raw frames. Only ALE/...-v5 ids get Atari's protocol.")
         task = dataclasses.replace(self._task, config=config)
         take_turns = engine_for(config).actors_take_turns
+        self.simulator_steps += task.check_measures()
         self.simulator_steps = check_environment(task, given, take_turns, self.simulator_steps)
         _check_task(task)
         demonstrations = _demonstrations(config.own.get("demonstrations"), task)
@@ -260,6 +261,8 @@ class EnvReader(Reader[EnvPlan]):
     ) -> EnvPlan:
         task = dataclasses.replace(self._task, config=config, inspection=None)
         _check_task(task)
+        if config.measures != tuple(stored["measures"]):
+            self.simulator_steps += task.check_measures()
         _warn_of_a_short_runs_pace(config, stored["steps"])
         source = config.own.get("demonstrations")
         if directory.demonstrations.exists():

@@ -45,11 +45,16 @@ class GivenRun(NamedTuple):
     def read_policy(self) -> SavedPolicy:
         return self.loaded or SavedPolicy.read(self.directory.path, self.last)
 
-    def policy_and_task(self, changes: Mapping[str, Any]) -> tuple[SavedPolicy, Task]:
-        """The policy, and the run's task under `changes`. Refuses one in which it cannot act."""
+    def policy_and_task(
+        self, changes: Mapping[str, Any], with_rule: bool = False
+    ) -> tuple[SavedPolicy, Task]:
+        """The policy, and the run's task under `changes`. Refuses one in which it cannot act.
+
+        A policy stands alone, so the run's rule is read, and agreed to, only `with_rule`.
+        """
         given = over_objects(self.objects, changes)
         if not self.is_lone_policy:
-            stored = self.directory.agreed_config(given, trust.OF_PLAY)
+            stored = self.directory.agreed_config(given, trust.OF_PLAY + ("rule",) * with_rule)
         elif "env" in given:
             stored = self.read_policy().network_settings
         else:
@@ -57,8 +62,9 @@ class GivenRun(NamedTuple):
                 "A policy's file alone names no environment. "
                 f"Name one by {spell_setting('env')}, or give the run's directory."
             )
-        # A policy stands alone, so the run's rule is neither needed nor agreed to.
-        task = Task.of(stored_config(stored, given | {"rule": None}))
+        task = Task.of(stored_config(stored, given if with_rule else given | {"rule": None}))
+        if changes.keys() & {"measures", "limits", "env"}:
+            task.check_measures()
         return self.read_policy().adapted_to(task.spec), task
 
 
@@ -106,8 +112,8 @@ class SavedRun(NamedTuple):
     horizon: Horizon = Horizon()
 
     @classmethod
-    def of(cls, run: GivenRun, changes: Mapping[str, Any]) -> "SavedRun":
-        saved, task = run.policy_and_task(changes)
+    def of(cls, run: GivenRun, changes: Mapping[str, Any], with_rule: bool = False) -> "SavedRun":
+        saved, task = run.policy_and_task(changes, with_rule)
         task = task.with_fields_of(saved.spec)
         algorithm = saved.algorithm(task.config.torso, task.config.agent)
         forward = Forward(algorithm)
@@ -125,6 +131,7 @@ class SavedRun(NamedTuple):
         task = Task.of(new_config(None, settings))
         if task.spec.candidates and task.inspection and task.inspection.has_table:
             task = Task.of(new_config(None, {"candidates": None, **settings}))  # So it records.
+        task.check_measures()
         return cls(task, RuleForward(task.spec), None)
 
     def sample(self, record: Path | None = None) -> EpisodeSample:
@@ -159,7 +166,9 @@ class SavedRun(NamedTuple):
                 config,
                 seed,
                 horizon,
-                quota=Quota(config.least_eval_episodes, spare),
+                quota=Quota(
+                    config.least_eval_episodes, spare, stops_when_sure=not config.watched.keys
+                ),
                 match=self.task.match,
                 listener=recorder,
             )

@@ -25,11 +25,12 @@ from qfleet.actors.scores import (
     traced,
 )
 from qfleet.envs.actions import Actions, rows_of
+from qfleet.envs.amounts import amounts_in, infos_of_vector
 from qfleet.envs.arrays import MASK, flags, numbers
 from qfleet.envs.games import Rule
 from qfleet.envs.rules import ask_each
 from qfleet.envs.spec import DECIDER, DISCOUNT, NO_TURN
-from qfleet.envs.timing import duration_in
+from qfleet.envs.timing import DURATION, duration_in
 from qfleet.errors import InputError, display_value
 from qfleet.messages import Horizon
 from qfleet.policy.loading import Policy
@@ -146,7 +147,7 @@ def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> 
                     stack.close()
                     env = stack.enter_context(contextlib.closing(task.source.make(seed)))
                 player.begin(seed)
-                episode = _episode(player, env, seed, limits, is_traced=are_alike)
+                episode = _episode(player, env, seed, limits, are_alike, task.config.watched.keys)
             episodes.append(episode)
             are_alike = are_alike and are_same([episodes[0], episode])
             if episode.cut_at is None:
@@ -179,13 +180,19 @@ def copies_repeat(player: Player, task: Task, seed: int, horizon: Horizon) -> bo
 
 
 def _episode(
-    player: Player, env: Any, seed: int, limits: PlayLimits, is_traced: bool
+    player: Player,
+    env: Any,
+    seed: int,
+    limits: PlayLimits,
+    is_traced: bool,
+    measured: Sequence[str] = (),
 ) -> ScoredEpisode:
     if isinstance(env, VectorEnv):
-        env = _FirstOfVector(env)
+        env = _FirstOfVector(env, [DURATION, *measured])
     observation, info = env.reset(seed=seed)
     rewards: list[float] = []
     durations: list[float] = []
+    amounts: list[list[float]] = []
     reward, has_ended, fingerprint = 0.0, False, 0
     while len(rewards) < limits.wait and not has_ended:
         info = info or {}
@@ -194,11 +201,14 @@ def _episode(
         reward = numbers([paid], "reward")[0]
         rewards.append(reward)
         durations.append(duration_in(info))
+        if measured:
+            amounts.append(amounts_in(info or {}, measured))
         has_ended = bool(flags(endings, "terminated or truncated").any())
         if is_traced:
             fingerprint = traced(fingerprint, reward, map(np.asarray, jax.tree.leaves(observation)))
     trace = fingerprint if is_traced else None
-    return ScoredEpisode.of(rewards, has_ended, limits, trace, durations=durations)
+    by_key = dict(zip(measured, np.transpose(amounts), strict=True))
+    return ScoredEpisode.of(rewards, has_ended, limits, trace, False, durations, by_key)
 
 
 class GameResult(NamedTuple):
@@ -246,8 +256,9 @@ def _game(first: Player, second: Player, env: Any, task: Task, seed: int) -> Gam
 class _FirstOfVector:
     """The first copy of a vector environment, as a single one. The others take its actions too."""
 
-    def __init__(self, env: VectorEnv) -> None:
+    def __init__(self, env: VectorEnv, keys: Sequence[str]) -> None:
         self._env = env
+        self._keys = keys  # Of a step's info, which are passed on.
 
     def reset(self, seed: int) -> Any:
         count = self._env.num_envs
@@ -261,6 +272,7 @@ class _FirstOfVector:
         actions = concatenate(space, [action] * count, empty)
         observations, *results, infos = self._env.step(actions)
         observation, info = self._first(observations, infos)
+        info |= infos_of_vector(infos or {}, self._keys, count)[0]
         return observation, *(x[0] for x in results), info
 
     def _first(self, observations: Any, infos: Any) -> Any:

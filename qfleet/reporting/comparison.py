@@ -10,7 +10,8 @@ import gymnasium
 import numpy as np
 from rich.cells import cell_len
 
-from qfleet.actors.scores import Score, needs_search, shown
+from qfleet.actors.measuring import measured, watched_entries
+from qfleet.actors.scores import Score, needs_search, shown, shown_with_interval
 from qfleet.config.layers import new_config
 from qfleet.config.settings import SCORE_SETTINGS
 from qfleet.config.stored import shown_setting, stored_form
@@ -29,7 +30,7 @@ from qfleet.policy.players import (
     play,
     play_both_sides,
 )
-from qfleet.reporting.wording import NO_END, cut_of, window_of
+from qfleet.reporting.wording import NO_END, cut_of, limit_words, window_of, with_unit
 from qfleet.runs.task import Task
 from qfleet.runs.task_identity import run_id_of
 
@@ -58,6 +59,7 @@ class Comparison:
     returns: np.ndarray  # [contenders, episodes]
     measures: list[Measure]
     matches: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # In a game of turns.
+    watched: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Each one's entries.
 
     @property
     def scores(self) -> list[Score]:
@@ -83,6 +85,8 @@ class Comparison:
         for name, score, returns in zip(self.names, self.scores, self.returns, strict=True):
             entry = {"name": name, "mean_return": score.mean, "interval": score.interval}
             contenders.append({**entry, "returns": returns.tolist(), **score.measure.as_json()})
+        for contender, entries in zip(contenders, self.watched, strict=False):
+            contender |= entries
         differences = [
             {"first": self.names[0], "second": name, "mean": lead.mean, "interval": lead.interval}
             for name, lead in zip(self.names[1:], self.differences, strict=True)
@@ -97,7 +101,13 @@ class Comparison:
             entries["matches"] = self.matches
         return entries
 
-    def as_table(self) -> str:
+    def as_text(self) -> str:
+        tables, notes = self.tables_and_notes()
+        lines = ["\n".join(_aligned(rows)) for rows in tables]
+        return "\n".join(["\n\n".join(lines), *notes])
+
+    def tables_and_notes(self) -> tuple[list[list[list[str]]], list[str]]:
+        """The first row of each table is its heading."""
         names, scores = [printable(name) for name in self.names], self.scores
         title = f"Mean {self.measure_name}"
         rows = [
@@ -116,7 +126,13 @@ class Comparison:
         if any(lead.margin > 0 and abs(lead.mean) <= lead.margin for lead in self.differences):
             episodes = by_caller(command="--episodes", python="episodes")
             notes.append(f"Four times the {episodes} halve an interval.")
-        return "\n".join([*_aligned(rows), *notes])
+        return [rows, *self._tables_of_measures(names)], notes
+
+    def _tables_of_measures(self, names: list[str]) -> list[list[list[str]]]:
+        if not any(self.watched):
+            return []
+        rows = watched_rows(self.watched, self.measures[0])
+        return [[["", *names], *rows]]
 
     def _notes_on_measures(self, names: list[str]) -> list[str]:
         notes, is_per_step = [], self.measures[0].is_per_step
@@ -133,12 +149,27 @@ class Comparison:
         return notes
 
 
+def watched_rows(players: Sequence[Mapping[str, Any]], measure: Measure) -> list[list[str]]:
+    """A row for each measure and limit, with a cell from each player's JSON."""
+    rows = []
+    for name in players[0].get("measures", ()):
+        entries = [player["measures"][name] for player in players]
+        cells = ["" if x["mean"] is None else shown_with_interval(**x) for x in entries]
+        rows.append([printable(with_unit(name, measure)), *cells])
+    for name in players[0].get("limits", ()):
+        rows.append([printable(name), *(limit_words(x["limits"][name]) for x in players)])
+    return rows
+
+
 def run_comparison(
     names: list[str], entrants: Sequence[Entrant], changes: Mapping[str, Any], seeds: range
 ) -> Comparison:
     """Has each entrant play one episode from each seed. `changes` replace the runs' settings."""
     seed = seeds.start
     contenders = _contenders(names, entrants, changes, seed)
+    if len({x.task.config.watched for x in contenders}) > 1:  # All get what any of them has.
+        changes = {**_all_watched(contenders), **changes}
+        contenders = _contenders(names, entrants, changes, seed)
     if contenders[0].task.spec.players:
         return _round_robin(names, contenders, seeds)
     first, horizon = contenders[0], _horizon(contenders, seed)
@@ -149,7 +180,18 @@ def run_comparison(
         horizon = horizon._replace(longest=longest)
         samples = [play(x.player, x.task, seeds, horizon) for x in contenders]
     returns = np.array([sample.returns for sample in samples])
-    return Comparison(names, seed, returns, [sample.measure for sample in samples])
+    watched = first.task.config.watched
+    entries = [watched_entries(watched, measured(watched, x.amounts, x.measure)) for x in samples]
+    return Comparison(names, seed, returns, [x.measure for x in samples], watched=entries)
+
+
+def _all_watched(contenders: list[Contender]) -> dict[str, tuple[str, ...]]:
+    return {
+        name: tuple(
+            dict.fromkeys(x for each in contenders for x in getattr(each.task.config, name))
+        )
+        for name in ("measures", "limits")
+    }
 
 
 def _horizon(contenders: list[Contender], seed: int) -> Horizon:
@@ -198,6 +240,7 @@ def _contenders(
         task = runs[min(runs)].task
     elif "env" in changes:
         task = Task.of(new_config(None, changes))
+        task.check_measures()
     else:
         raise InputError(
             "No contender is a run, so there is no environment. "

@@ -18,7 +18,7 @@ from qfleet.actors.scores import t_margin
 from qfleet.agents.registry import SET_BY_AGENTS, tagged
 from qfleet.config.stored import secrets_in
 from qfleet.errors import InputError, printable
-from qfleet.messages import PER_STEP, PER_TIME
+from qfleet.messages import MARGIN, MEASURE, PER_STEP, PER_TIME
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.metrics import is_row, read_rows
 from qfleet.version import FORMAT_VERSION, check_format_version
@@ -49,7 +49,19 @@ class History:
 
 
 def read_histories(directories: Iterable[Path], names: Iterable[str]) -> list[History]:
-    """Reads the metrics `names` of each run in or below the directories, each run once."""
+    """Reads the metrics `names` of each run in or below the directories, each run once.
+
+    A measure comes with its margin.
+    """
+    names = [*names]
+    names += [MARGIN + name.removeprefix(MEASURE) for name in names if name.startswith(MEASURE)]
+    return [
+        History(run.path, run.read_config(), run.summary.is_file(), *_columns_of(run, names))
+        for run in find_runs(directories)
+    ]
+
+
+def find_runs(directories: Iterable[Path]) -> list[RunDirectory]:
     runs: dict[Path, RunDirectory] = {}
     for directory in directories:
         found = _runs_in(RunDirectory(directory), set())
@@ -58,10 +70,7 @@ def read_histories(directories: Iterable[Path], names: Iterable[str]) -> list[Hi
             raise InputError(f"{directory} {cause}. Name a run directory, or a folder of them.")
         for run in found:
             runs.setdefault(run.path.resolve(), run)
-    return [
-        History(run.path, run.read_config(), run.summary.is_file(), *_columns_of(run, names))
-        for run in runs.values()
-    ]
+    return list(runs.values())
 
 
 def _runs_in(directory: RunDirectory, visited: set[Path]) -> list[RunDirectory]:

@@ -14,8 +14,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from qfleet.actors.scores import Score
+from qfleet.config.measures import Limit
 from qfleet.config.references import GIVEN_IN_PYTHON
 from qfleet.errors import InputError, notify, printable, unknown_name
+from qfleet.messages import MARGIN, MEASURE
 from qfleet.reporting.curves import (
     Curve,
     History,
@@ -30,14 +32,14 @@ from qfleet.system.files import PICTURE_SUFFIXES, prepare_output, write_atomical
 _X_COLUMNS = {"steps": "env_steps", "time": "wall_seconds"}
 _RETURNS = ("episode_return", "eval_return")
 # From Okabe and Ito's palette, which readers with colour blindness can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 _DASHES = ("-", "--", ":", "-.")
 _CAPTIONS = {
     "env_steps": "Environment steps",
     "wall_seconds": "Seconds",
     "episode_return": "Return in training (moving average)",
 }
-_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # A `$` is only a `$`.
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # A `$` is only a `$`.
 
 
 def plot_runs(
@@ -52,11 +54,16 @@ def plot_runs(
     `object_names` has, for some runs, what to call the settings that were given as Python objects.
     """
     histories = read_histories(directories, (metric, *_RETURNS, "loss"))
+    known = {name for history in histories for name in history.metrics}
+    measures = sorted(name for name in known if name.startswith(MEASURE))
+    if measures:  # Their names are known only now.
+        histories = read_histories(directories, (metric, *_RETURNS, "loss", *measures))
+        metric = MEASURE + metric if MEASURE + metric in known else metric
     for history in histories:
         history.settings.update(object_names.get(history.path, {}))
     if metric == _RETURNS[0] and all(map(_has_only_a_loss, histories)):
         metric = "loss"
-    metrics = _metrics_to_draw(histories, metric)
+    metrics = _metrics_to_draw(histories, metric) + (measures if metric == _RETURNS[0] else [])
     prepare_output(output, PICTURE_SUFFIXES)
     usable = []
     for history in histories:
@@ -89,15 +96,23 @@ def _metrics_to_draw(histories: list[History], metric: str) -> list[str]:
     raise unknown_name("metric", metric, known)
 
 
-def draw(groups: Sequence[RunGroup], x_column: str, metrics: Sequence[str]) -> Figure:
+def draw(
+    groups: Sequence[RunGroup], x_column: str, metrics: Sequence[str], width: float = 0
+) -> Figure:
     """Lays out learning curves: a panel for each metric, and a colour for each group."""
-    width = 7.0 if len(metrics) == 1 else 10.0
+    across, down = min(2, len(metrics)), -(-len(metrics) // 2)
+    width = width or (7.0 if across == 1 else 10.0)
     labels = [textwrap.fill(_label(group), int(11 * width)) for group in groups]
     columns = max(1, min(len(groups), int(11 * width) // (max(map(len, labels)) + 8)))
     legend_lines = sum(label.count("\n") + 1 for label in labels) / columns
-    figure = Figure((width, 3.8 + 0.22 * legend_lines), layout="constrained")
-    panels = figure.subplots(1, len(metrics), sharex=True, sharey=True, squeeze=False)[0]
-    choices = itertools.cycle(itertools.product(_DASHES, _COLOURS))
+    height = min(3.8, 0.7 * width) * down + 0.22 * legend_lines
+    figure = Figure((width, height), layout="constrained")
+    panels: list[Axes] = []
+    for place, metric in enumerate(metrics, start=1):
+        first = panels[0] if panels else None
+        sharey = first if metric in _RETURNS else None
+        panels.append(figure.add_subplot(down, across, place, sharex=first, sharey=sharey))
+    choices = itertools.cycle(itertools.product(_DASHES, COLOURS))
     styles: list[dict[str, Any]] = [
         {"linestyle": dashes, "color": colour}
         for dashes, colour in itertools.islice(choices, len(groups))
@@ -109,10 +124,13 @@ def draw(groups: Sequence[RunGroup], x_column: str, metrics: Sequence[str]) -> F
         for group, style in zip(groups, styles, strict=True):
             if curves := _curves_of_seeds(group, x_column, metric):
                 _draw_curves(panel, curves, style)
-                values += [value for curve in curves for value in curve.y]
+                if metric.startswith(MEASURE):
+                    _draw_interval_and_limits(panel, group, x_column, metric, style["color"])
+                else:
+                    values += [value for curve in curves for value in curve.y]
         _style_panel(panel, x_column, metric, captions)
     panels[0].set_xlim(left=0)
-    room = 0.08 * (max(values) - min(values))
+    room = 0.08 * (max(values, default=0) - min(values, default=0))
     if room:
         # The band of two or three runs reaches far past any real value, and would flatten them.
         panels[0].set_ylim(min(values) - room, max(values) + room)
@@ -122,10 +140,10 @@ def draw(groups: Sequence[RunGroup], x_column: str, metrics: Sequence[str]) -> F
         handles, labels, loc="outside lower center", ncols=columns, frameon=False
     )
     for text in legend.get_texts():
-        text.set(**_VERBATIM)
+        text.set(**VERBATIM)
     envs = {str(x.get("env") or Path(x.get("data") or "").name) for x in runs}
     if len(envs) == 1 and GIVEN_IN_PYTHON not in envs:
-        figure.suptitle(printable(envs.pop()), fontweight="bold", **_VERBATIM)
+        figure.suptitle(printable(envs.pop()), fontweight="bold", **VERBATIM)
     return figure
 
 
@@ -197,8 +215,29 @@ def _draw_curves(panel: Axes, curves: list[Curve], style: dict[str, Any]) -> Non
                 panel.plot(places, np.interp(places, *curve), linewidth=0.7, alpha=0.6, **style)
 
 
+def _draw_interval_and_limits(
+    panel: Axes, group: RunGroup, x_column: str, metric: str, colour: str
+) -> None:
+    """A lone run's band is that of its episodes. Several runs have the band of their mean."""
+    first, name = group.histories[0], metric.removeprefix(MEASURE)
+    if len(group.histories) == 1:
+        x, mean, margin = (first.columns[each] for each in (x_column, metric, MARGIN + name))
+        x, mean, margin = (column[np.isfinite(margin)] for column in (x, mean, margin))
+        panel.fill_between(x, mean - margin, mean + margin, color=colour, alpha=0.16, lw=0)
+    for limit in map(Limit.parse, first.settings.get("limits", ())):
+        if limit.quantity.name == name:
+            panel.axhline(limit.bound, color="#333333", linestyle="--", linewidth=1)
+            at = panel.get_yaxis_transform()
+            panel.text(0, limit.bound, " limit", transform=at, va="bottom", fontsize=9)
+
+
 def _style_panel(panel: Axes, x_column: str, metric: str, captions: dict[str, str]) -> None:
-    panel.set_title(printable(captions.get(metric, metric)), loc="left", fontsize=11, **_VERBATIM)
+    panel.set_title(
+        printable(captions.get(metric, metric.removeprefix(MEASURE))),
+        loc="left",
+        fontsize=11,
+        **VERBATIM,
+    )
     panel.set_xlabel(captions[x_column])
     if x_column == "env_steps":
         panel.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=True))

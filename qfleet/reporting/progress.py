@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import html
 import sys
 import time
 from collections.abc import Iterator
@@ -15,12 +16,19 @@ from qfleet.actors.scores import shown, shown_with_interval
 from qfleet.config import references
 from qfleet.config.settings import Config
 from qfleet.errors import StopTraining, printable
-from qfleet.messages import Listener, Measure
-from qfleet.reporting.wording import NO_END, best_action_lines, logged_rule_lines, scored
+from qfleet.messages import MARGIN, MEASURE, Listener, Measure
+from qfleet.reporting.wording import (
+    NO_END,
+    against_rule,
+    best_action_lines,
+    logged_rule_lines,
+    scored,
+    watched_lines,
+)
 from qfleet.runs.directory import RunDirectory
 from qfleet.system.files import writing
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPDATES = 5, 0.25
 _FEW_STEPS = 100_000  # Below this, the defaults spend computation in place of steps.
 
 
@@ -34,6 +42,7 @@ def listening(config: Config, directory: RunDirectory) -> Iterator[Listener]:
             listeners.append(stack.enter_context(_able_to_stop(callback, directory.stop_request)))
         if config.progress:
             display = _live_bar if sys.stderr.isatty() else _plain_lines
+            display = _notebook_bar if _is_in_notebook() else display
             listeners.append(stack.enter_context(display(_Status(config.steps))))
 
         def pass_on(row: dict[str, float]) -> None:
@@ -75,6 +84,7 @@ class _Status:
         self.budget = budget
         self._latest: dict[str, float] = {}
         self._eval_label = "eval"
+        self._measures: list[str] = []
 
     def describe(self, row: dict[str, float]) -> str:
         speed = row["steps_per_second"]
@@ -92,6 +102,9 @@ class _Status:
             parts.append(f"return {shown(latest['episode_return'])}")
         if "eval_return" in latest:
             parts.append(f"{self._eval_label} {shown(latest['eval_return'])}")
+        if "eval_return" in row:
+            self._measures = _measures_in(row)
+        parts += self._measures
         if "replay_size" in latest:
             parts += [
                 f"replay {latest['replay_size']:,}",
@@ -102,6 +115,40 @@ class _Status:
             seconds_left = max(0, self.budget - latest["env_steps"]) / latest["steps_per_second"]
             parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
         return "  ".join(parts)
+
+
+def _measures_in(row: dict[str, float]) -> list[str]:
+    parts = []
+    for name in (x.removeprefix(MEASURE) for x in row if x.startswith(MEASURE)):
+        margin = f" ±{row[MARGIN + name]:.2g}" if MARGIN + name in row else ""
+        parts.append(printable(f"{name} {shown(row[MEASURE + name])}{margin}"))
+    return parts
+
+
+@contextlib.contextmanager
+def _notebook_bar(status: _Status) -> Iterator[Listener]:
+    """One output of the cell, which is replaced as the run goes on. It needs no widgets."""
+    from IPython.display import HTML, display
+
+    def bar(steps: float, text: str) -> Any:
+        progress = f'<progress value="{steps:.0f}" max="{status.budget}"></progress>'
+        return HTML(f"{progress} <code>{html.escape(text)}</code>")
+
+    output, next_update = display(bar(0, "starting"), display_id=True), 0.0
+
+    def show(row: dict[str, float]) -> None:
+        nonlocal next_update
+        text = f"step {row['env_steps']:,}/{status.budget:,}  {status.describe(row)}"
+        if time.monotonic() >= next_update or row["env_steps"] >= status.budget:
+            output.update(bar(row["env_steps"], text))
+            next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+
+    yield show
+
+
+def _is_in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
 
 
 @contextlib.contextmanager
@@ -153,7 +200,12 @@ def _played(config: Config, summary: dict[str, Any]) -> str:
     players = {"eval": "The saved policy", "rule": "The rule", "random": "Random play"}
     if config.rule is None:
         del players["rule"]
-    lines = [f"{player} {_scored(summary, name)}" for name, player in players.items()]
+    lines = []
+    for name, player in players.items():
+        lines.append(f"{player} {_scored(summary, name)}")
+        if summary[f"{name}_return"] is not None:
+            prefix = "" if name == "eval" else f"{name}_"
+            lines += watched_lines(summary, Measure.of_json(summary, f"{name}_"), prefix)
     if Measure.of_json(summary, "eval_").is_per_step:
         lines.append(NO_END)
     if config.rule is not None:
@@ -179,19 +231,8 @@ def _against_rule(summary: dict[str, Any]) -> str:
     lead, interval = summary["lead_over_rule"], summary["lead_interval"]
     if lead is None:
         return "The steps were too few to say whether the policy beats the rule."
-    amount = shown_with_interval(lead, interval)
-    text = f"The policy's lead over the rule, on the same seeds, is {amount}."
-    if summary["eval_are_identical"] and summary["rule_are_identical"]:
-        interval = [lead, lead]
-    if interval is None:
-        return f"{text} One pair is too few to say whether it beats the rule."
-    if interval[0] > 0:
-        return f"{text} It beats the rule."
-    if interval[1] < 0:
-        return f"{text} It does not beat the rule: it is worse."
-    if interval[1] == 0:
-        return f"{text} It does not beat the rule: the two earned the same."
-    return f"{text} It does not beat the rule, as far as these episodes can tell."
+    amount, verdict = shown_with_interval(lead, interval), against_rule(summary)[1]
+    return f"The policy's lead over the rule, on the same seeds, is {amount}. {verdict}"
 
 
 def _estimated(summary: dict[str, Any]) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qfleet.actors.scores import Score, shown, shown_with_interval, warm_up_steps
-from qfleet.errors import display_value
+from qfleet.errors import display_value, printable
 from qfleet.logs.estimators.methods import FEWEST_EPISODES
 from qfleet.logs.estimators.policy_value import PolicyValue
-from qfleet.messages import Measure
+from qfleet.messages import PER_TIME, Measure
 
 NO_END = (
     "No episode has ended, so the task is taken to have no end. If its episodes are only longer "
@@ -63,6 +63,58 @@ def evaluation_lines(score: Score, returns: Sequence[float]) -> str:
     elif measure.cut:
         lines.append(f"{cut_of(score.episodes, measure).capitalize()}.")
     return "\n".join(lines)
+
+
+def watched_lines(entries: Mapping[str, Any], measure: Measure, prefix: str = "") -> list[str]:
+    """An indented line for each measure and limit in one player's JSON."""
+    lines = []
+    for name, entry in entries.get(f"{prefix}measures", {}).items():
+        value = "none, for lack of episodes or of anything to divide by"
+        if entry["mean"] is not None:
+            value = shown_with_interval(entry["mean"], entry["interval"])
+        lines.append(f"  {with_unit(name, measure)}: {value}")
+    for name, verdict in entries.get(f"{prefix}limits", {}).items():
+        lines.append(f"  The limit {name} is {limit_words(verdict)}.")
+    return list(map(printable, lines))
+
+
+def with_unit(name: str, measure: Measure) -> str:
+    """A measure's name and, unless it is a ratio, what it is counted over."""
+    if "/" in name:
+        return name
+    if measure.is_per_step:
+        return f"{name} per unit of time" if measure.name == PER_TIME else f"{name} per step"
+    return f"{name} per episode"
+
+
+def limit_words(verdict: Mapping[str, Any]) -> str:
+    if verdict["miss"] is None:
+        return "not checked"
+    words = "kept" if verdict["is_kept"] else f"missed by {shown(verdict['miss'])}"
+    return words if verdict["is_sure"] else f"{words}, though the interval spans the bound"
+
+
+def against_rule(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """How a run's policy stands against its rule, as a word and as a sentence.
+
+    The word is one of better, worse, same, unsure and breach.
+    """
+    lead, interval = summary["lead_over_rule"], summary["lead_interval"]
+    if not summary.get("keeps_limits", True):
+        return "breach", "It does not keep the limits, so its lead is no success."
+    if summary.get("eval_are_identical") and summary.get("rule_are_identical"):
+        interval = [lead, lead]
+    if not summary.get("rule_keeps_limits", True) and not (interval and interval[0] > 0):
+        return "unsure", "It keeps the limits and the rule does not, so the two are not alike."
+    if interval is None:
+        return "unsure", "One pair is too few to say whether it beats the rule."
+    if interval[0] > 0:
+        return "better", "It beats the rule."
+    if interval[1] < 0:
+        return "worse", "It does not beat the rule: it is worse."
+    if interval[1] == 0:
+        return "same", "It does not beat the rule: the two earned the same."
+    return "unsure", "It does not beat the rule, as far as these episodes can tell."
 
 
 def window_of(measure: Measure) -> str:

@@ -17,6 +17,9 @@ _MOST_FOR_A_LATE_END = 0.7  # Of the whole, in case training's first episodes ar
 # Of what is left when the ending begins.
 _FOR_A_CANDIDATE, _FOR_THE_INCUMBENT = 0.15, 0.25
 _FOR_RANDOM_PLAY, _FOR_RANDOM_PLAY_WITH_A_RULE = 0.25, 0.12
+# With limits: the curve's share, then that of all the calibration, and then that of the score.
+_FOR_THE_CURVE_WITH_LIMITS, _FOR_CALIBRATION = 0.12, 0.45
+_FOR_A_LIMITED_SCORE, _FOR_A_LIMITED_SCORE_WITH_A_RULE = 0.93, 0.7
 
 # An evaluation during training waits until it can have so many episodes, or so much of the curve.
 _USUAL_EPISODES, _USUAL_SHARE = 10, 0.05
@@ -120,23 +123,42 @@ class Allowance:
             return None
         return Quota(episodes, self._unless_fixed(max(spare, least)), most, window)
 
+    def calibration(self, room: float, rounds: int, length: float | None) -> tuple[Quota, int]:
+        """For each round that sets the limits' prices, and how many of the `rounds` fit."""
+        steps = _FOR_CALIBRATION * room
+        least = 2 * (length or _BRIEF_WINDOW) * self._copies
+        rounds = min(rounds, int(steps / least))
+        spare = steps / max(1, rounds)
+        window = int(min(max(_BRIEF_WINDOW, spare / _USUAL_EPISODES), LONGEST_WINDOW))
+        return Quota(2, spare, min(2 * spare, self._account.left), window, (), False), rounds
+
+    def can_repeat(self, steps: float) -> bool:
+        """Whether a cap, if there is one, leaves room for so many."""
+        return self._account.left >= steps
+
     def score(self, room: float, longest: float) -> Quota:
         """For the policy's final score. `longest` is of the episodes so far."""
         config = self._config
         for_random = _FOR_RANDOM_PLAY if config.rule is None else _FOR_RANDOM_PLAY_WITH_A_RULE
         spare = (1 - for_random) * room / self._players
         most = self._account.left / self._players
+        if config.limits:  # The rule plays only some of these episodes.
+            share = (
+                _FOR_A_LIMITED_SCORE if config.rule is None else _FOR_A_LIMITED_SCORE_WITH_A_RULE
+            )
+            spare, most = share * room, share * self._account.left
         if config.eval_episodes:
             most *= 1 - for_random
         elif self._account.cap and (longest or not config.eval_max_steps):
             # All that is held is lost if the evaluator dies.
             most = min(most, max(spare, 3 * longest * self._copies, self._copies))
         episodes, window = config.eval_episodes or 1, self._window(spare)
-        return Quota(episodes, self._unless_fixed(spare), most, window, (), config.rule is None)
+        stops_when_sure = config.rule is None and not (config.limits or config.measures)
+        return Quota(episodes, self._unless_fixed(spare), most, window, (), stops_when_sure)
 
     def rule(self, room: float, policys: Quota, places: list[int]) -> Quota:
         """For the rule to play the episodes that the policy has."""
-        spare = self._unless_fixed(room)
+        spare = self._unless_fixed(room * (1 - _FOR_RANDOM_PLAY if self._config.limits else 1))
         return policys._replace(spare_steps=spare, most_steps=self._account.left, places=places)
 
     def random_play(
@@ -155,6 +177,7 @@ class Allowance:
     def _plan_curve(self, steps: int, period: int) -> float:
         """Sizes the evaluations during training, and gives the steps for them all."""
         share = _FOR_THE_CURVE if self._config.rule is None else _FOR_THE_CURVE_WITH_A_RULE
+        share = _FOR_THE_CURVE_WITH_LIMITS if self._config.limits else share
         total = share * max(0, self._left(steps))
         self._usual_steps = int(_USUAL_SHARE * total)
         if not self._has_usual_windows:

@@ -13,7 +13,7 @@ from qfleet.losses.returns import learned_reward
 from qfleet.messages import Row
 from qfleet.runs.selection import Outcome
 
-_NO_UPDATE = "no_update"
+_NO_UPDATE, _LIMIT_MISSED = "no_update", "limit_missed"
 _UPDATES_TO_SETTLE = 500  # Until then values may be what the first weights made them.
 _ROWS_OUT_OF_BOUNDS = 3
 _FEW_EPISODES = 5
@@ -31,6 +31,7 @@ class Diagnosis:
         self._config = config
         self._rows_out_of_bounds = 0
         self.findings: list[str] = []
+        self.advice: list[str] = []  # What was said of each.
 
     def check_row(self, row: Row, reward_range: tuple[float, float]) -> None:
         if not any(reward_range):
@@ -51,9 +52,26 @@ class Diagnosis:
             )
         elif not any(reward_range):
             self._say_no_reward(totals)
-        # There may have been no steps left to score them, and rivals' mean return says nothing.
-        elif outcome.kept and outcome.random and not config.own_rewards:
+        # There may have been no steps left to score them. Rivals' mean return says nothing, and
+        # nor does a return that is earned in breach of a limit.
+        elif outcome.kept and outcome.random and not (config.own_rewards or config.limits):
             self._check_scores(outcome.kept, outcome.last or outcome.kept, outcome.random)
+
+    def check_limits(self, outcome: Outcome) -> None:
+        for name, verdict in outcome.watched.get("limits", {}).items():
+            if verdict["miss"] is None:
+                self._say(
+                    _LIMIT_MISSED,
+                    f"The limit {name} could not be checked, for lack of episodes or of anything "
+                    "to divide by. Try more steps.",
+                )
+            elif not verdict["is_kept"]:
+                self._say(
+                    _LIMIT_MISSED,
+                    f"No policy was found that keeps {name}: the saved one misses it by "
+                    f"{shown(verdict['miss'])}. Loosen the limit or, if you know that it can be "
+                    "kept, try more steps.",
+                )
 
     def _check_scores(self, kept: Score, last: Score, random: Score) -> None:
         lost, lead = kept.mean - last.mean, kept.mean - random.mean
@@ -143,6 +161,7 @@ class Diagnosis:
     def _say(self, finding: str, text: str) -> None:
         if finding not in self.findings:
             self.findings.append(finding)
+            self.advice.append(text)
             notify(text)
 
 
@@ -150,3 +169,11 @@ def require_learning(summary: dict[str, Any]) -> None:
     """Fails a command whose run made no update, since a script may look only at its status."""
     if _NO_UPDATE in summary.get("diagnoses", ()):
         raise RunError("The run ended before its first update. It needs more steps.")
+
+
+def require_limits(summary: dict[str, Any]) -> None:
+    """Likewise fails a command whose policy does not keep its limits."""
+    if _LIMIT_MISSED in summary.get("diagnoses", ()):
+        raise RunError(
+            "The run is complete and its policy is saved, but it does not keep its limits."
+        )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qfleet.agents.algorithm import Algorithm
 from qfleet.agents.assemble import make_algorithm, unused_parameters
+from qfleet.agents.limited import WithinLimits
 from qfleet.agents.registry import AGENTS
 from qfleet.config.layers import stored_config
 from qfleet.config.settings import Config
@@ -98,11 +99,20 @@ class SavedPolicy(NamedTuple):
         return dataclasses.replace(algorithm, is_greedy=True)
 
     def params(self, algorithm: Algorithm) -> Params:
-        """The parameters that the algorithm acts with, less those that only training uses."""
-        paths = unused_parameters(algorithm, self.settings["agent"])
+        """The parameters that the algorithm acts with, less those that only training uses.
+
+        Those for limits are left out too, if it has other limits than this policy.
+        """
+        paths, shapes = (
+            unused_parameters(algorithm, self.settings["agent"]),
+            algorithm.policy_shapes(),
+        )
+        if tuple(self.settings["limits"]) != algorithm.agent.settings.limits:
+            paths += tuple(f"{name}/" for name in WithinLimits.networks)
+            shapes = {name: x for name, x in shapes.items() if name not in WithinLimits.networks}
         unused = tuple(f"params/{path}" for path in paths)
         arrays = {name: x for name, x in self.file.arrays.items() if not name.startswith(unused)}
-        return self.file._replace(arrays=arrays).as_nest(algorithm.policy_shapes(), "params/")
+        return self.file._replace(arrays=arrays).as_nest(shapes, "params/")
 
     def before_refit(self) -> "SavedPolicy":
         """The policy as it was before it also learned from a log's held-out rows, if it has."""

@@ -203,12 +203,15 @@ class Run:
         is_whole = self.stopped_by in (None, "max_simulator_steps")
         if is_whole and rewards is not None and isinstance(outcome, Outcome):
             self._diagnosis.check_end(self._totals(), rewards, outcome)
+        if isinstance(outcome, Outcome):
+            self._diagnosis.check_limits(outcome)
         return {
             **self._totals(),
             "simulator_steps": self._plan.step_account.spent,
             **self._counts.summary(),
             **outcome.as_summary(),
             "diagnoses": self._diagnosis.findings,
+            "advice": self._diagnosis.advice,
             "stopped_by": self.stopped_by,
             "learner_device": self._learner.devices.platform,
         }

@@ -3,19 +3,23 @@
 import math
 import statistics
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from scipy.special import stdtrit
 
+from qfleet.actors.measuring import Measured, keeps, measured, watched_entries
 from qfleet.actors.scores import LONGEST_WAIT, Score, needs_search
+from qfleet.agents.limited import shifted
 from qfleet.agents.registry import worst_share
 from qfleet.config.settings import Config
 from qfleet.envs.metering import StepAccount
 from qfleet.errors import notify
 from qfleet.messages import (
+    MARGIN,
+    MEASURE,
     EvaluationJob,
     EvaluationReport,
     Horizon,
@@ -26,6 +30,7 @@ from qfleet.messages import (
     Snapshot,
 )
 from qfleet.runs.allowance import Allowance
+from qfleet.runs.calibration import ATTEMPTS, ROUNDS, Calibration
 from qfleet.seeds import derive_seed
 from qfleet.system.files import write_atomically
 from qfleet.system.tensors import DamagedFile, read_tensors, write_tensors
@@ -139,9 +144,10 @@ class Outcome(NamedTuple):
     last: Score | None  # That one did have a say.
     random: Score | None
     against_rule: AgainstRule | None = None
+    watched: Mapping[str, Any] = {}  # The summary's entries on measures and limits.
 
     def as_summary(self) -> dict[str, Any]:
-        summary = _entries("eval", self.kept) | _entries("random", self.random)
+        summary = _entries("eval", self.kept) | _entries("random", self.random) | dict(self.watched)
         if self.against_rule is None:
             return summary
         rule, lead = self.against_rule
@@ -214,7 +220,8 @@ class PolicySelection:
     A policy is judged by the measure that it acts on: the mean, or that of its worst returns.
 
     In self-play a fixed opponent soon stops telling good policies apart. So there the newest is
-    always kept, unless it surely does worse than the kept one, or surely loses to it.
+    always kept, unless it surely does worse than the kept one, or surely loses to it. Under
+    limits an earlier return may be owed to a breach, so the last is kept, once it is calibrated.
     """
 
     def __init__(
@@ -238,6 +245,8 @@ class PolicySelection:
         self._period = config.eval_period if period is None else period
         self._keeps_to_period = period is not None or bool(config.eval_every)
         self._config = config
+        self._watched = config.watched
+        self._calibration: Calibration | None = None
         self._path = path
         self._about = about
         self._is_self_play = bool(task and task.spec.players)
@@ -380,7 +389,8 @@ class PolicySelection:
         goal = self._config.stop_at_return
         if goal is None or not self._is_current(report):
             return False
-        return statistics.fmean(report.returns) >= goal
+        keeps_limits = keeps(self._watched.limits, self._measured(report))
+        return keeps_limits and statistics.fmean(report.returns) >= goal
 
     # The ending.
 
@@ -389,13 +399,19 @@ class PolicySelection:
         has_finished = self._steps >= self._config.steps or self._allowance.is_cap_spent
         self._room = self._allowance.ending(self._steps, has_finished)
         of_last = None
-        if not self.has_reached_goal:
+        if self._watched.limits:
+            last = yield from self._calibrate(self._kept if self.has_reached_goal else last)
+        elif not self.has_reached_goal:
             of_last = yield from self._choose(last)
         was_endless = self._horizon.is_endless
         kept, outcome = yield from self._score()
         if outcome.kept and outcome.kept.measure.is_per_step and not self._horizon.is_endless:
             kept, outcome = yield from self._score()  # The rule or random play has found an end.
-        if not (of_last or self.has_reached_goal) and self._kept is last and kept.returns:
+        if (
+            not (of_last or self.has_reached_goal)
+            and kept.returns
+            and self._kept.version == last.version
+        ):
             self._log(kept)
         if outcome.kept:
             self._write(self._kept, outcome.kept.mean)
@@ -433,24 +449,69 @@ class PolicySelection:
             self._keep(last, None)
         return reports[-1] if reports else None
 
+    def _calibrate(self, snapshot: Snapshot) -> _Script[Snapshot]:
+        """Keeps this policy, at the prices with which it should just keep the limits."""
+        allowance, self._calibration = self._allowance, Calibration(self._watched.limits)
+        quota, rounds = allowance.calibration(self._room, ROUNDS, self._usual_length)
+        room_for_score = self._room - rounds * quota.spare_steps
+        final = allowance.score(room_for_score, self._horizon.longest)
+        final_steps = final.spare_steps or final.episodes * (self._usual_length or quota.window)
+        self._keep(snapshot, None)
+        for number in range(rounds):
+            report = yield from self._play(Play.POLICY, f"calibrating {number}", self._kept, quota)
+            if self._is_current(report):
+                self._calibration.add(self._measured(report), report.steps)
+            self._calibration.move(final_steps)
+            self._shift_kept()
+        return self._kept
+
+    def _shift_kept(self) -> None:
+        assert self._calibration
+        self._kept = self._kept._replace(params=shifted(self._kept.params, self._calibration.shift))
+
+    def _play_kept(self, quota: Quota) -> _Script[tuple[str, EvaluationReport]]:
+        """The final episodes, and the purpose of their seeds.
+
+        If they leave a limit in doubt, its price is raised and new episodes take their place.
+        """
+        purpose, room, calibration = "score", self._room, self._calibration
+        played = yield from self._play(Play.POLICY, purpose, self._kept, quota)
+        for attempt in range(1, ATTEMPTS):
+            scores = self._measured(played)
+            if not calibration or calibration.accepts(scores) or not self._is_current(played):
+                break
+            calibration.add(scores, played.steps)
+            if not (self._allowance.can_repeat(room) and calibration.move(played.steps, True)):
+                break
+            self._shift_kept()
+            purpose, self._room = f"score {attempt}", room
+            played = yield from self._play(Play.POLICY, purpose, self._kept, quota)
+        return purpose, played
+
     def _score(self) -> _Script[tuple[EvaluationReport, Outcome]]:
         """Plays the kept policy on new seeds, and then any rule and random play on the same."""
-        allowance, snapshot = self._allowance, self._kept
+        allowance = self._allowance
         quota = allowance.score(self._room, self._horizon.longest)
-        played = yield from self._play(Play.POLICY, "score", snapshot, quota)
+        purpose, played = yield from self._play_kept(quota)
+        snapshot, scores = self._kept, {"": self._measured(played), "random_": {}}
         kept, random, against_rule = _score_of(played), None, None
         if self._config.rule is not None:
-            against_rule = AgainstRule()
+            against_rule, scores["rule_"] = AgainstRule(), {}
             if not played.ran_out:
                 same = allowance.rule(self._room, quota, _places(played))
-                of_rule = yield from self._play(Play.RULE, "score", snapshot, same)
+                of_rule = yield from self._play(Play.RULE, purpose, snapshot, same)
                 if self._is_current(of_rule) and self._is_current(played):
                     kept, against_rule = _in_pairs(played, of_rule)
+                    scores["rule_"] = self._measured(of_rule)
         length = None if self._horizon.is_endless else min(self._length, self._horizon.longest)
         if of_random := allowance.random_play(self._steps, self._room, quota, length):
-            report = yield from self._play(Play.RANDOM, "score", snapshot, of_random)
+            report = yield from self._play(Play.RANDOM, purpose, snapshot, of_random)
             random = None if report.ran_out else _score_of(report)
-        return played, Outcome(kept, kept, random, against_rule)
+            scores["random_"] = self._measured(report)
+        entries: dict[str, Any] = {}
+        for prefix, each in scores.items():
+            entries |= watched_entries(self._watched, each, prefix)
+        return played, Outcome(kept, kept, random, against_rule, entries)
 
     # What both share.
 
@@ -476,12 +537,16 @@ class PolicySelection:
 
     def _leads(self, first: EvaluationReport | None, second: EvaluationReport) -> list[float]:
         """By how much the first did better, in each episode that both have played."""
-        if self._config.own_rewards:  # Better players may well earn less between them.
+        # Better players may well earn less between them, and so may one that keeps a limit.
+        if self._config.own_rewards or self._watched.limits:
             return []
         if not (first and self._is_current(first) and self._is_current(second)):
             return []
         ours, theirs = (_merits(x, worst_share(self._config)) for x in (first, second))
         return [ours[place] - theirs[place] for place in ours if place in theirs]
+
+    def _measured(self, report: EvaluationReport) -> Measured:
+        return {} if report.ran_out else measured(self._watched, report.amounts, report.measure)
 
     def _is_current(self, report: EvaluationReport | None) -> bool:
         """Whether it has a score, and none per step from before an episode was seen to end."""
@@ -499,6 +564,11 @@ class PolicySelection:
 
     def _log(self, report: EvaluationReport) -> None:
         self._row = {"eval_return": statistics.fmean(report.returns), **_metrics_of(report)}
+        for name, score in self._measured(report).items():
+            if score:
+                self._row[MEASURE + name] = score.mean
+            if score and score.interval:
+                self._row[MARGIN + name] = score.margin
 
     @property
     def _usual_length(self) -> float | None:
@@ -516,7 +586,8 @@ class PolicySelection:
     def _keeps_its_start(self) -> bool:
         """Whether the kept policy is still the one that `init_from` gave."""
         config = self._config
-        return bool(config.init_from) and config.data is None and self._kept.version == 0
+        is_first = self._kept.version == 0
+        return bool(config.init_from) and config.data is None and is_first and not config.limits
 
     @property
     def _is_incumbent(self) -> bool:

@@ -19,6 +19,7 @@ from qfleet.envs.inspection import Inspection, inspect
 from qfleet.envs.make import EnvFactory
 from qfleet.envs.rules import rule_of
 from qfleet.envs.spec import Spec
+from qfleet.envs.survey import require_measured
 from qfleet.envs.table_observations import in_environment
 from qfleet.errors import InputError, spell_command, spell_setting
 from qfleet.messages import ActorLink, EvaluatorLink
@@ -76,6 +77,11 @@ class Task:
             return dataclasses.replace(self, spec=in_environment(spec, self.spec))
         read = dataclasses.replace(self.spec, fields=spec.fields, marks_absence=spec.marks_absence)
         return dataclasses.replace(self, spec=read)
+
+    def check_measures(self) -> int:
+        """Refuses a measure that the environment does not give. Gives the steps that this took."""
+        look = functools.partial(require_measured, self.source, self.spec, self.config)
+        return call_watched(self.config.step_timeout, look) if self.config.watched.keys else 0
 
     @property
     def evaluation_copies(self) -> int:

@@ -11,7 +11,7 @@ class Cue(gymnasium.Env):
 
     observation_space = spaces.Box(-1, 1, (2,))
     action_space = spaces.Discrete(2)
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, delay=3, render_mode=None):
         self.delay, self.render_mode = delay, render_mode
@@ -70,7 +70,7 @@ class HiddenArm(gymnasium.Env):
 class TwoCues(ParallelEnv):
     """Each agent has a `Cue` of its own."""
 
-    metadata = {"name": "two_cues"}  # noqa: RUF012
+    metadata = {"name": "two_cues"}
     possible_agents = ("left", "right")
 
     def __init__(self):

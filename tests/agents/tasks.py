@@ -114,7 +114,7 @@ class Pair(ParallelEnv):
     Right leaves after the first of two steps; on the second, left alone decides.
     """
 
-    metadata = {"name": "pair"}  # noqa: RUF012
+    metadata = {"name": "pair"}
     possible_agents = ("left", "right")
 
     def __init__(self, sizes=(3, 3)):

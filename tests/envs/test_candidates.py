@@ -96,7 +96,7 @@ def test_the_setting_settles_any_doubt():
 
 def test_what_cannot_read_rows_gets_a_table_as_it_is_and_is_refused_a_sequence():
     assert not planned(Knapsack, memory="gru", steps=1000).task.spec.lists
-    with pytest.raises(qfleet.InputError, match="offers is a list of rows.*with memory"):
+    with pytest.raises(qfleet.InputError, match=r"offers is a list of rows.*with memory"):
         planned(Largest, memory="gru", steps=1000)
 
 
@@ -297,5 +297,5 @@ def test_a_set_is_pooled_where_the_action_picks_no_row(run_dir):
 
 
 def test_a_rule_that_names_no_row_is_refused(run_dir):
-    with pytest.raises(qfleet.InputError, match="rule returned 9.*index of a candidate"):
+    with pytest.raises(qfleet.InputError, match=r"rule returned 9.*index of a candidate"):
         train_tiny(run_dir, Largest, rule=lambda observation: 9)

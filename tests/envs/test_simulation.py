@@ -160,7 +160,7 @@ def test_a_task_with_no_end_is_learned_and_scored_by_its_rate(run_dir):
 
 
 def test_a_faulty_duration_is_refused_unless_it_is_ignored():
-    with pytest.raises(qfleet.RunError, match="must be a finite number.*time_unit=none"):
+    with pytest.raises(qfleet.RunError, match=r"must be a finite number.*time_unit=none"):
         transitions(lambda: Timed(unit=-1), 1)
     assert transitions(lambda: Timed(unit=-1), 1, time_unit=None)[0][2] == 0.5
 
@@ -250,7 +250,7 @@ def test_a_count_gives_plain_actions_unless_it_varies():
 
     assert inspected(counted([3, 3])).spec.actions.count == 3
     assert inspected(counted([2, 3])).spec.candidates == "observation/options"
-    with pytest.raises(qfleet.InputError, match="from 2 to 3.*candidates=options"):
+    with pytest.raises(qfleet.InputError, match=r"from 2 to 3.*candidates=options"):
         transitions(counted([2] * 300 + [3]), 300)
     with pytest.raises(qfleet.InputError, match="never called"):
         inspected(counted([]))

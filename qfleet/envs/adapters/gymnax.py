@@ -80,7 +80,9 @@ class GymnaxEnv(JaxEnv):
             key, sticky_key = jax.random.split(key)
             sticks = jax.random.bernoulli(sticky_key, self._sticky)
             action = jnp.where(sticks, state.last_action, action)
-        observation, own, reward, done, _ = self._env.step_env(key, state.own, action, self._params)
+        observation, own, reward, done, info = self._env.step_env(
+            key, state.own, action, self._params
+        )
         terminated, limit = done, _NO_LIMIT
         if hasattr(self._params, "max_steps_in_episode"):
             # Before 1.0, gymnax counts the time limit as an end like any other. XLA computes
@@ -92,7 +94,7 @@ class GymnaxEnv(JaxEnv):
                 limit = int(min(steps, limit))  # gymnax's base class says 1, to no effect.
         time, terminated = state.time + 1, jnp.asarray(terminated, bool)
         truncated = (jnp.asarray(done, bool) & ~terminated) | (time >= limit)
-        outcome = JaxStep(self._shown(observation), reward, terminated, truncated)
+        outcome = JaxStep(self._shown(observation), reward, terminated, truncated, None, info)
         return _GymnaxState(own, time, action), outcome
 
     def _shown(self, observation: Any) -> Any:

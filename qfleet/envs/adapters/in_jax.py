@@ -1,6 +1,6 @@
 """`JaxEnv`, the one form to which the adapters of gymnax, pgx and Jumanji bring their kinds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -29,6 +29,7 @@ class JaxStep(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     discount: jax.Array | None = None  # In self-play: -1 if the turn passes, and 0 at the end.
+    info: Mapping[str, Any] = {}
 
 
 class JaxEnv(gymnasium.Env[Any, Any]):
@@ -39,6 +40,7 @@ class JaxEnv(gymnasium.Env[Any, Any]):
     """
 
     players: tuple[str, ...] = ()  # In self-play.
+    measured: tuple[str, ...] = ()  # The entries of a step's info that are passed on.
 
     def __init__(self) -> None:
         self._key: Any = key_on_cpu(0)
@@ -63,8 +65,8 @@ class JaxEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> Any:
         self._key, (self._now, outcome) = self._jitted_step(self._key, self._now, action)
-        *results, discount = jax.device_get(outcome)
-        return *results, _info(discount)
+        *results, discount, info = jax.device_get(outcome)
+        return *results, _info(discount) | info
 
     def _reset(self, key: jax.Array) -> EnvState:
         raise NotImplementedError
@@ -75,10 +77,11 @@ class JaxEnv(gymnasium.Env[Any, Any]):
     def _typed_step(self, key: jax.Array, now: EnvState, action: Any) -> tuple[EnvState, JaxStep]:
         dtype = jax.dtypes.canonicalize_dtype(self.action_space.dtype)
         state, outcome = self._step(key, now.state, jnp.asarray(action, dtype))
-        observation, reward, *ends, discount = outcome
+        observation, reward, *ends, discount, info = outcome
+        info = {key: jnp.asarray(info[key], jnp.float32) for key in self.measured if key in info}
         reward = jnp.asarray(reward, jnp.float32).reshape(())
         terminated, truncated = (jnp.asarray(x, bool).reshape(()) for x in ends)
-        outcome = JaxStep(observation, reward, terminated, truncated, discount)
+        outcome = JaxStep(observation, reward, terminated, truncated, discount, info)
         return _strongly_typed(EnvState(observation, state)), outcome
 
 
@@ -105,10 +108,10 @@ class JaxEnvs(VectorEnv):
     def step(self, actions: np.ndarray) -> Any:
         self._key, self._now, outcome = self._advance(self._key, self._now, actions)
         shown, outcome = jax.tree.map(np.asarray, (self._now.observation, outcome))
-        last, *results, discount = outcome
+        last, *results, discount, info = outcome
         ended = np.flatnonzero(results[1] | results[2])
         finals = {i: jax.tree.map(lambda x, i=i: x[i], last) for i in ended}
-        return shown, *results, {"final_obs": finals, **_info(discount)}
+        return shown, *results, {"final_obs": finals, **_info(discount), **info}
 
 
 def _info(discount: Any) -> dict[str, Any]:

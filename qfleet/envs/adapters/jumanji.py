@@ -57,7 +57,8 @@ class JumanjiEnv(JaxEnv):
         observation = _as_dicts(timestep.observation, self.observation_space)
         is_last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
         reward = jnp.sum(timestep.reward)
-        return state, JaxStep(observation, reward, is_last & ~goes_on, is_last & goes_on)
+        ends = is_last & ~goes_on, is_last & goes_on
+        return state, JaxStep(observation, reward, *ends, info=timestep.extras or {})
 
 
 def _widened(space: spaces.Space[Any]) -> spaces.Space[Any]:

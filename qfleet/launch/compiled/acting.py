@@ -92,7 +92,8 @@ class CompiledActor:
 
         # An environment that has ended already shows its next episode.
         newest = self._flat(envs.observation)
-        carry, at_end = before.advance(
+        amounts = jnp.array([outcome.info[key] for key in self._env.measured]).T
+        carry, at_end = before.counting(amounts, ended, xp=jnp).advance(
             self._inputs, actions, reward, newest, ended, choice.state, jnp
         )
         reached = self._flat(outcome.observation)

@@ -1,8 +1,8 @@
 """How blocks become Reverb's items, and how sampled items become arrays again.
 
-An item takes one of three forms. With small observations it is one row of bytes, and many rows go in
-one request, which this module writes: Reverb's own writers take an item at a time, which costs more
-than acting does. With large ones, each frame is a chunk of its own, to which items refer. With
+An item takes one of three forms. With small observations it is one row of bytes, and many rows go
+in one request, which this module writes: Reverb's own writers take an item at a time, which costs
+more than acting does. With large ones, each frame is a chunk of its own, to which items refer. With
 ragged ones, it is a row of its own length.
 """
 
