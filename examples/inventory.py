@@ -31,7 +31,8 @@ class Inventory(gymnasium.Env[np.ndarray, int]):
         self.stock = min(self.stock - sold, 20_000.0)
         self.day += 1
         costs = 5 * order + 800 * (order > 0) + 0.5 * self.stock + 2 * (demand - sold)
-        return self.observe(), 10 * sold - costs, False, self.day >= 60, {}
+        info = {"lost": demand - sold, "demand": demand, "orders": order > 0}
+        return self.observe(), 10 * sold - costs, False, self.day >= 60, info
 
     def forecast(self) -> float:
         return 1000 + 400 * np.sin(2 * np.pi * self.day / 7)

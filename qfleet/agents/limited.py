@@ -113,8 +113,8 @@ class WithinLimits(AgentWrapper):
         count = old["count"] + 1
         usual = old["usual_excess"]
         usual += (abs(excess).mean(axis=1) - usual) / jnp.minimum(count, _MEANS_SPAN)
-        speed = min(_MOST_SPEED, _TRAVEL / self._updates) * (self.settings.learning_rate > 0)
-        speed *= jnp.maximum(1 - count / self._updates, _LEAST_SPEED_SHARE)
+        at_first = min(_MOST_SPEED, _TRAVEL / self._updates) * (self.settings.learning_rate > 0)
+        speed = at_first * jnp.maximum(1 - count / self._updates, _LEAST_SPEED_SHARE)
         moved = old["log_weight"] + speed * jnp.clip(excess.mean(axis=1) / (usual + 1e-20), -1, 1)
         new = {
             "count": count,

@@ -540,9 +540,22 @@ def dense_defaults(steps: int) -> dict[str, Any]:
     }
 
 
+# Where rows are many, an update costs as many times more, and each row is an example to learn from.
+DENSE_WITH_LISTS = {
+    "batch_size": 128,
+    "learning_rate": 3e-3,
+    "target_update_rate": 0.1,
+    # What was picked leaves the list, and so is hidden until its effects have come in.
+    "n_step": 4,
+    "epsilon_end": 0.25,
+}
+
+
 def _for_dense_rewards(run: Resolver, name: str) -> Sourced | None:
     if not run.averages_noise:
         return None
+    if run.facts.has_lists and name in DENSE_WITH_LISTS:
+        return _auto(DENSE_WITH_LISTS[name], "for dense rewards and lists")
     return _auto(dense_defaults(run["steps"])[name], "for dense rewards")
 
 
@@ -689,6 +702,8 @@ def _max_replay_size(run: Resolver) -> Sourced | None:
 def _samples_per_insert(run: Resolver) -> Sourced | None:
     if run.has_large_images:  # Convolutions cost far more per sample than dense layers do.
         return _auto(4.0, "for large images")
+    if run.is_paced and run.facts.has_lists:
+        return _auto(pace_for(run["steps"])["samples_per_insert"] / 4, "from steps, with lists")
     if run.is_paced:
         return _auto(pace_for(run["steps"])["samples_per_insert"], "from steps")
     return None
@@ -772,6 +787,7 @@ def _discount_of_a_step(run: Resolver) -> Sourced | None:
     if run.averages_noise:
         # A far horizon adds more noise than a near one adds bias, until there are many steps.
         horizon = min(100, 25 * max(1, run["steps"] / 10_000) ** 0.25)
+        horizon /= 5 if run.facts.has_lists else 1  # Each new row is more luck.
         return _auto(round(1 - 1 / horizon, 3), "from steps, for dense rewards with no end")
     return None
 

@@ -37,7 +37,7 @@ def as_batch(values: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def stacked(values: Sequence[Any], name: str, shape: tuple[int, ...]) -> np.ndarray:
+def stacked(values: Sequence[Any] | np.ndarray, name: str, shape: tuple[int, ...]) -> np.ndarray:
     """As `as_batch`, but each value may have more or fewer axes of length 1."""
     try:
         return as_batch(values, name, shape)

@@ -147,4 +147,4 @@ def _length(observation: Any, path: KeyPath) -> int:
     rows = getattr(rows, "nodes", rows)
     while isinstance(rows, dict):  # It has a column for each part of a row.
         rows = next(iter(rows.values()))
-    return int(np.size(rows)) if np.isscalar(rows) or rows is None else len(rows)
+    return 1 if rows is None or np.isscalar(rows) else len(rows)

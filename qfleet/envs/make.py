@@ -141,7 +141,7 @@ class EnvFactory:
         if self.is_jax and self.blueprint.takes_seed:
             # One JAX environment serves every copy and every seed, which differ by their keys.
             more_keywords = {"seed": 0, **more_keywords}
-        env = self.blueprint.make(seed, **more_keywords)
+        env: Any = self.blueprint.make(seed, **more_keywords)
         if self.is_jax:
             env.unwrapped.measured = self.blueprint.measured
         return self._with_mask(env)

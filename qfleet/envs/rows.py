@@ -95,7 +95,8 @@ class RowsReader:
     def _column(self, rows: Any, member: "Field") -> Any:
         """One part of each row."""
         name = self.field.name_in_row(member)
-        has_columns = isinstance(rows, Mapping) or getattr(getattr(rows, "dtype", 0), "names", 0)
+        is_record_array = isinstance(rows, np.ndarray) and rows.dtype.names is not None
+        has_columns = isinstance(rows, Mapping) or is_record_array
         if member.path and (has_columns or self.field.is_stacked):
             rows = pick(rows, member.path, name)
         elif member.path and hasattr(rows, "__len__"):

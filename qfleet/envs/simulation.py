@@ -212,11 +212,12 @@ class SimulationEnv(gymnasium.Env[Decision, int]):
             raise InputError(f"{display_name(function)} never called agent.choose.")
         self.gives_counts = bool(self._agent._gives_counts)
         self.has_streams = None not in self._agent._streams
-        self._spaces = {OPTIONS: spaces.Sequence(_space_of(first[OPTIONS][0], OPTIONS))}
+        self._spaces: dict[str, spaces.Space[Any]] = {}
+        self._spaces[OPTIONS] = spaces.Sequence(_space_of(first[OPTIONS][0], OPTIONS))
         if first["observation"] is not None:
             self._spaces["observation"] = _space_of(first["observation"], "observation")
         self.observation_space = spaces.Dict(self._spaces)
-        self.action_space = spaces.Discrete(MOST_ROWS)
+        self.action_space: spaces.Space[Any] = spaces.Discrete(MOST_ROWS)
         # An episode's end has no observation, and none is learned from, so any will do.
         self._example = {name: _copied(x) for name, x in first.items()}
         self.close()

@@ -260,7 +260,7 @@ class _ObservationReader:
             masks = dict.fromkeys(observations, self._full_mask(()))
         if not isinstance(masks, Mapping | None):
             raise SpecError(f"its {MASK} is a dict by agent too.")
-        infos = [{DECIDER: names.index(agent)} for agent in observations]
+        infos: list[dict[str, Any]] = [{DECIDER: names.index(agent)} for agent in observations]
         if masks is not None:
             infos = [x | {MASK: masks.get(names[x[DECIDER]])} for x in infos]
         return self._spec.stack(list(observations.values()), infos)

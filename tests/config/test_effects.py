@@ -193,6 +193,8 @@ TESTED_APART = {
         "max_simulator_steps",
         "rule",
         "start_from_rule",
+        "measures",
+        "limits",
     ],
     "launch": [
         "launch",

@@ -99,7 +99,10 @@ class Graph:
             if any(slopes):
                 length = self.add("Shape", name, start=axis, end=axis + 1)
                 total.append(self.add("Mul", length, integers(slopes)))
-        return functools.reduce(functools.partial(self.add, "Add"), total, integers(rest))
+        shape: Any = integers(rest)
+        for part in total:
+            shape = self.add("Add", shape, part)
+        return shape
 
     def _name(self, value: Value) -> str:
         if not is_constant(value):

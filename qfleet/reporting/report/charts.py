@@ -5,7 +5,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -72,7 +72,7 @@ def episode_pictures(episodes: Mapping[str, ShownEpisode], spec: Spec) -> list[P
         episodes.items(), COLOURS, ("-", "--"), strict=False
     ):
         steps = np.arange(1, len(episode.rewards) + 1)
-        style = {"color": colour, "linestyle": line, "label": player}
+        style: dict[str, Any] = {"color": colour, "linestyle": line, "label": player}
         earned.plot([0, *steps], [0, *episode.rewards.cumsum()], **style)
         if has_actions:
             chosen.step(steps, episode.actions, where="mid", linewidth=1, marker=".", ms=3, **style)
@@ -100,7 +100,7 @@ def _panel(title: str) -> tuple[Figure, Axes]:
 
 def _label(side: matplotlib.axis.Axis, axis: Axis) -> None:
     places = np.arange(len(axis.ticks))
-    is_wide = side.axis_name == "x" and max(map(len, axis.ticks), default=0) > 4
+    is_wide = isinstance(side, matplotlib.axis.XAxis) and max(map(len, axis.ticks), default=0) > 4
     places = places[:: max(1, -(-len(places) // (4 if is_wide else _MOST_TICKS)))]
     side.set_ticks(places + 0.5, [_short(axis.ticks[x]) for x in places], **VERBATIM)
     side.set_label_text(textwrap.fill(printable(axis.name), 36, max_lines=2), **VERBATIM)
