@@ -25,7 +25,8 @@ test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their
 
 benchmark: install $(foreach peer,baselines acme rejax rllib d3rlpy scikit-learn,.venvs/$(peer)/installed)  ## Beside the peers.
 	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,data,minatar,ray,video]" \
-	  mpe2 popgym bsuite minigrid highway-env
+	  mpe2 popgym bsuite minigrid highway-env simpy
+	$(UV) pip install --quiet --python .venv --no-deps job-shop-lib  # For its instances alone.
 	scripts/install .venvs/launchpad "$$(scripts/find-python --fetch 3.10)" \
 	  --editable ".[atari,launchpad]"
 	.venv/bin/python -m benchmarks
@@ -38,8 +39,8 @@ gpu-wheels: $(UV)  ## For a GPU machine that has JAX and Python 3.12 but no netw
 	.venvs/uv/bin/pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 	  --constraint constraints/python-3.11-and-later.txt --dest .wheels \
-	  ale-py chardet dm-env dm-haiku dm-tree farama-notifications flashbax gymnasium gymnax jmp lz4 minatar \
-	  rlax seaborn stable-baselines3==2.9.2 tensorboardX tomli-w wrapt
+	  ale-py chardet dm-env dm-haiku dm-tree farama-notifications flashbax greenlet gymnasium gymnax \
+	  jinja2 jmp lz4 markupsafe minatar rlax seaborn stable-baselines3==2.9.2 tensorboardX tomli-w wrapt
 
 # Distrax needs tfp-nightly, whose old builds are deleted, so a pin on it would go bad.
 COMPILE := $(UV) pip compile pyproject.toml tests/requirements.txt --quiet --no-config --upgrade \

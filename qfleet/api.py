@@ -238,7 +238,7 @@ def report(*runs: AnyPath | list[Result], output: AnyPath | None = None, **setti
         if isinstance(run, Result):
             found[_label(run)] = run
         else:
-            found |= {str(x.path): x.path for x in find_runs([_checked_path("A run", run)])}
+            found |= {_from_here(x.path): x.path for x in find_runs([_checked_path("A run", run)])}
     if len(found) > _MOST_REPORTED:
         raise InputError(f"A report takes up to {_MOST_REPORTED} runs, and these are {len(found)}.")
     prepare_output(path, [".html"])
@@ -471,10 +471,14 @@ def _labels(contenders: Sequence[Any]) -> list[str]:
     return labels
 
 
+def _from_here(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if here in path.parents else path)
+
+
 def _label(contender: Any) -> str:
     if isinstance(contender, Result):
-        path, here = contender.run_dir, Path.cwd()
-        return str(path.relative_to(here) if here in path.parents else path)
+        return _from_here(contender.run_dir)
     if isinstance(contender, functools.partial):
         # Numbers tell the variants of a rule apart. Any other argument may be long, or a token.
         numbers = [f"{x:g}" for x in contender.args if isinstance(x, int | float)]

@@ -165,3 +165,28 @@ def test_the_package_installs_with_its_dependencies(tmp_path, source, way):
         assert list(tmp_path.glob("venv/lib/*/site-packages/qfleet/py.typed"))
         qfleet = (tmp_path / "venv/bin/qfleet",)
     assert "Trained 2,0" in run(tmp_path, *qfleet, "train", "cartpole", "--steps", "2000")
+
+
+def test_the_notebook_runs_on_a_kernel_and_shows_its_results(tmp_path):
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    shutil.copy(ROOT / "examples/inventory.py", tmp_path)
+    text = (ROOT / "examples/service_level.ipynb").read_text()
+    notebook = nbformat.reads(text.replace("40_000", "2000, samples_per_insert=1"), 4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    training, comparison, report = (x.outputs for x in notebook.cells if x.cell_type == "code")
+    bar, result = (x.data["text/html"] for x in training if "data" in x)
+    assert '<progress value="2000" max="2000">' in bar
+    assert not any("step " in x.get("text", "")[:5] for x in training)
+    for html in (result, comparison[-1].data["text/html"]):
+        assert "<table" in html
+        assert "lost/demand&lt;=0.02" in html
+    assert "<iframe" in report[-1].data["text/html"]
+    assert (tmp_path / "inventory.html").exists()
+
+
+@pytest.mark.full
+def test_the_simpy_page_runs_to_onnx(output):
+    blocks = re.findall("```python\n(.*?)```", (ROOT / "docs/simulations.md").read_text(), re.DOTALL)
+    assert blocks[0].partition("    def pick")[2] in (ROOT / "examples/shop.py").read_text()
+    run_as_main("\n".join(blocks).replace("600_000", "3000").replace("episodes=500", "episodes=5"))
+    assert re.search(r"\n\[[012]\]\n$", output())

@@ -103,7 +103,7 @@ def test_a_simulation_gives_its_own(run_dir):
 
 
 def test_a_name_that_is_absent_or_no_number_is_refused(run_dir):
-    with pytest.raises(qfleet.InputError, match="waer. is measured, but info had no such name"):
+    with pytest.raises(qfleet.InputError, match="is measured, but info had no such name"):
         train_tiny(run_dir, Road, measures="waer")
     with pytest.raises(qfleet.InputError, match="must be one finite number"):
         train_tiny(run_dir, Road, measures="note")

@@ -1,6 +1,5 @@
 """An ONNX graph under construction, whose sizes may follow the batch's and the lists' lengths."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 

@@ -33,7 +33,11 @@ class Picture(NamedTuple):
 
 
 def curve_picture(groups: Sequence[RunGroup], metric: str, caption: str) -> Picture:
-    return _picture(draw(groups, "env_steps", [metric], _WIDTH), caption)
+    figure = draw(groups, "env_steps", [metric], _WIDTH)
+    figure.suptitle("")  # The page names the run.
+    if len(groups) == 1:
+        figure.legends.clear()
+    return _picture(figure, caption)
 
 
 def map_pictures(choices: ChoiceMap) -> list[Picture]:
