@@ -13,8 +13,7 @@ def publish(name: str) -> None:
     results, chosen = harness.stored(name), SUITES[name]
     if missing := [key for key in chosen.contenders if key not in results]:
         print(f"\n{name} is not complete until these are measured: {', '.join(missing)}")
-        if not (chosen.may_be_partial and results):
-            return
+        return
     if chosen.summary:
         tables.put_in(harness.ROOT / "README.md", f"{name}-summary", chosen.summary(results))
     table = f"{chosen.table(results)}\n\n{tables.machines(results)}"

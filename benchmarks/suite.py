@@ -24,7 +24,6 @@ class Suite(NamedTuple):
     table: Callable[[Results], str]
     draw: Callable[[Results], None] | None = None
     summary: Callable[[Results], str] | None = None  # For the README's marker NAME-summary.
-    may_be_partial: bool = False  # Its tables leave blank what has not been measured.
 
 
 def run(name: str, suite: Suite, only: list[str] | None) -> None:

@@ -79,7 +79,7 @@ def table(results: Results) -> str:
         columns = _columns(results, half)
         for name, problem in problems.items():
             optimum = results[f"{half}/rule"]["optima"][0][name]
-            cells = (_mean_and_worst(x[name]) if x else "" for x in columns)
+            cells = (_mean_and_worst(x[name]) for x in columns)
             rows.append([problem.label, f"{optimum:,.5g}", *cells])
         totals = {
             "mean": [_mean_gap(x, problems) for x in columns],
@@ -111,8 +111,7 @@ def _figures(runs: dict[str, Figures], versions: dict[str, str]) -> Figures:
 
 
 def _columns(results: Results, half: str) -> list[Figures]:
-    """One that has not been measured is empty, and so are its cells."""
-    return [results.get(f"{half}/{column}", {}) for column in COLUMNS]
+    return [results[f"{half}/{column}"] for column in COLUMNS]
 
 
 def _percent(gap: float) -> str:
@@ -124,12 +123,10 @@ def _mean_and_worst(gaps: list[float]) -> str:
 
 
 def _mean_gap(figures: Figures, names: Iterable[str]) -> str:
-    return _percent(statistics.fmean(x for name in names for x in figures[name])) if figures else ""
+    return _percent(statistics.fmean(x for name in names for x in figures[name]))
 
 
 def _wins(figures: Figures, rule: Figures, names: Iterable[str]) -> str:
-    if not figures:
-        return ""
     wins = [statistics.fmean(figures[name]) < rule[name][0] - _A_TIE for name in names]
     return f"{sum(wins)} of {len(wins)}"
 
@@ -168,5 +165,4 @@ SUITE = Suite(
     5,
     table,
     summary=summary,
-    may_be_partial=True,
 )
