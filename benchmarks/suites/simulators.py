@@ -25,7 +25,7 @@ CASES = {
     "knapsack": Case("knapsack", "Knapsack", 300_000, _KNAPSACKS),
     "shop": Case("shop", "Shop in SimPy", 600_000, _SHOPS),
     "shop-rule": Case("shop", "The same, with `rule`", 150_000, _SHOPS, "--rule"),
-    "job-shop": Case("job-shop", "Job shop", 600_000, _JOB_SHOPS),
+    "job-shop": Case("job-shop", "Job shop", 300_000, _JOB_SHOPS),
     "queue-days": Case("queue-days", "Queue, in days", 50_000, _QUEUES),
     "queue-seconds": Case("queue-seconds", "Queue, in seconds", 50_000, _QUEUES),
 }

@@ -42,6 +42,7 @@ _FORGIVEN_SHARE = 0.015  # A rule that is surely beaten in more of its steps is 
 # in a stopping problem, so only environments that seldom try one get to see its later states.
 _CHALLENGE_SHARES = (0.13, 0.0, 0.4, 0.27)
 _HOPE = 2.0  # The standard errors by which an action may trail, and still be tried.
+_PULL, _PULL_SOFTNESS = 0.08, 0.1  # In TD errors.
 _MOST_MISMATCH = 0.1
 _MEANS_SPAN = 200  # Updates.
 _FEW_STEPS = 10_000  # With more, the agent's own errors shrink beside those of any rule.
@@ -161,13 +162,16 @@ class FromRule(AgentWrapper):
         surprise = -_of_action(jax.nn.log_softmax(logits), label)  # 0 where it was not asked.
         imitated = logits.argmax(axis=-1)
         of_rule = jnp.where(label == NOT_ASKED, imitated, label)
+        features = _features(online, batch.s_tm1)
         metrics = {
             "rule_mismatch": imitated != of_rule,
             "rule_beaten": _evidence(values_tm1, errors_tm1, of_rule).beats_rule(1).any(axis=-1),
             "td_square": jnp.square(td_error),
-            "feature_variance": _variance(_features(online, batch.s_tm1)),
+            "feature_variance": _variance(features),
         }
         loss = own.loss + optax.l2_loss(misfit).mean(axis=0) + surprise
+        if isinstance(features, RowFeatures):
+            loss += self._pull_to_rule(online, batch.s_tm1, label)
         return LossOutput(loss, abs(own.priority) + surprise, {**own.metrics, **metrics})
 
     def follow_metrics(self, params: ParamTree, metrics: Metrics) -> ParamTree:
@@ -186,6 +190,16 @@ class FromRule(AgentWrapper):
                 "do worse. If the rule reads info or remembers, put that in the observation."
             )
         return super().warning_for_metrics(metrics)
+
+    def _pull_to_rule(self, online: BoundNetwork, s_tm1: Frames, label: jax.Array) -> jax.Array:
+        """A small loss for values that rank candidates otherwise than the rule does.
+
+        Most rows are never picked, so without it their values fit the luck of a few.
+        """
+        size = _td_size(online)
+        values = self.masked(super().act(online, s_tm1, None, None).values, s_tm1)
+        surprise = -_of_action(jax.nn.log_softmax(values / (_PULL_SOFTNESS * size)), label)
+        return _PULL * _PULL_SOFTNESS * size**2 * surprise
 
     def _values(self, network: BoundNetwork, observation: Frames) -> jax.Array:
         values = super().act(network, observation, None, None).values

@@ -86,6 +86,7 @@ class QuantileSettings:
     num_quantiles: int = setting(
         32,
         "Quantiles that each update trains.",
+        auto="8, or 32 for large images and on a log",
         at_least=2,
         at_most=10**4,
         fixed=True,
@@ -102,6 +103,7 @@ class EmbeddingSettings(QuantileSettings):
     cosines: int = setting(
         64,
         "Cosines that embed a quantile's level.",
+        auto="16, or 64 for large images",
         at_least=2,
         at_most=10**4,
         fixed=True,
@@ -113,10 +115,19 @@ class ImplicitSettings(EmbeddingSettings):
     """The settings of agents that draw those levels at random."""
 
     target_quantiles: int = setting(
-        32, "Quantiles drawn for each target.", at_least=1, at_most=10**4
+        32,
+        "Quantiles drawn for each target.",
+        at_least=1,
+        at_most=10**4,
+        auto="8, or 32 for large images",
     )
     acting_quantiles: int = setting(
-        32, "Quantiles drawn to act.", at_least=1, at_most=10**4, in_policy=True
+        32,
+        "Quantiles drawn to act.",
+        at_least=1,
+        at_most=10**4,
+        in_policy=True,
+        auto="8, or 32 for large images",
     )
     cvar: float = setting(
         1.0,
@@ -465,7 +476,7 @@ def checked_settings(values: Mapping[str, Any], *agents: Any) -> dict[str, Any]:
     to_check = {}
     for name, value in values.items():
         is_known = name in GENERAL or name in _READ_EARLY or not has_users_agent
-        if is_known and not asks_for_rule(GENERAL.get(name), value):
+        if is_known and not asks_for_rule(SETTINGS.get(name), value):
             to_check[name] = value
     return {**values, **checked(SETTINGS, to_check)}
 

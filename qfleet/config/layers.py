@@ -191,7 +191,7 @@ def _has_table_for_its_budget(file: ConfigFile) -> bool:
 def _checked_changes(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """The changes to a stored run, less any `auto`: that was resolved when the run began."""
     changes = checked_settings(changes, stored.get("agent"))
-    return {name: x for name, x in changes.items() if not asks_for_rule(GENERAL.get(name), x)}
+    return {name: x for name, x in changes.items() if not asks_for_rule(SETTINGS.get(name), x)}
 
 
 def _read(path: Path, agent: Any) -> ConfigFile:

@@ -548,6 +548,7 @@ DENSE_WITH_LISTS = {
     # What was picked leaves the list, and so is hidden until its effects have come in.
     "n_step": 4,
     "epsilon_end": 0.25,
+    "advantage_decay": 0.01,
 }
 
 
@@ -645,8 +646,8 @@ def _epsilon_end(run: Resolver) -> Sourced | None:
         return _auto(0.3, "in self-play")
     if run.starts_with_epsilon:
         return _auto(0.0, "for a noisy or soft agent")
-    if run["start_from_rule"] and run.averages_noise:  # The wrapper tries the likelier actions.
-        return _auto(0.03, "from a rule")
+    if run["start_from_rule"] and run.averages_noise and not run.facts.has_lists:
+        return _auto(0.03, "from a rule")  # The wrapper tries the likelier actions.
     return _for_dense_rewards(run, "epsilon_end")
 
 
@@ -730,8 +731,8 @@ def _importance_sampling_anneal_steps(run: Resolver) -> Sourced | None:
 
 @_rule("n_step")
 def _n_step(run: Resolver) -> Sourced | None:
-    if run["start_from_rule"]:  # Longer returns would hold the exploration, and more noise.
-        return _auto(1, "from a rule")
+    if run["start_from_rule"] and not run.facts.has_lists:
+        return _auto(1, "from a rule")  # Longer returns would hold the exploration, and more noise.
     if run["limits"]:  # Longer returns would also hold what the exploration costs.
         return _auto(1, "with limits")
     log = run.facts.log
@@ -862,6 +863,17 @@ def _hidden_sizes(run: Resolver) -> Sourced | None:
     if dense := _for_dense_rewards(run, "hidden_sizes"):
         return dense
     return _auto((64, 64), "on a log") if run.is_on_log else None
+
+
+@_rule("num_quantiles", "target_quantiles", "acting_quantiles")
+def _quantiles(run: Resolver) -> Sourced | None:
+    """Beside convolutions they cost little. In a small network they are nearly all the work."""
+    return None if run.has_large_images or run.is_on_log else _auto(8, "for a small network")
+
+
+@_rule("cosines")
+def _cosines(run: Resolver) -> Sourced | None:
+    return None if run.has_large_images else _auto(16, "for a small network")
 
 
 @_rule("activation")

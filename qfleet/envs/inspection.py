@@ -31,6 +31,7 @@ from qfleet.envs.seeding import Reseeding, reseeding_for
 from qfleet.envs.spaces import (
     Space,
     actions_of,
+    folded,
     is_list,
     left_out,
     make_spec,
@@ -147,6 +148,7 @@ def _inspect_copy(
             spec = _fitted_to_values(stepped, spec, space, first, meter)
         if not is_jax:
             spec = packed(spec)
+        spec = folded(spec)
     if isinstance(env, OneSeat):  # So that a fault of the game shows before a run begins.
         _play_at_random(stepped, spec, _reset(stepped), meter)
     if mask_name and spec.mask_source:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from qfleet.envs.actions import Actions
 from qfleet.envs.arrays import MASK, KeyPath
 from qfleet.envs.rows import MOST_ROWS
-from qfleet.envs.spec import Field, Spec, field_name
+from qfleet.envs.spec import MOST_ONE_HOT, Field, Spec, field_name
 from qfleet.errors import InputError, unknown_name
 
 
@@ -259,6 +259,16 @@ def with_offsets(spec: Spec, first: Any, play: Callable[[], Sequence[Any]]) -> S
         fields = tuple(centred(x) if is_suspect(x) else x for x in spec.fields)
         return dataclasses.replace(spec, fields=fields)
     return spec
+
+
+def folded(spec: Spec) -> Spec:
+    """Marks the fields that have too many categories for each to be an input of its own."""
+
+    def marked(field: Field) -> Field:
+        is_folded = max(field.categories, default=0) > MOST_ONE_HOT
+        return dataclasses.replace(field, is_folded=is_folded, row=tuple(map(marked, field.row)))
+
+    return dataclasses.replace(spec, fields=tuple(map(marked, spec.fields)))
 
 
 def packed(spec: Spec) -> Spec:

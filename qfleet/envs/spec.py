@@ -30,6 +30,8 @@ DECIDER = "agent_index"  # Which of the `deciders` is shown this observation.
 DISCOUNT = "qfleet_discount"  # From 0 to 1 in dm-env, and -1 in self-play when the turn passes.
 NO_TURN = "qfleet_no_turn"  # The game was over before the seat's first turn: the action is ignored.
 
+MOST_ONE_HOT = 4096  # Categories.
+
 _LATE_MASK = f"{MASK} is in the info of a step, but was not in that of reset. Give it in both."
 
 
@@ -59,6 +61,7 @@ class Field:
     # Taken off each element before it is cut to float32, which would lose its changes.
     offset: tuple[float, ...] = dataclasses.field(default=(), compare=False)
     is_grey_image: bool = dataclasses.field(default=False, compare=False)  # Though of floats.
+    is_folded: bool = dataclasses.field(default=False, compare=False)  # See networks/categories.py.
     # If it is packed: the small fields that it holds end to end, so that their number costs little.
     members: tuple["Field", ...] = dataclasses.field(default=(), compare=False)
     columns: tuple[Column, ...] = dataclasses.field(default=(), compare=False)  # Of a log's table.

@@ -18,6 +18,8 @@ Statistics = dict[str, Moments]  # By field.
 Mode = bool | Literal["auto", "variance"]  # As `normalize_observations`. True is "auto".
 
 _CLIP = 10.0  # Standard deviations: a value never seen before must not swamp the network.
+# A row's numbers level off sooner, since lists longer than any in training have them far out.
+_ROW_BOUND = 2.0
 _ENOUGH_NUMBERS = 2**19  # For one update. Reading every pixel would slow the learner.
 
 
@@ -89,7 +91,7 @@ def normalize(
         x = observation[name]
         if name in lists:  # A row's numbers lie between its flag and its categories.
             flag, numbers, rest = jnp.split(x, [1, 1 + factor.size], axis=-1)
-            numbers = jnp.clip((numbers - field["mean"]) * factor, -_CLIP, _CLIP)
+            numbers = _ROW_BOUND * jnp.tanh((numbers - field["mean"]) * factor / _ROW_BOUND)
             normalized[name] = jnp.concatenate([flag, numbers, rest], axis=-1)
         else:
             normalized[name] = jnp.clip((x - field["mean"]) * factor, -_CLIP, _CLIP)

@@ -15,6 +15,7 @@ import numpy as np
 from qfleet.config.settings import NetworkSettings
 from qfleet.envs.rows import FORBIDDEN, LABEL_BITS
 from qfleet.envs.spec import Field, Spec
+from qfleet.networks.categories import category_code
 from qfleet.networks.dense import Dense, HiddenDense, Noise, gated_by, hidden_layer
 
 _WIDTH = 32  # Of a row's features.
@@ -123,7 +124,7 @@ def _inputs(x: jax.Array, field: Field) -> jax.Array:
             parts.append(label_bits(x[..., start]) / 2)
             start += 1
         for size, first in zip(part.categories, part.starts, strict=True):
-            parts.append(x[..., start : start + 1] == np.arange(first, first + size, dtype="f4"))
+            parts.append(category_code(x[..., start].astype(jnp.int32) - first, size, part))
             start += 1
     if field.role:  # A node may be forbidden, and an edge may have nothing but its ends.
         parts.append(x[..., :1] - FORBIDDEN)

@@ -12,6 +12,7 @@ import numpy as np
 from qfleet.config.settings import NetworkSettings
 from qfleet.envs.spec import Field, Spec
 from qfleet.errors import InputError
+from qfleet.networks.categories import category_code
 from qfleet.networks.rows import RowFeatures, label_bits, with_lists
 from qfleet.system.xla import target_platform
 
@@ -78,7 +79,7 @@ def _one_hot(x: jax.Array, field: Field) -> jax.Array:
         places = slice(start, start + len(list(alike)))
         start = places.stop
         indices = x[..., places] - np.array(field.starts[places], np.int32)
-        parts.append(jax.nn.one_hot(indices, size).reshape(*x.shape[:2], -1))
+        parts.append(category_code(indices, size, field).reshape(*x.shape[:2], -1))
     return jnp.concatenate(parts, axis=-1)
 
 

@@ -9,6 +9,7 @@ import simpy
 
 import qfleet
 from benchmarks.simulators import timed_queue
+from benchmarks.simulators.shop_env import ShopEnv
 from examples.shop import Shop, atcs, dispatching
 from qfleet.actors.adders import make_adder
 from qfleet.actors.streams import StreamAdder
@@ -289,3 +290,17 @@ def test_decision_makers_learn_their_own_aims_through_a_resume(run_dir, settings
         for seed in range(5)
     ]
     assert np.mean(losses) < 0.5
+
+
+def test_the_shop_as_an_environment_has_the_steps_of_its_simulation():
+    ours, by_hand = dispatching(), ShopEnv()
+    observation, _ = by_hand.reset(seed=3)
+    assert ours.reset(seed=3)[0]["options"] == pytest.approx(observation["options"])
+    returns, has_ended = np.zeros(2), False
+    while not has_ended:
+        action = atcs(observation)
+        _, reward, has_ended, _, _ = ours.step(action)
+        observation, other_reward, other_has_ended, _, _ = by_hand.step(action)
+        returns += reward, other_reward
+        assert has_ended == other_has_ended
+    assert returns == pytest.approx([dispatching(atcs, seed=3)] * 2)
