@@ -43,10 +43,15 @@ def reseeding_global_generators(seed: int) -> Iterator[None]:
 
     A simulator's constructor may have seeded them with a constant.
     """
-    before = pickle.dumps(_global_states())
+    before = global_generators_now()
     yield
-    if pickle.dumps(_global_states()) != before:
+    if global_generators_now() != before:
         seed_global_generators(seed)
+
+
+def global_generators_now() -> bytes:
+    """Their state, which any draw changes."""
+    return pickle.dumps(_global_states())
 
 
 def _global_states() -> tuple[Any, Any]:

@@ -1,9 +1,10 @@
 """A trained policy, loaded to act."""
 
+import collections
 import dataclasses
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ from qfleet.runs.policy_file import SavedPolicy
 from qfleet.system.backends import cpu_only
 
 ALL = "all"  # As a mask, it allows every action.
+_ROWS_WORTH_COMPILING = 4096  # One at a time, they take about as long as a compilation.
+_LARGEST_PIECE = 1024
 
 
 def load(
@@ -50,6 +53,18 @@ class Loaded(NamedTuple):
 
 def loaded_from(policy: "Policy") -> Loaded:
     return policy._loaded
+
+
+def acts_on_the_present(policy: "Policy") -> bool:
+    """Whether it keeps nothing from step to step."""
+    return not (policy._inputs.follow_steps or policy._inputs.frame_stack > 1)
+
+
+def actions_for(policy: "Policy", observations: Sequence[Any], infos: Sequence[Any]) -> Any:
+    """What such a policy does in each of several environments."""
+    spec, flat = policy._spec, policy._reader.stack(observations, infos)
+    scores = policy._decide(observations, flat, 0).choice.scores
+    return spec.actions.for_each_env(scores.argmax(axis=-1))
 
 
 class _Decision(NamedTuple):
@@ -83,6 +98,7 @@ class Policy:
         self._params = self._forward.place(saved.params(algorithm))
         self._last: _Decision | None = None
         self._compiled_sizes: set[tuple[int, ...]] = set()
+        self._rows_by_piece: collections.Counter[int] = collections.Counter()
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = 0) -> Any:
         """The best action, in the environment's own form. Frame stack and memory move on by one.
@@ -121,7 +137,7 @@ class Policy:
     def _decide(self, observation: Any, flat: Observation, reward: Any) -> _Decision:
         inputs, last = self._inputs, self._last
         count = len(flat[self._spec.fields[0].name])
-        if last is None or not (inputs.follow_steps or inputs.frame_stack > 1):
+        if last is None or acts_on_the_present(self):
             carry = Carry.begin(inputs, flat)
         elif len(last.choice.values) != count:
             raise InputError("The batch size changed within an episode. Call reset() first.")
@@ -132,6 +148,21 @@ class Policy:
         return _Decision(observation, carry, self._choose(carry.shown, count))
 
     def _choose(self, frames: Arrays, count: int) -> HostChoice:
+        """Takes a batch row by row, until batches of about its size have earned a compilation."""
+        if count <= 1:
+            return self._pass(frames, count)
+        piece = min(_LARGEST_PIECE, 2 ** (count - 1).bit_length())
+        self._rows_by_piece[piece] += count
+        if self._rows_by_piece[piece] < _ROWS_WORTH_COMPILING:
+            piece = 1
+        choices = []
+        for start in range(0, count, piece):
+            rows = np.arange(start, start + piece).clip(max=count - 1)
+            choices.append(self._pass({name: x[rows] for name, x in frames.items()}, piece))
+        parts = zip(*choices, strict=True)
+        return HostChoice._make(x[0] if x[0] is None else np.concatenate(x)[:count] for x in parts)
+
+    def _pass(self, frames: Arrays, count: int) -> HostChoice:
         # Only compiling would open a device, so later calls are spared the guard's cost.
         sizes = (count, *(frames[name].shape[2] for name in self._spec.lists))
         if sizes in self._compiled_sizes:
@@ -200,6 +231,12 @@ class _ObservationReader:
             if spec.lists:
                 return self._from_lists(observation, mask)
             return self._from_nests(spec, observation, mask)
+        except SpecError as error:
+            raise InputError(f"The policy cannot take this observation: {error}") from None
+
+    def stack(self, observations: Sequence[Any], infos: Sequence[Any]) -> Observation:
+        try:
+            return self._spec.stack(observations, infos)
         except SpecError as error:
             raise InputError(f"The policy cannot take this observation: {error}") from None
 

@@ -6,7 +6,7 @@ Both score their episodes by `actors/scores.py`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -33,9 +33,11 @@ from qfleet.envs.spec import DECIDER, DISCOUNT, NO_TURN
 from qfleet.envs.timing import DURATION, duration_in
 from qfleet.errors import InputError, display_value
 from qfleet.messages import Horizon
-from qfleet.policy.loading import Policy
+from qfleet.policy.loading import Policy, actions_for, acts_on_the_present
 from qfleet.runs.task import Task
-from qfleet.seeds import derive_seed, own_global_generators
+from qfleet.seeds import derive_seed, global_generators_now, own_global_generators
+
+_PLAYED_ALONE = 2  # Episodes, which show whether batches would play the same.
 
 
 class Player(Protocol):
@@ -73,6 +75,16 @@ class PolicyPlayer:
             action = self._policy(observation, mask, reward=reward)
         explores = self._random.random() < self._epsilon
         return self._random_player.act(observation, info, reward) if explores else action
+
+    @property
+    def acts_in_batches(self) -> bool:
+        is_alone = not (self._spec.agents or self._spec.deciders or self._spec.columns)
+        return is_alone and not self._epsilon and acts_on_the_present(self._policy)
+
+    def act_in_batch(self, turns: Sequence["_Turn"]) -> Any:
+        takes_masks = self._spec.mask_source == "info"
+        infos = [{MASK: turn.info[MASK]} if takes_masks else {} for turn in turns]
+        return actions_for(self._policy, [turn.observation for turn in turns], infos)
 
 
 class RandomPlayer:
@@ -140,14 +152,20 @@ def play(player: Player, task: Task, seeds: Sequence[int], horizon: Horizon) -> 
     episodes: list[ScoredEpisode] = []
     are_alike = True  # Once two differ, no more need be traced.
     with contextlib.ExitStack() as stack:
-        env = None
+        env, ahead = None, {}
+        needs_new_copies = horizon.repeats or task.source.ignores_reset_seed
         for seed in seeds:
-            with own_global_generators(seed):
-                if env is None or horizon.repeats or task.source.ignores_reset_seed:
-                    stack.close()
-                    env = stack.enter_context(contextlib.closing(task.source.make(seed)))
-                player.begin(seed)
-                episode = _episode(player, env, seed, limits, are_alike, task.config.watched.keys)
+            is_plain = not (are_alike or needs_new_copies or isinstance(env, VectorEnv))
+            if is_plain and len(episodes) == _PLAYED_ALONE:
+                ahead = _side_by_side(player, task, seeds, limits, episodes)
+            if not (episode := ahead.get(seed)):
+                with own_global_generators(seed):
+                    if env is None or needs_new_copies:
+                        stack.close()
+                        env = stack.enter_context(contextlib.closing(task.source.make(seed)))
+                    player.begin(seed)
+                    keys = task.config.watched.keys
+                    episode = _episode(player, env, seed, limits, are_alike, keys)
             episodes.append(episode)
             are_alike = are_alike and are_same([episodes[0], episode])
             if episode.cut_at is None:
@@ -179,6 +197,63 @@ def copies_repeat(player: Player, task: Task, seed: int, horizon: Horizon) -> bo
     return len(own) == 1 and own != fingerprints(seed + 1, [seed])
 
 
+class _Turn(NamedTuple):
+    observation: Any
+    info: dict[str, Any]
+    reward: float
+
+
+_Playing = Generator[_Turn, Any, ScoredEpisode]  # It is sent the action for each turn.
+
+
+def _side_by_side(
+    player: Player,
+    task: Task,
+    seeds: Sequence[int],
+    limits: PlayLimits,
+    first: Sequence[ScoredEpisode],
+) -> dict[int, ScoredEpisode]:
+    """The episodes that a policy can play in several copies at once, with one pass for them all.
+
+    There are none unless the `first` ones come out as they did alone, as they do not where copies
+    share a generator. One that outlasts the usual wait is left to be played alone.
+    """
+    config, count = task.config, task.config.envs_per_actor
+    if not (isinstance(player, PolicyPlayer) and player.acts_in_batches):
+        return {}
+    if config.max_copies or config.vectorization == "subprocess" or not 1 < count < len(seeds) / 2:
+        return {}
+    brief = limits._replace(wait=min(limits.wait, limits.cut_at))
+    alone = {seed: x._replace(fingerprint=None) for seed, x in zip(seeds, first, strict=False)}
+    waiting, played = iter(seeds), {}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(own_global_generators(seeds[0]))
+        free = [stack.enter_context(contextlib.closing(task.source.make(x))) for x in seeds[:count]]
+        untouched = global_generators_now()
+        moves: list[tuple[int, Any, _Playing, Any]] = []  # A seed, its copy and play, an action.
+        while True:
+            while free and (seed := next(waiting, None)) is not None:
+                env = free.pop()
+                moves.append(
+                    (seed, env, _playing(env, seed, brief, False, config.watched.keys), None)
+                )
+            if not moves:
+                return played if global_generators_now() == untouched else {}
+            asking, turns = [], []
+            for seed, env, playing, action in moves:
+                try:
+                    turns.append(playing.send(action))
+                    asking.append((seed, env, playing))
+                except StopIteration as end:
+                    free.append(env)
+                    if alone.get(seed, end.value) != end.value:
+                        return {}
+                    if end.value.cut_at is None or brief == limits:
+                        played[seed] = end.value
+            actions = player.act_in_batch(turns) if turns else ()
+            moves = [(*each, action) for each, action in zip(asking, actions, strict=True)]
+
+
 def _episode(
     player: Player,
     env: Any,
@@ -187,6 +262,18 @@ def _episode(
     is_traced: bool,
     measured: Sequence[str] = (),
 ) -> ScoredEpisode:
+    playing, action = _playing(env, seed, limits, is_traced, measured), None
+    while True:
+        try:
+            turn = playing.send(action)
+        except StopIteration as end:
+            return end.value
+        action = player.act(*turn)
+
+
+def _playing(
+    env: Any, seed: int, limits: PlayLimits, is_traced: bool, measured: Sequence[str]
+) -> _Playing:
     if isinstance(env, VectorEnv):
         env = _FirstOfVector(env, [DURATION, *measured])
     observation, info = env.reset(seed=seed)
@@ -196,7 +283,7 @@ def _episode(
     reward, has_ended, fingerprint = 0.0, False, 0
     while len(rewards) < limits.wait and not has_ended:
         info = info or {}
-        action = None if NO_TURN in info else player.act(observation, info, reward)
+        action = None if NO_TURN in info else (yield _Turn(observation, info, reward))
         observation, paid, *endings, info = env.step(action)
         reward = numbers([paid], "reward")[0]
         rewards.append(reward)
