@@ -58,7 +58,7 @@ services:
     command: >
       tell-result ${COMPOSE_PROJECT_NAME} job /runs/${QFLEET_RUN:-default}
       ray-service job head:6379
-      train-or-resume /runs/${QFLEET_RUN:-default} ${QFLEET_ARGS:-cartpole}
+      qfleet train ${QFLEET_ARGS:-cartpole} --resume --run-dir /runs/${QFLEET_RUN:-default}
       --launch ray --address head:6379 --actors ${QFLEET_ACTORS:-4}
     volumes: [*code, "cluster:/cluster", "runs:/runs"]
     healthcheck:

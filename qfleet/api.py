@@ -64,6 +64,7 @@ def train(
     preset: AnyPath | None = None,
     *,
     seeds: Iterable[int] | None = None,
+    resume: bool = False,
     dry_run: bool = False,
     **settings: Any,
 ) -> Result | list[Result] | Readout:
@@ -71,22 +72,23 @@ def train(
 
     With `data`, it learns from that log and takes no step in any environment but to judge.
     With `seeds`, it makes a run for each in `run_dir/seed-N`, and gives a list of results.
+    With `resume`, it goes on if `run_dir` holds the run, so that a scheduler can repeat the call.
     With `dry_run`, it trains and writes nothing, and gives the resolved settings, which print as
     TOML with the origin of each.
 
-    Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT, SIGTERM, SIGHUP or
-    SIGUSR1 it takes a checkpoint and raises `KeyboardInterrupt`.
+    Raises `InputError` for bad input and `RunError` for a failed run. On SIGINT, SIGTERM, SIGHUP,
+    SIGUSR1 or SIGUSR2 it takes a checkpoint and raises `KeyboardInterrupt`.
     """
     _check_preset(preset)
     _refuse_mistyped_keywords(train, settings)
-    numbers = None if seeds is None else _checked_seeds(seeds, settings)
-    from qfleet import training
-
+    numbers = [] if seeds is None else _checked_seeds(seeds, settings)
+    resume = _checked_switch("resume", resume)
     if _checked_switch("dry_run", dry_run):
-        return _dry_run(preset, settings | {"seed": numbers[0]} if numbers else settings)
-    if numbers:
-        return training.train_seeds(preset, seeds=numbers, **settings)
-    return training.train(preset, **settings)
+        return _dry_run(preset, settings, numbers, resume)
+    from qfleet.training import train_all
+
+    results = train_all(preset, settings, numbers, resume)
+    return results if numbers else results[0]
 
 
 @overload
@@ -331,13 +333,15 @@ def tune(preset: AnyPath | None = None, *, trials: int = 20, **settings: Any) ->
     return search(preset, settings, count)
 
 
-def _dry_run(preset: AnyPath | None, settings: dict[str, Any]) -> Readout:
+def _dry_run(
+    preset: AnyPath | None, settings: dict[str, Any], seeds: list[int], resume: bool
+) -> Readout:
     from qfleet.config.config_file import dry_run_text
     from qfleet.training import resolved_config
 
     # An environment may print as it is made, and the command's output is to be only TOML.
     with contextlib.redirect_stdout(sys.stderr):
-        config = resolved_config(preset, settings)
+        config = resolved_config(preset, settings, seeds, resume)
     return Readout(config.flat(), dry_run_text(config).rstrip("\n"))
 
 

@@ -13,8 +13,15 @@ from qfleet.config.layers import Base, Layers, resumed_config
 from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.envs.make import borrow_vector
-from qfleet.errors import concealing_errors, display_name, notify, spell_command
-from qfleet.launch.engine import engine_for, tables_on_resume
+from qfleet.errors import (
+    InputError,
+    concealing_errors,
+    display_name,
+    notify,
+    spell_command,
+    spell_setting,
+)
+from qfleet.launch.engine import config_on_repeat, engine_for, tables_on_resume
 from qfleet.launch.planner import plan_from, plan_resumed
 from qfleet.policy.evaluation import unstored_objects
 from qfleet.reporting.progress import closing_lines, listening
@@ -28,24 +35,56 @@ from qfleet.system.output import outliving_readers
 
 
 def train(preset: Base = None, **settings: Any) -> Result:
-    """Trains one run to its budget, for `qfleet.train`."""
-    return _train_new([Layers.of(preset, borrow_vector(settings))])[0]
+    """Trains one run to its budget."""
+    return train_all(preset, settings)[0]
 
 
-def train_seeds(preset: Base = None, *, seeds: Iterable[int], **settings: Any) -> list[Result]:
-    """Trains each seed in `run_dir/seed-N`: all at once if the engine can, or else in turn."""
-    settings = borrow_vector(settings)
-    folder = RunDirectory.of_config(Layers.of(preset, settings).provisional).path
-    places = [{"seed": seed, "run_dir": folder / f"seed-{seed}"} for seed in dict.fromkeys(seeds)]
-    return _train_new([Layers.of(preset, settings | place) for place in places])
+def train_all(
+    preset: Base, settings: Mapping[str, Any], seeds: Iterable[int] = (), resume: bool = False
+) -> list[Result]:
+    """Trains a run, or each seed in `run_dir/seed-N`: all at once if the engine can, or in turn.
+
+    With `resume`, those that have begun go on.
+    """
+    runs = _settings_of_runs(preset, borrow_vector(dict(settings)), seeds, resume)
+    begun = {x: own for x, own in runs.items() if resume and _has_begun(RunDirectory(x))}
+    results = _resume(
+        [RunDirectory(path) for path in begun],
+        lambda directory: config_on_repeat(directory, preset, begun[directory.path]),
+    )
+    if new := [Layers.of(preset, own) for path, own in runs.items() if path not in begun]:
+        results += _train_new(new)
+    return (
+        sorted(results, key=lambda result: list(runs).index(result.run_dir)) if begun else results
+    )
 
 
-def resolved_config(preset: Base, settings: Mapping[str, Any]) -> Config:
-    """The settings that `train` would use. It reads the environment or log, and writes nothing."""
-    layers = Layers.of(preset, borrow_vector(dict(settings)))
+def _settings_of_runs(
+    preset: Base, settings: Mapping[str, Any], seeds: Iterable[int], resume: bool
+) -> dict[Path, Mapping[str, Any]]:
+    """The settings of each run, by its directory."""
+    config = Layers.of(preset, settings).provisional
+    if resume and not config.run_dir:
+        raise InputError(
+            f"{spell_setting('resume', True)} needs {spell_setting('run_dir')}, to find the run."
+        )
+    folder = RunDirectory.of_config(config).path
+    places = {folder / f"seed-{seed}": seed for seed in seeds}
+    runs = {path: {**settings, "seed": seed, "run_dir": path} for path, seed in places.items()}
+    return runs or {folder: settings}
+
+
+def resolved_config(
+    preset: Base, settings: Mapping[str, Any], seeds: Iterable[int] = (), resume: bool = False
+) -> Config:
+    """The settings of the first run. It reads the environment or log, and writes nothing."""
+    runs = _settings_of_runs(preset, borrow_vector(dict(settings)), seeds, resume)
+    path, own = next(iter(runs.items()))
+    if resume and _has_begun(RunDirectory(path)):
+        return config_on_repeat(RunDirectory(path), preset, own)
     start_without_async_dispatch()
     with concealing_errors(), cpu_only():
-        return plan_from(layers).config
+        return plan_from(Layers.of(preset, own)).config
 
 
 def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
@@ -55,16 +94,30 @@ def resume(run_dir: str | os.PathLike[str], **settings: Any) -> Result:
 
 def resume_all(directories: Sequence[RunDirectory], settings: Mapping[str, Any]) -> list[Result]:
     """Resumes several runs, together if the engine can. Finished ones are listed first."""
+
+    def config_of(directory: RunDirectory) -> Config:
+        stored = directory.agreed_config(settings)
+        return resumed_config(stored, settings, tables=tables_on_resume(stored, settings))
+
+    return _resume(directories, config_of)
+
+
+def _has_begun(directory: RunDirectory) -> bool:
+    return directory.config.exists() and not is_false_start(directory)
+
+
+def _resume(
+    directories: Sequence[RunDirectory], config_of: Callable[[RunDirectory], Config]
+) -> list[Result]:
     with contextlib.ExitStack() as stack:
         for directory in directories:
             directory.read_config()  # Refuses a folder that holds no run, before it is touched.
             stack.enter_context(directory.reserved())
         results, unfinished = [], []
         for directory in directories:
-            stored = directory.agreed_config(settings)
-            config = resumed_config(stored, settings, tables=tables_on_resume(stored, settings))
+            config = config_of(directory)
             summary = directory.finished_summary(config.steps)
-            if summary and not _can_go_on(summary, config, stored):
+            if summary and not _can_go_on(summary, config, directory.read_config()):
                 notify(why_finished(summary, config))
                 results.append(Result(directory.path, summary, config))
             else:

@@ -18,7 +18,7 @@ from qfleet.result import Result
 
 def train(preset: str | None, **keywords: Any) -> None:
     """Train an agent."""
-    _refuse_bad_settings(preset, keywords, "seeds", "dry_run")
+    _refuse_bad_settings(preset, keywords, "seeds", "resume", "dry_run")
     if keywords.get("dry_run"):
         print(api.train(preset, **keywords))
     else:

@@ -119,6 +119,7 @@ def build_parser() -> _Parser:
     train.add_option(
         "--seeds", "One run for each: in turn, or all at once if compiled.", nargs="+", metavar="N"
     )
+    train.add_switch("--resume", "Goes on if --run-dir holds the run, and otherwise starts it.")
     train.add_switch("--dry-run", "Prints the settings, with where each came from, and stops.")
     train.add_every_setting()
 

@@ -14,6 +14,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from qfleet.config.layers import Base, Layers, repeated_config
 from qfleet.config.settings import steps_within
 from qfleet.errors import InputError, notify, unknown_name
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from qfleet.config.settings import Config
     from qfleet.launch.planner import Reader
     from qfleet.messages import Listener
+    from qfleet.runs.directory import RunDirectory
     from qfleet.runs.plans import EnvPlan, Plan
 
 PlanType = TypeVar("PlanType", bound="Plan")
@@ -64,6 +66,14 @@ def tables_on_resume(stored: Mapping[str, Any], given: Mapping[str, Any]) -> tup
     """The tables of the engine on which a stored run goes on, under the user's changes."""
     launch = given.get("launch") or stored.get("launch", "local")
     return _engine(str(launch), has_data=stored.get("data") is not None).tables
+
+
+def config_on_repeat(directory: RunDirectory, base: Base, settings: Mapping[str, Any]) -> Config:
+    """The config with which a stored run goes on, when the command that began it is run again."""
+    layers = Layers.of(base, settings, directory.read_config().get("agent"))
+    given = {**layers.file, **layers.flags}
+    stored = directory.agreed_config(given)
+    return repeated_config(stored, base, settings, tables_on_resume(stored, given))
 
 
 def _engine(launch: str, has_data: bool) -> Engine[Any]:

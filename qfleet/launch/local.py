@@ -41,32 +41,37 @@ class LocalEngine(EnvEngine):
         [plan], [listener] = plans, listeners
         config, task = plan.config, plan.task
 
-        def settle(holder: Hashable, meter: StepMeter) -> None:
-            """Counts the very steps of a block or an evaluation that is interrupted."""
-            plan.step_account.settle(holder, meter.take())
+        meters: dict[Hashable, StepMeter] = {}
+
+        def close_trainer() -> None:
+            """Counts the very steps of a block or an evaluation that is interrupted, and saves."""
+            for holder, meter in meters.items():
+                plan.step_account.settle(holder, meter.take())
+            plan.step_account.settle(EVALUATOR, 0)  # If an actor was evaluating.
+            trainer.close()
 
         with interrupts.allowed():
             load_table_library(config)
-        with contextlib.ExitStack() as stack:
+        # Simulators are closed last: that may take longer than a scheduler waits.
+        with contextlib.ExitStack() as simulators, contextlib.ExitStack() as stack:
             trainer = Trainer(plan, lambda: open_learner_table(plan), listener)
-            stack.callback(trainer.close)
+            stack.callback(close_trainer)
             device, queue = trainer.acting_device, trainer.selection.queue
             seed = derive_seed(config.seed, "local", plan.counters.incarnation)
-            stack.enter_context(own_global_generators(seed))
-            stack.callback(plan.step_account.settle, EVALUATOR, 0)  # If an actor was evaluating.
+            simulators.enter_context(own_global_generators(seed))
             evaluator = None
             actors: collections.deque[Actor | EvaluatingActor] = collections.deque()
             with interrupts.allowed():
                 if task.evaluation_copies:
                     evaluator = task.evaluator(queue, device=device)
-                    stack.callback(evaluator.close)
-                    stack.callback(settle, EVALUATOR, evaluator.meter)
+                    simulators.callback(evaluator.close)
+                    meters[EVALUATOR] = evaluator.meter
                 for slot in range(config.actors):
                     actor = task.actor(
                         slot, trainer.table, trainer.coordinator, remote=False, device=device
                     )
-                    stack.callback(actor.close)
-                    stack.callback(settle, slot, actor.envs.meter)
+                    simulators.callback(actor.close)
+                    meters[slot] = actor.envs.meter
                     actors.append(task.actor_role(actor, queue, device))
             while not trainer.is_done:
                 interrupts.check()

@@ -31,7 +31,8 @@ def held() -> Iterator[None]:
         return
     # A closed terminal and a scheduler's warning end a run too, unless `nohup` or the caller has
     # already chosen what they do.
-    fatal = [x for x in (signal.SIGHUP, signal.SIGUSR1) if signal.getsignal(x) is signal.SIG_DFL]
+    warnings = signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+    fatal = [x for x in warnings if signal.getsignal(x) is signal.SIG_DFL]
     originals = {x: signal.signal(x, _handle) for x in (signal.SIGINT, signal.SIGTERM, *fatal)}
     try:
         yield

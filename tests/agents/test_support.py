@@ -12,7 +12,6 @@ from qfleet.learners.update import Update
 from qfleet.replay.items import Transitions
 from qfleet.runs.directory import RunDirectory
 from qfleet.runs.task import Task
-from qfleet.training import train_seeds
 from tests.agents.test_family import exported, learn
 from tests.support import LAUNCHPAD, RAY, in_full_only, last_state, rows_of
 
@@ -121,7 +120,7 @@ def test_values_are_right_where_only_trained_play_finds_the_prize(run_dir, capsy
 def test_each_compiled_seed_has_a_support_that_follows(run_dir, settings):
     pytest.importorskip("flashbax")
     settings = settings | {"env": "tests.launch.jax_envs:Ladder", "launch": "compiled"}
-    for result in train_seeds(seeds=[0, 1], steps=20_000, run_dir=run_dir, **settings):
+    for result in qfleet.train(seeds=[0, 1], steps=20_000, run_dir=run_dir, **settings):
         values = qfleet.load(result.run_dir).q_values(np.float32([[0], [1], [2], [3]]))
         np.testing.assert_allclose(values.max(axis=1), discounted([1, 2, 3, 4]), atol=0.2)
         assert rows_of(result.run_dir)[-1]["support_growth"] == pytest.approx(1, abs=1e-3)

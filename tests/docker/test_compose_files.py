@@ -131,5 +131,5 @@ def test_the_node_commands_parse_share_a_secret_and_write_the_file_that_is_check
 
 def test_the_ray_job_parses():
     command = config_of(*RAY)["services"]["job"]["command"]
-    _, arguments = parse(["train", *command[command.index("train-or-resume") + 2 :]])
-    assert arguments["launch"] == "ray"
+    _, arguments = parse(command[command.index("train") :])
+    assert (arguments["launch"], arguments["resume"]) == ("ray", True)

@@ -114,10 +114,10 @@ def test_the_node_commands_parse_and_agree_with_the_objects_around_them():
 
 def test_the_ray_job_parses_and_fits_its_cluster():
     (job,), (claim,) = of_kind("ray", "RayJob"), of_kind("ray", "PersistentVolumeClaim")
-    program, run_dir, *words = shlex.split(job["spec"]["entrypoint"])
-    assert (DOCKER / "bin" / program).is_file()
-    _, arguments = parse(["train", *words])
-    assert arguments["launch"] == "ray"
+    program, *words = shlex.split(job["spec"]["entrypoint"])
+    _, arguments = parse(words)
+    assert (program, arguments["launch"], arguments["resume"]) == ("qfleet", "ray", True)
+    run_dir = arguments["run_dir"]
 
     cluster = job["spec"]["rayClusterSpec"]
     assert claim_at(cluster["headGroupSpec"]["template"], run_dir) == claim["metadata"]["name"]

@@ -16,7 +16,6 @@ from qfleet.learners.learner import first_state
 from qfleet.replay.capacity import usable_memory
 from qfleet.replay.items import Trajectory, n_step_transitions
 from qfleet.runs.task import Task
-from qfleet.training import train_seeds
 from tests.agents.test_family import SHORT
 from tests.support import (
     TINY,
@@ -173,7 +172,7 @@ def test_a_run_learns_the_values_keeps_its_ratio_and_resumes_on_either_launcher(
 @pytest.mark.full
 def test_seeds_run_at_once_each_as_it_would_alone_and_resume_together(tmp_path, capsys):
     settings = COMPILED | {"env": "CartPole-v1", "epsilon": 1, "priority_exponent": 0}
-    results = train_seeds(seeds=[3, 4], run_dir=tmp_path / "both", **settings)
+    results = qfleet.train(seeds=[3, 4], run_dir=tmp_path / "both", **settings)
     alone = last_state(qfleet.train(seed=4, run_dir=tmp_path / "alone", **settings).run_dir)
     three, four = (last_state(result.run_dir) for result in results)
     for name in alone:
@@ -188,7 +187,7 @@ def test_seeds_run_at_once_each_as_it_would_alone_and_resume_together(tmp_path, 
 def test_a_seed_is_untouched_by_its_neighbour_and_all_save_at_the_same_steps(tmp_path):
     settings = COMPILED | {"env": "CartPole-v1", "steps": 20_000, "epsilon": 0.2}
     for other in (3, 5):
-        train_seeds(
+        qfleet.train(
             seeds=[other, 4], run_dir=tmp_path / str(other), checkpoint_every=0.1, **settings
         )
     assert same_arrays(last_state(tmp_path / "3/seed-4"), last_state(tmp_path / "5/seed-4"))
@@ -199,7 +198,7 @@ def test_a_seed_is_untouched_by_its_neighbour_and_all_save_at_the_same_steps(tmp
 def test_every_seed_counts_towards_the_memory(run_dir):
     size = usable_memory() // 300
     with pytest.raises(qfleet.InputError, match="for each of 3 seeds"):
-        train_seeds(
+        qfleet.train(
             seeds=range(3), env="CartPole-v1", run_dir=run_dir, max_replay_size=size, **COMPILED
         )
     assert not run_dir.exists()

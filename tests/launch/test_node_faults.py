@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import qfleet
-from qfleet.launch.launchpad.transport import make_secret_file
+from qfleet.launch.launchpad.secret import make_secret_file
 from tests.launch.faults import (
     PARTITION_SECONDS,
     audit,

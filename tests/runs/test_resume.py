@@ -271,3 +271,60 @@ def test_twenty_sigkills_still_end_with_the_full_budget_and_a_solved_policy(tmp_
     settings = {"steps": 150_000, "checkpoint_every": 0.1}
     assert kill_and_resume(tmp_path, run_dir, 20, "cartpole", **settings)["eval_return"] >= 475
     check_metrics_are_whole(run_dir, 150_000)
+
+
+@pytest.mark.parametrize(
+    "pairing", [LOCAL, in_full_only({"launch": "compiled"}), *map(in_full_only, (LAUNCHPAD, RAY))]
+)
+def test_one_call_starts_a_run_goes_on_with_it_and_leaves_it_finished(run_dir, capsys, pairing):
+    def interrupt(row):
+        if row["learner_steps"]:
+            raise KeyboardInterrupt
+
+    settings = {"resume": True, "steps": 20_000, "samples_per_insert": 0.25, **pairing}
+    with pytest.raises(KeyboardInterrupt):
+        train_tiny(run_dir, **settings, on_metrics=interrupt)
+    begun = rows_of(run_dir)
+    summary = train_tiny(run_dir, **settings, on_metrics=None).summary
+    assert rows_of(run_dir)[: len(begun)] == begun
+    check_metrics_are_whole(run_dir, 20_000)
+    assert train_tiny(run_dir, **settings).summary == summary
+    assert train_tiny(run_dir, **settings, dry_run=True)["steps"] == 20_000
+    with pytest.raises(qfleet.InputError, match="hidden_sizes cannot change"):
+        train_tiny(run_dir, **settings, hidden_sizes=(8,))
+
+
+def test_that_call_takes_each_seed_as_it_finds_it(run_dir):
+    [first] = train_tiny(run_dir, seeds=[1], resume=True, steps=200)
+    results = train_tiny(run_dir, seeds=[0, 1], resume=True, steps=200)
+    assert [result.config.seed for result in results] == [0, 1]
+    assert results[1].summary == first.summary
+    with pytest.raises(qfleet.InputError, match="needs run_dir"):
+        qfleet.train("cartpole", resume=True)
+
+
+def test_that_call_may_name_files_and_an_earlier_policy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train_tiny("first", steps=200)
+    qfleet.evaluate("first", episodes=20, eval_epsilon=1, record="log.safetensors")
+    on_log = {"data": "log.safetensors", "progress": False, "init_from": "first"}
+    for steps in (20, 40):
+        result = qfleet.train(**on_log, steps=steps, run_dir="second", resume=True)
+        assert result.summary["learner_steps"] == steps
+    assert rows_of("second")[0]["env_steps"] <= 20
+
+
+def test_the_learner_is_saved_before_any_simulator_is_closed(run_dir):
+    saved = []
+
+    class SlowToClose(Bandit):
+        def close(self):
+            if rows_of(run_dir):
+                saved.append(len(checkpoints_of(run_dir)))
+
+    def interrupt(row):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_tiny(run_dir, SlowToClose, on_metrics=interrupt, vectorization="sync")
+    assert set(saved) == {2}  # The first checkpoint is from the start.

@@ -38,7 +38,7 @@ def handled_by(kind, handler):
         signal.signal(kind, usual)
 
 
-@pytest.mark.parametrize("kind", [signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize("kind", [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2])
 def test_a_signal_that_would_be_fatal_brings_a_checkpoint(copy, kind):
     def send(row):
         assert signal.getsignal(kind) is not signal.SIG_DFL  # Or it would end the tests.

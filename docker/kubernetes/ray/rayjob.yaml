@@ -3,7 +3,7 @@ kind: RayJob
 metadata:
   name: qfleet
 spec:
-  entrypoint: train-or-resume /runs/default cartpole --launch ray --actors 8
+  entrypoint: qfleet train cartpole --resume --run-dir /runs/default --launch ray --actors 8
   backoffLimit: 3  # Each try gets a new cluster, and goes on from the last checkpoint.
   shutdownAfterJobFinishes: true
   submitterPodTemplate:

@@ -12,17 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qfleet.config import trust
-from qfleet.config.layers import Layers, new_config, repeated_config
+from qfleet.config.layers import new_config
 from qfleet.config.resolve import Facts
 from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import InputError, notify
-from qfleet.launch.engine import engine_for
+from qfleet.launch.engine import config_on_repeat, engine_for
 from qfleet.launch.forking import ForkedWorker
 from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import reverb_library
 from qfleet.launch.launchpad.membership import Node
-from qfleet.launch.launchpad.transport import ManyHosts, make_secret_file, read_secret
+from qfleet.launch.launchpad.secret import make_secret_file, read_secret, tls_for
+from qfleet.launch.launchpad.transport import ManyHosts
 from qfleet.launch.supervisor import supervise
 from qfleet.runs.directory import RunDirectory, has_higher_goal, why_finished
 from qfleet.system import interrupts
@@ -95,6 +96,7 @@ def _supervise(
     with interrupts.held(), private_folder() as folder:
         with interrupts.allowed():
             secret = _secret(options.secret_file, name == "learner", options.patience)
+        tls_for(secret)  # Once, before any fork.
         network = ManyHosts(folder, secret)
         health_file = Path(options.health_file) if options.health_file else None
         node = Node(secrets.token_hex(8), options.learner, network, options.patience, health_file)
@@ -119,9 +121,7 @@ def _config(directory: RunDirectory, preset: str | None, settings: dict[str, Any
     from qfleet.launch.launchpad.engine import LaunchpadEngine
 
     if directory.config.exists():
-        layers = Layers.of(preset, settings, directory.read_config().get("agent"))
-        stored = directory.agreed_config({**layers.file, **layers.flags})
-        return repeated_config(stored, preset, settings, LaunchpadEngine.tables)
+        return config_on_repeat(directory, preset, settings)
     return new_config(preset, settings, Facts(tables=LaunchpadEngine.tables))
 
 

@@ -5,36 +5,36 @@ Their clients do take `unix:` addresses, and gRPC accepts connections from whate
 descriptor names. So each server is moved from its port to a Unix socket that only this user can
 open.
 
-Between hosts, a node's own port forwards to that socket only the connections that have proved the
-run's secret. A client connects to a Unix socket of its own process, which gives that proof.
+Between hosts, a node's own port takes TLS from those who know the run's secret, and forwards it to
+that socket. A client connects to a Unix socket of its own process, which is the other end.
 """
 
-import codecs
+import collections
 import contextlib
 import ctypes
 import os
 import re
 import resource
 import secrets
+import select
 import socket
+import ssl
 import struct
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing import AuthenticationError, connection
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import psutil
 
-from qfleet.errors import InputError, RunError, notify
+from qfleet.errors import InputError, RunError
+from qfleet.launch.launchpad.secret import tls_for
 
 T = TypeVar("T")
 
 _SECONDS_TO_CONNECT = 2
 _SECONDS_OF_SILENCE = 60  # Then the peer has gone or moved, and gRPC should connect anew.
-_SHORTEST, _LONGEST = 16, 4096  # A secret's bytes. Whoever overhears a proof can guess at leisure.
 _SECONDS_TO_ANSWER = 10
 UNIX = "unix:"
 _EPOLL_CTL_ADD = 1
@@ -85,19 +85,27 @@ class ManyHosts(NamedTuple):
         inner, listener = f"{UNIX}{self.folder}/server", _listen_tcp(_split(address)[1])
         server = serve_privately(start, inner, shares_port)
 
-        def admit(client: socket.socket) -> socket.socket:
-            authenticate(_with_keepalive(client), self.secret, as_server=True)
-            return _connect_unix(inner)
+        context = tls_for(self.secret).server
+
+        def admit(client: socket.socket) -> None:
+            _with_keepalive(client).settimeout(_SECONDS_TO_ANSWER)
+            with context.wrap_socket(client, server_side=True) as peer, _connect_unix(inner) as own:
+                _relay(peer, own)
 
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # A client now takes three.
-        _in_background(_forward, listener, admit)
+        _in_background(_accept, listener, admit)
         return server, inner
 
     def reach(self, address: str) -> str:
         """The address to give a client in this process."""
+
+        def forward(client: socket.socket) -> None:
+            with self.connect(address) as peer:
+                _relay(peer, client)
+
         near = f"{UNIX}{self.folder}/{secrets.token_hex(4)}"
-        _in_background(_forward, _listen_unix(near), lambda _: self.connect(address))
+        _in_background(_accept, _listen_unix(near), forward)
         return near
 
     def connect(self, address: str) -> socket.socket:
@@ -105,17 +113,17 @@ class ManyHosts(NamedTuple):
 
         Raises `OSError` if nobody answers, and `InputError` if the secrets do not agree.
         """
-        with contextlib.ExitStack() as on_failure:
-            server = socket.create_connection(_split(address), _SECONDS_TO_CONNECT)
-            on_failure.enter_context(server)
+        tls = tls_for(self.secret)
+        with socket.create_connection(_split(address), _SECONDS_TO_CONNECT) as server:
+            _with_keepalive(server).settimeout(_SECONDS_TO_ANSWER)
             try:
-                authenticate(_with_keepalive(server), self.secret, as_server=False)
-            except AuthenticationError:
-                raise InputError(
-                    f"The node at {address} has another secret. Copy the learner's --secret-file."
-                ) from None
-            on_failure.pop_all()
-            return server
+                return tls.client.wrap_socket(server, server_hostname=tls.server_name)
+            except ssl.SSLError as error:
+                if "UNRECOGNIZED_NAME" not in str(error.reason):
+                    raise
+        raise InputError(
+            f"The node at {address} has another secret. Copy the learner's --secret-file."
+        )
 
     def public_address(self, address: str, peer: str) -> str:
         """Fills in a missing host: the one from which this machine reaches a peer."""
@@ -154,85 +162,53 @@ def _with_keepalive(peer: socket.socket) -> socket.socket:
     return peer
 
 
-def _forward(listener: socket.socket, connect: Callable[[socket.socket], socket.socket]) -> None:
-    """Joins each client to the socket that `connect` gives for it."""
+def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+    """Serves each client in a thread of its own."""
 
-    def join(client: socket.socket) -> None:
-        refusals = (OSError, AuthenticationError, InputError)
-        with client, contextlib.suppress(*refusals), connect(client) as server:
-            back = _in_background(_copy, server, client)
-            _copy(client, server)
-            back.join()
+    def serve_one(client: socket.socket) -> None:
+        with client, contextlib.suppress(OSError, EOFError, InputError):
+            serve(client)
 
     while True:
         try:
-            _in_background(join, listener.accept()[0])
+            _in_background(serve_one, listener.accept()[0])
         except (OSError, RuntimeError):  # Out of descriptors or threads, for now.
             time.sleep(0.1)
 
 
-def _copy(source: socket.socket, target: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        while data := source.recv(2**17):
-            target.sendall(data)
-    for each in (source, target):
-        with contextlib.suppress(OSError):
-            each.shutdown(socket.SHUT_RDWR)
+def _relay(first: socket.socket, second: socket.socket) -> None:
+    """Copies both ways until either closes. A TLS socket may not be shared by two threads."""
+    first.setblocking(False)
+    second.setblocking(False)
+    ways = [_copying(first, second), _copying(second, first)]
+    while True:
+        events: collections.Counter[socket.socket] = collections.Counter()
+        for peer, event in map(next, ways):
+            events[peer] |= event
+        poller = select.poll()
+        for peer, event in events.items():
+            poller.register(peer, event)
+        poller.poll()
+
+
+def _copying(source: socket.socket, target: socket.socket) -> Iterator[tuple[socket.socket, int]]:
+    """Copies one way. Whenever it cannot go on, it yields the socket and event to wait for."""
+    unsent = memoryview(b"")
+    while True:
+        peer, event = (target, select.POLLOUT) if unsent else (source, select.POLLIN)
+        try:
+            if unsent:
+                unsent = unsent[target.send(unsent) :]
+            elif not (unsent := memoryview(source.recv(2**17))):
+                raise EOFError
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            yield peer, event
 
 
 def _in_background(function: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, name="forward", daemon=True)
     thread.start()
     return thread
-
-
-def make_secret_file(path: Path) -> None:
-    """Writes a random secret that only its owner can read, and that is never seen half written."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            print(secrets.token_hex(32), file=draft)
-        os.replace(draft.name, path)
-    except OSError as error:
-        raise InputError(f"Cannot write --secret-file {path}: {error.strerror}.") from None
-    notify(f"Made a secret in {path}. Every node needs it, as its --secret-file.")
-
-
-def read_secret(path: Path) -> bytes:
-    """The secret in a file, less the byte-order mark and white space that editors add."""
-    try:
-        with path.open("rb") as file:
-            secret = file.read(2 * _LONGEST).removeprefix(codecs.BOM_UTF8).strip()
-    except OSError as error:
-        raise InputError(f"Cannot read --secret-file {path}: {error.strerror}.") from None
-    if not _SHORTEST <= len(secret) <= _LONGEST:
-        raise InputError(
-            f"--secret-file {path} must hold {_SHORTEST} to {_LONGEST} characters. "
-            "The learner makes such a file if there is none."
-        )
-    return secret
-
-
-def authenticate(peer: socket.socket, secret: bytes, as_server: bool) -> None:
-    """Runs Python's own HMAC challenge both ways, or raises `AuthenticationError`.
-
-    A server answers no challenge until its own is answered, so it cannot be used as an oracle.
-    """
-    steps = [connection.deliver_challenge, connection.answer_challenge]
-    _limit_waiting(peer, _SECONDS_TO_ANSWER)
-    with connection.Connection(os.dup(peer.fileno())) as channel:
-        try:
-            for step in steps if as_server else reversed(steps):
-                step(channel, secret)
-        except (AssertionError, EOFError) as error:
-            raise ConnectionError("The peer broke off the challenge.") from error
-    _limit_waiting(peer, 0)
-
-
-def _limit_waiting(peer: socket.socket, seconds: int) -> None:
-    """Sets the kernel's time-out, since `Connection` reads the descriptor and not the socket."""
-    peer.settimeout(None)
-    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
 
 def _listen_unix(address: str) -> socket.socket:

@@ -7,6 +7,7 @@ started again without end, unseen by the driver.
 import contextlib
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -95,6 +96,7 @@ class LearnerProcess(_RoleProcess):
         super().__init__(mailbox)
         self._has_started, self._stop = threading.Event(), threading.Event()
         self._service: Any = None
+        self._exit: Any = signal.signal(signal.SIGTERM, self._save_and_exit)
 
     def stop(self) -> None:
         self._stop.set()
@@ -105,6 +107,13 @@ class LearnerProcess(_RoleProcess):
             return self._service.serve(method, *arguments)
         except Disconnected as error:
             return error
+
+    def _save_and_exit(self, *signal_and_frame: Any) -> None:
+        """A scheduler signals all of a job's processes at once, so no driver's word will come."""
+        self.stop()
+        if self._service:
+            self._service.wait()
+        self._exit(*signal_and_frame)
 
     def _work(self, job: bytes, *arguments: Any) -> News:
         """Starts training unless it has, and tells what has happened since the last call."""

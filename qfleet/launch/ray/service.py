@@ -80,6 +80,10 @@ class LearnerService:
                 rows.append(self._rows.popleft())
         return rows, has_ended, self._error if has_ended else None
 
+    def wait(self) -> None:
+        """Returns once training has ended, and its last checkpoint is taken."""
+        self._has_ended.wait()
+
     def serve(self, method: str, *arguments: Any) -> Any:
         if self._has_ended.is_set() or self._stop.is_set():
             raise Disconnected("The run has ended.")

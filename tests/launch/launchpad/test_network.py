@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import ssl
+import threading
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ from qfleet.errors import InputError
 from qfleet.launch.isolation import private_folder
 from qfleet.launch.launchpad.extra import import_launchpad_module
 from qfleet.launch.launchpad.reverb.server import ReverbTable
+from qfleet.launch.launchpad.secret import tls_for
 from qfleet.launch.launchpad.transport import ManyHosts, OneHost, serve_privately
 from tests.replay.test_tables import LAYOUT
 from tests.support import wait_for
@@ -130,3 +133,51 @@ def test_secrets_that_do_not_agree_are_named(folder, start):
     with pytest.raises(InputError, match="has another secret"):
         ManyHosts(folder, SECRET.upper()).connect(address)
     ManyHosts(folder, SECRET).connect(address).close()
+
+
+def test_whoever_is_on_the_way_can_neither_read_nor_alter_a_call(courier, folder, start):
+    network, heard, alters = ManyHosts(folder, SECRET), bytearray(), threading.Event()
+    port = int(serve_echo(network, start).rpartition(":")[2])
+
+    def copy(source, target):
+        with contextlib.suppress(OSError):
+            while data := bytearray(source.recv(2**16)):
+                heard.extend(data)
+                if alters.is_set() and len(data) > 2000:
+                    data[-1000] ^= 1
+                target.sendall(data)
+
+    def stand_between(listener):
+        client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+        for ends in ((client, server), (server, client)):
+            threading.Thread(target=copy, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=stand_between, args=[listener], daemon=True).start()
+        way_in = network.reach(f"127.0.0.1:{listener.getsockname()[1]}")
+        message = b"confidential" * 1000
+        client = courier.Client(way_in, call_timeout=5)
+        assert client.echo(message) == message
+        assert len(heard) > 2 * len(message)
+        assert b"confidential" not in heard
+        alters.set()
+        with pytest.raises(Exception, match=r"(?i)deadline|unavailable|closed"):
+            client.echo(message)
+
+
+def test_a_stranger_gets_no_certificate_and_an_overheard_name_lets_nobody_in(folder, start):
+    host, port = serve_echo(ManyHosts(folder, SECRET), start).split(":")
+    stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
+
+    def greeting(name):
+        with stranger.wrap_socket(
+            socket.create_connection((host, port)), server_hostname=name
+        ) as x:
+            return x.recv(1)  # A gRPC server speaks first.
+
+    for name in (None, "run"):
+        with pytest.raises(ssl.SSLError, match="UNRECOGNIZED_NAME"):
+            greeting(name)
+    with pytest.raises(ssl.SSLError, match="CERTIFICATE_REQUIRED"):
+        greeting(tls_for(SECRET).server_name)

@@ -3,7 +3,7 @@
 import pytest
 
 from qfleet.errors import InputError
-from qfleet.launch.launchpad.transport import make_secret_file, read_secret
+from qfleet.launch.launchpad.secret import make_secret_file, read_secret
 
 SECRET = b"correct horse battery staple"
 
