@@ -1,7 +1,7 @@
 UV := .venvs/uv/bin/uv
 PEERS := benchmarks/peers
 
-.PHONY: install demo test test-full test-docker benchmark gpu-check gpu-wheels constraints
+.PHONY: install demo test test-full test-docker test-clusters benchmark gpu-check gpu-wheels constraints
 
 install: $(UV)  ## Makes .venv, with qfleet in it.
 	@python=$$(scripts/find-python 3.12 3.13 3.11 3.10 || scripts/find-python --fetch 3.12) \
@@ -22,6 +22,11 @@ test-docker: $(UV)  ## Runs both compose files on a Docker engine, through their
 	@python=$$(scripts/find-python --fetch 3.12 3.13 || scripts/find-python 3.11 3.10) \
 	  && scripts/install .venv "$$python" --editable . --requirement tests/requirements.txt
 	QFLEET_REQUIRE=docker .venv/bin/python -m pytest -v -m docker tests/docker
+
+test-clusters: $(UV)  ## Runs Slurm and Kubernetes on this machine, through their faults.
+	@python=$$(scripts/find-python --fetch 3.12 3.13 || scripts/find-python 3.11) \
+	  && scripts/install .venv "$$python" --editable ".[ray]" --requirement tests/requirements.txt
+	QFLEET_REQUIRE=clusters .venv/bin/python -m pytest -v tests/clusters
 
 benchmark: install $(foreach peer,baselines acme rejax rllib d3rlpy scikit-learn,.venvs/$(peer)/installed)  ## Beside the peers.
 	scripts/install .venv .venv/bin/python --editable ".[atari,box2d,compiled,data,minatar,ray,video]" \

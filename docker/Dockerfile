@@ -69,9 +69,11 @@ RUN uv pip install --requirement /src/pyproject.toml --extra ray ${PACKAGES}
 USER 1000:1000
 COPY --from=ray-source /out /
 
-# JAX's wheels bring CUDA's libraries, and the host brings the driver.
+# JAX's wheels bring CUDA's libraries, and the host brings the driver. GKE mounts it in a folder
+# that is not on the library path.
 
 FROM launchpad-dependencies AS launchpad-cuda
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN uv pip install --requirement /src/pyproject.toml --extra launchpad --extra cuda
 ARG PACKAGES=
 RUN uv pip install --requirement /src/pyproject.toml --extra launchpad --extra cuda ${PACKAGES}
@@ -79,6 +81,7 @@ USER 1000:1000
 COPY --from=launchpad-source /out /
 
 FROM ray-dependencies AS ray-cuda
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN uv pip install --requirement /src/pyproject.toml --extra ray --extra cuda
 ARG PACKAGES=
 RUN uv pip install --requirement /src/pyproject.toml --extra ray --extra cuda ${PACKAGES}

@@ -27,6 +27,8 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("clusters") and "clusters" not in os.getenv("QFLEET_REQUIRE", ""):
+        pytest.skip("left to `make test-clusters`")
     lacks = {"launchpad": _lack_of_launchpad, "ray": _lack_of_a_safe_ray, "cuda": _lack_of_cuda}
     for marker, lack in lacks.items():
         if item.get_closest_marker(marker) and (reason := lack()):

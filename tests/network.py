@@ -17,9 +17,13 @@ _WITH_HOSTS_FILE = 'mount --bind "$0" /etc/hosts && exec "$@"'
 
 
 class Network:
-    """One host for each name. Entering skips the test where namespaces cannot be had."""
+    """One host for each name. Entering skips the test where namespaces cannot be had.
 
-    def __init__(self, names):
+    With `as_root` there is no user namespace, for daemons that change their groups.
+    """
+
+    def __init__(self, names, as_root=False):
+        self._as_root = as_root
         self._numbers = {name: number for number, name in enumerate(names, start=2)}
         assert len(self._numbers) < 250
         self._ip = shutil.which("ip", path=_PATH)
@@ -31,10 +35,14 @@ class Network:
             self._hosts_file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "hosts"
             lines = [f"{self.address(name)} {name}\n" for name in self._numbers]
             self._hosts_file.write_text("".join(["127.0.0.1 localhost\n", *lines]))
-            self._switch = _hold(stack, "unshare", "--map-root-user", "--net")
+            self._switch = _hold(
+                stack, "unshare", "--net", *["--map-root-user"] * (not self._as_root)
+            )
             self._configure(self._switch, "link add name switch up type bridge")
             for name in self._numbers:
-                self._pids[name] = _hold(stack, *_enter(self._switch), "unshare", "--net", "--uts")
+                self._pids[name] = _hold(
+                    stack, *self._enter(self._switch), "unshare", "--net", "--uts"
+                )
                 self._plug_in(name)
             self._stack = stack.pop_all()
         return self
@@ -48,7 +56,7 @@ class Network:
     def prefix(self, name):
         """Runs what follows on that host, with the same pid and working directory."""
         own_mounts = ["unshare", "--mount", "sh", "-c", _WITH_HOSTS_FILE, str(self._hosts_file)]
-        return [*_enter(self._pids[name]), "--uts", *own_mounts]
+        return [*self._enter(self._pids[name]), "--uts", *own_mounts]
 
     def cut(self, name):
         """Drops every packet to and from the host. Its link stays up, and nobody gets an error."""
@@ -76,11 +84,17 @@ class Network:
                 if other != name
             ),
         )
-        subprocess.run([*_enter(pid), "--uts", "hostname", name], check=True)
+        subprocess.run([*self._enter(pid), "--uts", "hostname", name], check=True)
 
     def _configure(self, pid, *commands):
         script = "\n".join([*commands, ""])
-        subprocess.run([*_enter(pid), self._ip, "-batch", "-"], input=script, text=True, check=True)
+        subprocess.run(
+            [*self._enter(pid), self._ip, "-batch", "-"], input=script, text=True, check=True
+        )
+
+    def _enter(self, pid):
+        user = [] if self._as_root else ["--preserve-credentials", "--user"]
+        return ["nsenter", f"--target={pid}", *user, "--net"]
 
     def _port(self, name):
         return f"port{self._numbers[name]}"
@@ -95,10 +109,6 @@ class Network:
         trial = subprocess.run(command, capture_output=True, text=True)
         if trial.returncode:
             pytest.skip(f"needs user namespaces: {trial.stderr.strip()}")
-
-
-def _enter(pid):
-    return ["nsenter", f"--target={pid}", "--preserve-credentials", "--user", "--net"]
 
 
 def _hold(stack, *unshare):

@@ -155,11 +155,11 @@ def qfleet_command(folder, *arguments, **settings):
     return Command(folder, "-m", "qfleet", *arguments, *flags(**settings))
 
 
-def wait_for(condition, seconds=PATIENCE):
+def wait_for(condition, seconds=PATIENCE, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def _is_alive(process):

@@ -9,6 +9,8 @@ spec:
     rules:
       - action: Ignore  # An eviction is not the node's fault.
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore  # Nor is being told to stop, as when its pod is deleted.
+        onExitCodes: {operator: In, values: [130]}
       - action: FailJob  # Bad input stays bad.
         onExitCodes: {operator: In, values: [2]}
   template:
@@ -22,6 +24,7 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch  # Or each start would open a private config to the group.
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: node

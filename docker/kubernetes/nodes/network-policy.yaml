@@ -1,4 +1,4 @@
-# Nothing between the nodes is encrypted, so only the run's own pods may reach them.
+# Only the run's own pods may reach its ports.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

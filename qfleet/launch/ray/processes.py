@@ -58,14 +58,14 @@ class _RoleProcess:
     """
 
     def __init__(self, mailbox: Mailbox | None) -> None:
-        self._has_crashed = False
+        self._is_spent = False  # It has crashed, or has been told to exit.
         sys.unraisablehook = _report_unless_exit
         if mailbox:  # Ray's own logs either grow without end or, if rotated, lose the last lines.
             mailbox.redirect_output()
 
     def ready(self) -> None:
-        """Returns only in a process that has not crashed. Otherwise Ray asks its successor."""
-        if self._has_crashed:
+        """Returns only in a process that can work. Otherwise Ray asks its successor."""
+        if self._is_spent:
             time.sleep(5)
             os._exit(1)  # The driver never heard of the crash, as after a partition.
 
@@ -77,7 +77,7 @@ class _RoleProcess:
             news = News(error=error)
         except (Exception, SystemExit):
             news = News(error=Crash(concealed(traceback.format_exc()).rstrip()))
-        self._has_crashed = isinstance(news.error, Crash)
+        self._is_spent |= isinstance(news.error, Crash)
         return news
 
     def _work(self, job: bytes, *arguments: Any) -> News:
@@ -110,9 +110,11 @@ class LearnerProcess(_RoleProcess):
 
     def _save_and_exit(self, *signal_and_frame: Any) -> None:
         """A scheduler signals all of a job's processes at once, so no driver's word will come."""
+        self._is_spent = True
         self.stop()
         if self._service:
             self._service.wait()
+            time.sleep(2 * POLL_SECONDS)  # For the driver to hear of it.
         self._exit(*signal_and_frame)
 
     def _work(self, job: bytes, *arguments: Any) -> News:
@@ -127,7 +129,10 @@ class LearnerProcess(_RoleProcess):
             probe, is_restart = arguments
             self._service = LearnerService(plan, probe, is_restart, self._stop)
             self._has_started.set()
-        return News(*self._service.news())
+        news = News(*self._service.news())
+        if self._is_spent and news.has_ended:  # The run is not over, unless its driver stops too.
+            return news._replace(error=news.error or Disconnected("It was stopped by a signal."))
+        return news
 
 
 class ActorProcess(_RoleProcess):
