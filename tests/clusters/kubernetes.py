@@ -17,10 +17,13 @@ from tests.support import ROOT, wait_for
 IMAGE = "localhost/qfleet:test"
 _PAUSE = "localhost/pause:test"
 _CGROUP = "qfleet-test"
-# The kubelet would write in these folders, and change the machine's own kernel settings.
+# The kubelet would write in these folders, and change the machine's kernel settings. It gets copies.
 _KEEP_TO_ITSELF = """
 for folder in /run /var/lib /var/log; do mount -t tmpfs none $folder; done
-for folder in /proc/sys/vm /proc/sys/kernel; do mount --bind --read-only $folder $folder; done
+for name in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}
+do
+  copy=$(mktemp -p /run) && cat /proc/sys/$name >$copy && mount --bind $copy /proc/sys/$name
+done
 mount --make-rshared /
 echo ready
 sleep infinity & wait
@@ -33,14 +36,13 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
 sandbox_image = "{pause}"
 restrict_oom_score_adj = true
 disable_hugetlb_controller = true
-cni = {{ bin_dir = "{programs}", conf_dir = "{folder}/cni" }}
+cni = {{ bin_dir = "{programs}/../lib/cni", conf_dir = "{folder}/cni" }}
 """
 _BRIDGE = {"type": "bridge", "isDefaultGateway": True, "hairpinMode": True}
 _BRIDGE["ipam"] = {"type": "host-local", "subnet": "10.88.0.0/24"}
 _KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
-    "featureGates": {"KubeletInUserNamespace": True},  # It then bears those read-only settings.
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     "cgroupRoot": f"/{_CGROUP}",
@@ -112,6 +114,7 @@ class Kubernetes:
         self._start(
             "kube-apiserver",
             "--etcd-servers=http://127.0.0.1:2379",
+            "--feature-gates=SizeBasedListCostEstimate=false",  # It needs a newer etcd.
             f"--advertise-address={self._address}",
             f"--token-auth-file={folder}/tokens",
             "--service-cluster-ip-range=10.96.0.0/24",
