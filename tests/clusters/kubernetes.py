@@ -1,6 +1,7 @@
 """A real Kubernetes of one node, from its makers' programs, on a host that has no route out."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -16,7 +17,6 @@ from tests.support import ROOT, wait_for
 
 IMAGE = "localhost/qfleet:test"
 _PAUSE = "localhost/pause:test"
-_CGROUP = "qfleet-test"
 # The kubelet would write in these folders, and change the machine's kernel settings. It gets copies.
 _KEEP_TO_ITSELF = """
 for folder in /run /var/lib /var/log; do mount -t tmpfs none $folder; done
@@ -45,7 +45,6 @@ _KUBELET = {
     "kind": "KubeletConfiguration",
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
-    "cgroupRoot": f"/{_CGROUP}",
     "cgroupsPerQOS": False,
     "enforceNodeAllocatable": [],
     "evictionHard": {"memory.available": "100Mi"},
@@ -71,7 +70,7 @@ class Kubernetes:
         with contextlib.ExitStack() as self._stack:
             self._stack.enter_context(self._network)
             self._stack.callback(shutil.rmtree, self.folder / "containerd", ignore_errors=True)
-            self._stack.callback(wait_for, _has_removed_cgroups)
+            self._stack.callback(wait_for, functools.partial(_has_removed_cgroups, _cgroups()))
             self._enter_host()
             [route] = self._run("ip", "route").splitlines()
             assert route.startswith("10.77.0.0/24 dev eth0")
@@ -174,9 +173,14 @@ def _build_images():
     subprocess.run(command, input=pause, text=True, check=True, capture_output=True)
 
 
-def _has_removed_cgroups():
+def _cgroups():
+    """Those of containerd's pods."""
+    return {x for root in Path("/sys/fs/cgroup").glob("**/k8s.io") for x in root.glob("**/")}
+
+
+def _has_removed_cgroups(earlier):
     """It cannot until their processes have gone."""
-    folders = [x for root in Path("/sys/fs/cgroup").glob(f"**/{_CGROUP}") for x in root.glob("**/")]
+    folders = _cgroups() - earlier
     with contextlib.suppress(OSError):
         for folder in sorted(folders, reverse=True):
             folder.rmdir()

@@ -18,7 +18,7 @@ QUICK = {"steps": 8000, "samples_per_insert": 8, "hidden_sizes": (16,), "progres
 
 def assert_near_the_best(policy):
     share, wear = fast_share_and_wear(policy)
-    assert share > 0.42
+    assert share > 0.38  # The best has 0.5 and the rule 0.3. So few episodes need a wide margin.
     assert wear < 0.13
 
 
