@@ -61,7 +61,7 @@ def train_all(
 
 def _settings_of_runs(
     preset: Base, settings: Mapping[str, Any], seeds: Iterable[int], resume: bool
-) -> dict[Path, Mapping[str, Any]]:
+) -> dict[Path, dict[str, Any]]:
     """The settings of each run, by its directory."""
     config = Layers.of(preset, settings).provisional
     if resume and not config.run_dir:
@@ -71,7 +71,7 @@ def _settings_of_runs(
     folder = RunDirectory.of_config(config).path
     places = {folder / f"seed-{seed}": seed for seed in seeds}
     runs = {path: {**settings, "seed": seed, "run_dir": path} for path, seed in places.items()}
-    return runs or {folder: settings}
+    return runs or {folder: dict(settings)}
 
 
 def resolved_config(

@@ -18,7 +18,7 @@ _SIZES = {
 _PATHS = {
     "train": "`train`, a step",
     "resume": "`resume`, a step",
-    "eval": "`eval`, an episode",
+    "eval": "`eval`, an episode or a row",
     "compare": "`compare`, an episode",
     "call": "A call",
     "read": "Reading, a row",

@@ -182,8 +182,8 @@ def _has_steps_for_its_cap(stored: Mapping[str, Any]) -> bool:
 
 
 def _has_table_for_its_budget(file: ConfigFile) -> bool:
-    """Whether `max_replay_size` followed from `steps`, as it does for dense rewards."""
-    if file.given is None or "max_replay_size" in file.given:
+    """Whether `max_replay_size` follows `steps`, as for dense rewards. Reverb's cannot grow."""
+    if file.given is None or "max_replay_size" in file.given or file["replay"] == "reverb":
         return False
     return bool(file["max_replay_size"] == dense_defaults(file["steps"])["max_replay_size"])
 

@@ -24,7 +24,7 @@ def padded_length(length: int) -> int:
     """The next of 8, 12, 16, 24, 32, 48 and so on, so that at most a third is padding."""
     if length <= SHORTEST:
         return SHORTEST
-    power = 1 << (length - 1).bit_length()
+    power = 1 << int(length - 1).bit_length()
     return power * 3 // 4 if length <= power * 3 // 4 else power
 
 

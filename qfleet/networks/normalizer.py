@@ -2,7 +2,7 @@
 
 A field has a mean and a deviation, which serve numbers of any size. It has a mean and a variance
 for each pixel with `normalize_images`, and for each number in the mode "variance", which stored
-runs and some presets were trained with.
+runs and some presets were trained with. A list also has the most rows that it has had.
 """
 
 from collections.abc import Container
@@ -45,6 +45,7 @@ def initial_statistics(spec: Spec, mode: Mode, images: bool) -> Statistics:
             continue
         if field.row:
             moments = dict.fromkeys(["mean", "deviation"], jnp.zeros(field.numbers_in_row))
+            moments["longest"] = jnp.zeros(())
         elif mode == "variance" or (images and field.is_image):
             moments = {"mean": jnp.zeros(field.shape), "variance": jnp.ones(field.shape)}
         else:
@@ -59,14 +60,15 @@ def update_statistics(
     """Merges in observations with any leading axes (Chan et al., 1979). Some fields are `lists`."""
     updated = {}
     for name, old in statistics.items():
-        x = observation[name]
+        x, of_list = observation[name], {}
         if name in lists:
+            of_list["longest"] = jnp.maximum(old["longest"], (x[..., 0] > 0).sum(axis=-1).max())
             x = _one_row_each(x)[:, 1 : 1 + old["mean"].size]
         x = x.reshape(-1, *x.shape[x.ndim - old["mean"].ndim :])
         x = x[:: 1 + x.size // _ENOUGH_NUMBERS].astype(jnp.float32)
         count = old["count"] + len(x)
         merge = _with_variance if "variance" in old else _with_deviation
-        updated[name] = {"count": count, **merge(old, x, len(x) / count)}
+        updated[name] = {"count": count, **merge(old, x, len(x) / count), **of_list}
     return updated
 
 
@@ -93,9 +95,15 @@ def normalize(
             flag, numbers, rest = jnp.split(x, [1, 1 + factor.size], axis=-1)
             numbers = _ROW_BOUND * jnp.tanh((numbers - field["mean"]) * factor / _ROW_BOUND)
             normalized[name] = jnp.concatenate([flag, numbers, rest], axis=-1)
+            normalized[longest_key(name)] = jnp.where(field["count"] > 0, field["longest"], jnp.inf)
         else:
             normalized[name] = jnp.clip((x - field["mean"]) * factor, -_CLIP, _CLIP)
     return normalized
+
+
+def longest_key(name: str) -> str:
+    """The key under which `normalize` adds the most rows that this list has had."""
+    return f"longest {name}"
 
 
 def _one_row_each(lists: jax.Array) -> jax.Array:

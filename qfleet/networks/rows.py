@@ -17,6 +17,7 @@ from qfleet.envs.rows import FORBIDDEN, LABEL_BITS
 from qfleet.envs.spec import Field, Spec
 from qfleet.networks.categories import category_code
 from qfleet.networks.dense import Dense, HiddenDense, Noise, gated_by, hidden_layer
+from qfleet.networks.normalizer import longest_key
 
 _WIDTH = 32  # Of a row's features.
 _ROUNDS = 2  # Of messages along a graph's edges.
@@ -58,7 +59,9 @@ def with_lists(
             edges = fields[index + 1]
             rows = _along_edges(rows, observation[edges.name][:, -1], edges, settings, index)
         is_row = flags > 0
-        count = is_row.sum(axis=1, keepdims=True)
+        # Nothing has been learned of a length past the longest, so it counts as that.
+        longest = observation.get(longest_key(field.name), jnp.inf)
+        count = jnp.minimum(is_row.sum(axis=1, keepdims=True), longest)
         largest = jnp.where(is_row[..., None], rows, -1.0).max(axis=1)
         context += [_mean(rows, is_row), largest, jnp.log1p(count) - 2]
         if field.name == spec.candidates:

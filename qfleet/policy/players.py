@@ -225,7 +225,8 @@ def _side_by_side(
         return {}
     brief = limits._replace(wait=min(limits.wait, limits.cut_at))
     alone = {seed: x._replace(fingerprint=None) for seed, x in zip(seeds, first, strict=False)}
-    waiting, played = iter(seeds), {}
+    waiting = iter(seeds)
+    played: dict[int, ScoredEpisode] = {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(own_global_generators(seeds[0]))
         free = [stack.enter_context(contextlib.closing(task.source.make(x))) for x in seeds[:count]]

@@ -299,3 +299,11 @@ def test_a_set_is_pooled_where_the_action_picks_no_row(run_dir):
 def test_a_rule_that_names_no_row_is_refused(run_dir):
     with pytest.raises(qfleet.InputError, match=r"rule returned 9.*index of a candidate"):
         train_tiny(run_dir, Largest, rule=lambda observation: 9)
+
+
+def test_a_length_counts_only_up_to_the_longest_in_training(run_dir):
+    policy = train_tiny(run_dir, Largest, env_kwargs={"longest": 10}).policy
+    offers = lists.offers(np.random.default_rng(0), 5)
+    five, ten, forty = (policy.q_values({"offers": offers * times})[:5] for times in (1, 2, 8))
+    assert five != pytest.approx(ten, rel=1e-4)
+    assert forty == pytest.approx(ten, rel=1e-4)

@@ -184,3 +184,10 @@ def test_such_a_table_also_grows_with_a_cap_that_sets_the_budget(run_dir):
     assert (first.steps, first.max_replay_size) == (1700, 1190)
     resumed = qfleet.resume(run_dir, max_simulator_steps=4000).config
     assert (resumed.steps, resumed.max_replay_size) == (3400, 2380)
+
+
+@pytest.mark.launchpad
+def test_such_a_table_keeps_its_size_in_reverb_so_that_the_run_can_go_on(run_dir):
+    env = "benchmarks.operations.tuning:LostSales"
+    first = train_tiny(run_dir, env, steps=1500, replay="reverb").config
+    assert qfleet.resume(run_dir, steps=2000).config.max_replay_size == first.max_replay_size

@@ -98,10 +98,10 @@ class Graph:
             if any(slopes):
                 length = self.add("Shape", name, start=axis, end=axis + 1)
                 total.append(self.add("Mul", length, integers(slopes)))
-        shape: Any = integers(rest)
+        vector: Any = integers(rest)
         for part in total:
-            shape = self.add("Add", shape, part)
-        return shape
+            vector = self.add("Add", vector, part)
+        return vector
 
     def _name(self, value: Value) -> str:
         if not is_constant(value):
