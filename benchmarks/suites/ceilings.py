@@ -9,8 +9,9 @@ from benchmarks.suite import Contender, Results, Suite
 CONTENDERS = {
     "ray": Contender(partial(probe, PYTHON, "ceilings ray"), "Ray, embedded table"),
     "launchpad": Contender(
-        partial(probe, LAUNCHPAD_PYTHON, "ceilings launchpad"), "Node commands, one Reverb server"
+        partial(probe, LAUNCHPAD_PYTHON, "ceilings launchpad"), "Launchpad, one Reverb server"
     ),
+    "tls": Contender(partial(probe, LAUNCHPAD_PYTHON, "ceilings tls"), "The same over TLS"),
 }
 ROWS = {
     "inserts": "Transitions inserted",

@@ -17,10 +17,10 @@ from tests.support import ROOT, wait_for
 
 IMAGE = "localhost/qfleet:test"
 _PAUSE = "localhost/pause:test"
-# The kubelet would write in these folders, and change the machine's kernel settings. It gets copies.
+# The kubelet would change these folders and kernel settings of the machine, so it gets its own.
 _KEEP_TO_ITSELF = """
 for folder in /run /var/lib /var/log; do mount -t tmpfs none $folder; done
-for name in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}
+for name in vm/{overcommit_memory,panic_on_oom} kernel/{panic{,_on_oops},keys/root_max{keys,bytes}}
 do
   copy=$(mktemp -p /run) && cat /proc/sys/$name >$copy && mount --bind $copy /proc/sys/$name
 done
