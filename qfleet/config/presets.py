@@ -79,6 +79,10 @@ BASE: Values = {
     "activation": "relu",
     "layer_norm": False,
     "dueling": False,
+    "num_quantiles": 32,
+    "target_quantiles": 32,
+    "acting_quantiles": 32,
+    "cosines": 64,
 }
 BASE_WITH_MEMORY: Values = {
     "hidden_sizes": (64,),

@@ -755,7 +755,7 @@ def _n_step(run: Resolver) -> Sourced | None:
 @_rule("time_unit")
 def _time_unit(run: Resolver) -> Sourced | None:
     mean = run.facts.survey.mean_duration
-    if run.is_on_log or mean == 0:
+    if run.is_on_log or run.facts.is_self_play or mean == 0:
         return _auto(None, "as steps have no durations")
     if mean and mean < _TINY_DURATION:
         return _auto(_rounded(mean), "the mean duration of a step")

@@ -138,7 +138,7 @@ def test_its_settings_come_from_flags_and_files(run_dir, tmp_path):
         assert main(["resume", str(run_dir), "--steps", "700", flag, "1"]) == 2
     assert main(["plot", str(run_dir), str(again)]) == 0
     qfleet.train(run_dir / "config.toml", agent="dqn", run_dir=tmp_path / "plain")
-    assert "unit =" not in (tmp_path / "plain/config.toml").read_text()
+    assert "\nunit =" not in (tmp_path / "plain/config.toml").read_text()
 
 
 def test_a_head_may_declare_a_setting_and_read_a_built_in_agents(run_dir):

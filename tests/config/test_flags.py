@@ -18,7 +18,7 @@ print({"jax", "numpy"} & sys.modules.keys())
 """
 
 
-def test_help_shows_twenty_settings_and_help_all_the_rest_without_slow_imports():
+def test_help_shows_the_common_settings_and_help_all_the_rest_without_slow_imports():
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True)
     short, whole, imported = done.stdout.split("\f")
 
@@ -27,7 +27,7 @@ def test_help_shows_twenty_settings_and_help_all_the_rest_without_slow_imports()
         return {flag.replace("-", "_") for flag in flags} & SETTINGS.keys()
 
     assert settings_in(short) == set(tagged("common"))
-    assert len(settings_in(short)) == 22
+    assert len(settings_in(short)) == 24
     assert "--help-all" in short
     assert settings_in(whole) == SETTINGS.keys()
     assert imported.strip() == "set()"

@@ -89,7 +89,9 @@ def test_giving_settings_their_resolved_values_changes_nothing(
     steering = [*STEERING, *RULES]
     subsets = [values, random.sample(steering, 1), random.sample(steering, 5), steering[::2]]
     for names in subsets:
-        assert new_config(path, flags | {x: values[x] for x in names}, facts) == config, names
+        assert (
+            new_config(path, flags | {x: values[x] for x in names if x in values}, facts) == config
+        ), names
     path.write_text(config_text(config).replace("format_version = 1", ""))
     assert new_config(path, {}, facts) == config
 
@@ -212,7 +214,7 @@ def test_a_preset_keeps_its_units_for_its_own_environments_only():
 def test_a_preset_states_all_that_would_follow_the_budget_or_the_observations(preset):
     in_self_play = Facts(image_size=7056, is_self_play=True)
     config = new_config(preset, {"steps": 1000}, in_self_play)
-    automatic = {name for name in RULES if config.origin(name).layer == "declared"}
+    automatic = {x for x in RULES.keys() & config.flat() if config.origin(x).layer == "declared"}
     automatic -= {"start_from_rule", "epsilon_start"}  # They follow rule and init_from.
     assert automatic <= {"agent", "replay", "epsilon", "exploration", "batch_size", ANNEAL}
     assert ("batch_size" in automatic) == config.has_memory

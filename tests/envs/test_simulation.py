@@ -148,7 +148,7 @@ def test_the_unit_of_time_does_not_change_the_discount_of_a_step(unit):
     configs = [planned(Timed, env_kwargs={"unit": x}, steps=9000).config for x in (1, unit)]
     per_step = [x.discount ** (y / x.time_unit) for x, y in zip(configs, (1, unit), strict=True)]
     assert per_step[0] == pytest.approx(per_step[1])
-    assert 0.99 < per_step[0] < 0.999
+    assert per_step[0] ** 2.5 == pytest.approx(0.96, abs=0.005)  # A step takes 1 or 4.
 
 
 def test_a_task_with_no_end_is_learned_and_scored_by_its_rate(run_dir):

@@ -13,6 +13,7 @@ import qfleet
 from qfleet.runs.checkpoints import Counters
 from qfleet.system.tensors import read_tensors
 from tests.launch.faults import audit, fragile_run, goes_on, hurry, last_row, order
+from tests.launch.ray_cluster import workers_of
 from tests.support import (
     LAUNCHPAD,
     RAY,
@@ -178,3 +179,17 @@ def make():
             assert words in run.output
         assert "exited with status 127" in run.output.partition("failed after 2 restarts")[2]
         assert not run.survivors()
+
+
+@pytest.mark.ray
+@pytest.mark.full
+def test_a_learner_on_ray_that_alone_gets_sigterm_saves_itself_and_comes_back(tmp_path, run_dir):
+    settings = fragile_run(tmp_path) | {"actors": 1, "checkpoint_every": 3600, "launch": "ray"}
+    with qfleet_command(tmp_path, "train", run_dir=run_dir, **settings) as run:
+        run.wait_until(lambda: is_learning(run_dir))
+        [learner] = workers_of(run, "Learner")
+        learner.terminate()
+        run.wait_until(lambda: last_row(run_dir)["learner_restarts"])
+        assert last_row(run_dir)["rewound_steps"] == 0
+        run.process.send_signal(signal.SIGTERM)
+        assert run.finish() == 130

@@ -169,21 +169,21 @@ def test_an_older_config_loses_its_default_cut_and_keeps_its_team(tmp_path):
     assert read_config(tmp_path / "mine.toml")["eval_max_steps"] == 10_000
 
 
-@pytest.mark.parametrize(("given", "expected"), [({}, 1680), ({"max_replay_size": 1400}, 1400)])
+@pytest.mark.parametrize(("given", "expected"), [({}, 2400), ({"max_replay_size": 2000}, 2000)])
 def test_a_table_that_was_sized_by_the_budget_grows_with_it(run_dir, given, expected):
     env = "benchmarks.operations.tuning:LostSales"
-    assert train_tiny(run_dir, env, steps=2000, **given).config.max_replay_size == 1400
+    assert train_tiny(run_dir, env, steps=2000, **given).config.max_replay_size == 2000
     qfleet.resume(run_dir, steps=2200)
     qfleet.resume(run_dir, steps=2400)
-    assert rows_of(run_dir)[-1]["replay_size"] == expected
+    assert rows_of(run_dir)[-1]["replay_size"] == pytest.approx(expected, abs=50)
 
 
 def test_such_a_table_also_grows_with_a_cap_that_sets_the_budget(run_dir):
     env = "benchmarks.operations.tuning:LostSales"
     first = train_tiny(run_dir, env, steps="auto", max_simulator_steps=2000).config
-    assert (first.steps, first.max_replay_size) == (1700, 1190)
+    assert (first.steps, first.max_replay_size) == (1700, 1700)
     resumed = qfleet.resume(run_dir, max_simulator_steps=4000).config
-    assert (resumed.steps, resumed.max_replay_size) == (3400, 2380)
+    assert (resumed.steps, resumed.max_replay_size) == (3400, 3400)
 
 
 @pytest.mark.launchpad

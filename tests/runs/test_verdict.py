@@ -114,7 +114,7 @@ def test_what_the_end_of_a_run_shows(capsys, kept, last, updates, rewards, findi
     [([100] * 9, False), ([900, 900, 100] * 3, False), ([900] * 3, True), ([-200] * 3, True)],
 )
 def test_values_that_stay_beyond_what_the_rewards_allow(values, is_said):
-    diagnosis = Diagnosis(Config(env="any", discount=0.9, reward_scale=10))
+    diagnosis = Diagnosis(Config(env="any", discount=0.9, time_unit=None, reward_scale=10))
     for value in values:
         diagnosis.check_row({"env_steps": 1, "learner_steps": 1000, "value": value}, (0, 1))
     assert diagnosis.findings == ["values_out_of_bounds"] * is_said
@@ -122,7 +122,7 @@ def test_values_that_stay_beyond_what_the_rewards_allow(values, is_said):
 
 @pytest.mark.parametrize(("value", "is_said"), [(14, False), (16, True)])
 def test_the_bounds_of_values_are_those_of_the_clipped_rewards(value, is_said):
-    diagnosis = Diagnosis(Config(env="any", discount=0.9, reward_clip=1.0))
+    diagnosis = Diagnosis(Config(env="any", discount=0.9, time_unit=None, reward_clip=1.0))
     for _ in range(3):
         diagnosis.check_row({"env_steps": 1, "learner_steps": 1000, "value": value}, (0.0, 50.0))
     assert diagnosis.findings == ["values_out_of_bounds"] * is_said

@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
     calls: np.ndarray  # Of the learner, after each block.
 
 
-class Totals(NamedTuple):
+class CallTotals(NamedTuple):
     """What has happened in some blocks."""
 
     episodes: jax.Array
@@ -62,18 +62,20 @@ class CompiledLoop:
         key, reset_key = jax.random.split(jax.random.PRNGKey(seed))
         return LoopState(learner, None, self._actor.begin(reset_key), key, jnp.int32(0))
 
-    def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, Totals]:
+    def run(self, state: LoopState, schedule: Schedule) -> tuple[LoopState, CallTotals]:
         """Runs the scheduled blocks. How they are split among calls changes nothing."""
 
         @jax.jit  # So that it is traced once, though it is used twice.
-        def block(index: Any, state: LoopState) -> tuple[LoopState, Totals]:
+        def block(index: Any, state: LoopState) -> tuple[LoopState, CallTotals]:
             state, steps, totals = self._collect(state, schedule.epsilon[index])
             state, metrics = self._learn_from(
                 state, steps, schedule.annealed[index], schedule.calls[index]
             )
             return state, totals._replace(metrics=metrics)
 
-        def add_block(index: Any, carry: tuple[LoopState, Totals]) -> tuple[LoopState, Totals]:
+        def add_block(
+            index: Any, carry: tuple[LoopState, CallTotals]
+        ) -> tuple[LoopState, CallTotals]:
             state, totals = block(index, carry[0])
             return state, _added(carry[1], totals, has_learned=schedule.calls[index] > 0)
 
@@ -88,7 +90,7 @@ class CompiledLoop:
 
     def _collect(
         self, state: LoopState, epsilon: jax.Array
-    ) -> tuple[LoopState, Trajectory, Totals]:
+    ) -> tuple[LoopState, Trajectory, CallTotals]:
         config = self._config
         key, block_key = jax.random.split(state.key)
         acting, (steps, scores) = self._actor.block(
@@ -97,7 +99,7 @@ class CompiledLoop:
         given = {"reward": [steps.reward]} | {n: [x, steps.s_tm1[n]] for n, x in steps.s_t.items()}
         is_broken = {name: ~jnp.isfinite(jnp.stack(x)).all() for name, x in given.items()}
         reward_range = jnp.array([steps.reward.min(), steps.reward.max()])
-        totals = Totals(steps.ended.sum(), scores.sum(), reward_range, is_broken, {})
+        totals = CallTotals(steps.ended.sum(), scores.sum(), reward_range, is_broken, {})
         reward = learned_reward(steps.reward, config.reward_clip, config.reward_scale)
         rows = jax.tree.map(lambda x: x.swapaxes(0, 1), steps._replace(reward=reward))
         state = state._replace(acting=acting, key=key, time=state.time + config.block_steps)
@@ -187,9 +189,9 @@ class ReplayLoop(CompiledLoop):
         return n_step_transitions(steps, rows, rows * 0, self._config.n_step, self._single_steps)
 
 
-def _added(old: Totals, new: Totals, has_learned: jax.Array) -> Totals:
+def _added(old: CallTotals, new: CallTotals, has_learned: jax.Array) -> CallTotals:
     ends = jnp.concatenate([old.reward_range, new.reward_range])
-    return Totals(
+    return CallTotals(
         old.episodes + new.episodes,
         old.score + new.score,
         jnp.array([ends.min(), ends.max()]),

@@ -17,11 +17,11 @@ from qfleet.config.settings import Config
 from qfleet.config.stored import stored_form
 from qfleet.errors import Diverged, InputError, RunError, import_extra, notify
 from qfleet.launch.compiled.device_loop import (
+    CallTotals,
     LoopState,
     ReplayLoop,
     RolloutLoop,
     Schedule,
-    Totals,
     steps_per_item,
 )
 from qfleet.launch.compiled.device_table import Buffer, DeviceTable
@@ -235,7 +235,7 @@ class _Program:
             meanwhile()
             self._compiled = compiling.result()
 
-    def call(self, schedule: Schedule) -> list[tuple[Totals, Snapshot]]:
+    def call(self, schedule: Schedule) -> list[tuple[CallTotals, Snapshot]]:
         """Runs the scheduled blocks, and gives each seed's results on the host."""
         self.state, totals = self._compiled(self.state, schedule)
         learner = self.state.learner
@@ -299,7 +299,7 @@ class _Seed:
         return schedule
 
     def take(
-        self, schedule: Schedule, seconds: float, totals: Totals, snapshot: Snapshot
+        self, schedule: Schedule, seconds: float, totals: CallTotals, snapshot: Snapshot
     ) -> RunError | None:
         """Counts a call of the loop, or else gives what was wrong with it."""
         self._account.settle(_LOOP, int(schedule.blocks) * self._block_size)
