@@ -22,21 +22,30 @@
 set -eu
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 export RAY_health_check_failure_threshold=15  # With 5, a 30 s partition costs the node.
-export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=10  # With 30, Slurm kills Ray before it tidies up.
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
 # Other users can read a command line, but not the environment.
 RAY_AUTH_TOKEN=$(python -c "import secrets; print(secrets.token_hex())")
 export RAY_AUTH_TOKEN
 
 free_port() { python -c "import socket; print(socket.create_server(('', 0)).getsockname()[1])"; }
 
+# Slurm sends SIGTERM to all of a job's processes at once, and the learner needs the head to save.
+without_sigterm() {
+  python -c "import signal, subprocess, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+subprocess.run(sys.argv[1:], start_new_session=True)" "$@"
+}
+
 # It has ports and a private folder of its own, so that it can share a node with another job.
+# The first argument is the command that runs Ray.
 ray_node() {
-  local folder status=0
+  local run=$1 folder status=0
+  shift
   folder=$(mktemp -d /tmp/qfleet-XXXXXX)  # Ray opens its own to all, and needs a short path.
   # A node dies if its agent takes 15 s to start, and a shared disk is slow the first time.
   python -c "import ray.dashboard.agent, ray.dashboard.http_server_agent"
   trap : TERM
-  ray --logging-level critical start --block --temp-dir "$folder/ray" \
+  $run ray --logging-level critical start --block --temp-dir "$folder/ray" \
     --object-store-memory 800000000 \
     --num-cpus "$SLURM_CPUS_ON_NODE" --num-gpus "${SLURM_GPUS_ON_NODE:-0}" \
     --min-worker-port 0 --max-worker-port 0 --dashboard-agent-listen-port 0 "$@" >/dev/null ||
@@ -61,7 +70,8 @@ END
 
 port=$(free_port)
 export RAY_ADDRESS=$HOSTNAME:$port
-ray_node --head --port "$port" --ray-client-server-port "$(free_port)" --include-dashboard false &
+ray_node without_sigterm --head --port "$port" --ray-client-server-port "$(free_port)" \
+  --include-dashboard false --no-monitor &
 head=$!
 until (: <>"/dev/tcp/$HOSTNAME/$port") 2>/dev/null; do kill -0 $head && sleep 1 || exit 1; done
 if [[ ${SLURM_HET_SIZE-} ]]; then
@@ -71,7 +81,7 @@ else
 fi
 if ((others)); then
   srun "${where[@]}" --nodes $others --ntasks $others --whole --cpu-bind none --export ALL \
-    --no-kill --kill-on-bad-exit=0 --wait 0 bash -c "ray_node --address $RAY_ADDRESS" &
+    --no-kill --kill-on-bad-exit=0 --wait 0 bash -c "ray_node env --address $RAY_ADDRESS" &
 fi
 actors=$(count_actors $((others + 1)))
 
@@ -83,11 +93,16 @@ trap : TERM  # Slurm sends it to every process, and the run is then taking its c
 while kill -0 $train 2>/dev/null; do wait $train || true; done  # A signal ends `wait` early.
 wait $train || status=$?
 
+# The plain number of an array's last job would name the whole array.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 if [[ $is_out_of_time && $status == 130 ]]; then
-  scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+  scontrol requeue "$job"
 fi
-# Slurm would kill Ray outright, and so leave its folders behind.
-pkill -TERM --parent $head || true
-scancel --signal TERM "$SLURM_JOB_ID" 2>/dev/null || true
-wait
+# Left to Slurm, each node would be killed before it had removed its folder.
+pkill -KILL --session "$(pgrep --parent "$(pgrep --parent $head)")" || true
+wait $head || true
+if ((others && status != 130)); then  # After a signal, the other nodes have had it too.
+  scancel --signal TERM "$job" || true
+  wait
+fi
 exit $status

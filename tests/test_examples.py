@@ -189,6 +189,6 @@ def test_the_simpy_page_runs_to_onnx(output):
     blocks = re.findall(
         "```python\n(.*?)```", (ROOT / "docs/simulations.md").read_text(), re.DOTALL
     )
-    assert blocks[0].partition("    def pick")[2] in (ROOT / "examples/shop.py").read_text()
+    assert blocks[0].partition("now):")[2] in (ROOT / "examples/shop.py").read_text()
     run_as_main("\n".join(blocks).replace("600_000", "3000").replace("episodes=500", "episodes=5"))
     assert re.search(r"\n\[[012]\]\n$", output())

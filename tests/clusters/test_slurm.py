@@ -49,7 +49,7 @@ def slow_run(folder):
 
 def check_it_comes_back_with_nothing_lost(slurm, job, folder):
     wait_for(lambda: slurm.field(job, "RestartCnt") == ["1"])
-    wait_for(lambda: not [x for x in slurm.processes() if "ray::" in x.command])
+    wait_for(lambda: slurm.field(job, "State") == ["PENDING"])
     before = rows_of(folder / "run")
     assert 0 < before[-1]["env_steps"] < STEPS
     hurry(folder)
@@ -63,7 +63,7 @@ def check_it_comes_back_with_nothing_lost(slurm, job, folder):
 
 
 def test_a_run_ends_with_a_policy_that_plays_and_only_its_learner_has_the_gpu(slurm, run_dir):
-    folders = set(Path("/tmp").glob("qfleet-*"))
+    folders = set(Path("/tmp").glob("qfleet-??????"))
     settings = {"run_dir": run_dir, "steps": 10**6, "stop_at_return": 300}
     job = slurm.submit(
         "--nodes=1 -c 1 --gpus=1 : --nodes=2 -c 1 --mem-per-cpu=1G", "cartpole", **settings
@@ -77,7 +77,7 @@ def test_a_run_ends_with_a_policy_that_plays_and_only_its_learner_has_the_gpu(sl
     assert read_config(run_dir / "config.toml")["actors"] == 2
     assert qfleet.evaluate(run_dir, episodes=10)["mean_return"] > 200
     wait_for(lambda: not slurm.processes())
-    assert set(Path("/tmp").glob("qfleet-*")) <= folders
+    assert set(Path("/tmp").glob("qfleet-??????")) <= folders
 
 
 def test_a_preempted_job_comes_back(slurm, tmp_path):
