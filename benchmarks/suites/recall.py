@@ -108,7 +108,7 @@ def delays_table(results: Results) -> str:
 
 
 _CHAIN = "--env bsuite.environments.memory_chain:MemoryChain --agent r2d2 --eval-episodes 64"
-_CHAIN += f" {harness.RAW_UNITS}"
+_CHAIN += f" --eval-every 10000 {harness.RAW_UNITS}"
 RACE = Suite(
     {
         f"{task} {who}": Contender(partial(race, task, who), who)
