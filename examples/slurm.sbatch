@@ -99,6 +99,7 @@ if [[ $is_out_of_time && $status == 130 ]]; then
   scontrol requeue "$job"
 fi
 # Left to Slurm, each node would be killed before it had removed its folder.
+# The head's Ray is a grandchild of $head, and leads a session.
 pkill -KILL --session "$(pgrep --parent "$(pgrep --parent $head)")" || true
 wait $head || true
 if ((others && status != 130)); then  # After a signal, the other nodes have had it too.

@@ -31,7 +31,7 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def bare_play(env: Any, seconds: float = 0.3) -> Play:
-    """It always takes the first action that is allowed, which costs nothing to choose."""
+    """Times a simulator under the first action that is allowed, which costs nothing to choose."""
     started, steps, episodes = time.process_time(), 0, 0
     while time.process_time() - started < seconds:
         env.reset(seed=None if episodes else 0)
@@ -48,7 +48,7 @@ def bare_play(env: Any, seconds: float = 0.3) -> Play:
 
 
 def seconds_per_multiplication() -> float:
-    """In products of matrices that are large enough to run at the processor's best."""
+    """The time of one multiplication, in matrices large enough to run at the processor's best."""
     matrix = np.ones((512, 512), np.float32)
     return min(cpu_seconds(lambda: matrix @ matrix) for _ in range(20)) / 512**3
 
@@ -72,9 +72,10 @@ def multiplications(jaxpr: Any) -> int:
 
 @contextlib.contextmanager
 def counted_updates() -> Iterator[Callable[[], float]]:
-    """Watches a learner's calls. Gives a function for the mean multiplications in an update."""
+    """Watches a learner's calls. Gives a function for the multiplications in them all."""
     usual, updates = learner.compile_call, []
     calls: collections.Counter[Any] = collections.Counter()
+    examples: dict[Any, Any] = {}  # The arguments of one call, for each shape of batch.
 
     def compile_call(update: Any, *arguments: Any) -> Any:
         call = usual(update, *arguments)
@@ -89,11 +90,10 @@ def counted_updates() -> Iterator[Callable[[], float]]:
 
         return counted
 
-    def per_call() -> float:
+    def in_all() -> float:
         trace = jax.make_jaxpr(fused_call(updates[0]))
         each = {shapes: multiplications(trace(*x).jaxpr) for shapes, x in examples.items()}
         return sum(each[shapes] * count for shapes, count in calls.items())
 
-    examples: dict[Any, Any] = {}
     with mock.patch.object(learner, "compile_call", compile_call):
-        yield per_call
+        yield in_all

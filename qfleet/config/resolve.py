@@ -867,7 +867,7 @@ def _hidden_sizes(run: Resolver) -> Sourced | None:
 
 @_rule("num_quantiles", "target_quantiles", "acting_quantiles")
 def _quantiles(run: Resolver) -> Sourced | None:
-    """Beside convolutions they cost little. In a small network they are nearly all the work."""
+    """Few for a small network, where they are nearly all the work."""
     return None if run.has_large_images or run.is_on_log else _auto(8, "for a small network")
 
 

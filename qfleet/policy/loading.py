@@ -55,13 +55,13 @@ def loaded_from(policy: "Policy") -> Loaded:
     return policy._loaded
 
 
-def acts_on_the_present(policy: "Policy") -> bool:
+def is_stateless(policy: "Policy") -> bool:
     """Whether it keeps nothing from step to step."""
     return not (policy._inputs.follow_steps or policy._inputs.frame_stack > 1)
 
 
 def actions_for(policy: "Policy", observations: Sequence[Any], infos: Sequence[Any]) -> Any:
-    """What such a policy does in each of several environments."""
+    """What a stateless policy does in each of several environments."""
     spec, flat = policy._spec, policy._reader.stack(observations, infos)
     scores = policy._decide(observations, flat, 0).choice.scores
     return spec.actions.for_each_env(scores.argmax(axis=-1))
@@ -137,7 +137,7 @@ class Policy:
     def _decide(self, observation: Any, flat: Observation, reward: Any) -> _Decision:
         inputs, last = self._inputs, self._last
         count = len(flat[self._spec.fields[0].name])
-        if last is None or acts_on_the_present(self):
+        if last is None or is_stateless(self):
             carry = Carry.begin(inputs, flat)
         elif len(last.choice.values) != count:
             raise InputError("The batch size changed within an episode. Call reset() first.")

@@ -33,7 +33,7 @@ from qfleet.envs.spec import DECIDER, DISCOUNT, NO_TURN
 from qfleet.envs.timing import DURATION, duration_in
 from qfleet.errors import InputError, display_value
 from qfleet.messages import Horizon
-from qfleet.policy.loading import Policy, actions_for, acts_on_the_present
+from qfleet.policy.loading import Policy, actions_for, is_stateless
 from qfleet.runs.task import Task
 from qfleet.seeds import derive_seed, global_generators_now, own_global_generators
 
@@ -79,7 +79,7 @@ class PolicyPlayer:
     @property
     def acts_in_batches(self) -> bool:
         is_alone = not (self._spec.agents or self._spec.deciders or self._spec.columns)
-        return is_alone and not self._epsilon and acts_on_the_present(self._policy)
+        return is_alone and not self._epsilon and is_stateless(self._policy)
 
     def act_in_batch(self, turns: Sequence["_Turn"]) -> Any:
         takes_masks = self._spec.mask_source == "info"
@@ -275,6 +275,7 @@ def _episode(
 def _playing(
     env: Any, seed: int, limits: PlayLimits, is_traced: bool, measured: Sequence[str]
 ) -> _Playing:
+    """An episode that pauses at each turn, so that several can share a forward pass."""
     if isinstance(env, VectorEnv):
         env = _FirstOfVector(env, [DURATION, *measured])
     observation, info = env.reset(seed=seed)

@@ -109,7 +109,10 @@ class LearnerProcess(_RoleProcess):
             return error
 
     def _save_and_exit(self, *signal_and_frame: Any) -> None:
-        """A scheduler signals all of a job's processes at once, so no driver's word will come."""
+        """Handles SIGTERM: takes a last checkpoint, and then exits as Ray would.
+
+        A scheduler may signal all of a job's processes at once, so the driver cannot be waited for.
+        """
         self._is_spent = True
         self.stop()
         if self._service:
