@@ -168,8 +168,10 @@ def test_other_agents_and_engines_start_from_a_rule_too(run_dir, settings):
 @pytest.mark.full
 def test_a_rule_that_is_changed_on_resume_takes_the_old_ones_place(run_dir):
     train(run_dir)
-    qfleet.resume(run_dir, steps=4000, rule=lambda cue: 1)
-    assert actions_of(run_dir) == [1, 1, 1, 1]
+    new_rule = [0, 1, 1, 0]  # As good as the old one, from which it differs on three cues.
+    qfleet.resume(run_dir, steps=4000, rule=lambda cue: new_rule[cue])
+    # Noise passes the margin of 2.5 standard errors on some cue in about one run of ten.
+    assert np.not_equal(actions_of(run_dir), new_rule).sum() <= 1
 
 
 @pytest.mark.full
