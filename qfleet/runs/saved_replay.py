@@ -109,7 +109,8 @@ def usable_replay(
         say(f"The saved replay is {manifest['replay']}, not {config.replay}. {REFILLS}")
         return None
     if saved_id != run_id:
-        say(f"The environment's settings or source have changed since replay was saved. {REFILLS}")
+        task = "environment or the rule" if config.start_from_rule else "environment"
+        say(f"The settings or source of the {task} have changed since replay was saved. {REFILLS}")
         return None
     return folder
 
