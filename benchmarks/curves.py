@@ -4,7 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from qfleet.runs.metrics import read_rows
+from qfleet.runs.metrics import Row, read_rows
+
+
+def last_row(run_dir: Path) -> Row:
+    """The newest row of a run that may still be starting. It is empty until there is one."""
+    metrics = run_dir / "metrics.jsonl"
+    rows = list(read_rows(metrics)) if metrics.exists() else []
+    return rows[-1] if rows else {}
 
 
 def rolling_returns(run_dir: Path, episodes: int) -> list[tuple[int, float, float]]:

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 import qfleet
-from qfleet.runs.metrics import read_rows
+from benchmarks import curves
 
 STEPS, ACTORS = 200_000, 2
 SETTINGS = f"""
@@ -80,12 +80,6 @@ class Command:
         self._process = subprocess.Popen(command, stdout=sys.stderr)
 
 
-def steps_of(run_dir: Path) -> float:
-    metrics = run_dir / "metrics.jsonl"
-    rows = list(read_rows(metrics)) if metrics.exists() else []
-    return rows[-1]["env_steps"] if rows else 0
-
-
 def kill_during(run_dir: Path, commands: list[Command], count: int, seed: int) -> dict[str, int]:
     """Waits for the run's end, and gives how many processes of each kind were killed."""
     draw, killed = random.Random(seed), collections.Counter[str]()
@@ -93,7 +87,7 @@ def kill_during(run_dir: Path, commands: list[Command], count: int, seed: int) -
     while not commands[0].has_ended():
         for command in commands:
             command.restart_if_killed()
-        if due and steps_of(run_dir) > due[0]:
+        if due and curves.last_row(run_dir).get("env_steps", 0) > due[0]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 kind, process = draw.choice([x for each in commands for x in each.victims()])
                 if process.status() != psutil.STATUS_ZOMBIE:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from benchmarks import harness, tables
+from benchmarks.probes.kills import LOSSES
 from benchmarks.suite import Contender, Results, Suite
 
 CONTENDERS = {
@@ -19,8 +20,7 @@ def table(results: Results) -> str:
         figures = results[key]
         [killed] = figures["killed"]
         kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(killed.items()))
-        losses = ("rewound_steps", "dropped_transitions", "dropped_blocks")
-        counts = (f"{figures[name][0]:,}" for name in losses)
+        counts = (f"{figures[name][0]:,}" for name in LOSSES)
         rows.append((contender.label, kinds, tables.each(figures["score"]), *counts))
     header = ["Fleet", "Killed", "Score", "Steps taken again", "Steps missing from replay"]
     return tables.markdown([*header, "Blocks lost"], rows)

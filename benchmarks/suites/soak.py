@@ -18,10 +18,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import harness, tables
+from benchmarks import curves, harness, tables
 from benchmarks.suite import Contender, Figures, Results, Suite
 from benchmarks.suites import w1
-from qfleet.runs.metrics import read_rows
 
 SETTLED_MINUTE = 10  # Or half-way through a shorter run.
 TURNS, SECONDS_PER_TURN = 12, 2.5
@@ -46,8 +45,7 @@ class Run:
     def last_row(self) -> dict[str, float]:
         if self._process.poll() is not None:
             raise SystemExit(f"The run in {self._folder} has ended by itself.")
-        metrics = self._folder / "metrics.jsonl"
-        return [{}, *(read_rows(metrics) if metrics.exists() else [])][-1]
+        return curves.last_row(self._folder)
 
     def megabytes(self) -> float:
         """Of all its processes, without mapped files, which come and go with other programs.
