@@ -138,10 +138,9 @@ def resumed_config(
 
 
 def repeated_config(
-    stored: Mapping[str, Any], base: Base, settings: Mapping[str, Any], tables: tuple[str, ...] = ()
+    stored: Mapping[str, Any], layers: Layers, tables: tuple[str, ...] = ()
 ) -> Config:
     """A stored run's config, for a command that may have started it and is now run again."""
-    layers = Layers.of(base, settings, stored.get("agent"))
     chosen = {name: Sourced(value, GIVEN) for name, value in layers.file.items()}
     chosen = with_flags(chosen, layers.file, layers.flags, tables)
     changes = {name: sourced.value for name, sourced in chosen.items()}

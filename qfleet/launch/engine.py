@@ -73,7 +73,7 @@ def config_on_repeat(directory: RunDirectory, base: Base, settings: Mapping[str,
     layers = Layers.of(base, settings, directory.read_config().get("agent"))
     given = {**layers.file, **layers.flags}
     stored = directory.agreed_config(given)
-    return repeated_config(stored, base, settings, tables_on_resume(stored, given))
+    return repeated_config(stored, layers, tables_on_resume(stored, given))
 
 
 def _engine(launch: str, has_data: bool) -> Engine[Any]:

@@ -10,7 +10,7 @@ from qfleet import InputError
 from qfleet.agents.registry import AGENTS, SETTINGS
 from qfleet.config import migrate, trust
 from qfleet.config.config_file import config_text, dry_run_text, read_config, settings_text
-from qfleet.config.layers import new_config, repeated_config, resumed_config, stored_config
+from qfleet.config.layers import Layers, new_config, repeated_config, resumed_config, stored_config
 from qfleet.config.presets import PRESETS
 from qfleet.config.resolve import NO_FACTS, Facts
 from qfleet.config.stored import read_policy_settings, restored_keywords, stored_form
@@ -208,10 +208,10 @@ def test_a_resume_explores_in_a_new_way_only_for_a_new_value(
 def test_a_command_that_is_repeated_goes_on_with_its_own_run_only(tmp_path):
     config = new_config("cartpole", {"actors": 2})
     stored = as_stored(tmp_path, config)
-    assert repeated_config(stored, "cartpole", {"actors": 2}) == config
-    assert repeated_config(stored, tmp_path / "run.toml", {}).given == {"actors": 2}
+    assert repeated_config(stored, Layers.of("cartpole", {"actors": 2})) == config
+    assert repeated_config(stored, Layers.of(tmp_path / "run.toml", {})).given == {"actors": 2}
     with pytest.raises(InputError, match="holds a run on CartPole-v1"):
-        repeated_config(stored, "acrobot", {})
+        repeated_config(stored, Layers.of("acrobot", {}))
 
 
 def test_keywords_come_back_as_they_were_and_are_overridden_one_by_one(tmp_path):
