@@ -76,7 +76,10 @@ class ActingLoop:
         return Move(actions, step, before.state, choice.extras)
 
     def run(self, noise: np.ndarray) -> tuple[list[Move], list[np.ndarray]]:
-        """A step for each row of noise. Also gives the values before each, and after the last."""
+        """A step for each row of noise. Also gives the values before each, and after the last.
+
+        The last values may still be on their way from an accelerator, as in `HostChoice`.
+        """
         moves, values = [], [self._choice.values]
         for index, explores in enumerate(noise.reshape(len(noise), -1).any(axis=1).tolist()):
             moves.append(self.step(noise[index] if explores else None))

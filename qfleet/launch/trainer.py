@@ -55,7 +55,7 @@ class Trainer:
                 config,
                 limiter.samples_per_call,
                 layout.length,
-                takes_turns=acts_here and not acts_between_calls,
+                shares_device=acts_here and not acts_between_calls,
                 rollouts=config.envs_per_actor if layout.kind is ItemKind.ROLLOUT else 0,
             )
             stack.callback(learner.close)

@@ -137,18 +137,22 @@ def jit_for(params: ParamTree, batch_size: int, platform: str) -> Callable[..., 
 
 
 def compile_call(
-    update: Update, params: ParamTree, transitions: int, devices: Devices, takes_turns: bool = False
+    update: Update,
+    params: ParamTree,
+    transitions: int,
+    devices: Devices,
+    shares_device: bool = False,
 ) -> Call:
     """The learner's call, compiled in the way that suits the network and the devices.
 
-    A batch holds so many `transitions`. With `takes_turns`, acting shares the accelerator.
+    A batch holds so many `transitions`. With `shares_device`, acting uses the accelerator too.
     """
     platform = devices.platform
     if platform == "cpu" and update.objective.may_convolve:
         # There XLA runs a convolution inside a loop many times slower than outside one.
         keep_freed_memory()
         return _looped_call(update, platform, jit_for_convolutions)
-    if takes_turns:
+    if shares_device:
         return _looped_call(update, platform, jax.jit)
     jit = jit_for(params, transitions, platform) if devices.is_host else jax.jit
     return jit(traced_for(platform, fused_call(update)), donate_argnums=0)

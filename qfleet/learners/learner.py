@@ -138,12 +138,12 @@ class Learner:
         settings: LearningSettings,
         samples_per_call: int,
         length: int = 1,
-        takes_turns: bool = False,
+        shares_device: bool = False,
         rollouts: int = 0,
     ) -> None:
         """`samples_per_call` counts transitions, of which an item holds `length`.
 
-        With `takes_turns`, acting needs the learner's device during a call. An agent without
+        With `shares_device`, acting needs the learner's device during a call. An agent without
         replay learns from so many `rollouts` in each call.
         """
         self._source = source
@@ -166,9 +166,9 @@ class Learner:
         self.has_failed = False
         self.snapshot: Snapshot
         self.restore(first_state(update, settings.seed))
-        takes_turns = takes_turns and self.devices.is_accelerator and self._updates > 1
+        shares_device = shares_device and self.devices.is_accelerator and self._updates > 1
         self._call = compile_call(
-            update, self.snapshot.params, settings.batch_size * length, self.devices, takes_turns
+            update, self.snapshot.params, settings.batch_size * length, self.devices, shares_device
         )
 
     @property
