@@ -111,11 +111,17 @@ class Nested(Bandit):
     [
         (Nested, lambda _: {"a": 2, "b": np.array([0, 3])}, 32),
         (Pair, lambda cue: cue, 0.5),  # Only the step that `left` takes alone pays, half the team.
-        ("tests.launch.jax_envs:Ladder", lambda step: int(step[0]) % 2, 10),
     ],
 )
-def test_a_rule_plays_a_nest_of_actions_a_team_and_a_jax_environment(env, rule, earned):
+def test_a_rule_plays_a_nest_of_actions_and_a_team(env, rule, earned):
     assert qfleet.evaluate(rule, env=env, episodes=2)["returns"] == [earned] * 2
+
+
+def test_a_rule_plays_a_jax_environment():
+    pytest.importorskip("flax")
+    ladder = "tests.launch.jax_envs:Ladder"
+    played = qfleet.evaluate(lambda step: int(step[0]) % 2, env=ladder, episodes=2)
+    assert played["returns"] == [10, 10]
 
 
 @pytest.mark.parametrize(
