@@ -1,7 +1,9 @@
 """Frames on their way from actors, through each kind of table, to a batch."""
 
 import contextlib
+import multiprocessing
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -101,8 +103,7 @@ def endless_noise(steps):
         yield blocks.build()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_endless_episode_is_sampled_in_bounded_memory(kind):
+def bytes_per_item_in_an_endless_episode(kind):
     process, capacity = psutil.Process(), 3000
     with table_of(kind, capacity) as table:
         blocks = endless_noise(5 * capacity)
@@ -112,8 +113,16 @@ def test_an_endless_episode_is_sampled_in_bounded_memory(kind):
         for block in blocks:
             table.insert(block)
         assert len(table) == capacity
-        # Copies for each stack would take eight times the frames, and keeping them all five.
-        assert process.memory_info().rss - before < 3 * capacity * 84 * 84
+        return (process.memory_info().rss - before) / capacity
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_endless_episode_is_sampled_in_bounded_memory(kind):
+    # In this process, the resident size would depend on what earlier tests did to the allocator.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        size = fresh.submit(bytes_per_item_in_an_endless_episode, kind).result()
+    # Copies for each stack would take eight times the frames, and keeping them all five.
+    assert size < 3 * 84 * 84
 
 
 @pytest.mark.parametrize("kind", KINDS)
